@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: run test test-slow lint format storyboards bench clean
+
+run: $(READY)
+	$(BIN)/adcp-http serve
+
+test: $(READY)
+	$(BIN)/pytest -n 3 -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow --timeout 900
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(READY)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+storyboards: $(READY)
+	$(BIN)/python -m tests.conformance.storyboards $(RELEASES)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) .cache dist adcp_http/core/schemas.zip
+
+$(READY): pyproject.toml hatch_build.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

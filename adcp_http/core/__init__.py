@@ -1,0 +1,1 @@
+"""The AdCP pipeline. It knows no HTTP."""

@@ -1,0 +1,72 @@
+"""What the edge hands to the layers inside it, and how they turn a request away."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from adcp_http.caller import AuthInfo
+
+Header = tuple[bytes, bytes]
+Reason = Literal[
+    "bad_request", "auth_missing", "auth_invalid", "forbidden", "rate_limited", "unavailable"
+]
+
+EXCHANGE = "adcp_http.exchange"
+"""The key of the `Exchange` in the ASGI scope."""
+
+
+class Exchange:
+    """One HTTP request as the edge resolved it. Handlers see it as `ctx.http`."""
+
+    __slots__ = (
+        "auth_info", "body", "fields", "host", "ip", "path", "prefix", "reply_headers",
+        "request_id", "scheme", "scope",
+    )  # fmt: skip
+
+    scope: Scope
+    fields: dict[bytes, bytes]
+    """Request headers by lower-case name; repeated lines are joined with ", "."""
+    ip: str
+    scheme: str
+    host: str
+    prefix: str
+    """Where the app is mounted, with no trailing slash."""
+    path: str
+    """The path below `prefix`, with no trailing slash."""
+    auth_info: AuthInfo | None
+    """None when no credentials were sent. Wrong credentials never get this far."""
+    body: bytes
+    request_id: str | None
+    reply_headers: list[Header]
+    """Added to whatever reply goes out."""
+
+    @property
+    def headers(self) -> Headers:
+        return Headers(scope=self.scope)
+
+    @property
+    def base_url(self) -> str:
+        """The app's address as the client reached it."""
+        return f"{self.scheme}://{self.host}{self.prefix}"
+
+
+class Refusal(Exception):
+    """Raised by any layer before the reply starts. The edge sends it, with its own headers."""
+
+    def __init__(
+        self,
+        status: int,
+        reason: Reason,
+        message: str,
+        *,
+        retry_after: int | None = None,
+        headers: Sequence[Header] = (),
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.reason = reason
+        self.message = message
+        self.retry_after = retry_after
+        self.headers = headers

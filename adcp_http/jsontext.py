@@ -1,0 +1,54 @@
+"""JSON to and from bytes, with integers of any size kept exact."""
+
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+
+
+class InvalidJson(ValueError):
+    """Text from outside that cannot be read. The message is safe to send back."""
+
+
+def _model_fields(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True, exclude_none=True)
+    raise TypeError(f"a value of type {type(value).__name__} has no JSON form")
+
+
+encode = msgspec.json.Encoder(enc_hook=_model_fields, decimal_format="number").encode
+decode = msgspec.json.Decoder().decode
+
+
+def parse(text: bytes, max_nesting: int) -> Any:
+    """Decodes text that a caller sent."""
+    try:
+        value = decode(text)
+    except UnicodeDecodeError:
+        raise InvalidJson("The body is not valid UTF-8") from None
+    except RecursionError:
+        raise _too_deep(max_nesting) from None
+    except msgspec.DecodeError as error:
+        raise InvalidJson(f"The body is not valid JSON: {error}") from None
+    if text.count(b"{") + text.count(b"[") > max_nesting and _deeper_than(max_nesting, value):
+        raise _too_deep(max_nesting)
+    return value
+
+
+def _too_deep(limit: int) -> InvalidJson:
+    return InvalidJson(f"The body is nested more than {limit} levels deep (MCP_MAX_NESTING)")
+
+
+def _deeper_than(limit: int, value: Any) -> bool:
+    level = [value] if type(value) in (dict, list) else []
+    for _ in range(limit):
+        level = [
+            member
+            for container in level
+            for member in (container.values() if type(container) is dict else container)
+            if type(member) is dict or type(member) is list
+        ]
+        if not level:
+            break
+    return bool(level)

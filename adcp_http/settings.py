@@ -1,0 +1,230 @@
+"""Reads settings from keyword arguments, then the environment, then the TOML file."""
+
+import difflib
+import tomllib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
+
+from adcp_http import jsontext
+
+DEFAULT_FILE = Path("config.toml")
+
+
+class ConfigError(Exception):
+    """A set-up that cannot work. The message is one line that names the setting and the fix."""
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How an option is written outside Python."""
+
+    env: str | None
+    toml: str | None
+    secret: bool
+    anchor: Callable[[Any, Path], Any] | None
+
+
+class Given(NamedTuple):
+    value: Any
+    origin: str
+
+
+def option(
+    default: Any,
+    env: str | None,
+    toml: str | None,
+    description: str,
+    *,
+    secret: bool = False,
+    anchor: Callable[[Any, Path], Any] | None = None,
+    **constraints: Any,
+) -> Any:
+    """Declares a setting. `anchor` makes a value from the TOML file relative to its folder."""
+    field: Any = Field(default, description=description, repr=not secret, **constraints)
+    field.metadata.append(Spelling(env, toml, secret, anchor))
+    return field
+
+
+def spelling_of(field: FieldInfo) -> Spelling:
+    return next(item for item in field.metadata if isinstance(item, Spelling))
+
+
+def beside_file(value: Any, folder: Path) -> Any:
+    """The `anchor` of an option that is a path."""
+    return folder / Path(value).expanduser() if isinstance(value, str) else value
+
+
+def split_list(value: Any) -> Any:
+    """Reads a comma-separated list or a JSON array."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip("[ ").startswith(('"', "]")):
+        return jsontext.decode(value)
+    return [item.strip() for item in value.split(",") if item.strip()]
+
+
+TextList = Annotated[tuple[str, ...], BeforeValidator(split_list)]
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(known), 1, cutoff)), None)
+
+
+def read_text(path: Path) -> str:
+    """Reads a file that a person edits."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8: save it with that encoding") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
+
+
+class _Environment(EnvSettingsSource):
+    def __call__(self) -> dict[str, Any]:
+        found = {}
+        for name, field in self.settings_cls.model_fields.items():
+            env = spelling_of(field).env
+            if env and (value := (self.env_vars.get(env.lower()) or "").strip()):
+                found[name] = Given(value, env)
+        return found
+
+
+class _TomlFile(_Environment):
+    def __call__(self) -> dict[str, Any]:
+        named = self.current_state.get("config_file")
+        if named is None and not DEFAULT_FILE.is_file():
+            return {}
+        path = Path(named.value if isinstance(named, Given) else named or DEFAULT_FILE)
+        try:
+            tables = tomllib.loads(read_text(path))
+        except tomllib.TOMLDecodeError as error:
+            raise ConfigError(f"{path} is not valid TOML: {error}") from None
+
+        fields = self.settings_cls.model_fields
+        names = {key: name for name, field in fields.items() if (key := spelling_of(field).toml)}
+        found = {"config_file": Given(path, "the working directory")}
+        for key, value in _entries(tables, names, path):
+            name = names[key]
+            if name in found:
+                raise ConfigError(f"{key} is set twice in {path}: keep one")
+            value = value.strip() if isinstance(value, str) else value
+            anchor = spelling_of(fields[name]).anchor
+            if value != "":
+                value = anchor(value, path.absolute().parent) if anchor else value
+                found[name] = Given(value, f"{key} in {path}")
+        return found
+
+
+def _entries(
+    tables: dict[str, Any], known: dict[str, str], path: Path
+) -> Iterator[tuple[str, Any]]:
+    """Yields our keys. Sections of other programs may share the file; slips may not."""
+    sections = {key.partition(".")[0] for key in known}
+    homes = {name: key for key, name in known.items()} | {k.partition(".")[2]: k for k in known}
+    for written, table in tables.items():
+        section = _plain(written)
+        if not isinstance(table, dict):
+            if section in sections:
+                raise ConfigError(f"{written} in {path} must be a table: write [{section}]")
+            if section in homes:
+                raise ConfigError(f"{written} in {path} needs its section: {homes[section]}")
+        elif section in sections:
+            for name, value in table.items():
+                key = f"{section}.{_plain(name)}"
+                if key not in known:
+                    raise ConfigError(_unknown(key, f"in {path}", known, homes.get(_plain(name))))
+                yield key, value
+        elif meant := nearest(section, sections, 0.8):
+            raise ConfigError(f"Unknown section [{written}] in {path}: did you mean [{meant}]?")
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+def _unknown(name: str, where: str, known: Iterable[str], meant: str | None = None) -> str:
+    if meant := meant or nearest(name, known, 0.75):
+        return f"Unknown setting {name} {where}: did you mean {meant}?"
+    section = name.rpartition(".")[0]
+    allowed = ", ".join(sorted(key for key in known if key.startswith(section)))
+    return f"Unknown setting {name} {where}: the settings are {allowed}"
+
+
+class Settings(BaseSettings):
+    """A group of options, each declared with `option`."""
+
+    model_config = SettingsConfigDict(
+        extra="forbid",
+        frozen=True,
+        hide_input_in_errors=True,
+        str_strip_whitespace=True,
+        allow_inf_nan=False,
+        defer_build=True,
+    )
+
+    config_file: Path | None = option(
+        None, "MCP_CONFIG_FILE", None, "The TOML file. Unset: `./config.toml`, if there is one."
+    )
+    _origins: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def origin_of(self, name: str) -> str:
+        """Where an option's value came from, in words."""
+        return self._origins.get(name, "default")
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return init_settings, _Environment(settings_cls), _TomlFile(settings_cls)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explain(cls, data: dict[str, Any], validate: ModelWrapValidatorHandler[Self]) -> Self:
+        given = {
+            name: value if isinstance(value, Given) else Given(value, "an argument")
+            for name, value in data.items()
+        }
+        try:
+            settings = validate({name: entry.value for name, entry in given.items()})
+        except ValidationError as error:
+            raise ConfigError(cls._describe(error.errors()[0], given)) from None
+        settings._origins = {name: entry.origin for name, entry in given.items()}
+        return settings
+
+    @classmethod
+    def _describe(cls, error: ErrorDetails, given: dict[str, Given]) -> str:
+        problem = error["msg"].removeprefix("Value error, ")
+        if not error["loc"]:
+            return problem
+        name = str(error["loc"][0])
+        if name not in cls.model_fields:
+            return _unknown(name, "given as an argument", cls.model_fields)
+        value, origin = given[name]
+        shown = "" if spelling_of(cls.model_fields[name]).secret else f" {value!r}"
+        return f"Bad {name}{shown}, from {origin}: {problem}"

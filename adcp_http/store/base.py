@@ -1,0 +1,104 @@
+"""The one storage interface. Every feature that keeps state is written once on top of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+from urllib.parse import quote
+
+
+class Put(NamedTuple):
+    """Sets a value, which lasts `ttl` seconds by the store's clock, or for ever."""
+
+    key: str
+    value: bytes
+    ttl: float | None = None
+
+
+class Delete(NamedTuple):
+    key: str
+
+
+class Check(NamedTuple):
+    """Lets the commit through only if the key holds exactly `value`; None means absent."""
+
+    key: str
+    value: bytes | None
+
+
+class Add(NamedTuple):
+    """Adds to a counter, which `get` shows in decimal. `ttl` counts from its creation."""
+
+    key: str
+    amount: int
+    ttl: float | None = None
+
+
+class Notify(NamedTuple):
+    """Wakes the channel's listeners in every worker. `message` is at most 4,000 bytes."""
+
+    channel: str
+    message: str = ""
+
+
+Operation = Put | Delete | Check | Add | Notify
+Listener = Callable[[str | None], None]
+
+
+class Conflict(Exception):
+    """A `Check` failed, so nothing was written. `key` is the first one that failed."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(key)
+        self.key = key
+
+
+class StoreUnavailable(Exception):
+    """The store is out of reach or full. A commit that raises this may still have landed."""
+
+
+def key_of(*parts: str) -> str:
+    """Joins parts into a key. No text in one part can pass for another part."""
+    return "/".join([quote(part, safe="", errors="surrogatepass") for part in parts])
+
+
+class Store(ABC):
+    """An ordered map from ASCII keys (at most 2,000 characters) to bytes.
+
+    A store opens on first use, never blocks the event loop, and works again under a new loop.
+    An expired key is absent to every operation.
+    """
+
+    shared_between_hosts: bool
+    """Whether replicas on other machines can see it."""
+    persistent: bool
+    """Whether it outlives the process."""
+
+    @abstractmethod
+    async def get(self, *keys: str) -> list[bytes | None]:
+        """The value of each key, all read at one instant."""
+
+    @abstractmethod
+    async def scan(
+        self, prefix: str, *, after: str | None = None, limit: int
+    ) -> list[tuple[str, bytes]]:
+        """Keys with this prefix, above `after`, in byte order. Fewer than `limit` means no more."""
+
+    @abstractmethod
+    async def commit(self, operations: Sequence[Operation], *, durable: bool = True) -> list[int]:
+        """Applies all the operations or none, and returns the new total of each `Add`.
+
+        Checks see the state before the commit; writes apply in order. Commits are serialisable,
+        checks of absent keys included. A durable commit is on disk when this returns; any other
+        may be lost if the store's machine fails.
+        """
+
+    @abstractmethod
+    async def listen(self, channel: str, listener: Listener) -> Callable[[], None]:
+        """Calls `listener`, on this loop, with each later message; returns how to stop.
+
+        It is called with None when messages may have been missed, so it should look again.
+        """
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Releases connections, threads and listeners. A later use opens the store again."""

@@ -1,0 +1,1 @@
+"""Redis and PostgreSQL servers for the tests."""
