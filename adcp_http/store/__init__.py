@@ -1,0 +1,33 @@
+"""Storage: one small interface, on SQLite, Redis or PostgreSQL."""
+
+from adcp_http.store.base import (
+    Add,
+    Check,
+    Conflict,
+    Delete,
+    Listener,
+    Notify,
+    Operation,
+    Put,
+    Store,
+    StoreUnavailable,
+    key_of,
+)
+from adcp_http.store.opening import open_store
+from adcp_http.store.urls import hide_password
+
+__all__ = [
+    "Add",
+    "Check",
+    "Conflict",
+    "Delete",
+    "Listener",
+    "Notify",
+    "Operation",
+    "Put",
+    "Store",
+    "StoreUnavailable",
+    "hide_password",
+    "key_of",
+    "open_store",
+]

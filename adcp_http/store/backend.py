@@ -1,0 +1,98 @@
+"""What a back end provides. Grouping, time-outs, reconnection and listeners are built on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
+
+from adcp_http.settings import ConfigError
+from adcp_http.store.base import StoreUnavailable
+
+FORMAT = 1
+TIMEOUT = 4.0
+"""Seconds that a round trip may take."""
+
+CHECK, PUT, DELETE, ADD, NOTIFY = range(5)
+
+Step = tuple[int, int, str, int, int, float | None]
+"""The commit's number, the kind, the key, the value's start and length, and the ttl.
+
+The value is a slice of `Plan.values`, counted from 1; a length of -1 means none. An `ADD` has its
+amount there, in decimal. A `NOTIFY` has the text to broadcast as its key.
+"""
+
+
+class StoreRefused(StoreUnavailable, ConfigError):
+    """The store answers, but is not fit to use until someone changes it."""
+
+
+class Plan(NamedTuple):
+    """Commits to apply in order, each alone, in one transaction. Each has its checks first."""
+
+    steps: list[Step]
+    values: bytes
+    durable: bool
+    sweep: int
+    """How many expired keys to remove afterwards, at most."""
+
+
+class Outcome(NamedTuple):
+    conflicts: Sequence[int]
+    """For each commit that failed, the index of its first failing step."""
+    totals: Sequence[int]
+    """The new total of each `ADD` that was applied, in order."""
+    swept: int
+
+
+class Connection(ABC):
+    """Does one thing at a time, and never retries. It is closed after any error."""
+
+    @abstractmethod
+    async def prepare(self) -> None:
+        """Connects, vets the store, and lays it out if it is empty."""
+
+    async def is_lost(self) -> bool:
+        """Whether the other end is known to have hung up."""
+        return False
+
+    @abstractmethod
+    async def get(self, keys: list[str]) -> list[bytes | None]: ...
+
+    @abstractmethod
+    async def scan(self, above: str, below: str, limit: int) -> list[tuple[str, bytes]]:
+        """The first keys that lie strictly below `below`, from `above` inclusive."""
+
+    @abstractmethod
+    async def apply(self, plan: Plan) -> Outcome: ...
+
+    @abstractmethod
+    async def watch(self, ready: Callable[[], None], hear: Callable[[str], None]) -> NoReturn:
+        """Passes on every broadcast after `ready`, and raises once it may have missed one."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class Backend(ABC):
+    name: str
+    """Its URL, with no password."""
+    shared_between_hosts = True
+    persistent = True
+
+    @abstractmethod
+    def connection(self) -> Connection: ...
+
+
+def require_format(found: int) -> None:
+    if found > FORMAT:
+        raise StoreRefused(
+            f"it has format {found}, and this adcp-http reads format {FORMAT}: upgrade adcp-http"
+        )
+
+
+def split_values(lengths: Sequence[int], joined: bytes) -> list[bytes | None]:
+    """Cuts up values that travelled as one string. A length of -1 means none."""
+    values: list[bytes | None] = []
+    end = 0
+    for length in lengths:
+        values.append(None if length < 0 else joined[end : (end := end + length)])
+    return values

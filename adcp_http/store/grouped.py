@@ -1,0 +1,147 @@
+"""The store, on any back end. Each event loop gets connections of its own, which end with it."""
+
+import asyncio
+import atexit
+import os
+import weakref
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextvars import Context
+
+from adcp_http.store import sweeping
+from adcp_http.store.backend import Backend
+from adcp_http.store.base import Listener, Operation, Store
+from adcp_http.store.groups import Commits, Gets, Scan
+from adcp_http.store.lane import Lane
+from adcp_http.store.listeners import Listeners
+
+
+class GroupedStore(Store):
+    def __init__(self, backend: Backend) -> None:
+        self.shared_between_hosts = backend.shared_between_hosts
+        self.persistent = backend.persistent
+        self._backend = backend
+        self._sweeper = sweeping.Sweeper()
+        self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
+
+    def __repr__(self) -> str:
+        return f"<Store {self._backend.name}>"
+
+    async def get(self, *keys: str) -> list[bytes | None]:
+        if not keys:
+            return []
+        lane = (self._session() or await self._open()).gets
+        group = lane.open_group() or Gets()
+        group.add(keys)
+        values: list[bytes | None] = await lane.answer(group)
+        return values
+
+    async def scan(
+        self, prefix: str, *, after: str | None = None, limit: int
+    ) -> list[tuple[str, bytes]]:
+        if limit <= 0:
+            return []
+        lane = (self._session() or await self._open()).scans
+        page: list[tuple[str, bytes]] = await lane.answer(Scan(prefix, after, limit))
+        return page
+
+    async def commit(self, operations: Sequence[Operation], *, durable: bool = True) -> list[int]:
+        return await (self._session() or await self._open()).commit(operations, durable)
+
+    async def listen(self, channel: str, listener: Listener) -> Callable[[], None]:
+        return await (self._session() or await self._open()).listeners.add(channel, listener)
+
+    async def close(self) -> None:
+        here = asyncio.get_running_loop()
+        for loop, session in list(self._sessions.items()):
+            if loop is here:
+                await session.close()
+            elif loop.is_running():
+                asyncio.run_coroutine_threadsafe(session.close(), loop)
+
+    def _session(self) -> "_Session | None":
+        session = self._sessions.get(asyncio.get_running_loop())
+        return None if session is None or session.closed else session
+
+    async def _open(self) -> "_Session":
+        for loop in list(self._sessions):
+            if loop.is_closed():
+                self._sessions.pop(loop, None)
+        session = _Session(self._backend, self._sweeper)
+        self._sessions[session.loop] = session
+        await anext(session.lifetime)
+        return session
+
+
+class _Session:
+    """A store as one event loop uses it."""
+
+    def __init__(self, backend: Backend, sweeper: sweeping.Sweeper) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.gets = Lane[Gets](backend, self.loop)
+        self.scans = Lane[Scan](backend, self.loop)
+        self.listeners = Listeners(backend)
+        self.closed = False
+        self.lifetime = self._live()
+        self._commits = Lane[Commits](backend, self.loop)
+        self._sweeper = sweeper
+        self._writes = False
+        self._schedule(sweeping.PAUSE)
+        _sessions.add(self)
+
+    def commit(self, operations: Sequence[Operation], durable: bool) -> asyncio.Future[list[int]]:
+        self._writes = True
+        group = self._commits.open_group() or Commits(self.listeners, self._sweeper)
+        group.add(operations, durable)
+        return self._commits.answer(group)
+
+    async def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            await self.lifetime.aclose()
+
+    async def _live(self) -> AsyncGenerator[None, None]:
+        """A loop closes its generators as it ends. A task would warn if it were left pending."""
+        try:
+            yield
+        finally:
+            self.closed = True
+            self._timer.cancel()
+            await self.listeners.close()
+            for lane in self.gets, self.scans, self._commits:
+                await lane.close()
+
+    def _schedule(self, pause: float) -> None:
+        # The timer must not keep a forgotten store alive.
+        tidy = weakref.WeakMethod(self._tidy)
+        self._timer = self.loop.call_later(pause, _call_if_alive, tidy, context=Context())
+
+    def _tidy(self) -> None:
+        """Keeps the sweeps going while there are no commits for them to ride on."""
+        self.listeners.rest()
+        if self._writes:
+            sweep = self.commit((), False)
+            sweep.add_done_callback(self._tidied)
+        else:
+            self._schedule(sweeping.IDLE_PAUSE)
+
+    def _tidied(self, sweep: asyncio.Future[list[int]]) -> None:
+        behind = sweep.exception() is None and self._sweeper.behind
+        if not self.closed:
+            self._schedule(sweeping.BACKLOG_PAUSE if behind else sweeping.IDLE_PAUSE)
+
+
+def _call_if_alive(method: weakref.WeakMethod[Callable[[], None]]) -> None:
+    if alive := method():
+        alive()
+
+
+_sessions = weakref.WeakSet[_Session]()
+os.register_at_fork(after_in_child=_sessions.clear)
+
+
+@atexit.register
+def _close_sessions() -> None:
+    """Covers a loop that is never shut down, as on Lambda."""
+    for session in list(_sessions):
+        if not (session.closed or session.loop.is_closed() or session.loop.is_running()):
+            session.loop.run_until_complete(session.close())

@@ -1,0 +1,175 @@
+"""Requests that share one round trip. Each is vetted as it joins, so it can only fail alone."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from adcp_http.store.backend import ADD, CHECK, DELETE, NOTIFY, PUT, TIMEOUT, Connection, Plan, Step
+from adcp_http.store.base import Add, Check, Conflict, Delete, Notify, Operation, Put
+from adcp_http.store.listeners import Listeners
+from adcp_http.store.sweeping import Sweeper
+
+MAX_KEY = 2000
+MAX_TTL = 1e10
+MAX_AMOUNT = 10**18
+FULL_STEPS = 1000
+FULL_BYTES = 4 * 2**20
+ABOVE_ASCII = "\x80"
+
+
+class Group(ABC):
+    def __init__(self) -> None:
+        self.answers: list[asyncio.Future[Any]] = []
+        self.since = time.monotonic()
+        self.full = False
+
+    @property
+    def timeout(self) -> float:
+        return TIMEOUT
+
+    @abstractmethod
+    async def send(self, connection: Connection) -> Sequence[object]:
+        """The result or exception of each request."""
+
+    def settle(self, results: Sequence[object]) -> None:
+        for answer, result in zip(self.answers, results, strict=True):
+            if answer.done():
+                continue
+            if isinstance(result, Exception):
+                answer.set_exception(result)
+            else:
+                answer.set_result(result)
+
+    def fail(self, error: Exception) -> None:
+        self.settle([type(error)(*error.args) for _ in self.answers])
+
+
+class Gets(Group):
+    def __init__(self) -> None:
+        super().__init__()
+        self._keys: list[str] = []
+        self._spans: list[slice] = []
+
+    def add(self, keys: Sequence[str]) -> None:
+        _require_ascii("".join(keys))
+        start = len(self._keys)
+        self._keys += keys
+        self._spans.append(slice(start, len(self._keys)))
+        self.full = len(self._keys) >= FULL_STEPS
+
+    async def send(self, connection: Connection) -> Sequence[object]:
+        values = await connection.get(self._keys)
+        return [values[span] for span in self._spans]
+
+
+class Scan(Group):
+    def __init__(self, prefix: str, after: str | None, limit: int) -> None:
+        super().__init__()
+        _require_ascii(prefix + (after or ""))
+        # No key holds a NUL, so the first possible key above `after` ends in \x01.
+        above = prefix if after is None else max(prefix, after + "\x01")
+        self._range = above, prefix + ABOVE_ASCII, min(limit, 2**31 - 1)
+        self.full = True
+
+    async def send(self, connection: Connection) -> Sequence[object]:
+        return [await connection.scan(*self._range)]
+
+
+class Commits(Group):
+    def __init__(self, listeners: Listeners, sweeper: Sweeper) -> None:
+        super().__init__()
+        self._listeners = listeners
+        self._sweeper = sweeper
+        self._steps: list[Step] = []
+        self._values: list[bytes] = []
+        self._size = 0
+        self._durable = False
+        self._counters: list[int] = []
+        self._notices: list[tuple[int, Notify]] = []
+
+    @property
+    def timeout(self) -> float:
+        return TIMEOUT + self._size / FULL_BYTES + len(self._steps) / FULL_STEPS / 2
+
+    def add(self, operations: Sequence[Operation], durable: bool) -> None:
+        number, size, counters = len(self._counters), self._size, 0
+        checks: list[Step] = []
+        writes: list[Step] = []
+        values, notices = [], []
+        for operation in operations:
+            ttl = None
+            if type(operation) is Check:
+                kind, (key, value) = CHECK, operation
+            elif type(operation) is Put:
+                kind, (key, value, ttl) = PUT, operation
+                _require_writable(key, value, ttl)
+            elif type(operation) is Delete:
+                kind, key, value = DELETE, operation.key, None
+            elif type(operation) is Add:
+                kind, key, value, ttl = ADD, operation.key, _amount(operation), operation.ttl
+                _require_writable(key, value, ttl)
+                counters += 1
+            elif type(operation) is Notify:
+                _require_writable(operation.channel, b"", None)
+                kind, key, value = NOTIFY, self._listeners.broadcast_of(operation), None
+                notices.append((number, operation))
+            else:
+                raise TypeError(f"A {type(operation).__name__} is not a store operation")
+            _require_ascii(key)
+            length = -1 if value is None else len(value)
+            (checks if kind == CHECK else writes).append((number, kind, key, size + 1, length, ttl))
+            if value is not None:
+                values.append(value)
+                size += length
+
+        self._values.append(b"".join(values))
+        self._steps += checks + writes
+        self._notices += notices
+        self._counters.append(counters)
+        self._size = size
+        self._durable |= durable
+        self.full = len(self._steps) >= FULL_STEPS or size >= FULL_BYTES
+
+    async def send(self, connection: Connection) -> Sequence[object]:
+        sweep = self._sweeper.take()
+        plan = Plan(self._steps, b"".join(self._values), self._durable, sweep)
+        outcome = await connection.apply(plan)
+        if sweep:
+            self._sweeper.report(outcome.swept)
+
+        failed = {self._steps[index][0]: self._steps[index][2] for index in outcome.conflicts}
+        for number, notice in self._notices:
+            if number not in failed:
+                self._listeners.wake(*notice)
+        totals = iter(outcome.totals)
+        return [
+            Conflict(failed[number]) if number in failed else [next(totals) for _ in range(count)]
+            for number, count in enumerate(self._counters)
+        ]
+
+    def fail(self, error: Exception) -> None:
+        super().fail(error)
+        for channel in {notice.channel for _, notice in self._notices}:
+            self._listeners.wake(channel, None)  # The commit may have landed.
+
+
+def _require_ascii(key: str) -> None:
+    if not key.isascii() or "\0" in key:
+        raise ValueError("A store key is ASCII with no NUL: build it with key_of")
+
+
+def _require_writable(key: str, value: bytes, ttl: float | None) -> None:
+    if len(key) > MAX_KEY:
+        raise ValueError(f"A store key has at most {MAX_KEY} characters, not {len(key)}")
+    if not isinstance(value, bytes):
+        raise TypeError(f"A stored value is bytes, not {type(value).__name__}")
+    if ttl is not None and not (type(ttl) in (int, float) and -MAX_TTL <= ttl <= MAX_TTL):
+        raise ValueError(f"A ttl is None or up to {MAX_TTL:.0f} seconds, not {ttl!r}")
+
+
+def _amount(operation: Add) -> bytes:
+    if not -MAX_AMOUNT < operation.amount < MAX_AMOUNT:
+        raise ValueError("A counter has at most 18 digits")
+    return f"{operation.amount:d}".encode()

@@ -1,0 +1,76 @@
+"""Sends groups over one connection. Whatever arrives during a round trip shares the next."""
+
+import asyncio
+import time
+from collections import deque
+from contextvars import Context
+from typing import Any, Generic, TypeVar
+
+from adcp_http.store.backend import TIMEOUT, Backend
+from adcp_http.store.base import StoreUnavailable
+from adcp_http.store.groups import Group
+from adcp_http.store.link import Link
+
+G = TypeVar("G", bound=Group)
+
+PATIENCE = 1.0
+"""Requests that have waited this long behind a failure share it, instead of trying afresh."""
+
+
+class Lane(Generic[G]):
+    def __init__(self, backend: Backend, loop: asyncio.AbstractEventLoop) -> None:
+        self._link = Link(backend)
+        self._loop = loop
+        self._waiting: deque[G] = deque()
+        self._sender: asyncio.Task[None] | None = None
+
+    def open_group(self) -> G | None:
+        """The group that a new request may still join."""
+        return self._waiting[-1] if self._waiting and not self._waiting[-1].full else None
+
+    def answer(self, group: G) -> asyncio.Future[Any]:
+        """The future of the request that was just added to `group`."""
+        if not group.answers:
+            self._waiting.append(group)
+        answer = self._loop.create_future()
+        group.answers.append(answer)
+        if self._sender is None:
+            self._start()
+        return answer
+
+    async def close(self) -> None:
+        """Lets what was asked for finish first."""
+        while self._sender is not None:
+            await asyncio.wait([self._sender])
+        await self._link.drop()
+
+    def _start(self) -> None:
+        self._sender = self._loop.create_task(self._send_all(), context=Context())
+        self._sender.add_done_callback(self._finished)
+
+    def _finished(self, _: object) -> None:
+        self._sender = None
+        if self._waiting:
+            self._start()
+
+    async def _send_all(self) -> None:
+        while self._waiting:
+            group = self._waiting.popleft()
+            try:
+                async with asyncio.timeout(group.timeout):
+                    results = await group.send(await self._link.connected())
+            except asyncio.CancelledError:
+                group.fail(StoreUnavailable("The event loop is shutting down"))
+                await self._link.drop(TIMEOUT / 4)
+                raise
+            except Exception as error:
+                self._fail(group, self._link.failed(error))
+                await self._link.drop(PATIENCE / 10)
+            else:
+                self._link.worked()
+                group.settle(results)
+
+    def _fail(self, group: G, error: StoreUnavailable) -> None:
+        group.fail(error)
+        while self._waiting and time.monotonic() - self._waiting[0].since > PATIENCE:
+            self._waiting.popleft().fail(error)

@@ -1,0 +1,204 @@
+"""SQLite, in a file that one machine's workers share, or in memory."""
+
+import asyncio
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar, cast
+
+from msgspec import json
+
+from adcp_http.store import sqlite_sql as sql
+from adcp_http.store.backend import (
+    TIMEOUT,
+    Backend,
+    Connection,
+    Outcome,
+    Plan,
+    StoreRefused,
+    require_format,
+    split_values,
+)
+from adcp_http.store.base import StoreUnavailable
+from adcp_http.store.thread import Thread
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.02
+# SQLite's own waits grow to 100 ms, which starves a worker. Short ones, repeated, are fairer.
+BUSY_SECONDS = 0.003
+
+# Closing any descriptor of a file drops the process's locks on it, so no thread may open the
+# database while another still has the descriptor that created it.
+_creating = threading.Lock()
+
+
+class _Database:
+    """A `sqlite3` connection. Every method blocks."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._inode = path and path.stat().st_ino
+        self._lock = threading.Lock()
+        self._durable: bool | None = None
+        self._db = sqlite3.connect(
+            path or ":memory:", BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        self.close = weakref.finalize(self, self._db.close)
+        self.close.atexit = False
+
+    def prepare(self) -> None:
+        application, version, tables = self.row(sql.IDENTIFY)
+        if tables and application != sql.APPLICATION_ID:
+            raise StoreRefused("it is another program's database: name a file of its own")
+        require_format(version)
+        if self.row("PRAGMA journal_mode = WAL")[0] not in ("wal", "memory"):
+            raise StoreRefused("its file system does not support WAL: use a local disk")
+        if not tables:
+            _patiently(self._db.executescript, sql.LAY_OUT)
+        _patiently(self._db.executescript, sql.SET_UP)
+
+    def row(self, query: str, *parameters: object) -> Any:
+        with self._lock:
+            self._require_in_place()
+            return _patiently(self._db.execute, query, parameters).fetchone()
+
+    def apply(self, steps: str, plan: Plan) -> str:
+        with self._lock:
+            self._require_in_place()
+            if plan.durable != self._durable:
+                self._db.execute(f"PRAGMA synchronous = {'FULL' if plan.durable else 'NORMAL'}")
+                self._durable = plan.durable
+            parameters = {"steps": steps, "values": plan.values, "sweep": plan.sweep}
+            _patiently(self._db.execute, sql.APPLY, parameters)
+            return cast(str, self._db.execute(sql.OUTCOME).fetchone()[0])
+
+    def _require_in_place(self) -> None:
+        """SQLite would go on using a deleted file, and acknowledge writes that nobody can read."""
+        if self._path and self._path.stat().st_ino != self._inode:
+            raise StoreUnavailable("its file was replaced")
+
+
+def _patiently(call: Callable[..., T], *arguments: object) -> T:
+    """Waits for a lock. A statement that could not get it has done nothing."""
+    deadline = time.monotonic() + TIMEOUT * 0.75
+    while True:
+        try:
+            return call(*arguments)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(BUSY_SECONDS / 10)
+
+
+class _Sqlite(Backend):
+    shared_between_hosts = False
+
+    def connection(self) -> Connection:
+        return _SqliteConnection(self)
+
+    @abstractmethod
+    def acquire(self) -> _Database: ...
+
+
+class SqliteFile(_Sqlite):
+    def __init__(self, path: Path) -> None:
+        self.name = f"sqlite:///{path}"
+        self._path = path
+
+    def acquire(self) -> _Database:
+        with _creating:
+            for folder in reversed(self._path.parents):
+                if not folder.exists():
+                    folder.mkdir(0o700, exist_ok=True)
+            with suppress(FileExistsError):
+                os.close(os.open(self._path.resolve(), os.O_CREAT | os.O_EXCL, 0o600))
+        database = _Database(self._path)
+        database.prepare()
+        return database
+
+
+class SqliteMemory(_Sqlite):
+    """All connections share one database, which lasts as long as the store object."""
+
+    name = "memory://"
+    persistent = False
+
+    def __init__(self) -> None:
+        self._database: _Database | None = None
+
+    def acquire(self) -> _Database:
+        with _creating:
+            if self._database is None:
+                database = _Database(None)
+                database.prepare()
+                self._database = database
+            return self._database
+
+
+class _SqliteConnection(Connection):
+    _database: _Database
+
+    def __init__(self, backend: _Sqlite) -> None:
+        self._backend = backend
+        self._thread = Thread()
+
+    async def prepare(self) -> None:
+        await self._thread.run(self._acquire)
+
+    async def get(self, keys: list[str]) -> list[bytes | None]:
+        wanted = json.encode(keys).decode()
+        lengths, joined = await self._thread.run(self._database.row, sql.GET, wanted)
+        return split_values(json.decode(lengths), joined)
+
+    async def scan(self, above: str, below: str, limit: int) -> list[tuple[str, bytes]]:
+        index, joined = await self._thread.run(self._database.row, sql.SCAN, above, below, limit)
+        keys, lengths = json.decode(index)
+        return list(zip(keys, cast(list[bytes], split_values(lengths, joined)), strict=True))
+
+    async def apply(self, plan: Plan) -> Outcome:
+        steps = json.encode(plan.steps).decode()
+        return Outcome(*json.decode(await self._thread.run(self._database.apply, steps, plan)))
+
+    async def watch(self, ready: Callable[[], None], hear: Callable[[str], None]) -> NoReturn:
+        (heard,) = await self._thread.run(self._database.row, sql.LAST_BROADCAST)
+        ready()
+        while True:
+            last, broadcasts = await self._next_broadcasts(heard)
+            if last - heard != len(broadcasts):
+                raise StoreUnavailable("this worker fell behind the others' notices")
+            heard = last
+            for broadcast in broadcasts:
+                hear(broadcast)
+
+    async def close(self) -> None:
+        closed = self._thread.run(self._release)
+        self._thread.stop()
+        await closed
+
+    async def _next_broadcasts(self, heard: int) -> tuple[int, list[str]]:
+        """Polls in the thread, so that the loop is woken only when there is news."""
+
+        def poll() -> tuple[int, list[str]]:
+            while self._thread.stop.alive and not loop.is_closed():
+                time.sleep(POLL_SECONDS)
+                last, broadcasts = self._database.row(sql.BROADCASTS, heard)
+                if last is not None:
+                    return last, json.decode(broadcasts)
+            return heard, []
+
+        loop = asyncio.get_running_loop()
+        return await self._thread.run(poll)
+
+    def _acquire(self) -> None:
+        self._database = self._backend.acquire()
+
+    def _release(self) -> None:
+        if self._backend.persistent:
+            self._database.close()

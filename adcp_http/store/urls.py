@@ -1,0 +1,71 @@
+"""Reads a store's URL, and shows it without its secrets."""
+
+import re
+from urllib.parse import SplitResult, parse_qsl, urlencode, urlsplit
+
+from adcp_http.settings import ConfigError
+
+# Greedy, so that a password with a stray `@`, `/` or `&` in it is hidden whole.
+_USER_PASSWORD = re.compile(r"^((?:[^:@]*:/+)?+[^:]*:).*@", re.DOTALL)
+_NAMED_PASSWORD = re.compile(r"((?:password|pwd)\s*=).*", re.DOTALL | re.IGNORECASE)
+_NAMESPACE = re.compile(r"[a-z][a-z0-9_]{0,39}")
+
+
+def hide_password(url: str) -> str:
+    """The URL, fit for a message or a log, even if it is malformed."""
+    if url.lower().startswith("sqlite:"):
+        return url
+    named = _NAMED_PASSWORD.search(url)
+    if named is None:
+        return _USER_PASSWORD.sub(r"\1***@", url)
+    head = url[: named.end(1)]
+    if "@" not in head and "@" in url[named.end(1) :]:
+        head = re.sub(r"(://[^:]*:).*", r"\1", head)
+    return _USER_PASSWORD.sub(r"\1***@", head) + "***"
+
+
+def bad_url(url: str, fix: str) -> ConfigError:
+    return ConfigError(f"Bad store URL {hide_password(url)!r} (MCP_STORE_URL): {fix}")
+
+
+class ServerUrl:
+    """The URL of a database server: our parameters, and the rest for its driver."""
+
+    def __init__(self, url: str) -> None:
+        self.shown = hide_password(url)
+        self._url = url
+        self._parts = _split(url)
+        self.parameters = dict(parse_qsl(self._parts.query, keep_blank_values=True))
+        self.namespace = self.parameters.pop("namespace", "adcp")
+        if not _NAMESPACE.fullmatch(self.namespace):
+            raise bad_url(url, "a namespace is up to 40 of a-z, 0-9 and _, and starts with a-z")
+        self.lossy = self._flag("dangerously_allow_data_loss")
+
+    @property
+    def path(self) -> str:
+        return self._parts.path
+
+    def for_driver(self) -> str:
+        parts = self._parts
+        query = f"?{urlencode(self.parameters)}" if self.parameters else ""
+        return f"{parts.scheme}://{parts.netloc}{parts.path}{query}"
+
+    def _flag(self, name: str) -> bool:
+        value = self.parameters.pop(name, "false").lower()
+        if value not in ("true", "false"):
+            raise bad_url(self._url, f"{name} is true or false")
+        return value == "true"
+
+
+def _split(url: str) -> SplitResult:
+    """Refuses what a driver would misread, since its error could quote part of the password."""
+    try:
+        parts = urlsplit(url)
+        for host in parts.netloc.rpartition("@")[2].split(","):
+            _ = urlsplit(f"//{host}").port
+        names = "".join(pair.partition("=")[0] for pair in parts.query.split("&"))
+        if "#" not in url and parts.netloc.count("@") < 2 and "@" not in parts.path + names:
+            return parts
+    except ValueError:
+        pass
+    raise bad_url(url, "check the port, and percent-encode any @ / ? # [ ] in the password")
