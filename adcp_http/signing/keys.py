@@ -1,0 +1,95 @@
+"""Ed25519 and P-256 keys as JWKs. PyJWT does the cryptography, and is imported on first need."""
+
+import secrets
+from typing import Any
+
+from adcp_http import jsontext
+from adcp_http.jsontext import Json
+
+# A JWK's `alg`, `kty` and `crv`, by the name that RFC 9421 gives the algorithm.
+ALGORITHMS = {
+    "ed25519": ("EdDSA", "OKP", "Ed25519"),
+    "ecdsa-p256-sha256": ("ES256", "EC", "P-256"),
+}
+
+
+class Key:
+    """A loaded JWK. Raises ValueError, without quoting the key, for one that cannot be used."""
+
+    def __init__(self, jwk: Json) -> None:
+        import jwt
+
+        self.jwk = jwk
+        self.algorithm = _algorithm_of(jwk)
+        kid = jwk.get("kid")
+        if not (isinstance(kid, str) and 0 < len(kid) <= 256 and kid.isascii()):
+            raise ValueError("the key needs a kid of 1 to 256 ASCII characters")
+        self.id = kid
+        try:
+            loaded = jwt.PyJWK(jwk, ALGORITHMS[self.algorithm][0])
+        except (jwt.PyJWTError, ValueError, TypeError):
+            raise ValueError("the key's x, y or d is missing or damaged") from None
+        self._scheme, self._material = loaded.Algorithm, loaded.key
+
+    def sign(self, message: bytes) -> bytes:
+        if "d" not in self.jwk:
+            raise ValueError("this is a public key: signing needs the private one")
+        return self._scheme.sign(message, self._material)
+
+    def verifies(self, message: bytes, signature: bytes) -> bool:
+        return self._scheme.verify(message, self._material, signature)
+
+
+def _algorithm_of(jwk: Json) -> str:
+    for name, (alg, kty, crv) in ALGORITHMS.items():
+        if (jwk.get("alg", alg), jwk.get("kty"), jwk.get("crv")) == (alg, kty, crv):
+            return name
+    raise ValueError("the key's alg, kty and crv are not those of Ed25519 or ES256")
+
+
+def generate_key(kid: str | None = None, algorithm: str = "ed25519") -> Json:
+    """A new private JWK."""
+    from cryptography.hazmat.primitives.asymmetric import ec, ed25519
+
+    makers = {
+        "ed25519": ed25519.Ed25519PrivateKey.generate,
+        "ecdsa-p256-sha256": lambda: ec.generate_private_key(ec.SECP256R1()),
+    }
+    return _as_jwk(makers[algorithm](), kid or secrets.token_hex(8))
+
+
+def public_jwk(jwk: Json, adcp_use: str = "request-signing") -> Json:
+    """The half of a key that is published, with the members that AdCP asks for."""
+    return {name: jwk[name] for name in ("kid", "kty", "crv", "x", "y") if name in jwk} | {
+        "alg": ALGORITHMS[_algorithm_of(jwk)][0],
+        "use": "sig",
+        "key_ops": ["verify"],
+        "adcp_use": adcp_use,
+    }
+
+
+def read_private_key(text: str, kid: str | None = None) -> Key:
+    """Reads a private JWK, or a PEM key, which needs `kid`."""
+    from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+    try:
+        if "-----BEGIN" in text:
+            jwk = _as_jwk(load_pem_private_key(text.encode(), None), kid)
+        else:
+            jwk = jsontext.decode(text) | ({"kid": kid} if kid else {})
+    except (ValueError, TypeError):
+        raise ValueError("it is not a JWK or an unencrypted Ed25519 or P-256 PEM key") from None
+    if "d" not in jwk:
+        raise ValueError("this is a public key: signing needs the private one")
+    return Key(jwk)
+
+
+def _as_jwk(private_key: Any, kid: str | None) -> Json:
+    from jwt import InvalidKeyError
+    from jwt.algorithms import ECAlgorithm, OKPAlgorithm
+
+    family = ECAlgorithm if hasattr(private_key, "curve") else OKPAlgorithm
+    try:
+        return {"kid": kid, **family.to_jwk(private_key, as_dict=True)}
+    except InvalidKeyError:
+        raise ValueError("not an Ed25519 or P-256 key") from None

@@ -1,0 +1,141 @@
+"""`server.webhooks`: what the core and the operator do with the outbox."""
+
+import asyncio
+import contextvars
+import logging
+import time
+import uuid
+from datetime import datetime
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from adcp_http import jsontext
+from adcp_http.jsontext import Json
+from adcp_http.outbound.guard import Blocked, vet
+from adcp_http.signing.declarations import is_before_3_2
+from adcp_http.signing.message import WEBHOOK_TAG
+from adcp_http.store.base import Check, Conflict, Delete, Store
+from adcp_http.webhooks.dispatcher import PAGE, Dispatcher
+from adcp_http.webhooks.keyset import KeySet
+from adcp_http.webhooks.modes import legacy_mode
+from adcp_http.webhooks.options import WebhookOptions
+from adcp_http.webhooks.outbox import DEAD, LETTERS, Letter, Progress, Slot, post
+
+if TYPE_CHECKING:
+    from adcp_http.webhooks.courier import Courier
+
+logger = logging.getLogger(__name__)
+
+
+class Webhooks:
+    def __init__(self, store: Store, options: WebhookOptions) -> None:
+        self._store = store
+        self._options = options
+        self._keys = KeySet(store)
+        self._courier: Courier | None = None
+        self._delivery: asyncio.Task[None] | None = None
+
+    def check(self, config: Json) -> None:
+        """Raises ValueError, worded for the buyer, if nothing could ever be delivered."""
+        text, authentication = config.get("url"), config.get("authentication")
+        if not isinstance(text, str):
+            raise ValueError("The webhook needs a url")
+        try:
+            url = vet(text, loopback_only=self._options.outbound_loopback_only)
+        except Blocked as error:
+            raise ValueError(f"The webhook URL cannot be used: {error}") from None
+        if authentication is not None:
+            scheme, _ = legacy_mode(authentication if isinstance(authentication, dict) else {})
+            logger.warning("A webhook to %s is registered in legacy %s mode", url.origin, scheme)
+
+    def capability(self, release: str) -> Json:
+        """The `webhook_signing` block of `get_adcp_capabilities`."""
+        block = {
+            "supported": True,
+            "profile": WEBHOOK_TAG,
+            "algorithms": ["ed25519"],
+            "legacy_hmac_fallback": True,
+        }
+        if not is_before_3_2(release):
+            block["delivery_retry_horizon_seconds"] = self._options.webhook_retry_horizon_seconds
+        return block
+
+    def start(self) -> None:
+        """Delivers in the background on the running loop, unless that is under way."""
+        delivery = self._delivery
+        if delivery is None or delivery.done() or not delivery.get_loop().is_running():
+            # An empty context, so that the request that happens to start this leaves no trace.
+            self._delivery = asyncio.create_task(
+                self._dispatcher().run(), name="webhooks", context=contextvars.Context()
+            )
+
+    async def drain(self) -> dict[str, int]:
+        """Tries each due webhook once; counts them as `delivered`, `retrying` or `dead`."""
+        return await self._dispatcher().drain()
+
+    async def dead_letters(self) -> list[Json]:
+        """The webhooks that were given up, oldest first, without their bodies or secrets."""
+        rows: list[tuple[str, bytes]] = []
+        while page := await self._store.scan(DEAD, after=rows[-1][0] if rows else None, limit=PAGE):
+            rows += page
+        letters = [jsontext.decode(value) for _, value in rows]
+        return sorted(letters, key=lambda letter: letter["failed_at"])
+
+    async def retry(self, id: str) -> bool:
+        """Puts a dead letter back in the outbox. Returns False if there is none by that id."""
+        if not (id.isascii() and id.isalnum() and len(id) < 100):
+            return False
+        obituary, text = await self._store.get(DEAD + id, LETTERS + id)
+        if obituary is None or text is None:
+            return False
+        letter = msgspec.json.decode(text, type=Letter)
+        began = datetime.fromisoformat(jsontext.decode(obituary)["first_attempt_at"]).timestamp()
+        progress = Progress(first_attempt=began)
+        if time.time() >= began + self._options.webhook_retry_horizon_seconds:
+            letter, progress = _as_new_event(letter), Progress()
+        try:
+            await self._store.commit(
+                [Check(DEAD + id, obituary), Delete(DEAD + id), *post(id, letter, progress)]
+            )
+        except Conflict:
+            return False
+        return True
+
+    async def jwks(self) -> Json:
+        """The public keys that verify this agent's webhooks."""
+        return await self._keys.published()
+
+    async def rotate_key(self, *, compromised: bool = False) -> str:
+        """Makes a new key and returns its id.
+
+        It is published now and signs from a minute on; the old one stays published for a day.
+        With `compromised`, every old key is withdrawn at once.
+        """
+        return await self._keys.rotate(compromised=compromised)
+
+    async def close(self) -> None:
+        """Stops delivery. An attempt that is cut short is made again by the next worker."""
+        delivery, self._delivery = self._delivery, None
+        if delivery is not None and delivery.get_loop() is asyncio.get_running_loop():
+            delivery.cancel()
+            await asyncio.wait([delivery])
+
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher(self._store, self._attempt, self._options.webhook_receiver_concurrency)
+
+    async def _attempt(self, slot: Slot, stored: bytes) -> str | None:
+        if self._courier is None:
+            # The HTTP client is slow to import, and calls are being served meanwhile.
+            module = await asyncio.to_thread(import_module, "adcp_http.webhooks.courier")
+            self._courier = self._courier or module.Courier(self._store, self._options, self._keys)
+        return await self._courier.attempt(slot, stored)
+
+
+def _as_new_event(letter: Letter) -> Letter:
+    """AdCP forbids using an idempotency key again once the declared horizon has passed."""
+    payload = jsontext.decode(letter.body)
+    if "idempotency_key" in payload:
+        payload["idempotency_key"] = str(uuid.uuid4())
+    return msgspec.structs.replace(letter, body=jsontext.encode(payload).decode())
