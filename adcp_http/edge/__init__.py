@@ -1,0 +1,1 @@
+"""The guards that every HTTP request passes before a transport sees it."""

@@ -1,0 +1,115 @@
+"""Verifies JWT access tokens."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from time import time
+from typing import Any, NamedTuple
+
+import jwt
+
+from adcp_http.caller import AuthInfo
+from adcp_http.edge.issuer_keys import IssuerKeys, KeySet
+from adcp_http.edge.options import EdgeOptions
+from adcp_http.exchange import Refusal
+
+LONGEST_TOKEN = 16_384
+REMEMBERED_TOKENS = 2048
+
+_PROBLEMS: dict[type[Exception], str] = {
+    jwt.ExpiredSignatureError: "has expired",
+    jwt.ImmatureSignatureError: "is not valid yet",
+    jwt.InvalidAudienceError: "is for another audience",
+}
+
+
+class _Verified(NamedTuple):
+    caller: AuthInfo
+    expires: float
+    keys: KeySet
+
+
+class AccessTokens:
+    def __init__(self, options: EdgeOptions, issuer: str) -> None:
+        self._options = options
+        self._issuer = issuer
+        self._keys = IssuerKeys(issuer, options.jwt_jwks_url)
+        self._verified: dict[bytes, _Verified] = {}
+
+    async def verify(self, token: bytes) -> AuthInfo:
+        """Raises a 401 for a bad token, and a 503 if the keys to judge it are out of reach."""
+        digest = sha256(token).digest()
+        known = self._verified.get(digest)
+        if known and time() < known.expires and known.keys is self._keys.fresh():
+            return known.caller
+        algorithm, key_id = self._read_header(token)
+        keys = self._keys.fresh()
+        claims = self._claims(token, algorithm, key_id, keys) if keys else None
+        if keys is None or (claims is None and not keys.names(key_id)):
+            keys = await self._keys.refresh()
+            claims = self._claims(token, algorithm, key_id, keys)
+        if claims is None:
+            raise _invalid("is not signed by a key of the issuer")
+        caller = self._caller(claims)
+        if len(self._verified) >= REMEMBERED_TOKENS:
+            del self._verified[next(iter(self._verified))]
+        self._verified[digest] = _Verified(caller, int(claims["exp"]), keys)
+        return caller
+
+    async def close(self) -> None:
+        await self._keys.close()
+
+    def _read_header(self, token: bytes) -> tuple[str, str | None]:
+        """Refuses what no key could make valid, so that it causes no fetch."""
+        if len(token) > LONGEST_TOKEN:
+            raise _invalid(f"is over {LONGEST_TOKEN:,} bytes")
+        try:
+            unverified = jwt.decode_complete(token, options={"verify_signature": False})
+        except (jwt.PyJWTError, ValueError, TypeError, RecursionError):
+            raise _invalid("is malformed") from None
+        header = unverified["header"]
+        if header.get("alg") not in self._options.jwt_algorithms:
+            raise _invalid(f"must be signed with {', '.join(self._options.jwt_algorithms)}")
+        if unverified["payload"].get("iss") != self._issuer:
+            raise _invalid(f"is not from {self._issuer}")
+        return header["alg"], header.get("kid")
+
+    def _claims(
+        self, token: bytes, algorithm: str, key_id: str | None, keys: KeySet
+    ) -> dict[str, Any] | None:
+        """None if none of the keys signed it."""
+        for key in keys.matching(algorithm, key_id):
+            try:
+                return jwt.decode(
+                    token,
+                    key,
+                    algorithms=[algorithm],
+                    audience=self._options.jwt_audience,
+                    issuer=self._issuer,
+                    leeway=self._options.jwt_leeway_seconds,
+                    options={"require": ["exp", "sub"]},
+                )
+            except (jwt.InvalidSignatureError, jwt.InvalidKeyError):
+                continue
+            except jwt.MissingRequiredClaimError as error:
+                raise _invalid(f"has no {error.claim} claim") from None
+            except (jwt.PyJWTError, TypeError, OverflowError) as error:
+                raise _invalid(_PROBLEMS.get(type(error), "has a malformed claim")) from None
+        return None
+
+    def _caller(self, claims: dict[str, Any]) -> AuthInfo:
+        subject = claims["sub"]
+        if not subject or not subject.isprintable() or len(subject) > 255:
+            raise _invalid("needs a sub claim of 1 to 255 printable characters")
+        principal = self._options.jwt_principals.get(subject, f"jwt:{self._issuer}#{subject}")
+        return AuthInfo(principal, _scopes(claims), claims)
+
+
+def _scopes(claims: Mapping[str, Any]) -> tuple[str, ...]:
+    granted = claims.get("scope", claims.get("scp"))
+    if isinstance(granted, list):
+        return tuple(scope for scope in granted if isinstance(scope, str))
+    return tuple(granted.split()) if isinstance(granted, str) else ()
+
+
+def _invalid(problem: str) -> Refusal:
+    return Refusal(401, "auth_invalid", f"The access token {problem}")

@@ -1,0 +1,209 @@
+"""The `[security]` and `[auth]` options."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import model_validator
+
+from adcp_http.edge.option_types import (
+    Algorithms,
+    Framing,
+    Hosts,
+    Origins,
+    Policy,
+    Principals,
+    Scopes,
+    SecureUrl,
+    Size,
+    Tokens,
+    TrustProxy,
+)
+from adcp_http.settings import AnyCase, ConfigError, Settings, TextList, option, spelling_of
+
+_NEEDS = {
+    "jwt_issuer": "jwt_audience",
+    "jwt_audience": "jwt_issuer",
+    "jwt_jwks_url": "jwt_issuer",
+    "jwt_principals": "jwt_issuer",
+}
+
+
+class EdgeOptions(Settings):
+    allowed_hosts: Hosts = option(
+        (),
+        "MCP_ALLOWED_HOSTS",
+        "security.allowed_hosts",
+        "Hosts to answer for besides loopback and the bind host: `name`, `name:port`, `*.name` "
+        "or `*`. Unset, any host also passes through a trusted proxy or Lambda's gateway.",
+    )
+    trust_proxy: TrustProxy = option(
+        None,
+        "MCP_TRUST_PROXY",
+        "security.trust_proxy",
+        "Whose `X-Forwarded-*` headers to believe: a hop count, or a list of `loopback`, "
+        "`linklocal`, `uniquelocal`, IPs, CIDRs and host names, which are resolved at start.",
+    )
+    body_size_limit: Size = option(
+        16 * 1024 * 1024,
+        "MCP_BODY_SIZE_LIMIT",
+        "security.body_size_limit",
+        "The largest request body, in bytes or as `512kb` or `16mb` (1 kb is 1,024 bytes).",
+        gt=0,
+    )
+    rate_limit_max: int = option(
+        6000,
+        "MCP_RATE_LIMIT_MAX",
+        "security.rate_limit_max",
+        "Requests that one client address may make in a window. `0` turns the limit off.",
+        ge=0,
+    )
+    rate_limit_window_ms: int = option(
+        60_000,
+        "MCP_RATE_LIMIT_WINDOW_MS",
+        "security.rate_limit_window_ms",
+        "The window's length in milliseconds. It opens with a client's first request.",
+        gt=0,
+        le=366 * 86_400_000,
+    )
+    rate_limit_ipv6_prefix: int = option(
+        56,
+        "MCP_RATE_LIMIT_IPV6_PREFIX",
+        "security.rate_limit_ipv6_prefix",
+        "IPv6 addresses that share this many leading bits count as one client.",
+        ge=16,
+        le=128,
+    )
+    rate_limit_max_clients: int = option(
+        50_000,
+        "MCP_RATE_LIMIT_MAX_CLIENTS",
+        "security.rate_limit_max_clients",
+        "Clients that a worker keeps count of. When full, it forgets the quieter half.",
+        ge=2,
+    )
+    cors_origin: Origins = option(
+        (),
+        "MCP_CORS_ORIGIN",
+        "security.cors_origin",
+        "Origins whose pages may call the agent, or `*` for all. Unset, CORS is off.",
+    )
+    cors_credentials: bool = option(
+        False,
+        "MCP_CORS_CREDENTIALS",
+        "security.cors_credentials",
+        "Lets pages on `cors_origin` send cookies. Cannot be used with `*`.",
+    )
+    helmet_csp: Policy = option(
+        None,
+        "MCP_HELMET_CSP",
+        "security.helmet_csp",
+        "Directives that replace or add to Helmet's Content Security Policy; `false` sends none.",
+    )
+    helmet_frame_options: Framing = option(
+        "DENY",
+        "MCP_HELMET_FRAME_OPTIONS",
+        "security.helmet_frame_options",
+        "The `X-Frame-Options` header: `DENY`, `SAMEORIGIN`, or `false` for none.",
+    )
+    helmet_hsts: bool = option(
+        False,
+        "MCP_HELMET_HSTS",
+        "security.helmet_hsts",
+        "Sends `Strict-Transport-Security`, subdomains included. Only for hosts served over HTTPS.",
+    )
+    helmet_hsts_max_age: int = option(
+        15_552_000,
+        "MCP_HELMET_HSTS_MAX_AGE",
+        "security.helmet_hsts_max_age",
+        "How many seconds browsers remember `helmet_hsts`.",
+        ge=0,
+    )
+    auth: Annotated[Literal["required", "none"], AnyCase] = option(
+        "required",
+        "MCP_AUTH",
+        "auth.mode",
+        "`none` opens every tool to everyone, as the one caller `anonymous`.",
+    )
+    auth_tokens: Tokens = option(
+        {},
+        "MCP_AUTH_TOKENS",
+        "auth.tokens",
+        "Static tokens: `name:token,…`, or in TOML a table of name to token. The name is the "
+        "principal. With no auth configured, a token is generated into `.adcp/token`.",
+        secret=True,
+    )
+    jwt_issuer: SecureUrl | None = option(
+        None,
+        "MCP_AUTH_JWT_ISSUER",
+        "auth.jwt_issuer",
+        "Accepts JWT access tokens from this OAuth issuer, written exactly as in their `iss`.",
+    )
+    jwt_audience: TextList = option(
+        (),
+        "MCP_AUTH_JWT_AUDIENCE",
+        "auth.jwt_audience",
+        "The `aud` values to accept, usually the public URL of `/mcp`. Needed with `jwt_issuer`.",
+    )
+    jwt_jwks_url: SecureUrl | None = option(
+        None,
+        "MCP_AUTH_JWT_JWKS_URL",
+        "auth.jwt_jwks_url",
+        "Where the issuer's public keys are. Unset: the `jwks_uri` in its metadata.",
+    )
+    jwt_algorithms: Algorithms = option(
+        ("RS256", "PS256", "ES256", "EdDSA"),
+        "MCP_AUTH_JWT_ALGORITHMS",
+        "auth.jwt_algorithms",
+        "The signature algorithms to accept. Only public-key algorithms can be listed.",
+        min_length=1,
+    )
+    jwt_leeway_seconds: int = option(
+        30,
+        "MCP_AUTH_JWT_LEEWAY_SECONDS",
+        "auth.jwt_leeway_seconds",
+        "How far the issuer's clock may be from ours.",
+        ge=0,
+        le=3600,
+    )
+    jwt_principals: Principals = option(
+        {},
+        "MCP_AUTH_JWT_PRINCIPALS",
+        "auth.jwt_principals",
+        "A table (in the environment, JSON) of JWT subject to principal, which makes that "
+        "subject the same caller as the static token of that name.",
+    )
+    required_scopes: Scopes = option(
+        (),
+        "MCP_AUTH_REQUIRED_SCOPES",
+        "auth.required_scopes",
+        "Scopes that a JWT, or a caller from `authenticate`, must all have.",
+    )
+    resource_metadata_url: SecureUrl | None = option(
+        None,
+        "MCP_AUTH_RESOURCE_METADATA_URL",
+        "auth.resource_metadata_url",
+        "The RFC 9728 document that a 401 points to. Unset: our own, if `jwt_issuer` is set.",
+    )
+
+    @property
+    def oauth_enabled(self) -> bool:
+        return self.jwt_issuer is not None
+
+    @model_validator(mode="after")
+    def _check_edge_options(self) -> Self:
+        if self.cors_credentials and "*" in self.cors_origin:
+            raise _conflict(
+                "{} cannot be used with * in {}: list the origins",
+                "cors_credentials",
+                "cors_origin",
+            )
+        for name, needed in _NEEDS.items():
+            if getattr(self, name) and not getattr(self, needed):
+                raise _conflict("{} needs {}: set both or neither", name, needed)
+        for name in ("auth_tokens", "jwt_issuer", "required_scopes", "resource_metadata_url"):
+            if self.auth == "none" and getattr(self, name):
+                raise _conflict("{} is none, so {} would have no effect: remove one", "auth", name)
+        return self
+
+
+def _conflict(message: str, *names: str) -> ConfigError:
+    spelt = [f"{name} ({spelling_of(EdgeOptions.model_fields[name]).env})" for name in names]
+    return ConfigError(message.format(*spelt))

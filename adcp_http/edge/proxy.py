@@ -1,0 +1,104 @@
+"""Decides the client's address, scheme and host."""
+
+import logging
+from collections.abc import Awaitable
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from adcp_http.edge.addresses import Trust
+from adcp_http.exchange import EXCHANGE, Exchange
+
+log = logging.getLogger(__name__)
+
+PROXIED = "adcp_http.proxied"
+"""Set in the scope when a trusted proxy forwarded the request."""
+UNKNOWN = "unknown"
+LOOPBACK = "127.0.0.1"
+
+_FORWARDED = frozenset({b"x-forwarded-for", b"x-forwarded-proto", b"x-forwarded-host"})
+_SCHEMES = {"http": "http", "https": "https", "ws": "http", "wss": "https"}
+
+
+class Proxy:
+    def __init__(self, app: ASGIApp, trust: Trust, *, serverless: bool) -> None:
+        self.app = app
+        self._trust = trust
+        self._serverless = serverless
+        self._warned = serverless
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        exchange: Exchange = scope[EXCHANGE]
+        fields = exchange.fields
+        exchange.host = fields.get(b"host", b"").decode("latin-1")
+        if fields.keys().isdisjoint(_FORWARDED):
+            peer = _peer_in(scope)
+            exchange.ip = self._trust.hop(peer).ip or peer
+            exchange.scheme = scope.get("scheme", "http")
+        else:
+            self._follow(exchange, receive)
+        return self.app(scope, receive, send)
+
+    def _follow(self, exchange: Exchange, receive: Receive) -> None:
+        scope, fields = exchange.scope, exchange.fields
+        chain = fields.get(b"x-forwarded-for", b"").decode("latin-1")
+        if self._serverless or "aws.event" in scope:
+            peer, scheme = _peer_in(scope), scope.get("scheme", "https")
+        else:
+            peer, scheme = _from_socket(scope, receive) or _without_socket(scope, fields, chain)
+        ip = self._trust.hop(peer).ip or peer
+        if self._trust.believes(ip):
+            scope[PROXIED] = True
+            ip = self._trust.client(ip, chain)
+            scheme = _SCHEMES.get(_leftmost(fields, b"x-forwarded-proto").lower(), scheme)
+            exchange.host = _leftmost(fields, b"x-forwarded-host") or exchange.host
+        elif not self._warned:
+            self._warned = True
+            log.warning(
+                "Ignoring X-Forwarded-* headers from %s. If that is your proxy, name it in "
+                "MCP_TRUST_PROXY: until then its clients share one address and one rate limit.",
+                ip,
+            )
+        exchange.ip, exchange.scheme = ip, scheme
+        # The server's access log and Starlette's Request read these.
+        scope["client"], scope["scheme"] = (ip, 0), scheme
+
+
+def _leftmost(fields: dict[bytes, bytes], name: bytes) -> str:
+    return fields.get(name, b"").partition(b",")[0].strip().decode("latin-1")
+
+
+def _peer_in(scope: Scope) -> str:
+    client = scope.get("client")
+    if client and client[0]:
+        return str(client[0])
+    server = scope.get("server")
+    on_unix_socket = server is not None and server[1] is None
+    return LOOPBACK if on_unix_socket else UNKNOWN
+
+
+def _from_socket(scope: Scope, receive: Receive) -> tuple[str, str] | None:
+    """uvicorn applies forwarded headers to the scope before we run; its socket still knows."""
+    transport = getattr(getattr(receive, "__self__", None), "transport", None)
+    if transport is None or not hasattr(transport, "get_extra_info"):
+        return None
+    peer = transport.get_extra_info("peername")
+    scheme = "https" if transport.get_extra_info("sslcontext") else "http"
+    if isinstance(peer, tuple):
+        return peer[0], scheme
+    # No address means a Unix socket, or a client that has already gone.
+    return _peer_in({"server": scope.get("server")}), scheme
+
+
+def _without_socket(scope: Scope, fields: dict[bytes, bytes], chain: str) -> tuple[str, str]:
+    """Undoes uvicorn's rewrite by its traces, for when other middleware hides the socket."""
+    scheme = scope.get("scheme", "http")
+    if fields.get(b"x-forwarded-proto", b"").endswith(scheme.encode()):
+        scheme = "http"
+    host, port = scope.get("client") or ("", 0)
+    if not host or host not in chain:
+        return _peer_in(scope), scheme
+    if port == 0:  # No socket has this port, and uvicorn rewrites only for loopback.
+        return LOOPBACK, scheme
+    # A remote client can send its own address and port, so this proves no loopback peer.
+    written_with_port = f"{host}:" in chain or f"[{host}]:" in chain
+    return UNKNOWN if written_with_port else host, scheme

@@ -1,0 +1,211 @@
+"""The edge as one ASGI app, and the order of its layers."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from adcp_http.edge.addresses import Trust
+from adcp_http.edge.auth import Auth, Authenticate, NoAuth
+from adcp_http.edge.body import BodyLimit
+from adcp_http.edge.cors import Cors
+from adcp_http.edge.discovery import ResourceMetadata, challenge
+from adcp_http.edge.hosts import HostAndOrigin
+from adcp_http.edge.options import EdgeOptions
+from adcp_http.edge.proxy import Proxy
+from adcp_http.edge.rate_limit import RateLimit
+from adcp_http.edge.replies import send_json
+from adcp_http.edge.security_headers import SecurityHeaders
+from adcp_http.edge.shared_counts import SharedCounts
+from adcp_http.edge.tokens import GENERATED_NAME, TOKEN_FILE, StaticTokens, generated_token
+from adcp_http.exchange import EXCHANGE, Exchange, Header, Refusal
+from adcp_http.settings import ConfigError
+from adcp_http.store.base import Store, StoreUnavailable
+
+if TYPE_CHECKING:
+    from adcp_http.edge.access_tokens import AccessTokens
+
+log = logging.getLogger(__name__)
+
+PROBES = frozenset({"/health", "/ready"})
+Layer = Callable[[ASGIApp], ASGIApp]
+
+
+class Edge:
+    """Puts an `Exchange` in the scope, runs the guards, and sends any layer's `Refusal`."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        options: EdgeOptions,
+        *,
+        store: Store,
+        word_refusal: Callable[[Refusal], bytes],
+        authenticate: Authenticate | None = None,
+        serverless: bool = False,
+        bind_host: str = "127.0.0.1",
+        other_credentials: bool = False,
+    ) -> None:
+        self.app = app
+        self._options = options
+        self._word_refusal = word_refusal
+        self._shared_counts = None if serverless else SharedCounts(store)
+        self._access_tokens = _access_tokens(options)
+        _check_callback(options, authenticate)
+        self.token_file: Path | None = None
+        """Where the generated token is, if no other way to log in is configured."""
+        configured = options.auth_tokens or options.oauth_enabled or authenticate
+        if not (configured or other_credentials or options.auth == "none"):
+            _check_one_host(store, serverless)
+            self.token_file = TOKEN_FILE.absolute()
+
+        origins = options.cors_origin
+        proxy = partial(Proxy, trust=Trust(options.trust_proxy), serverless=serverless)
+        headers = partial(SecurityHeaders, options=options)
+        hosts = partial(HostAndOrigin, options=options, bind_host=bind_host, serverless=serverless)
+        cors = partial(Cors, origins=origins, credentials=options.cors_credentials)
+        rate_limit = partial(RateLimit, options=options, shared=self._shared_counts)
+        self._guarded = _wrap(
+            app,
+            proxy,
+            headers,
+            hosts,
+            cors if origins else None,
+            rate_limit if options.rate_limit_max else None,
+            partial(ResourceMetadata, options=options) if options.oauth_enabled else None,
+            NoAuth if options.auth == "none" else self._auth_layer(authenticate),
+            partial(BodyLimit, limit=options.body_size_limit),
+        )
+        self._probed = _wrap(app, proxy, headers, cors if origins else None)
+
+    def _auth_layer(self, authenticate: Authenticate | None) -> Layer:
+        tokens = self._options.auth_tokens
+        if self.token_file is not None:
+            tokens = {GENERATED_NAME: (generated_token(self.token_file),)}
+        return partial(
+            Auth,
+            options=self._options,
+            tokens=StaticTokens(tokens, self._options.required_scopes),
+            access_tokens=self._access_tokens,
+            authenticate=authenticate,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        exchange = scope[EXCHANGE] = _open_exchange(scope)
+        started = False
+
+        def send_with_headers(message: Message) -> Awaitable[None]:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                headers = [*message.get("headers", ()), *exchange.reply_headers]
+                message = {**message, "headers": headers}
+            return send(message)
+
+        layers = self._probed if exchange.path in PROBES else self._guarded
+        try:
+            return await layers(scope, receive, send_with_headers)
+        except ClientDisconnect:
+            return None
+        except Exception as error:
+            if started:
+                raise  # Only the server can break off a reply that is under way.
+            refusal = _as_refusal(error, exchange)
+        with suppress(OSError):  # how a server may say that the client has gone
+            await self._refuse(exchange, refusal, send_with_headers)
+
+    def _refuse(self, exchange: Exchange, refusal: Refusal, send: Send) -> Awaitable[None]:
+        headers = [(b"cache-control", b"no-store"), *refusal.headers]
+        given = {name.lower() for name, _ in headers}
+        if refusal.status == 401 and b"www-authenticate" not in given:
+            error = "invalid_token" if refusal.reason == "auth_invalid" else None
+            headers.append(challenge(exchange, self._options, error))
+        if refusal.retry_after is not None and b"retry-after" not in given:
+            headers.append((b"retry-after", b"%d" % refusal.retry_after))
+        return send_json(send, refusal.status, self._word_refusal(refusal), headers)
+
+    async def close(self) -> None:
+        """Ends the edge's own background work. The store is its owner's to close."""
+        for part in (self._shared_counts, self._access_tokens):
+            if part is not None:
+                await part.close()
+
+
+def _wrap(app: ASGIApp, *outermost_first: Layer | None) -> ASGIApp:
+    for layer in reversed(outermost_first):
+        app = layer(app) if layer else app
+    return app
+
+
+def _access_tokens(options: EdgeOptions) -> "AccessTokens | None":
+    if options.jwt_issuer is None:
+        return None
+    from adcp_http.edge.access_tokens import AccessTokens  # brings jwt, cryptography and httpx2
+
+    return AccessTokens(options, options.jwt_issuer)
+
+
+def _check_callback(options: EdgeOptions, authenticate: Authenticate | None) -> None:
+    if authenticate is not None and not callable(authenticate):
+        raise ConfigError("authenticate must be a function that returns an AuthInfo or None")
+    if authenticate is not None and options.auth == "none":
+        raise ConfigError("auth (MCP_AUTH) is none, so authenticate would never run: remove one")
+    if options.required_scopes and not (options.oauth_enabled or authenticate):
+        raise ConfigError(
+            "required_scopes (MCP_AUTH_REQUIRED_SCOPES) needs credentials that carry scopes: "
+            "set MCP_AUTH_JWT_ISSUER or pass authenticate"
+        )
+
+
+def _check_one_host(store: Store, serverless: bool) -> None:
+    if serverless or store.shared_between_hosts:
+        where = "On a serverless host" if serverless else "With a shared store (MCP_STORE_URL)"
+        raise ConfigError(
+            f"{where}, each replica would generate a token of its own: set "
+            "MCP_AUTH_TOKENS=name:token or MCP_AUTH_JWT_ISSUER, or MCP_AUTH=none for no auth"
+        )
+
+
+def _open_exchange(scope: Scope) -> Exchange:
+    exchange = Exchange()
+    exchange.scope = scope
+    lines = scope["headers"]
+    fields = dict(lines)
+    exchange.fields = fields if len(fields) == len(lines) else _join_repeats(lines)
+    path, prefix = scope["path"], scope.get("root_path", "")
+    if prefix:
+        # Mount and uvicorn leave the prefix in the path; a gateway may have taken it off.
+        if path == prefix or path.startswith(prefix.rstrip("/") + "/"):
+            path = "/" + path[len(prefix) :].removeprefix("/")
+        prefix = prefix.rstrip("/")
+    exchange.prefix = prefix
+    exchange.path = path.rstrip("/")
+    exchange.auth_info = exchange.request_id = None
+    exchange.body = b""
+    exchange.reply_headers = []
+    return exchange
+
+
+def _join_repeats(lines: Iterable[Header]) -> dict[bytes, bytes]:
+    values = defaultdict(list)
+    for name, value in lines:
+        values[name].append(value)
+    return {name: b", ".join(repeats) for name, repeats in values.items()}
+
+
+def _as_refusal(error: Exception, exchange: Exchange) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, StoreUnavailable):
+        log.error("The store is unavailable: %s", error)
+        return Refusal(503, "unavailable", "The server's store is unavailable", retry_after=1)
+    log.error("Failed to serve %s %r", exchange.scope["method"], exchange.path, exc_info=error)
+    return Refusal(500, "unavailable", "The server failed to handle the request")
