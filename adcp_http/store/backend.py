@@ -10,6 +10,8 @@ from adcp_http.store.base import StoreUnavailable
 FORMAT = 1
 TIMEOUT = 4.0
 """Seconds that a round trip may take."""
+HEARTBEAT = 5.0
+"""Seconds between tests of a connection that only listens."""
 
 CHECK, PUT, DELETE, ADD, NOTIFY = range(5)
 

@@ -8,7 +8,7 @@ from adcp_http.store.backend import Backend
 from adcp_http.store.base import Store
 from adcp_http.store.grouped import GroupedStore
 from adcp_http.store.sqlite import SqliteFile, SqliteMemory
-from adcp_http.store.urls import ServerUrl, bad_url
+from adcp_http.store.urls import bad_url
 
 
 def open_store(url: str) -> Store:
@@ -27,12 +27,12 @@ def _backend(url: str) -> Backend:
             _require("redis", extra="redis")
             from adcp_http.store.redis import Redis
 
-            return Redis(ServerUrl(url))
+            return Redis(url)
         case "postgresql://" | "postgres://":
             _require("asyncpg", extra="postgresql")
             from adcp_http.store.postgresql import Postgresql
 
-            return Postgresql(ServerUrl(url))
+            return Postgresql(url)
     raise bad_url(url, "write sqlite:///path, memory://, redis://host or postgresql://host/name")
 
 

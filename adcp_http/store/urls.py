@@ -1,9 +1,11 @@
 """Reads a store's URL, and shows it without its secrets."""
 
 import re
+from collections.abc import Mapping, Sequence
 from urllib.parse import SplitResult, parse_qsl, urlencode, urlsplit
 
 from adcp_http.settings import ConfigError
+from adcp_http.store.backend import StoreRefused
 
 # Greedy, so that a password with a stray `@`, `/` or `&` in it is hidden whole.
 _USER_PASSWORD = re.compile(r"^((?:[^:@]*:/+)?+[^:]*:).*@", re.DOTALL)
@@ -31,15 +33,18 @@ def bad_url(url: str, fix: str) -> ConfigError:
 class ServerUrl:
     """The URL of a database server: our parameters, and the rest for its driver."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, vetted: Sequence[str]) -> None:
+        """`vetted` names the server's settings that the URL may tell us not to check."""
         self.shown = hide_password(url)
-        self._url = url
         self._parts = _split(url)
         self.parameters = dict(parse_qsl(self._parts.query, keep_blank_values=True))
         self.namespace = self.parameters.pop("namespace", "adcp")
         if not _NAMESPACE.fullmatch(self.namespace):
             raise bad_url(url, "a namespace is up to 40 of a-z, 0-9 and _, and starts with a-z")
-        self.lossy = self._flag("dangerously_allow_data_loss")
+        waived = self.parameters.pop("dangerously_ignore", "").lower().replace(",", " ")
+        self._waived = set(waived.split())
+        if self._waived - set(vetted):
+            raise bad_url(url, f"dangerously_ignore takes a list from {', '.join(vetted)}")
 
     @property
     def path(self) -> str:
@@ -50,11 +55,17 @@ class ServerUrl:
         query = f"?{urlencode(self.parameters)}" if self.parameters else ""
         return f"{parts.scheme}://{parts.netloc}{parts.path}{query}"
 
-    def _flag(self, name: str) -> bool:
-        value = self.parameters.pop(name, "false").lower()
-        if value not in ("true", "false"):
-            raise bad_url(self._url, f"{name} is true or false")
-        return value == "true"
+    def vet(self, found: Mapping[str, str], safe: Mapping[str, str]) -> None:
+        """Refuses a server whose settings could lose what it has acknowledged."""
+        unsafe = [name for name in safe if found.get(name) != safe[name]]
+        if unsafe := [name for name in unsafe if name not in self._waived]:
+            faults = " and ".join(f"{name} is {found.get(name, 'hidden')}" for name in unsafe)
+            fixes = " and ".join(f"{name} to {safe[name]}" for name in unsafe)
+            waiver = ",".join(sorted(self._waived.union(unsafe)))
+            raise StoreRefused(
+                f"{faults}, so it could lose a booking: set {fixes} on the server,"
+                f" or accept the risk with ?dangerously_ignore={waiver} in the URL"
+            )
 
 
 def _split(url: str) -> SplitResult:

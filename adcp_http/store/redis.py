@@ -1,0 +1,142 @@
+"""Redis 6.2 or later. It uses the driver's bare connections, which never send a command twice."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from msgspec import json
+from redis.asyncio import ConnectionPool
+from redis.exceptions import RedisError, ResponseError
+
+from adcp_http.store import redis_lua as lua
+from adcp_http.store.backend import (
+    FORMAT,
+    HEARTBEAT,
+    TIMEOUT,
+    Backend,
+    Connection,
+    Outcome,
+    Plan,
+    StoreRefused,
+    require_format,
+    split_values,
+)
+from adcp_http.store.urls import ServerUrl, bad_url
+
+SAFE_SETTINGS = {
+    "maxmemory-policy": "noeviction",
+    "appendonly": "yes",
+    "appendfsync": "always",
+    "no-appendfsync-on-rewrite": "no",
+}
+OLDEST = (6, 2)
+SCAN_BATCH = 1000
+"""Keys that one script looks at. Redis does nothing else meanwhile."""
+
+
+class Redis(Backend):
+    def __init__(self, url: str) -> None:
+        self._url = ServerUrl(url, list(SAFE_SETTINGS))
+        self.name = self._url.shown
+        if not (self._url.path.strip("/") or "0").isdecimal():
+            raise bad_url(url, "its path is the number of a database, as in redis://host/0")
+        for name in self._url.parameters:
+            if name not in ("db", "username", "password") and not name.startswith("ssl_"):
+                raise bad_url(url, "its parameters are namespace, dangerously_ignore and ssl_*")
+        try:
+            self._pool = ConnectionPool.from_url(
+                self._url.for_driver(), protocol=2, socket_timeout=None
+            )
+            self.connection()
+        except (TypeError, ValueError, RedisError):
+            raise bad_url(url, "check its parameters; ssl_* ones need rediss://") from None
+
+    def connection(self) -> Connection:
+        return _RedisConnection(self._pool, self._url)
+
+
+class _RedisConnection(Connection):
+    def __init__(self, pool: ConnectionPool, url: ServerUrl) -> None:
+        self._redis = pool.connection_class(**pool.connection_kwargs)
+        self._url = url
+        self._prefix = f"{url.namespace}:record:"
+        # Channels, unlike keys, are common to all of a server's databases.
+        self._channel = f"{url.namespace}:broadcasts:{self._redis.db}"
+
+    async def prepare(self) -> None:
+        await self._vet()
+        key = f"{self._url.namespace}:format"
+        if await self._call("GET", key) is None:
+            await self._call("SET", key, FORMAT, "NX")
+        require_format(int(await self._call("GET", key)))
+
+    async def is_lost(self) -> bool:
+        with suppress(RedisError, OSError):
+            return not self._redis.is_connected or await self._redis.can_read()
+        return True
+
+    async def get(self, keys: list[str]) -> list[bytes | None]:
+        values: list[bytes | None] = await self._call("MGET", *[self._prefix + key for key in keys])
+        return values
+
+    async def scan(self, above: str, below: str, limit: int) -> list[tuple[str, bytes]]:
+        page: list[tuple[str, bytes]] = []
+        batch = min(limit, SCAN_BATCH)
+        while True:
+            names, lengths, joined = await self._run(lua.SCAN, above, below, batch)
+            keys, values = names.decode().split("\0"), split_values(json.decode(lengths), joined)
+            page += [
+                (key, value) for key, value in zip(keys, values, strict=False) if value is not None
+            ]
+            if len(page) >= limit or len(values) < batch:
+                return page[:limit]
+            above, batch = keys[-1] + "\x01", min(batch * 2, SCAN_BATCH)
+
+    async def apply(self, plan: Plan) -> Outcome:
+        steps = json.encode(plan.steps)
+        outcome = await self._run(lua.APPLY, steps, plan.values, plan.sweep, self._channel)
+        return Outcome(*json.decode(outcome))
+
+    async def watch(self, ready: Callable[[], None], hear: Callable[[str], None]) -> NoReturn:
+        await self._call("SUBSCRIBE", self._channel)
+        ready()
+        while True:
+            reply = await self._redis.read_response(timeout=HEARTBEAT)
+            if reply is None:
+                await self._redis.send_command("PING")
+                reply = await self._redis.read_response(timeout=TIMEOUT)
+            if reply is None:
+                raise TimeoutError
+            if reply[0] == b"message":
+                hear(reply[2].decode())
+
+    async def close(self) -> None:
+        await self._redis.disconnect()
+
+    async def _call(self, *command: str | bytes | int) -> Any:
+        await self._redis.send_command(*command)
+        return await self._redis.read_response()
+
+    async def _run(self, script: str, *arguments: str | bytes | int) -> Any:
+        return await self._call("EVAL", script, 0, self._url.namespace, *arguments)
+
+    async def _vet(self) -> None:
+        info: dict[str, str] = {}
+        with suppress(ResponseError):
+            lines = (await self._call("INFO")).decode().splitlines()
+            info = dict(line.split(":", 1) for line in lines if ":" in line)
+        if info.get("cluster_enabled") == "1" or info.get("role") == "slave":
+            raise StoreRefused("it is a cluster or a replica: name a single primary")
+        if (version := info.get("redis_version")) and tuple(map(int, version.split("."))) < OLDEST:
+            raise StoreRefused(f"it is Redis {version}: upgrade to 6.2 or later")
+
+        # A managed Redis may forbid CONFIG. INFO shows the two settings that matter most.
+        found = {}
+        if "maxmemory_policy" in info:
+            found["maxmemory-policy"] = info["maxmemory_policy"]
+        if "aof_enabled" in info:
+            found["appendonly"] = "yes" if info["aof_enabled"] == "1" else "no"
+        with suppress(ResponseError):
+            words = [word.decode() for word in await self._call("CONFIG", "GET", "*appendfsync*")]
+            found.update(zip(words[::2], words[1::2], strict=True))
+        self._url.vet(found, SAFE_SETTINGS)
