@@ -98,7 +98,8 @@ class Edge:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self.app(scope, receive, send)
+            await self.app(scope, receive, send)
+            return
         exchange = scope[EXCHANGE] = _open_exchange(scope)
         started = False
 
@@ -112,15 +113,15 @@ class Edge:
 
         layers = self._probed if exchange.path in PROBES else self._guarded
         try:
-            return await layers(scope, receive, send_with_headers)
+            await layers(scope, receive, send_with_headers)
         except ClientDisconnect:
-            return None
+            pass
         except Exception as error:
             if started:
                 raise  # Only the server can break off a reply that is under way.
             refusal = _as_refusal(error, exchange)
-        with suppress(OSError):  # how a server may say that the client has gone
-            await self._refuse(exchange, refusal, send_with_headers)
+            with suppress(OSError):  # how a server may say that the client has gone
+                await self._refuse(exchange, refusal, send_with_headers)
 
     def _refuse(self, exchange: Exchange, refusal: Refusal, send: Send) -> Awaitable[None]:
         headers = [(b"cache-control", b"no-store"), *refusal.headers]
