@@ -58,8 +58,8 @@ class Slot(NamedTuple):
 
     @classmethod
     def parse(cls, key: str) -> Self:
-        caller, receiver, milliseconds, id = key.removeprefix(DUE).split("/")
-        return cls(caller, receiver, int(milliseconds), id)
+        caller, receiver, milliseconds, letter = key.removeprefix(DUE).split("/")
+        return cls(caller, receiver, int(milliseconds), letter)
 
     @property
     def lane(self) -> str:

@@ -1,0 +1,148 @@
+"""AdCP's verifier checklist, in its order."""
+
+import json
+import time
+from hashlib import sha256
+from typing import Any
+
+from adcp_http.outbound.urls import BadUrl, parse_url
+from adcp_http.settings import ConfigError
+from adcp_http.signing.buyers import BuyerKey, Buyers
+from adcp_http.signing.declarations import is_before_3_2
+from adcp_http.signing.fields import Signature, malformed, parse_signature
+from adcp_http.signing.keys import ALGORITHMS
+from adcp_http.signing.message import (
+    CLOCK_SKEW,
+    DERIVED,
+    MAX_LIFETIME,
+    REQUEST_TAG,
+    Message,
+    SignatureError,
+    failure,
+    signature_base,
+)
+from adcp_http.signing.nonces import Nonces
+from adcp_http.signing.options import SigningOptions
+from adcp_http.store.base import Store
+
+BODY_MALFORMED = "request_body_malformed"
+
+
+class Verifier:
+    """`release`, the highest that the agent serves, selects the profile. No request can."""
+
+    def __init__(
+        self, options: SigningOptions, store: Store, release: str, buyers: Buyers | None = None
+    ) -> None:
+        self._legacy = is_before_3_2(release)
+        self._digest_policy = options.signing_content_digest
+        if self._digest_policy != "required" and not self._legacy:
+            raise ConfigError(
+                f'signing.content_digest is "{self._digest_policy}", which AdCP {release} forbids: '
+                'use "required", or serve no release above 3.1'
+            )
+        self._store = store
+        self._buyers = buyers or Buyers(options)
+        self._revoked = frozenset(options.signing_revoked_keys)
+        self._max_nonces = options.signing_max_nonces
+        self._nonces: dict[tuple[str, str], Nonces] = {}
+
+    async def verify(self, message: Message) -> BuyerKey:
+        """Returns the key that signed, or raises SignatureError at the first failed step."""
+        if not message.url.isascii():
+            raise malformed("the URL is not ASCII")
+        signature = parse_signature(message.fields, legacy=self._legacy)
+        _check_parameters(signature, time.time())
+        self._check_components(signature.components, bool(message.body))
+        candidates = await self._buyers.find(signature.keyid)
+        known = candidates[0] if len(candidates) == 1 else _signer(candidates, message, signature)
+        self._check_key(known, signature)
+        nonces = self._nonces_of(known)
+        if nonces.near_cap:
+            await nonces.require_room()
+        if not _is_signed_by(known, message, signature):
+            raise failure("invalid", f"it does not match {message.method} {_path_of(message)}")
+        if signature.digest is not None and signature.digest != sha256(message.body).digest():
+            raise failure("digest_mismatch", "the body is not the one that was signed")
+        # The nonce must outlive the signature on every worker, even one whose clock is behind.
+        await nonces.spend(
+            signature.nonce, max(signature.expires - time.time(), 0) + 2 * CLOCK_SKEW
+        )
+        _refuse_repeated_names(message.body)
+        return known
+
+    def _check_components(self, components: list[str], has_body: bool) -> None:
+        needed = [*DERIVED]
+        if has_body:
+            needed.append("content-type")
+            if self._digest_policy == "required":
+                needed.append("content-digest")
+        if missing := [name for name in needed if name not in components]:
+            raise failure("components_incomplete", f"{missing[0]} is not covered")
+        if self._digest_policy == "forbidden" and "content-digest" in components:
+            raise failure("components_unexpected", "content-digest is covered")
+
+    def _check_key(self, known: BuyerKey, signature: Signature) -> None:
+        if known.flaw or not known.key or known.key.algorithm != signature.alg:
+            raise failure("key_purpose_invalid", known.flaw or "the key has another algorithm")
+        listed = known.revocations
+        if known.id in self._revoked or (listed and known.id in listed.revoked):
+            raise failure("key_revoked", f"buyer {known.buyer.name} used {known.id!r}")
+        if listed and listed.is_stale():
+            raise failure("revocation_stale", f"no recent list from buyer {known.buyer.name}")
+
+    def _nonces_of(self, known: BuyerKey) -> Nonces:
+        name = (known.buyer.name, known.id)
+        if name not in self._nonces:
+            self._nonces[name] = Nonces(self._store, *name, self._max_nonces)
+        return self._nonces[name]
+
+
+def _check_parameters(signature: Signature, now: float) -> None:
+    if signature.tag != REQUEST_TAG:
+        raise failure("tag_invalid", f"the tag is not {REQUEST_TAG}")
+    if signature.alg not in ALGORITHMS:
+        raise failure("alg_not_allowed", f"the algorithm is not {' or '.join(ALGORITHMS)}")
+    lifetime = signature.expires - signature.created
+    timely = signature.created - CLOCK_SKEW <= now <= signature.expires + CLOCK_SKEW
+    if not (timely and 0 < lifetime <= MAX_LIFETIME):
+        age = now - signature.created
+        raise failure("window_invalid", f"it was made {age:.0f} s ago, to last {lifetime} s")
+
+
+def _is_signed_by(known: BuyerKey, message: Message, signature: Signature) -> bool:
+    try:
+        url = parse_url(message.url)
+        base = signature_base(message, url, signature.components, signature.params)
+    except BadUrl as error:
+        raise SignatureError("request_target_uri_malformed", str(error)) from None
+    except KeyError:
+        raise failure("invalid", "a covered component is not in the request") from None
+    return known.key is not None and known.key.verifies(base, signature.value)
+
+
+def _signer(candidates: list[BuyerKey], message: Message, signature: Signature) -> BuyerKey:
+    signers = [known for known in candidates if _is_signed_by(known, message, signature)]
+    if len({known.buyer.caller for known in signers}) > 1:
+        raise failure("key_unknown", f"more than one buyer claims the key {signature.keyid!r}")
+    return (signers or candidates)[0]
+
+
+def _path_of(message: Message) -> str:
+    return repr(message.url.partition("?")[0][:200])
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        raise SignatureError(BODY_MALFORMED, "an object in the body repeats a name")
+
+
+# Only the names matter, so values are not converted, and no number is too long.
+_STRICT = json.JSONDecoder(object_pairs_hook=_distinct, parse_int=len, parse_float=len)
+
+
+def _refuse_repeated_names(body: bytes) -> None:
+    try:
+        _STRICT.decode(body.decode("utf-8-sig"))
+    except (ValueError, RecursionError):
+        pass  # No JSON to disagree about. The transport words its own refusal.

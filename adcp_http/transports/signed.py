@@ -1,0 +1,104 @@
+"""Verifies signed requests in front of every transport, and turns away those that must be."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from adcp_http.caller import AuthInfo
+from adcp_http.exchange import EXCHANGE, Exchange, Refusal
+from adcp_http.signing.buyers import BuyerKey
+from adcp_http.signing.message import Message, SignatureError
+from adcp_http.signing.options import SigningOptions
+from adcp_http.signing.policy import Policy
+from adcp_http.signing.verifier import BODY_MALFORMED, Verifier
+from adcp_http.store.base import Store, StoreUnavailable
+
+logger = logging.getLogger(__name__)
+
+ANONYMOUS = "anonymous"
+_NEVER_FORGIVEN = ("request_signature_header_malformed", BODY_MALFORMED)
+
+
+class SignedRequests:
+    """`release` is the highest that the agent serves, and `operations` are its tools."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        options: SigningOptions,
+        *,
+        store: Store,
+        release: str = "3.2",
+        operations: Collection[str] | None = None,
+    ) -> None:
+        self._app = app
+        self._verifier = Verifier(options, store, release)
+        self._policy = Policy(options, operations)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (exchange := scope.get(EXCHANGE)) is not None:
+            if b"signature" in exchange.fields or b"signature-input" in exchange.fields:
+                await self._verify(exchange)
+            elif exchange.body and (why := self._policy.demand(exchange.body, _other(exchange))):
+                raise _challenge("request_signature_required", f"Sign this request: {why}")
+        await self._app(scope, receive, send)
+
+    async def _verify(self, exchange: Exchange) -> None:
+        message = Message(exchange.scope["method"], _url(exchange), exchange.fields, exchange.body)
+        other = _other(exchange)
+        try:
+            signer = await self._verifier.verify(message)
+        except StoreUnavailable as error:
+            logger.warning("Cannot check a signature's nonce: %s", error)
+            raise Refusal(503, "unavailable", "Try again, signed anew", retry_after=1) from None
+        except SignatureError as error:
+            logger.warning("A signature from %s failed: %s", exchange.ip, error)
+            if error.code in _NEVER_FORGIVEN or not self._policy.forgives(exchange.body, other):
+                raise _challenge(error.code, f"The signature was refused: {error.code}") from None
+        else:
+            exchange.auth_info = _one_caller(signer, other)
+
+
+def _other(exchange: Exchange) -> AuthInfo | None:
+    """The caller by another credential. With authentication off, nobody has shown one."""
+    caller = exchange.auth_info
+    return None if caller is None or caller.principal == ANONYMOUS else caller
+
+
+def _one_caller(signer: BuyerKey, other: AuthInfo | None) -> AuthInfo:
+    signed = signer.auth_info
+    if other is None:
+        return signed
+    if other.principal != signed.principal:
+        logger.warning(
+            "Buyer %s signed a request that carries the credentials of %r. If they are one "
+            "caller, give that name as the buyer's principal in [[signing.buyers]]",
+            signer.buyer.name,
+            other.principal,
+        )
+        raise Refusal(
+            401,
+            "auth_invalid",
+            "The signature and the other credential belong to different callers: send only one",
+        )
+    scopes = tuple(dict.fromkeys([*other.scopes, *signed.scopes]))
+    return replace(other, scopes=scopes, claims={**other.claims, **signed.claims})
+
+
+def _url(exchange: Exchange) -> str:
+    """The URL as the client wrote it, before any trusted proxy."""
+    scope = exchange.scope
+    raw = scope.get("raw_path")
+    path = raw.decode("latin-1") if raw else quote(scope["path"])
+    query = scope["query_string"].decode("latin-1")
+    path = exchange.prefix + path.removeprefix(scope.get("root_path", ""))
+    return f"{exchange.scheme}://{exchange.host}{path}{'?' if query else ''}{query}"
+
+
+def _challenge(code: str, message: str) -> Refusal:
+    header = (b"www-authenticate", f'Signature error="{code}"'.encode())
+    missing = code == "request_signature_required"
+    return Refusal(401, "auth_missing" if missing else "auth_invalid", message, headers=[header])
