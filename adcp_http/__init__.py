@@ -1,0 +1,67 @@
+"""Put an Ad Context Protocol agent on the internet.
+
+Names load on first use, so importing the package does nothing and costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from starlette.applications import Starlette
+
+    from adcp_http.caller import AuthInfo as AuthInfo
+    from adcp_http.core.accounts import account_id_of as account_id_of
+    from adcp_http.core.attempts import NO_EFFECT as NO_EFFECT
+    from adcp_http.core.context import Context as Context
+    from adcp_http.core.documents import Documents as Documents
+    from adcp_http.core.errors import AdcpError as AdcpError
+    from adcp_http.core.errors import UnknownTool as UnknownTool
+    from adcp_http.core.paging import Page as Page
+    from adcp_http.core.paging import paginate as paginate
+    from adcp_http.core.paging import paging as paging
+    from adcp_http.core.response import ToolResponse as ToolResponse
+    from adcp_http.core.tasks import Task as Task
+    from adcp_http.core.transaction import DocumentChanged as DocumentChanged
+    from adcp_http.factory import create_app as create_app
+    from adcp_http.options import HttpTransportOptions as HttpTransportOptions
+    from adcp_http.server import AdcpServer as AdcpServer
+    from adcp_http.settings import ConfigError as ConfigError
+    from adcp_http.settings import Settings as Settings
+    from adcp_http.settings import option as option
+
+    app: Starlette
+
+_HOMES = {
+    "NO_EFFECT": "core.attempts",
+    "AdcpError": "core.errors",
+    "AdcpServer": "server",
+    "AuthInfo": "caller",
+    "ConfigError": "settings",
+    "Context": "core.context",
+    "DocumentChanged": "core.transaction",
+    "Documents": "core.documents",
+    "HttpTransportOptions": "options",
+    "Page": "core.paging",
+    "Settings": "settings",
+    "Task": "core.tasks",
+    "ToolResponse": "core.response",
+    "UnknownTool": "core.errors",
+    "account_id_of": "core.accounts",
+    "create_app": "factory",
+    "option": "settings",
+    "paginate": "core.paging",
+    "paging": "core.paging",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "app":
+        value = import_module("adcp_http.loading").default_app()
+    elif name == "__all__":
+        value = list(_HOMES)
+    elif name in _HOMES:
+        value = getattr(import_module(f"adcp_http.{_HOMES[name]}"), name)
+    else:
+        raise AttributeError(f"module 'adcp_http' has no attribute {name!r}")
+    globals()[name] = value
+    return value

@@ -1,5 +1,6 @@
 """JSON to and from bytes, with integers of any size kept exact."""
 
+import math
 from typing import Any
 
 import msgspec
@@ -19,6 +20,25 @@ def _model_fields(value: Any) -> Any:
 
 encode = msgspec.json.Encoder(enc_hook=_model_fields, decimal_format="number").encode
 decode = msgspec.json.Decoder().decode
+
+
+def encode_exactly(value: Any) -> bytes:
+    """Like `encode`, but refuses NaN and infinity, which would silently turn into null."""
+    text = encode(value)
+    if b"null" in text and decode(text) != value:
+        _refuse_non_finite(msgspec.to_builtins(value, enc_hook=_model_fields), "")
+    return text
+
+
+def _refuse_non_finite(value: Any, path: str) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{path.lstrip('.') or 'The value'} is {value}, which JSON cannot carry")
+    if isinstance(value, dict):
+        for name, member in value.items():
+            _refuse_non_finite(member, f"{path}.{name}")
+    elif isinstance(value, list | tuple):
+        for position, member in enumerate(value):
+            _refuse_non_finite(member, f"{path}[{position}]")
 
 
 def parse(text: bytes, max_nesting: int) -> Any:

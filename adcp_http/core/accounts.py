@@ -1,0 +1,87 @@
+"""Resolves the request's `account`, and refuses what the account's status does not allow."""
+
+import asyncio
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from adcp_http import jsontext
+from adcp_http.core.call import Call
+from adcp_http.core.context import Context
+from adcp_http.core.errors import AdcpError
+from adcp_http.core.tools import Handler
+from adcp_http.core.transaction import DocumentChanged
+from adcp_http.jsontext import Json
+
+_SPENDING_TOOLS = ("create_media_buy", "buy_products", "accept_proposal")
+_DISCOVERY_TOOLS = ("get_products", "list_products")
+_MAX_RUNS = 4
+
+
+def account_id_of(reference: Mapping[str, Any]) -> str:
+    """The id that a reference names, or a stable one made from its natural key."""
+    if "account_id" in reference:
+        return str(reference["account_id"])
+    brand = reference.get("brand") or {}
+    identity = [
+        brand.get("domain"),
+        brand.get("brand_id"),
+        reference.get("operator"),
+        (reference.get("operator_unit") or {}).get("id"),
+        reference.get("currency"),
+        reference.get("timezone"),
+        bool(reference.get("sandbox")),
+    ]
+    return "acc_" + hashlib.sha256(jsontext.encode(identity)).hexdigest()[:24]
+
+
+async def resolve(call: Call, resolver: Handler | None) -> None:
+    reference = call.arguments["account"]
+    account = reference if resolver is None else await _ask(call, reference, resolver)
+    if account is None:
+        message = "There is no such account for this caller"
+        raise AdcpError("ACCOUNT_NOT_FOUND", message, field="account")
+    call.account = account
+    named = account if isinstance(account, str | int) else _field(account, "account_id")
+    call.account_id = account_id_of(reference) if named is None else str(named)
+    call.transaction.sandbox = _field(account, "sandbox") is True
+    if (status := _field(account, "status")) is not None:
+        _check_status(call, getattr(status, "value", status))
+
+
+async def _ask(call: Call, reference: Json, resolver: Handler) -> Any:
+    """The resolver has a commit of its own, so an account that it opens outlasts a failed call."""
+    transaction, runs = call.transaction, 1
+    while True:
+        try:
+            async with asyncio.timeout(call.options.call_timeout_seconds):
+                account = await resolver(reference, Context(call))
+            if transaction.writes:
+                transaction.sandbox = _field(account, "sandbox") is True
+                await transaction.commit()
+            transaction.discard()
+            return account
+        except DocumentChanged as changed:
+            if (runs := runs + 1) > _MAX_RUNS:
+                raise
+            await transaction.start_again(changed)
+
+
+def _field(account: Any, name: str) -> Any:
+    return account.get(name) if isinstance(account, Mapping) else getattr(account, name, None)
+
+
+def _check_status(call: Call, status: str) -> None:
+    tool = call.tool
+    if call.contract.protocol == "compliance" or tool.name == "list_accounts":
+        return
+    reads_account = call.contract.protocol == "account" and not tool.mutating
+    acts = (tool.mutating and tool.name != "report_usage") or tool.name in _DISCOVERY_TOOLS
+    if status == "payment_required" and tool.name in _SPENDING_TOOLS:
+        raise AdcpError("ACCOUNT_PAYMENT_REQUIRED", "The account has a payment outstanding")
+    if status == "suspended" and acts:
+        raise AdcpError("ACCOUNT_SUSPENDED", "The account is suspended: contact the seller")
+    if status == "pending_approval" and not reads_account:
+        raise AdcpError("ACCOUNT_SETUP_REQUIRED", "The account is waiting for approval")
+    if status in ("rejected", "closed"):
+        raise AdcpError("PERMISSION_DENIED", f"The account is {status}", recovery="terminal")

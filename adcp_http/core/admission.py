@@ -1,0 +1,94 @@
+"""Decides which release answers a call, and whether its arguments are fit to use."""
+
+import re
+
+from adcp_http import jsontext
+from adcp_http.core.call import Call
+from adcp_http.core.credentials import find_credential
+from adcp_http.core.errors import AdcpError
+from adcp_http.core.schemas import Contract
+from adcp_http.core.versions import Versions, release_of
+from adcp_http.core.violations import Violation, find_violations, schema_error
+from adcp_http.jsontext import Json
+
+_KEY = re.compile(r"[A-Za-z0-9_.:-]{16,255}")
+
+
+def admit(call: Call, versions: Versions) -> None:
+    """Sets the call's version and contract, or raises the `AdcpError` that refuses it."""
+    _read_arguments(call)
+    valid = _choose_release(call, versions)
+    if call.version != "3.0" and (
+        path := find_credential(call.arguments, call.text, call.contract)
+    ):
+        if path[0] == "context":
+            call.context = None
+        raise AdcpError(
+            "CREDENTIAL_IN_ARGS",
+            "Credentials go in the Authorization header, never in arguments. Rotate this one",
+            field=Violation(path, "", "").field,
+        )
+    if not valid:
+        validator, request = call.contract.request, _declared_part(call.arguments, call.contract)
+        violations = find_violations(validator, request, len(call.text))
+        raise schema_error(call.options.schema_error_code, violations)
+
+
+def idempotency_key(call: Call) -> str | None:
+    """The key that this call must be run once for, if any."""
+    key, tool = call.arguments.get("idempotency_key"), call.tool
+    if key is None or not tool.replays:
+        return None
+    if not tool.mutating and (call.auth_info is None or call.version == "3.0"):
+        return None
+    if not isinstance(key, str) or not _KEY.fullmatch(key):
+        violation = Violation(("idempotency_key",), "pattern", f"must match {_KEY.pattern}")
+        raise schema_error(call.options.schema_error_code, [violation])
+    return key
+
+
+def _read_arguments(call: Call) -> None:
+    if not isinstance(call.arguments, dict):
+        violation = Violation((), "type", "must be an object")
+        raise schema_error(call.options.schema_error_code, [violation])
+    try:
+        call.text = jsontext.encode_exactly(call.arguments)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise AdcpError(call.options.schema_error_code, f"Not JSON: {error}") from None
+    if isinstance(context := call.arguments.get("context"), dict):
+        call.context = context
+
+
+def _choose_release(call: Call, versions: Versions) -> bool:
+    """Returns whether the arguments are valid in the release chosen."""
+    contracts, pinned = call.tool.contracts, "adcp_major_version" not in call.arguments
+    first = None
+    for version in versions.candidates(call.arguments):
+        contract = contracts.get(version) or contracts.get(release_of(version))
+        if contract is None:
+            continue
+        call.version, call.contract = version, contract
+        if _is_valid(call, contract):
+            return True
+        first = first or (version, contract)
+        if pinned:
+            break
+    if first is None:
+        raise versions.unsupported(f"{call.tool.name} exists only in AdCP {', '.join(contracts)}")
+    call.version, call.contract = first
+    return False
+
+
+def _is_valid(call: Call, contract: Contract) -> bool:
+    try:
+        return contract.request.is_valid(_declared_part(call.arguments, contract))
+    except ValueError:
+        # Only a caller in this process can pass a date, a model or the like.
+        call.arguments = jsontext.decode(call.text)
+        return contract.request.is_valid(_declared_part(call.arguments, contract))
+
+
+def _declared_part(arguments: Json, contract: Contract) -> Json:
+    if undeclared := contract.undeclared_envelope:
+        return {name: value for name, value in arguments.items() if name not in undeclared}
+    return arguments

@@ -1,0 +1,41 @@
+"""Lets a plain `def` handler, which runs in a thread, use `ctx` without `await`."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from adcp_http.core.documents import Documents
+
+
+class Blocking:
+    """Stands in for an object, and runs its coroutines on the event loop until they finish."""
+
+    def __init__(self, target: Any, home: tuple[asyncio.AbstractEventLoop, int] | None = None):
+        self._target = target
+        self._home = home or (asyncio.get_running_loop(), threading.get_ident())
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._target, name)
+        if threading.get_ident() == self._home[1]:
+            return member
+        if isinstance(member, Documents):
+            return Blocking(member, self._home)
+        if inspect.iscoroutinefunction(member):
+            return lambda *args, **kwargs: self._wait(member(*args, **kwargs))
+        if inspect.isasyncgenfunction(member):
+            return lambda *args, **kwargs: self._iterate(member(*args, **kwargs))
+        return member
+
+    def _wait(self, coroutine: Any) -> Any:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._home[0]).result()
+
+    def _iterate(self, items: AsyncIterator[Any]) -> Iterator[Any]:
+        end = object()
+
+        async def following() -> Any:
+            return await anext(items, end)
+
+        while (item := self._wait(following())) is not end:
+            yield item

@@ -1,0 +1,47 @@
+"""`server.compliance`: gives a conformance run a clean start."""
+
+from collections.abc import Callable
+
+from adcp_http.core.claims import CLAIMS, LEASES, REPLIES, SANDBOX, SPENT, read_claim
+from adcp_http.core.records import DOCUMENTS, read_record
+from adcp_http.core.scans import scan_all
+from adcp_http.core.transaction import Transaction
+from adcp_http.store import Delete
+
+
+class Compliance:
+    def __init__(self, begin: Callable[[], Transaction], *, sandbox: bool) -> None:
+        self._begin = begin
+        self._sandbox = sandbox
+
+    async def reset(self) -> None:
+        """Forgets documents, tasks and idempotency keys.
+
+        On `memory://` it forgets them all. On any other store it needs `MCP_SANDBOX`, and
+        forgets only what sandbox accounts wrote.
+        """
+        store = self._begin().store
+        everything = not store.persistent
+        if not everything and not self._sandbox:
+            raise RuntimeError(
+                "compliance.reset() would delete stored data: use memory://, or set MCP_SANDBOX"
+            )
+        async for key, stored in scan_all(store, DOCUMENTS):
+            if everything or read_record(stored).sandbox:
+                await self._forget_document(key, everything)
+        async for key, stored in scan_all(store, SPENT):
+            if everything or stored == SANDBOX:
+                await store.commit([Delete(key), Delete(REPLIES + key.removeprefix(SPENT))])
+        async for key, stored in scan_all(store, CLAIMS):
+            if everything or read_claim(stored).call.sandbox:
+                await store.commit([Delete(key), Delete(LEASES + key.removeprefix(CLAIMS))])
+
+    async def _forget_document(self, key: str, even_if_live: bool) -> None:
+        transaction = self._begin()
+        (record,) = await transaction.read(key)
+        if record and (even_if_live or record.sandbox):
+            transaction.write(key, None)
+            try:
+                await transaction.commit()
+            finally:
+                await transaction.release_holds()

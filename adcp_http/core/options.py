@@ -1,0 +1,97 @@
+"""Settings of the core: the [store] and [adcp] sections."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from adcp_http.settings import TextList, option
+from adcp_http.webhooks.options import WebhookOptions
+
+_SQLITE = "sqlite:///"
+_Upper = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
+
+
+def _sqlite_beside_file(url: Any, folder: Path) -> Any:
+    if isinstance(url, str) and url.lower().startswith(_SQLITE):
+        return _SQLITE + str(folder / url[len(_SQLITE) :])
+    return url
+
+
+class CoreOptions(WebhookOptions):
+    store_url: str = option(
+        "sqlite:///.adcp/store.db",
+        "MCP_STORE_URL",
+        "store.url",
+        "Where state lives: `sqlite:///path`, `memory://`, `redis://…` or `postgresql://…`.",
+        secret=True,
+        anchor=_sqlite_beside_file,
+    )
+    call_timeout_seconds: float = option(
+        120,
+        "MCP_CALL_TIMEOUT_SECONDS",
+        "adcp.call_timeout_seconds",
+        "How long a handler may run. Hand longer work off as a task.",
+        gt=0,
+    )
+    replay_ttl_seconds: int = option(
+        86_400,
+        "MCP_REPLAY_TTL_SECONDS",
+        "adcp.replay_ttl_seconds",
+        "How long an idempotency key replays its reply. Capabilities declare it.",
+        ge=3_600,
+        le=604_800,
+    )
+    lease_seconds: float = option(
+        10,
+        "MCP_LEASE_SECONDS",
+        "adcp.lease_seconds",
+        "How long a worker may be silent before its keys and held documents pass on.",
+        ge=0.1,
+    )
+    in_flight_wait_seconds: float = option(
+        3,
+        "MCP_IN_FLIGHT_WAIT_SECONDS",
+        "adcp.in_flight_wait_seconds",
+        "How long a retry waits for the running call's reply before `IDEMPOTENCY_IN_FLIGHT`.",
+        ge=0,
+    )
+    new_keys_per_minute: int | None = option(
+        None,
+        "MCP_NEW_KEYS_PER_MINUTE",
+        "adcp.new_keys_per_minute",
+        "New idempotency keys that a worker takes from one caller and account; 0 for no limit. "
+        "Unset: the rate that `rate_limit_max` allows one address.",
+        ge=0,
+    )
+    task_ttl_seconds: int = option(
+        30 * 86_400,
+        "MCP_TASK_TTL_SECONDS",
+        "adcp.task_ttl_seconds",
+        "How long a finished task can still be polled. Open tasks never expire.",
+        ge=1,
+    )
+    sandbox: bool = option(
+        False,
+        "MCP_SANDBOX",
+        "adcp.sandbox",
+        "Turns on the test controller and `compliance.reset`, for sandbox accounts only.",
+    )
+    schema_error_code: Annotated[Literal["VALIDATION_ERROR", "INVALID_REQUEST"], _Upper] = option(
+        "VALIDATION_ERROR",
+        "MCP_SCHEMA_ERROR_CODE",
+        "adcp.schema_error_code",
+        "The code for a request that breaks its schema: `VALIDATION_ERROR` or `INVALID_REQUEST`.",
+    )
+    prereleases: TextList = option(
+        (),
+        "MCP_PRERELEASES",
+        "adcp.prereleases",
+        "Pre-release pins to answer, such as `3.2-beta.5`, each with its release's schemas.",
+    )
+    require_operation_id: bool = option(
+        True,
+        "MCP_REQUIRE_OPERATION_ID",
+        "adcp.require_operation_id",
+        "Refuses an AdCP 3.2 webhook registration without `operation_id`, as 3.2 demands.",
+    )

@@ -1,0 +1,58 @@
+"""The way of a call: version, validate, account, idempotency, handler, narrow, validate."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from adcp_http.core import accounts, background, replies, task_webhooks
+from adcp_http.core.admission import admit, idempotency_key
+from adcp_http.core.call import Call
+from adcp_http.core.execution import execute
+from adcp_http.core.idempotency import NewKeyLimit, run_once
+from adcp_http.core.options import CoreOptions
+from adcp_http.core.response import ToolResponse
+from adcp_http.core.tools import Handler
+from adcp_http.core.versions import Versions
+from adcp_http.webhooks import Webhooks
+
+Run = Callable[[Call], Awaitable[ToolResponse]]
+
+
+class Pipeline:
+    def __init__(
+        self,
+        versions: Versions,
+        resolver: Handler | None,
+        webhooks: Webhooks,
+        options: CoreOptions,
+    ) -> None:
+        self._versions = versions
+        self._resolver = resolver
+        self._webhooks = webhooks
+        self._new_keys = NewKeyLimit(options.new_keys_per_minute)
+
+    async def run(self, call: Call) -> ToolResponse:
+        """Every failure comes back as a response."""
+        try:
+            admit(call, self._versions)
+            key = idempotency_key(call)
+            task_webhooks.check_registration(call, self._webhooks)
+        except Exception as error:
+            return replies.failure(call, error)
+        if key is None and not call.tool.mutating:
+            return await self._serve(call, key)
+        # In a task of its own, so that a caller who hangs up cancels nothing.
+        return await asyncio.shield(background.spawn(self._serve(call, key)))
+
+    async def _serve(self, call: Call, key: str | None) -> ToolResponse:
+        try:
+            if "account" in call.arguments and "account" in call.contract.request_fields:
+                await accounts.resolve(call, self._resolver)
+            if key is None:
+                return await execute(call, call.tool.handler, rerunnable=call.tool.rerunnable)
+            return await run_once(call, key, self._new_keys)
+        except Exception as error:
+            return replies.failure(call, error)
+        finally:
+            call.transaction.finished = True
+            if call.transaction.holding:
+                await call.transaction.release_holds()

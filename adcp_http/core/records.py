@@ -1,0 +1,62 @@
+"""How a document and its index lie in the store."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from itertools import combinations
+from typing import Any
+
+import msgspec
+
+from adcp_http import jsontext
+from adcp_http.store import Delete, Operation, Put, key_of
+
+DOCUMENTS = "doc/"
+MAX_INDEXED_FIELDS = 4
+
+_LONGEST_PART = 300
+
+
+class Record(msgspec.Struct, omit_defaults=True):
+    id: str
+    value: msgspec.Raw
+    index: dict[str, Any] = {}
+    sandbox: bool = False
+    """Whether only sandbox accounts have written it, so that a reset may remove it."""
+
+
+read_record = msgspec.json.Decoder(Record).decode
+
+
+def key_part(text: str) -> str:
+    """Any text as one step of a key. Quoting never yields "%%", so a digest is no one's name."""
+    part = key_of(text)
+    return part if len(part) <= _LONGEST_PART else "%%" + _digest(part.encode())
+
+
+def index_prefix(collection_prefix: str, where: Mapping[str, Any]) -> str:
+    """Under this lies one empty row for each document of the collection with these values."""
+    selector = _digest(jsontext.encode(sorted(where.items())))
+    return f"idx/{collection_prefix.removeprefix(DOCUMENTS)}{selector}/"
+
+
+def replacing(
+    key: str, old: Record | None, new: Record | None, ttl: float | None
+) -> list[Operation]:
+    rows = set(_index_rows(key, new))
+    operations: list[Operation] = [Delete(row) for row in _index_rows(key, old) if row not in rows]
+    operations += [Put(row, b"", ttl) for row in rows]
+    operations.append(Delete(key) if new is None else Put(key, jsontext.encode(new), ttl))
+    return operations
+
+
+def _index_rows(key: str, record: Record | None) -> Iterator[str]:
+    # A row for every combination of fields, so that any filter reads just its own page.
+    collection, _, name = key.rpartition("/")
+    fields = record.index.items() if record else ()
+    for size in range(1, len(fields) + 1):
+        for chosen in combinations(fields, size):
+            yield index_prefix(collection + "/", dict(chosen)) + name
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()

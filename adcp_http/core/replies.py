@@ -1,0 +1,130 @@
+"""Narrows what a handler produced to one arm of the response, with its envelope, and checks it."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from jsonschema_rs import Validator
+
+from adcp_http import jsontext
+from adcp_http.core import dialects
+from adcp_http.core.call import Call
+from adcp_http.core.errors import AdcpError
+from adcp_http.core.response import ToolResponse
+from adcp_http.core.transaction import DocumentChanged
+from adcp_http.core.violations import find_violations
+from adcp_http.jsontext import Json
+from adcp_http.settings import ConfigError
+from adcp_http.store import StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+_ENVELOPE = ("status", "adcp_version", "context", "replayed")
+_ERROR_ARM = frozenset({*_ENVELOPE, "errors", "adcp_error", "message", "ext"})
+
+
+class InvalidReply(Exception):
+    """A handler returned something that the buyer must not get."""
+
+
+def narrow(call: Call, result: Any) -> ToolResponse:
+    """Raises `AdcpError` if the handler returned the error arm."""
+    reply = dict(result) if type(result) is dict else _fields_of(result)
+    if "errors" in reply or "adcp_error" in reply:
+        _raise_if_fatal(reply)
+    contract = call.contract
+    dialects.translate(reply, contract)
+    status = reply.get("status")
+    _add_envelope(reply, call)
+    if (allowed := contract.response_fields) is not None:
+        reply = {name: v for name, v in reply.items() if name in allowed or name not in _ENVELOPE}
+    try:
+        body = jsontext.encode_exactly(reply)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidReply(str(error)) from None
+    _validate(contract.response(status), reply, body)
+    return ToolResponse(body, "submitted" if status == "submitted" else "completed")
+
+
+def replay(call: Call, stored: bytes) -> ToolResponse:
+    """A stored reply, marked as such, with the context of this retry."""
+    reply = jsontext.decode(stored) | {"replayed": True}
+    reply.pop("context", None)
+    if call.context is not None:
+        reply["context"] = call.context
+    return ToolResponse(jsontext.encode(reply), "replayed")
+
+
+def failure(call: Call, cause: Exception) -> ToolResponse:
+    """The error arm. Only an `AdcpError` speaks to the buyer; the rest go to the log."""
+    error = public_error(call, cause)
+    errors = [
+        each.to_json() | {"code": dialects.error_code(each.code, call.version)}
+        for each in (error, *error.others)
+    ]
+    reply = {"status": "failed", "adcp_error": errors[0], "errors": errors}
+    _add_envelope(reply, call)
+    try:
+        return ToolResponse(jsontext.encode(reply), error.code, is_error=True)
+    except (TypeError, ValueError) as unwritable:
+        return failure(call, InvalidReply(f"the details of {error.code}: {unwritable}"))
+
+
+def public_error(call: Call, cause: Exception) -> AdcpError:
+    name = call.tool.name
+    if isinstance(cause, AdcpError):
+        return cause
+    if isinstance(cause, DocumentChanged):
+        log.warning("%s: %s", name, cause)
+        return AdcpError("CONFLICT", "Another request changed the same data. Try again")
+    if isinstance(cause, ConfigError):
+        log.error("%s cannot run: %s", name, cause)
+        return AdcpError("CONFIGURATION_ERROR", "The seller's agent is not set up correctly")
+    if isinstance(cause, StoreUnavailable):
+        log.error("%s could not use the store: %s", name, cause)
+    elif isinstance(cause, InvalidReply):
+        log.error("%s returned an invalid AdCP %s reply: %s", name, call.version, cause)
+    else:
+        log.error("%s failed", name, exc_info=cause)
+    message = "The seller could not complete the request. Send it again, unchanged, shortly"
+    return AdcpError("SERVICE_UNAVAILABLE", message, retry_after=5)
+
+
+def _fields_of(result: Any) -> Json:
+    if isinstance(result, Mapping):
+        return dict(result)
+    if hasattr(result, "model_dump"):
+        return dict(jsontext.decode(jsontext.encode_exactly(result)))
+    raise InvalidReply(f"it must be a dict or a pydantic model, not {type(result).__name__}")
+
+
+def _raise_if_fatal(reply: Json) -> None:
+    """Errors beside a result are warnings. Alone, or marked as failed, they are the result."""
+    errors = reply.get("errors") or reply.get("adcp_error")
+    if errors and (reply.get("status") == "failed" or reply.keys() <= _ERROR_ARM):
+        try:
+            plain = jsontext.decode(jsontext.encode(errors))
+            error = AdcpError.from_list(plain if isinstance(plain, list) else [plain])
+        except (KeyError, TypeError, ValueError):
+            raise InvalidReply("each of errors needs a code and a message") from None
+        raise error
+
+
+def _add_envelope(reply: Json, call: Call) -> None:
+    if call.version is not None:
+        reply["adcp_version"] = call.version
+    if call.context is not None:
+        reply["context"] = call.context
+    elif "context" in reply:
+        del reply["context"]
+
+
+def _validate(validator: Validator, reply: Json, body: bytes) -> None:
+    try:
+        if validator.is_valid(reply):
+            return
+    except ValueError:
+        pass  # It holds a date, a model or the like, so only its JSON form can be judged.
+    sent = jsontext.decode(body)
+    if not validator.is_valid(sent):
+        raise InvalidReply("; ".join(map(str, find_violations(validator, sent, len(body)))))

@@ -1,0 +1,25 @@
+"""What `invoke` returns."""
+
+from dataclasses import dataclass
+
+from adcp_http import jsontext
+from adcp_http.jsontext import Json
+
+
+@dataclass(slots=True)
+class ToolResponse:
+    body: bytes
+    """The AdCP response as JSON. Transports send these bytes as they are."""
+    outcome: str
+    """"completed", "submitted" and so on, "replayed", or the error's code."""
+    is_error: bool = False
+
+    @property
+    def structured_content(self) -> Json:
+        content: Json = jsontext.decode(self.body)
+        return content
+
+    @property
+    def content(self) -> list[Json]:
+        """The same JSON as MCP text content."""
+        return [{"type": "text", "text": self.body.decode()}]

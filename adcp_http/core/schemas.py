@@ -1,0 +1,151 @@
+"""The official AdCP schemas, read from the packed archive and compiled on first use."""
+
+import zipfile
+from collections.abc import Iterator
+from functools import cache, cached_property
+from importlib.resources import files
+from io import BytesIO
+from typing import Any
+
+import jsonschema_rs
+
+from adcp_http import jsontext
+from adcp_http.jsontext import Json
+
+RELEASES = ("3.0", "3.1", "3.2")
+
+ENVELOPE_FIELDS = frozenset({
+    "adcp_major_version", "adcp_version", "context", "context_id", "governance_context",
+    "idempotency_key", "push_notification_config",
+})  # fmt: skip
+"""What every tool accepts, whether or not its schema says so."""
+
+_BASE_URI = "adcp://schemas"
+_UNLISTED_TOOLS = {"tasks/get": "core/tasks-get", "tasks/list": "core/tasks-list"}
+
+
+@cache
+def _archive() -> zipfile.ZipFile:
+    # In memory, so that forked workers do not share a file position.
+    return zipfile.ZipFile(BytesIO((files(__package__) / "schemas.zip").read_bytes()))
+
+
+def load(release: str, reference: str) -> Any:
+    """The schema at a path in the release, such as "/core/error.json#/properties/code"."""
+    path, _, pointer = reference.partition("#")
+    schema = jsontext.decode(_archive().read(f"{release}/{path.lstrip('/')}"))
+    for step in pointer.split("/")[1:]:
+        schema = schema[int(step) if isinstance(schema, list) else step]
+    return schema
+
+
+@cache
+def manifest(release: str) -> Json:
+    content: Json = load(release, "manifest.json")
+    for name, stem in _UNLISTED_TOOLS.items():
+        content["tools"][name] = {
+            "protocol": "protocol",
+            "mutating": False,
+            "request_schema": f"{stem}-request.json",
+            "response_schema": f"{stem}-response.json",
+        }
+    return content
+
+
+@cache
+def task_types(release: str) -> frozenset[str]:
+    return frozenset(load(release, "enums/task-type.json")["enum"])
+
+
+@cache
+def validator(release: str, path: str) -> jsonschema_rs.Validator:
+    return jsonschema_rs.Draft7Validator(
+        {"$ref": f"{_BASE_URI}/{path}"},
+        retriever=lambda uri: load(release, uri.removeprefix(_BASE_URI)),
+        validate_formats=True,
+        mask="the value",  # messages reach replies and logs, and a value may be a secret
+    )
+
+
+def variants(release: str, schema: Json) -> Iterator[Json]:
+    """A schema, and all that it combines to describe the same value."""
+    if "$ref" in schema:
+        schema = load(release, schema["$ref"])
+    yield schema
+    for keyword in ("allOf", "anyOf", "oneOf"):
+        for member in schema.get(keyword, ()):
+            yield from variants(release, member)
+
+
+def _fields(release: str, path: str) -> tuple[frozenset[str], bool]:
+    """A message's top-level fields, and whether any form of it forbids others."""
+    forms = list(variants(release, {"$ref": path}))
+    closed = [form for form in forms if form.get("additionalProperties") is False]
+    names = frozenset(name for form in closed or forms for name in form.get("properties", ()))
+    return names, bool(closed)
+
+
+class Contract:
+    """What one release says about one tool."""
+
+    def __init__(self, release: str, tool: str) -> None:
+        entry = manifest(release)["tools"][tool]
+        self.release = release
+        self.tool = tool
+        self.protocol: str = entry["protocol"]
+        self.request_path: str = entry["request_schema"]
+        self._response_path: str = entry["response_schema"]
+        # Discovery tools count as mutating only so that they honour a key when given one.
+        self.mutating = entry["mutating"] and entry.get("idempotency_requirement") != "optional"
+        self._interim_paths: dict[str, str] = {
+            path.removesuffix(".json").rpartition("-async-response-")[2]: path
+            for path in entry.get("async_response_schemas", ())
+        }
+
+    @cached_property
+    def request(self) -> jsonschema_rs.Validator:
+        return validator(self.release, self.request_path)
+
+    @cached_property
+    def _response(self) -> jsonschema_rs.Validator:
+        return validator(self.release, self._response_path)
+
+    def response(self, status: object) -> jsonschema_rs.Validator:
+        if status != "completed" and (path := self._interim_paths.get(str(status))):
+            return validator(self.release, path)
+        return self._response
+
+    @cached_property
+    def request_fields(self) -> frozenset[str]:
+        return _fields(self.release, self.request_path)[0]
+
+    @cached_property
+    def undeclared_envelope(self) -> frozenset[str]:
+        """Envelope fields that a closed request schema would wrongly refuse."""
+        names, closed = _fields(self.release, self.request_path)
+        return ENVELOPE_FIELDS - names if closed else frozenset()
+
+    @cached_property
+    def response_fields(self) -> frozenset[str] | None:
+        """All that a closed response schema allows, or None if it is open."""
+        names, closed = _fields(self.release, self._response_path)
+        return names if closed else None
+
+    @cached_property
+    def can_hand_off(self) -> bool:
+        """Whether the release lets this tool answer `submitted`, and poll for it."""
+        if self.tool not in task_types(self.release):
+            return False
+        forms = variants(self.release, {"$ref": self._response_path})
+        statuses = (form.get("properties", {}).get("status", {}).get("const") for form in forms)
+        return "submitted" in self._interim_paths or "submitted" in statuses
+
+
+@cache
+def contracts(tool: str) -> dict[str, Contract]:
+    """The tool's contract in each release that has it, oldest first."""
+    return {
+        release: Contract(release, tool)
+        for release in RELEASES
+        if tool in manifest(release)["tools"]
+    }

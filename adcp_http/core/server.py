@@ -1,0 +1,233 @@
+"""The agent: its tools, its state, and `invoke`, which every transport calls."""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar, overload
+
+from adcp_http.caller import AuthInfo
+from adcp_http.core import background, capabilities, tool_list
+from adcp_http.core.call import Call, HttpInfo, Progress
+from adcp_http.core.capabilities import Declaration
+from adcp_http.core.compliance import Compliance
+from adcp_http.core.context import Context
+from adcp_http.core.documents import SHARED, Documents, private
+from adcp_http.core.errors import UnknownTool
+from adcp_http.core.options import CoreOptions
+from adcp_http.core.pipeline import Pipeline, Run
+from adcp_http.core.response import ToolResponse
+from adcp_http.core.schemas import RELEASES, contracts
+from adcp_http.core.snapshots import Snapshot
+from adcp_http.core.task_tools import TaskTools
+from adcp_http.core.tasks import Tasks
+from adcp_http.core.tools import Handler, Tool, as_handler, define_tool
+from adcp_http.core.transaction import Transaction
+from adcp_http.core.unsettled import Unsettled
+from adcp_http.core.versions import Versions
+from adcp_http.jsontext import Json
+from adcp_http.store import Store, open_store
+from adcp_http.webhooks import Webhooks
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CAPABILITIES = "get_adcp_capabilities"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Documents that are read and written as one transaction."""
+
+    _transaction: Transaction
+
+    def store_for(self, principal: str) -> Documents:
+        return Documents(private(principal), lambda: self._transaction)
+
+    @property
+    def shared(self) -> Documents:
+        return Documents(SHARED, lambda: self._transaction)
+
+
+class AdcpCore:
+    def __init__(
+        self,
+        name: str,
+        version: str,
+        *,
+        adcp_version: str = RELEASES[-1],
+        resolve_account: Callable[..., Any] | None = None,
+        capabilities: Mapping[str, Any] | None = None,
+        store: str | Store | None = None,
+    ) -> None:
+        self.name = name
+        self.version = version
+        self.tools: dict[str, Tool] = {}
+        self._versions = Versions(adcp_version)
+        self._resolver = as_handler(resolve_account) if resolve_account else None
+        self._declared = capabilities or {}
+        self._own_store = open_store(store) if isinstance(store, str) else store
+        self._registered: set[str] = set()
+        self._extend_capabilities: Handler | None = None
+        self._declare: Declaration | None = None
+        self._observe: Callable[[Run], Run] | None = None
+        self._add(_CAPABILITIES, self._capabilities, public=True, replays=False)
+
+    @overload
+    def tool(self, function: Function, /) -> Function: ...
+
+    @overload
+    def tool(
+        self,
+        *,
+        public: bool = False,
+        rerunnable: bool = False,
+        reconcile: Callable[..., Any] | None = None,
+    ) -> Callable[[Function], Function]: ...
+
+    def tool(self, function: Any = None, /, **traits: Any) -> Any:
+        """Registers the AdCP tool that has the function's name.
+
+        `public` lets it answer without credentials. `rerunnable` promises that its only effects
+        are in `ctx.store` and `ctx.shared`. `reconcile` finds out what became of a call whose
+        outcome is unknown.
+        """
+        if function is None:
+            return lambda function: self.tool(function, **traits)
+        name = function.__name__
+        if name in self._registered:
+            raise ValueError(f"{name} is already registered on {self.name}")
+        if name == _CAPABILITIES:
+            self._extend_capabilities = as_handler(function)
+        else:
+            self._add(name, function, **traits)
+            if any(contract.can_hand_off for contract in self.tools[name].contracts.values()):
+                self._add_task_tools()
+        self._registered.add(name)
+        return function
+
+    async def invoke(
+        self,
+        tool_name: str,
+        args: Json | None = None,
+        auth_info: AuthInfo | None = None,
+        *,
+        http: HttpInfo | None = None,
+        progress: Progress | None = None,
+        push: Json | None = None,
+    ) -> ToolResponse:
+        """Runs the whole pipeline. It trusts `auth_info`: authenticate before you call it."""
+        tool = self.tools.get(tool_name)
+        if tool is None:
+            raise UnknownTool(tool_name)
+        call = Call(tool, {} if args is None else args, auth_info, self.store, self.options)
+        call.http, call.progress, call.push = http, progress, push
+        return await self._run(call)
+
+    def get_adcp_version(self) -> str:
+        """The highest AdCP release served."""
+        return self._versions.highest
+
+    def tool_list(self) -> list[Json]:
+        # MCP allows no slash in a tool's name, so 3.0's polling tools are served but not listed.
+        return [tool_list.describe(tool) for name, tool in self.tools.items() if "/" not in name]
+
+    def store_for(self, principal: str) -> Documents:
+        """A caller's documents, for code outside a call. Each write lands at once."""
+        return Documents(private(principal), self._begin, at_once=True)
+
+    @property
+    def shared(self) -> Documents:
+        return Documents(SHARED, self._begin, at_once=True)
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[Workspace]:
+        """Commits at the end of the block, or raises `DocumentChanged` and writes nothing."""
+        transaction = self._begin()
+        try:
+            yield Workspace(transaction)
+            await transaction.commit()
+        finally:
+            transaction.finished = True
+            await transaction.release_holds()
+
+    @property
+    def tasks(self) -> Tasks:
+        return Tasks(self._begin, self._restore)
+
+    @property
+    def unsettled(self) -> Unsettled:
+        return Unsettled(self.store, self._restore)
+
+    @property
+    def compliance(self) -> Compliance:
+        return Compliance(self._begin, sandbox=self.options.sandbox)
+
+    @cached_property
+    def options(self) -> CoreOptions:
+        return CoreOptions()
+
+    @cached_property
+    def store(self) -> Store:
+        return self._own_store or open_store(self.options.store_url)
+
+    @cached_property
+    def webhooks(self) -> Webhooks:
+        return Webhooks(self.store, self.options)
+
+    def configure(
+        self,
+        options: CoreOptions,
+        *,
+        store: Store | None = None,
+        declare: Declaration | None = None,
+        observe: Callable[[Run], Run] | None = None,
+    ) -> None:
+        """How an app gives the core its options, its capabilities and its view of each call."""
+        derived = ["_run", "webhooks"]
+        if "options" in vars(self) and self.options.store_url != options.store_url:
+            derived.append("store")
+        for name in derived:
+            vars(self).pop(name, None)
+        self.options, self._declare, self._observe = options, declare, observe
+        if store is not None:
+            self.store = store
+        self._versions = Versions(self._versions.highest, options.prereleases)
+
+    async def close(self) -> None:
+        """Lets running mutations finish, then releases everything."""
+        await background.finish()
+        if "webhooks" in vars(self):
+            await self.webhooks.close()
+        if "store" in vars(self):
+            await self.store.close()
+
+    @cached_property
+    def _run(self) -> Run:
+        self._versions = Versions(self._versions.highest, self.options.prereleases)
+        run = Pipeline(self._versions, self._resolver, self.webhooks, self.options).run
+        return self._observe(run) if self._observe else run
+
+    def _add(self, name: str, function: Callable[..., Any], **traits: Any) -> None:
+        self.tools[name] = define_tool(name, function, self._versions.releases, **traits)
+
+    def _add_task_tools(self) -> None:
+        for name, function in TaskTools(self._begin).by_name().items():
+            if name not in self.tools and min(contracts(name)) in self._versions.releases:
+                self._add(name, function, replays=False)
+
+    def _begin(self) -> Transaction:
+        return Transaction(self.store, self.options.lease_seconds)
+
+    def _restore(self, snapshot: Snapshot) -> Call:
+        if snapshot.tool not in self.tools:
+            raise LookupError(f"That call was to {snapshot.tool}, which {self.name} does not have")
+        return snapshot.restore(self.tools, self.store, self.options)
+
+    async def _capabilities(self, request: Json, ctx: Context) -> Json:
+        reply = capabilities.derive(self.tools, ctx.adcp_version, self._versions, self.options)
+        if self._declare:
+            reply = capabilities.merge(reply, self._declare(ctx))
+        reply = capabilities.merge(reply, self._declared)
+        if self._extend_capabilities:
+            reply = capabilities.merge(reply, await self._extend_capabilities(request, ctx))
+        return reply

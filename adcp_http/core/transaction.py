@@ -1,0 +1,137 @@
+"""Gathers a call's document reads and writes, and commits them as one."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import msgspec
+
+from adcp_http.core.holds import Holds
+from adcp_http.core.records import Record, read_record, replacing
+from adcp_http.store import Check, Conflict, Operation, Store
+
+
+class DocumentChanged(Exception):
+    """A document changed between being read and the commit, so nothing was written."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(f"{key} changed after it was read: use hold() to prevent this")
+        self.key = key
+
+
+class Write(msgspec.Struct):
+    id: str
+    value: msgspec.Raw
+    index: dict[str, Any] | None
+    """None keeps the index that the document has."""
+    ttl: float | None
+
+
+class Transaction:
+    def __init__(self, store: Store, lease_seconds: float) -> None:
+        self.store = store
+        self.writes: dict[str, Write | None] = {}
+        self.sandbox: bool | None = None
+        """The kind of account at work, if there is one."""
+        self.finished = False
+        self.holding = False
+        self._lease_seconds = lease_seconds
+        self._reads: dict[str, bytes | None] = {}
+
+    @cached_property
+    def _holds(self) -> Holds:
+        return Holds(self.store, self._lease_seconds)
+
+    async def read(self, *keys: str) -> list[Record | None]:
+        """The documents as this transaction sees them: its own writes over the store's."""
+        if unread := [key for key in keys if key not in self._reads]:
+            for key, stored in zip(unread, await self.store.get(*unread), strict=True):
+                self._reads.setdefault(key, stored)
+        return [self._current(key, _parsed(self._reads[key])) for key in keys]
+
+    def write(self, key: str, write: Write | None) -> None:
+        self._require_open()
+        if write and write.index is None and key in self.writes:
+            earlier = self.writes[key]
+            write.index = earlier.index if earlier else {}
+        self.writes[key] = write
+
+    async def hold(self, key: str) -> None:
+        self._require_open()
+        if key not in self._holds:
+            await self._take_holds([key])
+            if key in self._reads and await self.store.get(key) != [self._reads[key]]:
+                raise DocumentChanged(key)
+
+    async def commit(self, also: Sequence[Operation] = (), *, durable: bool = True) -> None:
+        """Raises `DocumentChanged`, or `Conflict` for a failed check among `also`."""
+        # A document that was written unread is most likely new, so that is tried first.
+        unread: dict[str, bytes | None] = {k: None for k in self.writes if k not in self._reads}
+        for attempt in count():
+            try:
+                await self.store.commit(
+                    [*also, *self._operations(self._reads | unread)], durable=durable
+                )
+            except Conflict as conflict:
+                if conflict.key in self._reads:
+                    raise DocumentChanged(conflict.key) from None
+                if conflict.key not in unread and not self._holds.blocked(conflict):
+                    raise
+                if attempt or conflict.key not in unread:
+                    await self._take_holds(list(self.writes))
+                if unread:
+                    unread = dict(zip(unread, await self.store.get(*unread), strict=True))
+            else:
+                self._holds.ended()
+                self.holding = False
+                self.discard()
+                return
+
+    def discard(self) -> None:
+        self._reads.clear()
+        self.writes.clear()
+
+    async def start_again(self, changed: DocumentChanged) -> None:
+        """Prepares a rerun that cannot lose the same race, by holding what it will touch."""
+        wanted = [changed.key, *self.writes, *self._holds.keys]
+        self.discard()
+        if not all(key in self._holds for key in wanted):
+            await self._holds.release()
+            await self._take_holds(wanted)
+
+    async def release_holds(self) -> None:
+        self.holding = False
+        await self._holds.release()
+
+    async def _take_holds(self, keys: list[str]) -> None:
+        self.holding = True
+        await self._holds.take(keys)
+
+    def _operations(self, before: dict[str, bytes | None]) -> list[Operation]:
+        operations: list[Operation] = [Check(key, stored) for key, stored in before.items()]
+        operations += self._holds.operations(self.writes)
+        for key, write in self.writes.items():
+            old = _parsed(before[key])
+            operations += replacing(key, old, self._current(key, old), write.ttl if write else None)
+        return operations
+
+    def _current(self, key: str, old: Record | None) -> Record | None:
+        if key not in self.writes:
+            return old
+        if (write := self.writes[key]) is None:
+            return None
+        index = write.index if write.index is not None else old.index if old else {}
+        sandbox = old.sandbox and self.sandbox is not False if old else bool(self.sandbox)
+        return Record(write.id, write.value, index, sandbox)
+
+    def _require_open(self) -> None:
+        if self.finished:
+            raise RuntimeError(
+                "This call has ended, so the write would be lost: "
+                "use server.store_for(principal) or server.shared outside a call"
+            )
+
+
+def _parsed(stored: bytes | None) -> Record | None:
+    return None if stored is None else read_record(stored)

@@ -1,0 +1,48 @@
+"""What an app tells buyers about its own features: capabilities and well-known documents."""
+
+from starlette.types import ASGIApp
+
+from adcp_http.core.context import Context
+from adcp_http.core.server import AdcpCore
+from adcp_http.exchange import Exchange
+from adcp_http.jsontext import Json
+from adcp_http.options import HttpTransportOptions
+from adcp_http.routing import document
+from adcp_http.signing import brand_json, capability
+
+BRAND_PATH = "/.well-known/brand.json"
+
+
+class Discovery:
+    def __init__(self, server: AdcpCore, options: HttpTransportOptions, paths: list[str]) -> None:
+        self._server = server
+        self._options = options
+        self._paths = paths
+
+    @property
+    def routes(self) -> dict[str, ASGIApp]:
+        return {"/.well-known/jwks.json": document(self._keys), BRAND_PATH: document(self._brand)}
+
+    def declare(self, ctx: Context) -> Json:
+        server, release = self._server, ctx.adcp_version
+        declared: Json = {}
+        if self._options.oauth_enabled and release >= "3.2":
+            declared["oauth"] = {"supported": True}
+        if self._options.signing_enabled:
+            listed = [name for name in server.tools if "/" not in name]
+            declared["request_signing"] = capability(self._options, release, listed)
+        if "tasks/get" in server.tools:
+            declared["webhook_signing"] = server.webhooks.capability(release)
+        # The schema allows only an https address here.
+        if ctx.http and ctx.http.scheme == "https" and release >= "3.1":
+            declared["identity"] = {
+                "brand_json_url": ctx.http.base_url + BRAND_PATH,
+                "key_origins": {"webhook_signing": f"https://{ctx.http.host}"},
+            }
+        return declared
+
+    async def _keys(self, exchange: Exchange) -> Json:
+        return await self._server.webhooks.jwks()
+
+    async def _brand(self, exchange: Exchange) -> Json:
+        return brand_json(exchange.base_url, self._server.name, self._paths)

@@ -1,0 +1,1 @@
+"""Health, readiness, metrics, logs, traces and shutdown."""
