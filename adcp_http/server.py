@@ -1,0 +1,96 @@
+"""The server that a publisher builds: the AdCP core, with MCP in front of it."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from adcp_http.caller import AuthInfo
+from adcp_http.core.server import AdcpCore
+from adcp_http.jsontext import Json, decode, encode
+from adcp_http.transports import revisions
+from adcp_http.transports.call import Call
+from adcp_http.transports.dispatch import Dispatcher
+from adcp_http.transports.jsonrpc import read_message
+
+if TYPE_CHECKING:
+    from mcp.server.mcpserver import MCPServer
+
+    from adcp_http.transports.duplex import Transport
+
+log = logging.getLogger(__name__)
+
+LOCAL = AuthInfo("local")
+
+
+class AdcpServer(AdcpCore):
+    """An AdCP agent. Register its tools with `@server.tool`, and serve it with `create_app`."""
+
+    @cached_property
+    def dispatcher(self) -> Dispatcher:
+        """What every MCP transport hands its requests to."""
+        return Dispatcher(self)
+
+    @cached_property
+    def mcp(self) -> "MCPServer[Any]":
+        """Registers plain MCP tools, resources and prompts. First use imports the `mcp` SDK."""
+        from adcp_http.transports.kernel import Kernel
+
+        kernel = self.dispatcher.kernel = Kernel(self.dispatcher)
+        return kernel.mcp
+
+    @cached_property
+    def _connections(self) -> set[asyncio.Task[None]]:
+        return set()
+
+    async def connect(self, transport: "Transport", auth_info: AuthInfo | None = None) -> None:
+        """Takes over a transport of the `mcp` SDK, such as `stdio_server()`.
+
+        Returns once serving. The caller is `local` unless `auth_info` names another.
+        """
+        from adcp_http.transports.duplex import DuplexPeer
+
+        serving = asyncio.Event()
+        peer = DuplexPeer(self.dispatcher, auth_info or LOCAL)
+        connection = asyncio.create_task(peer.serve(transport, serving))
+        connection.add_done_callback(lambda _: serving.set())
+        self._connections.add(connection)
+        connection.add_done_callback(self._connections.discard)
+        await serving.wait()
+        if connection.done():
+            connection.result()
+        connection.add_done_callback(_log_failure)
+
+    async def wait_closed(self) -> None:
+        """Returns when every transport given to `connect` has ended."""
+        while self._connections:
+            await asyncio.wait(self._connections)
+
+    async def dispatch_test_request(
+        self, request: Mapping[str, Any], auth_info: AuthInfo | None = None
+    ) -> Json:
+        """For tests: the MCP result of `{"method": …, "params": …}`, with no transport.
+
+        `auth_info` is believed as given. Raises `RpcError` for an unknown method or tool.
+        """
+        message = read_message(decode(encode({"jsonrpc": "2.0", "id": 0, **request})))
+        modern = revisions.is_modern(message, None)
+        call = Call(message, revisions.MODERN if modern else revisions.HANDSHAKE[0], auth_info)
+        result: Json = decode(await self.dispatcher.result(call))
+        return result
+
+    async def close(self) -> None:
+        """Ends the connections, and releases everything else."""
+        for connection in self._connections:
+            connection.cancel()
+        await self.wait_closed()
+        if (kernel := self.dispatcher.kernel) is not None:
+            kernel.changes.end_listening()
+            kernel.changes.signals.stop()
+        await super().close()
+
+
+def _log_failure(connection: asyncio.Task[None]) -> None:
+    if not connection.cancelled() and (error := connection.exception()):
+        log.error("An MCP connection failed", exc_info=error)

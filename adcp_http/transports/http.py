@@ -1,0 +1,95 @@
+"""The HTTP routes of MCP."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Protocol
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from adcp_http.exchange import EXCHANGE, Exchange, Refusal
+from adcp_http.store.base import StoreUnavailable
+from adcp_http.transports import jsonrpc
+from adcp_http.transports.dispatch import Dispatcher
+from adcp_http.transports.legacy import LegacySse
+from adcp_http.transports.options import TransportOptions
+from adcp_http.transports.revisions import MODERN
+from adcp_http.transports.sessions import Sessions
+from adcp_http.transports.sse import Streams
+from adcp_http.transports.streamable import SESSION_HEADER, VERSION_HEADER, StreamableHttp
+
+Handler = Callable[[Exchange, Receive, Send], Awaitable[None]]
+
+
+class Dispatching(Protocol):
+    dispatcher: Dispatcher
+
+
+def route(handlers: Mapping[str, Handler]) -> ASGIApp:
+    """An app that serves each HTTP method with its handler, and words their failures."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if (handler := handlers.get(scope["method"])) is None:
+            raise _not_allowed(", ".join(handlers))
+        try:
+            await handler(scope[EXCHANGE], receive, send)
+        except jsonrpc.RpcError as error:
+            await jsonrpc.send_json(send, 400, jsonrpc.error_message(error.id, error))
+        except StoreUnavailable:
+            raise jsonrpc.store_refusal() from None
+
+    return serve
+
+
+def _not_allowed(methods: str) -> Refusal:
+    allow = [(b"allow", methods.encode())]
+    return Refusal(405, "bad_request", f"This address takes only {methods}", headers=allow)
+
+
+async def _legacy_is_off(scope: Scope, receive: Receive, send: Send) -> None:
+    problem = "Legacy SSE is off: use Streamable HTTP at /mcp, or set MCP_LEGACY_SSE_ENABLED"
+    raise Refusal(404, "bad_request", problem)
+
+
+class McpEndpoints:
+    def __init__(self, server: Dispatching, options: TransportOptions) -> None:
+        dispatcher = server.dispatcher
+        self.streams = Streams(options)
+        self.sessions = dispatcher.sessions = Sessions(dispatcher.core, self.streams)
+        self._options = options
+        self._streamable = StreamableHttp(dispatcher, self.sessions, self.streams)
+        self._legacy = LegacySse(dispatcher, self.sessions, self.streams)
+
+        handlers: dict[str, Handler] = {"POST": self._streamable.post}
+        if not options.stateless:
+            handlers |= {"GET": self._get, "DELETE": self._delete}
+        messages, stream = route({"POST": self._legacy.post}), route({"GET": self._legacy.get})
+        legacy = {"/sse": stream, "/sse/message": messages, "/mcp/message": messages}
+        if not options.legacy_sse_enabled:
+            legacy = dict.fromkeys(legacy, _legacy_is_off)
+        self.routes: dict[str, ASGIApp] = {"/mcp": route(handlers), **legacy}
+
+    def drain(self) -> None:
+        """Shutdown has begun: ends the listening streams, and lets replies finish."""
+        self.streams.drain()
+
+    async def close(self) -> None:
+        self.streams.drain()
+        await self.streams.pulse.close()
+        self.sessions.close()
+        self.streams.draining = False
+
+    async def _get(self, http: Exchange, receive: Receive, send: Send) -> None:
+        _refuse_if_modern(http)
+        streamable = SESSION_HEADER in http.fields or VERSION_HEADER in http.fields
+        if self._options.legacy_sse_enabled and not streamable:
+            await self._legacy.get(http, receive, send)
+        else:
+            await self._streamable.get(http, receive, send)
+
+    async def _delete(self, http: Exchange, receive: Receive, send: Send) -> None:
+        _refuse_if_modern(http)
+        await self._streamable.delete(http, receive, send)
+
+
+def _refuse_if_modern(http: Exchange) -> None:
+    if http.fields.get(VERSION_HEADER) == MODERN.encode():
+        raise _not_allowed("POST")

@@ -1,0 +1,121 @@
+"""JSON-RPC 2.0 messages, read from an HTTP request and written as bytes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from starlette.types import Send
+
+from adcp_http import jsontext
+from adcp_http.core.errors import refusal_error
+from adcp_http.exchange import Exchange, Header, Refusal
+from adcp_http.jsontext import Json, encode
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+
+MAX_ID_LENGTH = 256
+JSON_TYPE = (b"content-type", b"application/json")
+
+Id = str | int
+
+
+class RpcError(Exception):
+    """A JSON-RPC error. `id` is that of the request which caused it, if known when raised."""
+
+    def __init__(self, code: int, message: str, data: Any = None, *, id: Id | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.data = data
+        self.id = id
+
+
+class Message(NamedTuple):
+    """A notification has no `id`. A response has no `method`, and all of it is in `params`."""
+
+    id: Id | None
+    method: str | None
+    params: Json
+
+
+def read_body(http: Exchange, max_nesting: int) -> Any:
+    content_type = http.fields.get(b"content-type", b"")
+    if content_type != JSON_TYPE[1] and content_type.split(b";")[0].strip().lower() != JSON_TYPE[1]:
+        raise Refusal(415, "bad_request", "Send the body as Content-Type: application/json")
+    try:
+        return jsontext.parse(http.body, max_nesting)
+    except jsontext.InvalidJson as error:
+        raise RpcError(PARSE_ERROR, str(error)) from None
+
+
+def read_message(value: Any) -> Message:
+    if type(value) is not dict:
+        raise RpcError(INVALID_REQUEST, "A JSON-RPC message must be an object")
+    id, method, params = value.get("id"), value.get("method"), value.get("params")
+    if type(id) is not int and "id" in value and not is_id(id):
+        problem = f"id must be an integer or a string of at most {MAX_ID_LENGTH} characters"
+        raise RpcError(INVALID_REQUEST, problem)
+    if value.get("jsonrpc") != "2.0":
+        raise RpcError(INVALID_REQUEST, 'The message needs "jsonrpc": "2.0"', id=id)
+    if type(method) is not str:
+        if method is None and id is not None and ("result" in value) != ("error" in value):
+            return Message(id, None, value)
+        raise RpcError(INVALID_REQUEST, "The message needs a method, as a string", id=id)
+    if params is None:
+        params = {}
+    elif type(params) is not dict:
+        raise RpcError(INVALID_PARAMS, "params must be an object", id=id)
+    return Message(id, method, params)
+
+
+def is_id(value: Any) -> bool:
+    return type(value) is int or (type(value) is str and len(value) <= MAX_ID_LENGTH)
+
+
+def result_message(id: Id | None, result: bytes) -> bytes:
+    """A response around a result that is JSON already."""
+    return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (encode(id), result)
+
+
+def error_message(id: Id | None, error: RpcError) -> bytes:
+    fields: Json = {"code": error.code, "message": error.message}
+    if error.data is not None:
+        fields["data"] = error.data
+    return encode({"jsonrpc": "2.0", "id": id, "error": fields})
+
+
+def request_message(method: str, params: Any, id: Id | None = None) -> bytes:
+    """A request, or without `id` a notification."""
+    message = {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
+    return encode({name: value for name, value in message.items() if value is not None})
+
+
+def as_rpc_error(refusal: Refusal) -> RpcError:
+    code, adcp_error = refusal_error(refusal.reason, refusal.message, refusal.retry_after)
+    return RpcError(code, refusal.message, {"adcp_error": adcp_error})
+
+
+def word_refusal(refusal: Refusal) -> bytes:
+    """The body of a refusal, in the form that MCP and A2A clients read."""
+    return error_message(None, as_rpc_error(refusal))
+
+
+def store_refusal() -> Refusal:
+    """What a caller is told while the store is out of reach."""
+    return Refusal(503, "unavailable", "The agent's store is out of reach: retry", retry_after=1)
+
+
+async def send_json(send: Send, status: int, body: bytes, headers: Sequence[Header] = ()) -> None:
+    fields = [JSON_TYPE, (b"content-length", b"%d" % len(body)), *headers]
+    await send({"type": "http.response.start", "status": status, "headers": fields})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def send_status(send: Send, status: int) -> None:
+    """Sends a reply with no body."""
+    fields = [] if status == 204 else [(b"content-length", b"0")]
+    await send({"type": "http.response.start", "status": status, "headers": fields})
+    await send({"type": "http.response.body", "body": b""})

@@ -1,0 +1,38 @@
+"""Listens to a channel of the store, from first need and on whichever loop is running."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from adcp_http.core.server import AdcpCore
+from adcp_http.store.base import Listener
+
+
+class Signals:
+    def __init__(self, core: AdcpCore, channel: str, listener: Listener) -> None:
+        self.loop: asyncio.AbstractEventLoop | None = None
+        """The loop that is listening."""
+        self._core = core
+        self._channel = channel
+        self._listener = listener
+        self._stop: Callable[[], None] | None = None
+        self._starting: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
+
+    async def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._starting is None or self._starting[0] is not loop:
+            self._starting = loop, asyncio.Lock()
+        async with self._starting[1]:
+            if self.loop is not loop:
+                had_listened = self._stop is not None
+                self.stop()
+                self._stop = await self._core.store.listen(self._channel, self._listener)
+                self.loop = loop
+                if had_listened:
+                    self._listener(None)
+
+    def stop(self) -> None:
+        if self._stop is not None:
+            with suppress(RuntimeError):  # its loop may be closed
+                self._stop()
+        self.loop = self._stop = None
