@@ -23,16 +23,20 @@ if TYPE_CHECKING:
     from adcp_http.core.tasks import Task as Task
     from adcp_http.core.transaction import DocumentChanged as DocumentChanged
     from adcp_http.factory import create_app as create_app
+    from adcp_http.jsontext import Json as Json
     from adcp_http.options import HttpTransportOptions as HttpTransportOptions
     from adcp_http.server import AdcpServer as AdcpServer
     from adcp_http.settings import ConfigError as ConfigError
     from adcp_http.settings import Settings as Settings
+    from adcp_http.settings import TextList as TextList
+    from adcp_http.settings import beside_file as beside_file
+    from adcp_http.settings import nearest as nearest
     from adcp_http.settings import option as option
+    from adcp_http.settings import read_text as read_text
 
     app: Starlette
 
 _HOMES = {
-    "NO_EFFECT": "core.attempts",
     "AdcpError": "core.errors",
     "AdcpServer": "server",
     "AuthInfo": "caller",
@@ -41,16 +45,22 @@ _HOMES = {
     "DocumentChanged": "core.transaction",
     "Documents": "core.documents",
     "HttpTransportOptions": "options",
+    "Json": "jsontext",
+    "NO_EFFECT": "core.attempts",
     "Page": "core.paging",
     "Settings": "settings",
     "Task": "core.tasks",
+    "TextList": "settings",
     "ToolResponse": "core.response",
     "UnknownTool": "core.errors",
     "account_id_of": "core.accounts",
+    "beside_file": "settings",
     "create_app": "factory",
+    "nearest": "settings",
     "option": "settings",
     "paginate": "core.paging",
     "paging": "core.paging",
+    "read_text": "settings",
 }
 
 

@@ -1,0 +1,18 @@
+"""The reference seller: a publisher's sales agent that runs from a catalogue file."""
+
+from typing import TYPE_CHECKING
+
+from adcp_http import AdcpServer
+from adcp_http.seller.agent import create_seller as create_seller
+from adcp_http.seller.options import SellerOptions as SellerOptions
+
+if TYPE_CHECKING:
+    server: AdcpServer
+
+
+def __getattr__(name: str) -> AdcpServer:
+    """`server` is built on first use, so that importing this package reads no file."""
+    if name != "server":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    built = globals()["server"] = create_seller()
+    return built
