@@ -61,11 +61,13 @@ class _Server:
             time.sleep(0.02)
 
     def stop(self):
-        if self.process:
-            self.resume()
+        self.resume()
+        while self.process and self.process.poll() is None:
+            # Redis turns the request down while it writes its first log.
             self.process.send_signal(self.stop_signal)
-            self.process.wait()
-            self.process = None
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(1)
+        self.process = None
 
     def kill(self):
         """`kill -9` for all of its processes."""
@@ -86,10 +88,10 @@ class _Server:
         self._signal(signal.SIGCONT)
 
     def _signal(self, number):
-        if self.process.poll() is not None:
+        if not self.process or self.process.poll() is not None:
             return []
-        self.process.send_signal(number)
         children = psutil.Process(self.process.pid).children(recursive=True)
+        self.process.send_signal(number)
         for child in children:
             with suppress(psutil.NoSuchProcess):
                 child.send_signal(number)
