@@ -58,7 +58,7 @@ class DuplexPeer(Peer):
             )
 
     async def ask(self, channel: Channel, id: str, request: bytes) -> Json:
-        answer = self._asked[id] = asyncio.get_running_loop().create_future()
+        answer = self._asked[id] = asyncio.Future[Json]()
         try:
             await channel.send(request)
             return await answer

@@ -128,9 +128,13 @@ class Kernel:
         return lookup(name) if lookup else None
 
 
+def _call_of(ctx: Context) -> Call:
+    assert isinstance(ctx.request, Call)
+    return ctx.request
+
+
 def _principal(ctx: Context) -> str | None:
-    call: Call = ctx.request
-    return call.auth_info.principal if call.auth_info else None
+    return caller.principal if (caller := _call_of(ctx).auth_info) else None
 
 
 async def _subscribe(ctx: Context, params: types.SubscribeRequestParams) -> types.EmptyResult:
@@ -142,9 +146,9 @@ async def _subscribe(ctx: Context, params: types.SubscribeRequestParams) -> type
         if params.uri not in profile.topics:
             profile.topics.append(params.uri)
 
-    if ctx.request.peer is None:
+    if (peer := _call_of(ctx).peer) is None:
         raise MCPError(METHOD_NOT_FOUND, "resources/subscribe needs a session")
-    await ctx.request.peer.change(add)
+    await peer.change(add)
     return types.EmptyResult()
 
 
@@ -152,12 +156,12 @@ async def _unsubscribe(ctx: Context, params: types.UnsubscribeRequestParams) -> 
     def remove(profile: Profile) -> None:
         profile.topics = [each for each in profile.topics if each == LISTS or each != params.uri]
 
-    if ctx.request.peer is not None:
-        await ctx.request.peer.change(remove)
+    if (peer := _call_of(ctx).peer) is not None:
+        await peer.change(remove)
     return types.EmptyResult()
 
 
 async def _set_level(ctx: Context, params: types.SetLevelRequestParams) -> types.EmptyResult:
-    if ctx.request.peer is not None:
-        await ctx.request.peer.change(lambda profile: setattr(profile, "log_level", params.level))
+    if (peer := _call_of(ctx).peer) is not None:
+        await peer.change(lambda profile: setattr(profile, "log_level", params.level))
     return types.EmptyResult()
