@@ -64,9 +64,9 @@ class GroupedStore(Store):
 
     async def _open(self) -> "_Session":
         for loop in list(self._sessions):
-            if loop.is_closed():
-                self._sessions.pop(loop, None)
-        session = _Session(self._backend, self._sweeper)
+            if loop.is_closed() and (ended := self._sessions.pop(loop, None)):
+                _open_sessions.discard(ended)
+        session = _Session(self, self._backend, self._sweeper)
         self._sessions[session.loop] = session
         await anext(session.lifetime)
         return session
@@ -75,7 +75,7 @@ class GroupedStore(Store):
 class _Session:
     """A store as one event loop uses it."""
 
-    def __init__(self, backend: Backend, sweeper: sweeping.Sweeper) -> None:
+    def __init__(self, store: Store, backend: Backend, sweeper: sweeping.Sweeper) -> None:
         self.loop = asyncio.get_running_loop()
         self.gets = Lane[Gets](backend, self.loop)
         self.scans = Lane[Scan](backend, self.loop)
@@ -84,9 +84,10 @@ class _Session:
         self.lifetime = self._live()
         self._commits = Lane[Commits](backend, self.loop)
         self._sweeper = sweeper
+        self._store = weakref.ref(store)
         self._writes = False
         self._schedule(sweeping.PAUSE)
-        _sessions.add(self)
+        _open_sessions.add(self)
 
     def commit(self, operations: Sequence[Operation], durable: bool) -> asyncio.Future[list[int]]:
         self._writes = True
@@ -109,18 +110,19 @@ class _Session:
             await self.listeners.close()
             for lane in self.gets, self.scans, self._commits:
                 await lane.close()
+            _open_sessions.discard(self)
 
     def _schedule(self, pause: float) -> None:
-        # The timer must not keep a forgotten store alive.
-        tidy = weakref.WeakMethod(self._tidy)
-        self._timer = self.loop.call_later(pause, _call_if_alive, tidy, context=Context())
+        self._timer = self.loop.call_later(pause, self._tidy, context=Context())
 
     def _tidy(self) -> None:
-        """Keeps the sweeps going while there are no commits for them to ride on."""
+        """Releases what is no longer used, and sweeps while there are no commits to ride on."""
         self.listeners.rest()
-        if self._writes:
-            sweep = self.commit((), False)
-            sweep.add_done_callback(self._tidied)
+        if self._store() is None:
+            self._closing = self.loop.create_task(self.close())
+        elif self._writes:
+            self._sweeper.hurry()
+            self.commit((), durable=False).add_done_callback(self._tidied)
         else:
             self._schedule(sweeping.IDLE_PAUSE)
 
@@ -130,18 +132,13 @@ class _Session:
             self._schedule(sweeping.BACKLOG_PAUSE if behind else sweeping.IDLE_PAUSE)
 
 
-def _call_if_alive(method: weakref.WeakMethod[Callable[[], None]]) -> None:
-    if alive := method():
-        alive()
-
-
-_sessions = weakref.WeakSet[_Session]()
-os.register_at_fork(after_in_child=_sessions.clear)
+_open_sessions: set[_Session] = set()
+os.register_at_fork(after_in_child=_open_sessions.clear)
 
 
 @atexit.register
 def _close_sessions() -> None:
     """Covers a loop that is never shut down, as on Lambda."""
-    for session in list(_sessions):
+    for session in list(_open_sessions):
         if not (session.closed or session.loop.is_closed() or session.loop.is_running()):
             session.loop.run_until_complete(session.close())

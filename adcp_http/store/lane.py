@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextvars import Context
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +14,7 @@ from adcp_http.store.link import Link
 
 G = TypeVar("G", bound=Group)
 
+GRACE = 1.0
 PATIENCE = 1.0
 """Requests that have waited this long behind a failure share it, instead of trying afresh."""
 
@@ -57,8 +59,7 @@ class Lane(Generic[G]):
         while self._waiting:
             group = self._waiting.popleft()
             try:
-                async with asyncio.timeout(group.timeout):
-                    results = await group.send(await self._link.connected())
+                results = await self._send(group)
             except asyncio.CancelledError:
                 group.fail(StoreUnavailable("The event loop is shutting down"))
                 await self._link.drop(TIMEOUT / 4)
@@ -69,6 +70,18 @@ class Lane(Generic[G]):
             else:
                 self._link.worked()
                 group.settle(results)
+
+    async def _send(self, group: G) -> Sequence[object]:
+        async with asyncio.timeout(None) as limit:
+            alarm = self._loop.call_later(group.timeout - GRACE, self._last_call, limit)
+            try:
+                return await group.send(await self._link.connected())
+            finally:
+                alarm.cancel()
+
+    def _last_call(self, limit: asyncio.Timeout) -> None:
+        """If it was this process that stalled, the answer is already there to be read."""
+        limit.reschedule(self._loop.time() + GRACE)
 
     def _fail(self, group: G, error: StoreUnavailable) -> None:
         group.fail(error)

@@ -38,7 +38,9 @@ class Redis(Backend):
     def __init__(self, url: str) -> None:
         self._url = ServerUrl(url, list(SAFE_SETTINGS))
         self.name = self._url.shown
-        if not (self._url.path.strip("/") or "0").isdecimal():
+        if self._url.parts.username and self._url.parts.password is None:
+            raise bad_url(url, "a password follows a colon, as in redis://:password@host")
+        if not (self._url.parts.path.strip("/") or "0").isdecimal():
             raise bad_url(url, "its path is the number of a database, as in redis://host/0")
         for name in self._url.parameters:
             if name not in ("db", "username", "password") and not name.startswith("ssl_"):
@@ -64,11 +66,12 @@ class _RedisConnection(Connection):
         self._channel = f"{url.namespace}:broadcasts:{self._redis.db}"
 
     async def prepare(self) -> None:
-        await self._vet()
         key = f"{self._url.namespace}:format"
-        if await self._call("GET", key) is None:
-            await self._call("SET", key, FORMAT, "NX")
-        require_format(int(await self._call("GET", key)))
+        found = await self._call("GET", key)
+        await self._vet()
+        if found is None and not await self._call("SET", key, FORMAT, "NX"):
+            found = await self._call("GET", key)
+        require_format(int(found or FORMAT))
 
     async def is_lost(self) -> bool:
         with suppress(RedisError, OSError):

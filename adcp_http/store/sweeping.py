@@ -15,6 +15,9 @@ class Sweeper:
         self._due = 0.0
         self.behind = False
 
+    def hurry(self) -> None:
+        self._due = 0.0
+
     def take(self) -> int:
         """How many keys the next round trip may remove."""
         now = time.monotonic()

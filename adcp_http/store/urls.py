@@ -9,14 +9,16 @@ from adcp_http.store.backend import StoreRefused
 
 # Greedy, so that a password with a stray `@`, `/` or `&` in it is hidden whole.
 _USER_PASSWORD = re.compile(r"^((?:[^:@]*:/+)?+[^:]*:).*@", re.DOTALL)
+_REDIS_PASSWORD = re.compile(r"^(rediss?://)[^:]*@", re.IGNORECASE)
 _NAMED_PASSWORD = re.compile(r"((?:password|pwd)\s*=).*", re.DOTALL | re.IGNORECASE)
 _NAMESPACE = re.compile(r"[a-z][a-z0-9_]{0,39}")
 
 
 def hide_password(url: str) -> str:
     """The URL, fit for a message or a log, even if it is malformed."""
-    if url.lower().startswith("sqlite:"):
+    if url.lower().startswith("sqlite:///"):
         return url
+    url = _REDIS_PASSWORD.sub(r"\1***@", url)  # As redis-cli takes it, with no colon.
     named = _NAMED_PASSWORD.search(url)
     if named is None:
         return _USER_PASSWORD.sub(r"\1***@", url)
@@ -36,8 +38,8 @@ class ServerUrl:
     def __init__(self, url: str, vetted: Sequence[str]) -> None:
         """`vetted` names the server's settings that the URL may tell us not to check."""
         self.shown = hide_password(url)
-        self._parts = _split(url)
-        self.parameters = dict(parse_qsl(self._parts.query, keep_blank_values=True))
+        self.parts = _split(url)
+        self.parameters = dict(parse_qsl(self.parts.query, keep_blank_values=True))
         self.namespace = self.parameters.pop("namespace", "adcp")
         if not _NAMESPACE.fullmatch(self.namespace):
             raise bad_url(url, "a namespace is up to 40 of a-z, 0-9 and _, and starts with a-z")
@@ -46,12 +48,8 @@ class ServerUrl:
         if self._waived - set(vetted):
             raise bad_url(url, f"dangerously_ignore takes a list from {', '.join(vetted)}")
 
-    @property
-    def path(self) -> str:
-        return self._parts.path
-
     def for_driver(self) -> str:
-        parts = self._parts
+        parts = self.parts
         query = f"?{urlencode(self.parameters)}" if self.parameters else ""
         return f"{parts.scheme}://{parts.netloc}{parts.path}{query}"
 

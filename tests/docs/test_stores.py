@@ -1,0 +1,46 @@
+import subprocess
+import sys
+from urllib.parse import urlsplit
+
+from adcp_http.store import Add, open_store
+from tests.support.docs import examples
+from tests.support.services import RedisServer
+
+PAGE = "docs/stores.md"
+
+
+async def count_in(url):
+    store = open_store(url)
+    try:
+        return await store.commit([Add("n", 1)])
+    finally:
+        await store.close()
+
+
+def query_of_example(scheme):
+    (line,) = [line for line in examples(PAGE, "ini") if f"MCP_STORE_URL={scheme}" in line]
+    return urlsplit(line.strip().partition("=")[2]).query
+
+
+def test_the_script_prints_what_the_page_shows():
+    (script,) = examples(PAGE, "python")
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+
+    assert [printed.stdout] == examples(PAGE, "text")
+
+
+async def test_the_redis_settings_are_accepted():
+    (settings,) = examples(PAGE, "conf")
+    pairs = (line.replace("-", "_").split() for line in settings.splitlines())
+    with RedisServer(**dict(pairs)) as server:
+        assert await count_in(server.url) == [1]
+
+
+async def test_the_waiver_admits_a_managed_redis():
+    with RedisServer(rename_command="CONFIG renamed", appendfsync="everysec") as server:
+        assert await count_in(f"{server.url}?{query_of_example('redis')}") == [1]
+
+
+async def test_a_namespace_is_a_store_of_its_own(postgresql_url):
+    assert await count_in(postgresql_url) == [1]
+    assert await count_in(f"{postgresql_url}?{query_of_example('postgresql')}") == [1]
