@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: run test test-slow lint format storyboards bench clean
+.PHONY: run test test-slow lint format docs storyboards bench clean
 
 run: $(READY)
 	$(BIN)/adcp-http serve
@@ -22,6 +22,9 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+docs: $(READY)
+	$(BIN)/python -m tests.docs.options_page
 
 storyboards: $(READY)
 	$(BIN)/python -m tests.conformance.storyboards $(RELEASES)

@@ -28,6 +28,8 @@ from adcp_http import jsontext
 
 DEFAULT_FILE = Path("config.toml")
 
+_declared_variables: set[str | None] = set()
+
 
 class ConfigError(Exception):
     """A set-up that cannot work. The message is one line that names the setting and the fix."""
@@ -61,6 +63,7 @@ def option(
     """Declares a setting. `anchor` makes a value from the TOML file relative to its folder."""
     field: Any = Field(default, description=description, repr=not secret, **constraints)
     field.metadata.append(Spelling(env, toml, secret, anchor))
+    _declared_variables.add(env)
     return field
 
 
@@ -102,15 +105,25 @@ def read_text(path: Path) -> str:
 
 class _Environment(EnvSettingsSource):
     def __call__(self) -> dict[str, Any]:
+        fields = self.settings_cls.model_fields
+        names = {env: name for name, field in fields.items() if (env := spelling_of(field).env)}
+        self._refuse_slips(set(names))
         found = {}
-        for name, field in self.settings_cls.model_fields.items():
-            env = spelling_of(field).env
-            if env and (value := (self.env_vars.get(env.lower()) or "").strip()):
+        for env, name in names.items():
+            if value := (self.env_vars.get(env.lower()) or "").strip():
                 found[name] = Given(value, env)
         return found
 
+    def _refuse_slips(self, known: set[str]) -> None:
+        """Other programs have `MCP_` variables too, so only a near miss of ours is refused."""
+        for written, value in self.env_vars.items():
+            name = written.upper()
+            unknown = value and name.startswith("MCP_") and name not in _declared_variables
+            if unknown and (meant := nearest(name, known, 0.92)):
+                raise ConfigError(_unknown(name, "in the environment", known, meant))
 
-class _TomlFile(_Environment):
+
+class _TomlFile(EnvSettingsSource):
     def __call__(self) -> dict[str, Any]:
         named = self.current_state.get("config_file")
         if named is None and not DEFAULT_FILE.is_file():

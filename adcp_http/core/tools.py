@@ -38,8 +38,12 @@ class Tool:
 
     @property
     def descriptions(self) -> Json:
-        found: Json = schemas.load(max(self.contracts), f"descriptions/{self.name}.json")
-        return found
+        """The oldest wording wins: newer ones point to tools that this agent may not have."""
+        texts = [
+            schemas.load(release, f"descriptions/{self.name}.json") for release in self.contracts
+        ]
+        fields = {name: text for each in reversed(texts) for name, text in each["fields"].items()}
+        return {"tool": texts[0]["tool"], "fields": fields}
 
 
 def define_tool(

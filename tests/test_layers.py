@@ -1,0 +1,79 @@
+"""The package's shape: imports point down, and importing does nothing."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+import adcp_http
+from tests.support.programs import ROOT
+from tests.support.worker import environment
+
+PACKAGE = ROOT / "adcp_http"
+BASICS = {"jsontext", "caller", "settings", "exchange"}
+LOWEST_FIRST = [
+    "jsontext", "caller", "settings", "exchange", "store", "outbound", "signing", "webhooks",
+    "core", "edge", "transports", "server", "routing", "operations", "options", "discovery",
+    "factory", "loading", "aws", "cli", "__main__",
+]  # fmt: skip
+BLIND_TO = {"core": {"exchange"}, "transports": {"edge"}}
+
+
+def imports_by_layer():
+    for path in sorted(PACKAGE.rglob("*.py")):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path} has a relative import"
+                for alias in node.names:
+                    yield path, layer, f"{node.module}.{alias.name}".split(".")
+            elif isinstance(node, ast.Import):
+                for alias in node.names:
+                    yield path, layer, alias.name.split(".")
+
+
+def own_imports(*layers):
+    found = [
+        (path, layer, parts[1])
+        for path, layer, parts in imports_by_layer()
+        if parts[0] == "adcp_http" and parts[1:] and parts[1] != layer and layer in layers
+    ]
+    assert found
+    return found
+
+
+def test_every_part_has_a_place_in_the_order():
+    parts = {path.stem for path in PACKAGE.iterdir() if path.suffix == ".py" or path.is_dir()}
+    assert parts - {"__init__", "__pycache__", "seller"} == set(LOWEST_FIRST)
+
+
+def test_imports_point_down():
+    for path, layer, used in own_imports(*LOWEST_FIRST):
+        assert LOWEST_FIRST.index(used) < LOWEST_FIRST.index(layer), f"{path} imports {used}"
+        assert used not in BLIND_TO.get(layer, ()), f"{path} imports {used}"
+
+
+def test_the_edge_knows_no_adcp():
+    assert {used for _, _, used in own_imports("edge")} <= BASICS | {"store"}
+
+
+def test_the_core_knows_no_http():
+    used = {parts[0] for _, layer, parts in imports_by_layer() if layer == "core"}
+    assert not used & {"starlette", "uvicorn", "httpx2", "mcp"}
+
+
+def test_the_reference_seller_uses_only_public_names():
+    assert {used for _, _, used in own_imports("seller")} <= set(adcp_http.__all__)
+
+
+@pytest.mark.parametrize("name", adcp_http.__all__)
+def test_each_public_name_loads(name):
+    assert getattr(adcp_http, name) is not None
+
+
+def test_importing_has_no_side_effect(tmp_path):
+    code = "import adcp_http, sys; print([m for m in sys.modules if m.startswith('adcp_http.')])"
+    ran = subprocess.run([sys.executable, "-c", code], env=environment(), capture_output=True)
+    assert ran.stdout.strip() == b"[]"
+    assert not list(tmp_path.iterdir())
