@@ -1,6 +1,7 @@
 """The webhooks that tell a buyer how its task ended."""
 
 import uuid
+from typing import Any
 
 from adcp_http.core.call import Call
 from adcp_http.core.errors import AdcpError
@@ -11,10 +12,23 @@ from adcp_http.webhooks.outbox import enqueue
 
 _CONFIG = "push_notification_config"
 _SUMMARY_FIELDS = ("task_id", "task_type", "protocol", "status")
+_BLANK = "$blank"
+
+
+def registration(config: Json, headers: dict[str, str], template: Json) -> Json:
+    """What a transport with webhooks of its own gives `invoke` as `push`."""
+    return {"config": config, "headers": headers, "template": template}
+
+
+def blank(name: str, spellings: dict[str, str] | None = None) -> Json:
+    """A place in a template for the task's `result`, or for a field of its summary."""
+    return {_BLANK: name, "spellings": spellings}
 
 
 def check_registration(call: Call, webhooks: Webhooks) -> None:
     """Refuses, before the handler runs, a registration that could never be honoured."""
+    if call.push is not None and call.contract.can_hand_off:
+        _check(call.push["config"], webhooks, field=None)
     config = call.arguments.get(_CONFIG)
     if config is None or not _takes_webhooks(call):
         return
@@ -22,14 +36,42 @@ def check_registration(call: Call, webhooks: Webhooks) -> None:
     if needs_id and "operation_id" not in config:
         message = f"{_CONFIG}.operation_id is required: webhooks echo it"
         raise AdcpError("INVALID_REQUEST", message, field=f"{_CONFIG}.operation_id")
+    _check(config, webhooks, field=f"{_CONFIG}.url")
+
+
+def _check(config: Json, webhooks: Webhooks, field: str | None) -> None:
     try:
         webhooks.check(config)
     except ValueError as error:
-        raise AdcpError("INVALID_REQUEST", str(error), field=f"{_CONFIG}.url") from None
+        raise AdcpError("INVALID_REQUEST", str(error), field=field) from None
 
 
 def announcing(call: Call, summary: Json, result: Json) -> list[Operation]:
     """Puts the news in the outbox, in the commit that ends the task."""
+    return [*_in_adcp_form(call, summary, result), *_in_transport_form(call, summary, result)]
+
+
+def _in_transport_form(call: Call, summary: Json, result: Json) -> list[Operation]:
+    if call.push is None:
+        return []
+    if summary["status"] != "completed":
+        result = result | {"status": summary["status"]}
+    payload = _filled(call.push["template"], summary | {"result": result})
+    return enqueue(call.push["config"], payload, owner=call.principal, headers=call.push["headers"])
+
+
+def _filled(template: Any, values: Json) -> Any:
+    if isinstance(template, list):
+        return [_filled(member, values) for member in template]
+    if not isinstance(template, dict):
+        return template
+    if _BLANK not in template:
+        return {name: _filled(member, values) for name, member in template.items()}
+    value, spellings = values[template[_BLANK]], template["spellings"]
+    return value if spellings is None else spellings[value]
+
+
+def _in_adcp_form(call: Call, summary: Json, result: Json) -> list[Operation]:
     config = call.arguments.get(_CONFIG)
     if config is None or not _takes_webhooks(call):
         return []

@@ -1,0 +1,1 @@
+"""A2A 0.3 and 1.0 over JSON-RPC: framing around `invoke`."""

@@ -1,0 +1,63 @@
+"""The agent card: one document that clients of both versions can read."""
+
+from adcp_http.core.server import AdcpCore
+from adcp_http.jsontext import Json
+from adcp_http.transports.a2a.dialects import DIALECTS
+from adcp_http.transports.a2a.requests import EXAMPLE, PROFILE
+
+_BEARER = {
+    "securitySchemes": {
+        "bearer": {
+            "type": "http",
+            "scheme": "bearer",
+            "httpAuthSecurityScheme": {"scheme": "bearer"},
+        }
+    },
+    "security": [{"bearer": []}],
+    "securityRequirements": [{"schemes": {"bearer": {"list": []}}}],
+}
+
+
+# Not required, because the official AdCP clients do not activate it.
+_PROFILE = {"uri": PROFILE, "description": f"Send a data part like {EXAMPLE}", "required": False}
+
+
+class Card:
+    def __init__(self, core: AdcpCore, description: str, *, secured: bool) -> None:
+        self._core = core
+        self._description = description
+        self._secured = secured
+        self._listed: tuple[int, list[Json]] = (-1, [])
+
+    def at(self, url: str) -> Json:
+        return {
+            "name": self._core.name,
+            "description": self._description,
+            "version": self._core.version,
+            "supportedInterfaces": [
+                {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": version}
+                for version in DIALECTS
+            ],
+            "url": url,
+            "protocolVersion": "0.3.0",
+            "preferredTransport": "JSONRPC",
+            "capabilities": {
+                "streaming": True,
+                "pushNotifications": True,
+                "extensions": [_PROFILE],
+            },
+            **(_BEARER if self._secured else {}),
+            "defaultInputModes": ["application/json"],
+            "defaultOutputModes": ["application/json"],
+            "skills": self._skills(),
+        }
+
+    def _skills(self) -> list[Json]:
+        if self._listed[0] != len(self._core.tools):
+            self._listed = len(self._core.tools), list(map(_skill, self._core.tool_list()))
+        return self._listed[1]
+
+
+def _skill(tool: Json) -> Json:
+    name = tool["name"]
+    return {"id": name, "name": name, "description": tool["description"], "tags": ["adcp"]}

@@ -1,0 +1,93 @@
+"""The HTTP routes of A2A."""
+
+from collections.abc import Awaitable, Callable
+
+from starlette.types import ASGIApp, Receive, Send
+
+from adcp_http.core.server import AdcpCore
+from adcp_http.exchange import Exchange
+from adcp_http.jsontext import encode
+from adcp_http.transports import jsonrpc
+from adcp_http.transports.a2a import errors
+from adcp_http.transports.a2a.card import Card
+from adcp_http.transports.a2a.methods import TaskMethods
+from adcp_http.transports.a2a.options import A2aOptions
+from adcp_http.transports.a2a.records import Records
+from adcp_http.transports.a2a.requests import Request
+from adcp_http.transports.a2a.sending import Sending
+from adcp_http.transports.http import route
+from adcp_http.transports.jsonrpc import RpcError
+from adcp_http.transports.sse import EventStream, Streams
+
+PATH = "/a2a"
+# Clients append these to the URL that they were given, which may be the app's or the endpoint's.
+CARD_PATHS = [
+    f"{base}/.well-known/{name}.json" for base in ("", PATH) for name in ("agent-card", "agent")
+]
+
+
+class A2aEndpoints:
+    """`streams` is shared with MCP, so the same caps and the same shutdown hold for both."""
+
+    def __init__(
+        self,
+        server: AdcpCore,
+        options: A2aOptions,
+        streams: Streams,
+        *,
+        secured: bool,
+        serverless: bool = False,
+    ) -> None:
+        records = Records(server, options)
+        sending = Sending(server, records, serverless=serverless)
+        tasks = TaskMethods(server, records, streams)
+        self._streams = streams
+        self._card = Card(server, options.a2a_description, secured=secured)
+        self._replying: dict[str, Callable[[Request], Awaitable[bytes]]] = {
+            "send": sending.send,
+            "get": tasks.get,
+            "list": _no_list,
+            "cancel": tasks.cancel,
+            "set_hook": tasks.set_hook,
+            "get_hook": tasks.get_hook,
+            "list_hooks": tasks.list_hooks,
+            "delete_hook": tasks.delete_hook,
+            "extended_card": _no_extended_card,
+        }
+        self._streaming = {"stream": sending.stream, "subscribe": tasks.subscribe}
+        card = route({"GET": self._get_card, "HEAD": self._get_card})
+        routes = {PATH: route({"POST": self._post}), **dict.fromkeys(CARD_PATHS, card)}
+        self.routes: dict[str, ASGIApp] = routes if options.a2a_enabled else {}
+
+    async def _post(self, http: Exchange, receive: Receive, send: Send) -> None:
+        id = None
+        try:
+            body = jsonrpc.read_body(http, self._streams.options.max_nesting)
+            message = jsonrpc.read_message(body)
+            id = message.id
+            request = Request(message, http)
+            if (answer := self._replying.get(request.action)) is None:
+                return await self._stream(request, EventStream(self._streams, receive, send))
+            reply = await answer(request)
+        except RpcError as error:
+            # With any other status, A2A clients do not read the error.
+            reply = jsonrpc.error_message(error.id if id is None else id, error)
+        await jsonrpc.send_json(send, 200, reply)
+
+    async def _stream(self, request: Request, stream: EventStream) -> None:
+        try:
+            await self._streaming[request.action](request, stream)
+        finally:
+            stream.cut()
+
+    async def _get_card(self, http: Exchange, receive: Receive, send: Send) -> None:
+        await jsonrpc.send_json(send, 200, encode(self._card.at(http.base_url + PATH)))
+
+
+async def _no_list(request: Request) -> bytes:
+    problem = "A2A tasks are not listed. The list_tasks skill lists work that was handed off"
+    raise RpcError(errors.UNSUPPORTED_OPERATION, problem)
+
+
+async def _no_extended_card(request: Request) -> bytes:
+    raise RpcError(errors.NO_EXTENDED_CARD, "The public agent card is the only one")

@@ -1,0 +1,174 @@
+"""Serves a message in one of three ways: in the reply, in the background, or as a stream."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, NamedTuple
+
+from adcp_http.core import background
+from adcp_http.core.response import ToolResponse
+from adcp_http.core.server import AdcpCore
+from adcp_http.core.task_records import now
+from adcp_http.transports.a2a import errors, push
+from adcp_http.transports.a2a.records import Records
+from adcp_http.transports.a2a.requests import Request, read_id, read_invocation
+from adcp_http.transports.a2a.running import Keeper, settle
+from adcp_http.transports.a2a.tasks import Task, new_id
+from adcp_http.transports.jsonrpc import INVALID_PARAMS, RpcError
+from adcp_http.transports.sse import EventStream, event
+
+QUICK_SECONDS = 0.1
+"""A streamed call that ends within this time goes out in one piece, like any other reply."""
+MAX_EARLY_REPORTS = 256
+
+
+class Job(NamedTuple):
+    task: Task
+    owner: str | None
+    invoke: Callable[..., Coroutine[Any, Any, ToolResponse]]
+    at_once: bool
+
+
+class Sending:
+    def __init__(self, core: AdcpCore, records: Records, *, serverless: bool) -> None:
+        self._core = core
+        self._records = records
+        self._keeper = Keeper(core, records)
+        self._serverless = serverless
+
+    async def send(self, request: Request) -> bytes:
+        job = self._read(request)
+        if job is None:
+            raise await self._why_not_continued(request)
+        task, owner, invoke, at_once = job
+        if not (at_once and owner and await self._start(request, job, owner)):
+            response = await invoke()
+            task.answer(response)
+            if owner and _worth_keeping(task, response):
+                await self._keep_answered(owner, task)
+        return request.reply(request.dialect.task_event(task))
+
+    async def stream(self, request: Request, stream: EventStream) -> None:
+        job = self._read(request)
+        if job is None:
+            raise await self._why_not_continued(request)
+        task, owner, invoke, _ = job
+        push.check(task.hooks, self._core.webhooks)
+        task.timestamp = now()
+        feed = Feed(request, task, stream)
+        work = background.spawn(invoke(progress=feed.report))
+        await asyncio.wait([work], timeout=QUICK_SECONDS)
+        # The client learns the id of an unfinished task only once every worker can find it.
+        if owner and (task.hooks or not work.done()) and await self._keeper.keep(owner, task):
+            ending = background.spawn(self._keeper.see_through(owner, task, work))
+            feed.open()
+            await asyncio.shield(ending)
+        else:
+            if not work.done():
+                stream.on_end = work.cancel
+                feed.open()
+                await asyncio.wait([work])
+            settle(task, work)
+            if owner and task.has_result and _worth_keeping(task, work.result()):
+                await self._keep_answered(owner, task)
+        await feed.finish()
+
+    def _read(self, request: Request) -> Job | None:
+        """None for a message that goes on with an earlier task."""
+        message, skill, arguments = read_invocation(request)
+        http, tool = request.http, self._core.tools.get(skill)
+        owner = None if http.auth_info is None and tool and tool.public else request.owner
+        if tool is None:
+            raise RpcError(INVALID_PARAMS, f"Unknown tool {skill[:100]!r}: see the card's skills")
+        if "taskId" in message and read_id(message, "taskId"):
+            return None
+        context_id = read_id(message, "contextId") or new_id()
+        task = Task(new_id(), context_id, request.in_profile, not tool.mutating)
+        configuration = request.params.get("configuration")
+        at_once = bool(configuration) and _configure(task, configuration, request)
+        news = push.for_hand_off(task) if configuration else None
+        invoke = partial(self._core.invoke, skill, arguments, http.auth_info, http=http, push=news)
+        return Job(task, owner, invoke, at_once)
+
+    async def _start(self, request: Request, job: Job, owner: str) -> bool:
+        """Runs the call in the background, if it can be kept and the host lets work go on."""
+        task = job.task
+        push.check(task.hooks, self._core.webhooks)
+        task.timestamp = now()
+        if self._serverless or not await self._keeper.keep(owner, task):
+            return False
+        # No connection holds the caller back now, so what it leaves in memory is counted.
+        self._records.allowance.spend(owner, len(request.http.body))
+
+        async def report(done: float, total: float | None, message: str | None) -> None:
+            task.report(done, total, message)
+
+        work = background.spawn(job.invoke(progress=report))
+        background.spawn(self._keeper.see_through(owner, task, work))
+        return True
+
+    async def _keep_answered(self, owner: str, task: Task) -> None:
+        task.hooks = ()  # The result is in the reply, so there is nothing to push.
+        await self._keeper.keep(owner, task)
+
+    async def _why_not_continued(self, request: Request) -> RpcError:
+        await self._records.get(request.owner, request.params["message"]["taskId"])
+        problem = "A task takes one message: send this one without taskId"
+        return RpcError(errors.UNSUPPORTED_OPERATION, problem)
+
+
+def _configure(task: Task, configuration: Any, request: Request) -> bool:
+    """Returns whether the client wants an answer before the call has ended."""
+    dialect = request.dialect
+    if type(configuration) is not dict:
+        raise RpcError(INVALID_PARAMS, "configuration must be an object")
+    if (hook := configuration.get(dialect.inline_hook)) is not None:
+        task.hooks = (push.read_hook(hook, dialect, task.id),)
+    return dialect.returns_at_once(configuration)
+
+
+def _worth_keeping(task: Task, response: ToolResponse) -> bool:
+    return not task.cancelable or response.outcome == "submitted"
+
+
+class Feed:
+    """The events of one streamed task. They are held back until `open` or `finish`."""
+
+    def __init__(self, request: Request, task: Task, stream: EventStream) -> None:
+        self._request = request
+        self._task = task
+        self._stream = stream
+        self._opening = task_frame(request, task)
+        self._early: deque[bytes] = deque(maxlen=MAX_EARLY_REPORTS)
+
+    async def report(self, done: float, total: float | None, message: str | None) -> None:
+        if self._task.state != "working":
+            return
+        self._task.report(done, total, message)
+        frames = update_frames(self._request, self._task)
+        if self._opening:
+            self._early.append(frames)
+            await asyncio.sleep(0)
+        else:
+            self._stream.write(frames)
+            await self._stream.pace()
+
+    def open(self) -> None:
+        self._stream.write(self._held_back())
+
+    async def finish(self) -> None:
+        await self._stream.finish(self._held_back() + update_frames(self._request, self._task))
+
+    def _held_back(self) -> bytes:
+        frames, self._opening = b"".join([self._opening, *self._early]), b""
+        self._early.clear()
+        return frames
+
+
+def task_frame(request: Request, task: Task) -> bytes:
+    return event(request.reply(request.dialect.task_event(task)))
+
+
+def update_frames(request: Request, task: Task) -> bytes:
+    return b"".join(event(request.reply(update)) for update in request.dialect.updates(task))

@@ -1,0 +1,76 @@
+"""An A2A task: one call of one tool, in neither version's spelling."""
+
+import os
+from typing import Literal
+
+import msgspec
+
+from adcp_http.core.response import ToolResponse
+from adcp_http.core.task_records import now
+from adcp_http.jsontext import Json
+
+State = Literal["working", "completed", "failed", "canceled"]
+
+_NO_RESULT = msgspec.Raw(b"null")
+
+
+class Hook(msgspec.Struct, frozen=True):
+    """A push notification configuration. `version` is the A2A version that its receiver reads."""
+
+    id: str
+    version: str
+    url: str
+    token: str | None
+    authentication: Json | None
+
+    @property
+    def webhook(self) -> Json:
+        """As the outbox takes it."""
+        return {"url": self.url, "authentication": self.authentication}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"X-A2A-Notification-Token": self.token} if self.token else {}
+
+
+class Task(msgspec.Struct):
+    id: str
+    context_id: str
+    in_profile: bool
+    cancelable: bool
+    hooks: tuple[Hook, ...] = ()
+    state: State = "working"
+    timestamp: str = ""
+    progress: Json | None = None
+    result: msgspec.Raw = _NO_RESULT
+    handed_off_as: str | None = None
+    alive_until: float = 0
+    """When to give it up, unless its worker has been heard from again."""
+
+    @property
+    def has_result(self) -> bool:
+        return self.state in ("completed", "failed")
+
+    def report(self, done: float, total: float | None, message: str | None) -> None:
+        progress: Json = {"progress": done}
+        if total:
+            progress["percentage"] = min(max(100 * done / total, 0), 100)
+        if message is not None:
+            progress["current_step"] = message
+        self.progress, self.timestamp = progress, now()
+
+    def answer(self, response: ToolResponse) -> None:
+        """A hand-off completes this task too: the AdCP task has a life of its own."""
+        self.end("failed" if response.is_error else "completed")
+        self.result = msgspec.Raw(response.body)
+        if response.outcome in ("submitted", "replayed") and not self.in_profile:
+            content = response.structured_content
+            if content.get("status") == "submitted":
+                self.handed_off_as = content.get("task_id")
+
+    def end(self, state: State) -> None:
+        self.state, self.timestamp, self.progress = state, now(), None
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
