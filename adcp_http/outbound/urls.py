@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
 _PARTS = re.compile(
-    r"(?P<scheme>https?)://(?P<userinfo>[^/?#\\]*@)?(?P<host>\[[0-9a-f:.]+\]|[^/?#:@\[\]]+)"
+    r"(?P<scheme>https?)://(?P<userinfo>[^/?#@\\]*@)?(?P<host>\[[0-9a-f:.]+\]|[^/?#:@\[\]]+)"
     r"(?::(?P<port>[0-9]{0,5}))?(?P<target>[/?][^#]*)?(?:#.*)?",
     re.IGNORECASE | re.ASCII,
 )

@@ -6,7 +6,7 @@ which AdCP must refuse, and rejects the base64url that AdCP used before 3.2.
 
 import binascii
 import re
-from base64 import b64decode
+from base64 import b64decode, urlsafe_b64decode
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -17,19 +17,19 @@ MAX_FIELD_LENGTH = 8192
 _NAME = r"[a-z*][a-z0-9_.*-]*+"
 _STRING = r'"(?:[ !#-\[\]-~]++|\\["\\])*+"'
 _BYTES = r":[A-Za-z0-9+/=_-]*+:"
-_ITEM = (
-    rf"{_STRING}|-?[0-9]{{1,15}}(?:\.[0-9]{{1,3}})?|[A-Za-z*][\w!#$%&'*+.^`|~:/-]*+|{_BYTES}|\?[01]"
-)
+_NUMBER = r"-?[0-9]{1,15}(?:\.[0-9]{1,3})?"
+_TOKEN = r"[A-Za-z*][\w!#$%&'*+.^`|~:/-]*+"
+_ITEM = rf"{_STRING}|{_NUMBER}|{_TOKEN}|{_BYTES}|\?[01]"
 _PARAMS = rf"(?:; *+{_NAME}(?:=(?:{_ITEM}))?)*+"
 _LIST = rf"\( *+(?:(?:{_ITEM}){_PARAMS}(?: ++|(?=\))))*+\)"
 _MEMBER = re.compile(
-    rf"({_NAME})=({_LIST}|{_ITEM})({_PARAMS})(?:[ \t]*+,[ \t]*+(?!\Z)|\Z)", re.ASCII
+    rf"({_NAME})(?:=({_LIST}|{_ITEM}))?({_PARAMS})(?:[ \t]*+,[ \t]*+(?!\Z)|\Z)", re.ASCII
 )
 _PARAM = re.compile(rf"; *({_NAME})(?:=({_ITEM}))?", re.ASCII)
 _COMPONENTS = re.compile(r'\( *+(?:"@?[a-z0-9!#$%&\'*+.^_`|~-]++" *+)*+\)')
 _INTEGER = re.compile(r"-?[0-9]+")
 _ESCAPED = re.compile(r"\\(.)")
-_QUOTED = re.compile(_STRING)
+_SECOND_VALUE = re.compile(rf'(?:[^",]++|{_STRING})*+,')
 _BASE64 = re.compile(r"[A-Za-z0-9+/]*={0,2}")
 _BASE64URL = re.compile(r"[A-Za-z0-9_-]*")
 _NONCE = re.compile(r"[A-Za-z0-9_-]{22,256}")
@@ -65,9 +65,9 @@ def parse_signature(fields: Mapping[bytes, bytes], *, legacy: bool) -> Signature
     if not _COMPONENTS.fullmatch(covered) or len({*quoted}) < len(quoted):
         raise malformed("the components are not distinct lower-case names")
     components = [name[1:-1] for name in quoted]
-    if b"," in (content_type := fields.get(b"content-type", b"")):
-        if "content-type" in components and "," in _QUOTED.sub("", content_type.decode("latin-1")):
-            raise malformed("Content-Type has more than one value")
+    content_type = fields.get(b"content-type", b"").decode("latin-1")
+    if "content-type" in components and _SECOND_VALUE.match(content_type):
+        raise malformed("Content-Type has more than one value")
     digest = None
     if "content-digest" in components:
         claimed = _dictionary(fields, "content-digest").get("sha-256")
@@ -88,7 +88,7 @@ def _dictionary(fields: Mapping[bytes, bytes], name: str) -> dict[str, tuple[str
         member = _MEMBER.match(text, position)
         if member is None or member[1] in members:
             raise malformed(f"{name} is not a dictionary with distinct names")
-        members[member[1]] = (member[2], member[3])
+        members[member[1]] = (member[2] or "", member[3])
         position = member.end()
     return members
 
@@ -126,10 +126,10 @@ def _binary(item: str, legacy: bool) -> bytes:
             return b64decode(text)
         if item.startswith(":") and legacy:
             text = text.rstrip("=")
-            if _BASE64URL.fullmatch(text) or _BASE64.fullmatch(text):
-                return b64decode(
-                    f"{text}==", altchars=b"-_" if "-" in text or "_" in text else None
-                )
+            if _BASE64URL.fullmatch(text):
+                return urlsafe_b64decode(f"{text}==")
+            if _BASE64.fullmatch(text):
+                return b64decode(f"{text}==")
     except binascii.Error:
         pass
     raise malformed(f"a value is missing or not in {'base64url' if legacy else 'padded base64'}")

@@ -1,5 +1,6 @@
 """Ed25519 and P-256 keys as JWKs. PyJWT does the cryptography, and is imported on first need."""
 
+import re
 import secrets
 from typing import Any
 
@@ -11,6 +12,7 @@ ALGORITHMS = {
     "ed25519": ("EdDSA", "OKP", "Ed25519"),
     "ecdsa-p256-sha256": ("ES256", "EC", "P-256"),
 }
+_KID = re.compile(r"[ -~]{1,256}")
 
 
 class Key:
@@ -22,8 +24,8 @@ class Key:
         self.jwk = jwk
         self.algorithm = _algorithm_of(jwk)
         kid = jwk.get("kid")
-        if not (isinstance(kid, str) and 0 < len(kid) <= 256 and kid.isascii()):
-            raise ValueError("the key needs a kid of 1 to 256 ASCII characters")
+        if not (isinstance(kid, str) and _KID.fullmatch(kid)):
+            raise ValueError("the key needs a kid of 1 to 256 printable ASCII characters")
         self.id = kid
         try:
             loaded = jwt.PyJWK(jwk, ALGORITHMS[self.algorithm][0])
@@ -51,11 +53,12 @@ def generate_key(kid: str | None = None, algorithm: str = "ed25519") -> Json:
     """A new private JWK."""
     from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
-    makers = {
-        "ed25519": ed25519.Ed25519PrivateKey.generate,
-        "ecdsa-p256-sha256": lambda: ec.generate_private_key(ec.SECP256R1()),
-    }
-    return _as_jwk(makers[algorithm](), kid or secrets.token_hex(8))
+    kid = kid or secrets.token_hex(8)
+    if algorithm == "ed25519":
+        return _as_jwk(ed25519.Ed25519PrivateKey.generate(), kid)
+    if algorithm == "ecdsa-p256-sha256":
+        return _as_jwk(ec.generate_private_key(ec.SECP256R1()), kid)
+    raise ValueError(f"the algorithm must be {' or '.join(ALGORITHMS)}")
 
 
 def public_jwk(jwk: Json, adcp_use: str = "request-signing") -> Json:

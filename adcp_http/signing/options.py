@@ -15,7 +15,7 @@ from pydantic import (
 
 from adcp_http import jsontext
 from adcp_http.outbound.options import OutboundOptions
-from adcp_http.settings import AnyCase, TextList, beside_file, option
+from adcp_http.settings import AnyCase, ConfigError, TextList, beside_file, option
 
 _OPERATION = re.compile(r"[a-z][a-z0-9_]*")
 _METHOD = re.compile(r"[a-z]\w*(?:/[A-Za-z]\w*)+|[A-Z]\w*", re.ASCII)
@@ -43,13 +43,15 @@ class Buyer(BaseModel):
         return self.principal or f"signer:{self.name}"
 
     @model_validator(mode="after")
-    def _has_one_source_of_keys(self) -> Self:
+    def _is_coherent(self) -> Self:
         if sum(map(bool, (self.keys, self.jwks_file, self.jwks_uri))) != 1:
             raise ValueError("give exactly one of keys, jwks_file and jwks_uri")
         if self.revocations_uri and not self.jwks_uri:
             raise ValueError("revocations_uri needs jwks_uri")
         if self.signed_only and not self.principal:
             raise ValueError("signed_only needs principal, the name of the buyer's token")
+        if self.principal in ("anonymous", "local"):
+            raise ValueError(f"the principal {self.principal} is for callers with no credentials")
         return self
 
 
@@ -167,9 +169,10 @@ class SigningOptions(OutboundOptions):
             or self.signing_warn_for
             or self.signing_methods_required_for
             or self.signing_methods_warn_for
+            or self.signing_revoked_keys
         ):
-            raise ValueError(
-                "Signatures are asked for, but no key is known: add [[signing.buyers]] "
+            raise ConfigError(
+                "[signing] has rules, but no key is known: add [[signing.buyers]] "
                 "or set MCP_SIGNING_BUYERS"
             )
         return self

@@ -1,7 +1,7 @@
 """Decides from a request's body whether it may go on without a good signature."""
 
-import codecs
 import logging
+import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -70,8 +70,8 @@ def _calls(operations: tuple[str, ...], methods: tuple[str, ...]) -> set[Call]:
 def _messages(body: bytes) -> list[Json]:
     """Reads the body with the transports' own parser, so both see the same calls."""
     try:
-        return _objects(jsontext.decode(body.removeprefix(codecs.BOM_UTF8)))
-    except (ValueError, RecursionError):
+        return _objects(jsontext.parse(body, sys.maxsize))
+    except jsontext.InvalidJson:
         return []
 
 

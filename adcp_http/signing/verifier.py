@@ -65,9 +65,8 @@ class Verifier:
         if signature.digest is not None and signature.digest != sha256(message.body).digest():
             raise failure("digest_mismatch", "the body is not the one that was signed")
         # The nonce must outlive the signature on every worker, even one whose clock is behind.
-        await nonces.spend(
-            signature.nonce, max(signature.expires - time.time(), 0) + 2 * CLOCK_SKEW
-        )
+        remaining = max(signature.expires - time.time(), 0)
+        await nonces.spend(signature.nonce, remaining + 2 * CLOCK_SKEW)
         _refuse_repeated_names(message.body)
         return known
 
@@ -143,6 +142,8 @@ _STRICT = json.JSONDecoder(object_pairs_hook=_distinct, parse_int=len, parse_flo
 
 def _refuse_repeated_names(body: bytes) -> None:
     try:
-        _STRICT.decode(body.decode("utf-8-sig"))
-    except (ValueError, RecursionError):
+        _STRICT.decode(body.decode())
+    except RecursionError:
+        raise SignatureError(BODY_MALFORMED, "the body is nested too deeply to check") from None
+    except ValueError:
         pass  # No JSON to disagree about. The transport words its own refusal.

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 from dataclasses import replace
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -14,7 +14,7 @@ from adcp_http.signing.message import Message, SignatureError
 from adcp_http.signing.options import SigningOptions
 from adcp_http.signing.policy import Policy
 from adcp_http.signing.verifier import BODY_MALFORMED, Verifier
-from adcp_http.store.base import Store, StoreUnavailable
+from adcp_http.store.base import Store
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +51,6 @@ class SignedRequests:
         other = _other(exchange)
         try:
             signer = await self._verifier.verify(message)
-        except StoreUnavailable as error:
-            logger.warning("Cannot check a signature's nonce: %s", error)
-            raise Refusal(503, "unavailable", "Try again, signed anew", retry_after=1) from None
         except SignatureError as error:
             logger.warning("A signature from %s failed: %s", exchange.ip, error)
             if error.code in _NEVER_FORGIVEN or not self._policy.forgives(exchange.body, other):
@@ -94,7 +91,8 @@ def _url(exchange: Exchange) -> str:
     raw = scope.get("raw_path")
     path = raw.decode("latin-1") if raw else quote(scope["path"])
     query = scope["query_string"].decode("latin-1")
-    path = exchange.prefix + path.removeprefix(scope.get("root_path", ""))
+    if (prefix := exchange.prefix) and not f"{unquote(path)}/".startswith(f"{prefix}/"):
+        path = quote(prefix) + path  # A gateway took the prefix off.
     return f"{exchange.scheme}://{exchange.host}{path}{'?' if query else ''}{query}"
 
 
