@@ -10,11 +10,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from adcp_http.discovery import Discovery
 from adcp_http.edge.auth import Authenticate
 from adcp_http.edge.stack import Edge
-from adcp_http.exchange import Exchange
-from adcp_http.jsontext import Json
+from adcp_http.edge.tokens import generated_token
+from adcp_http.exchange import Refusal
+from adcp_http.lifecycle import Lifecycle
+from adcp_http.operations.metrics import Metrics, metrics_for
+from adcp_http.operations.observer import Observer
+from adcp_http.operations.probes import METRICS_TYPE, Readiness, Scrape, health, refuse_unfit
+from adcp_http.operations.request_ids import RequestIds
+from adcp_http.operations.serverless import NoStore
 from adcp_http.options import HttpTransportOptions
-from adcp_http.routing import Routes, document, not_found
+from adcp_http.routing import Routes, document, not_found, page
 from adcp_http.server import AdcpServer
+from adcp_http.transports.a2a.endpoints import A2aEndpoints
 from adcp_http.transports.http import McpEndpoints
 from adcp_http.transports.jsonrpc import word_refusal
 
@@ -37,41 +44,74 @@ class AdcpApp(Starlette):
     ) -> None:
         super().__init__(lifespan=self._lifespan)
         self.router.default = not_found
-        self.server = server
-        discovery = Discovery(server, options, ["/mcp"])
-        server.configure(options, declare=discovery.declare)
-        self._mcp = McpEndpoints(server, options)
-        self._endpoints = {"/health": document(_health), **discovery.routes, **self._mcp.routes}
-        self._routes = Routes(self._endpoints, self._other_routes)
+        self.server, self.options = server, options
+
+        server.configure(options)
+        keeps_state = server.store.shared_between_hosts or not options.serverless
+        store = server.store if keeps_state else NoStore()
+        metrics = metrics_for(options, store, server.name)
+        self._observer = Observer(metrics, logs=options.call_log, serverless=options.serverless)
+        discovery = Discovery(
+            server, options, ["/mcp", "/a2a"] if options.a2a_enabled else ["/mcp"]
+        )
+        server.configure(
+            options, store=store, declare=discovery.declare, observe=self._observer.observe
+        )
+
+        mcp = McpEndpoints(server, options)
+        secured, serverless = options.auth != "none", options.serverless
+        a2a = A2aEndpoints(server, options, mcp.streams, secured=secured, serverless=serverless)
+        endpoints = discovery.routes | mcp.routes | a2a.routes
+        routes = Routes(endpoints, self._other_routes)
         self.edge = Edge(
-            _verifying_signatures(self._routes, server, options),
+            RequestIds(_verifying_signatures(routes, server, options)),
             options,
-            store=server.store,
-            word_refusal=word_refusal,
+            store=store,
+            word_refusal=self._word_refusal,
             authenticate=authenticate,
+            serverless=serverless,
             bind_host=options.host,
             other_credentials=options.signing_enabled,
         )
+        self.lifecycle = Lifecycle(self.edge, server, mcp, self._observer, options)
+        endpoints |= self._probes(metrics)
+
+    async def close(self) -> None:
+        """What the end of the lifespan does. A mounted app gets none, so its host may call this."""
+        await self.lifecycle.close()
 
     def build_middleware_stack(self) -> ASGIApp:
         """Starlette's error pages are left out: the edge words every failure, with its headers."""
-        app: ASGIApp = self.edge
+        app: ASGIApp = self.lifecycle
         for layer, args, kwargs in reversed(self.user_middleware):
             app = layer(app, *args, **kwargs)
         return app
+
+    def _probes(self, metrics: Metrics | None) -> dict[str, ASGIApp]:
+        ready = Readiness(self.server.store, lambda: self.lifecycle.stopping)
+        probes = {"/health": document(health), "/ready": document(ready)}
+        if metrics is not None:
+            token, token_file = self.options.metrics_token, self.edge.token_file
+            if token is None and token_file is not None:
+                token = generated_token(token_file)
+            probes["/metrics"] = page(Scrape(metrics, token, self._observer.flush), METRICS_TYPE)
+        return probes
+
+    def _word_refusal(self, refusal: Refusal) -> bytes:
+        self._observer.count_refusal(refusal.status, refusal.reason)
+        return word_refusal(refusal)
 
     async def _other_routes(self, scope: Scope, receive: Receive, send: Send) -> None:
         await ExceptionMiddleware(self.router, self.exception_handlers)(scope, receive, send)
 
     @asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        self.server.webhooks.start()
         try:
+            if not self.options.serverless:  # where a lifespan may come with every request
+                await refuse_unfit(self.server.store)
             yield
         finally:
-            await self._mcp.close()
-            await self.edge.close()
-            await self.server.close()
+            await self.close()
 
 
 def _verifying_signatures(
@@ -85,7 +125,3 @@ def _verifying_signatures(
     return SignedRequests(
         app, options, store=server.store, release=release, operations=server.tools
     )
-
-
-async def _health(exchange: Exchange) -> Json:
-    return {"status": "ok"}

@@ -1,25 +1,30 @@
 """Every option of an app, in one place."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
 from adcp_http.core.options import CoreOptions
 from adcp_http.edge.options import EdgeOptions
-from adcp_http.settings import option
+from adcp_http.operations.options import OperationsOptions, serverless_mark
+from adcp_http.settings import ConfigError, Given, option
 from adcp_http.signing.options import SigningOptions
+from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.options import TransportOptions
 
 
-class HttpTransportOptions(SigningOptions, CoreOptions, EdgeOptions, TransportOptions):
+class HttpTransportOptions(
+    OperationsOptions, SigningOptions, CoreOptions, EdgeOptions, A2aOptions, TransportOptions
+):
     """Keyword arguments win over `MCP_*` variables, which win over the TOML file."""
 
     server: str | None = option(
         None,
         "MCP_SERVER",
         "transport.server",
-        "The `AdcpServer` that `adcp_http:app` serves, as `module:attribute`. "
-        "Unset: the reference seller.",
+        "What `adcp_http:app`, the Lambda handler and the command line use, as "
+        "`module:attribute`: an `AdcpServer`, or an app from `create_app`. Unset: the reference "
+        "seller.",
     )
 
     @model_validator(mode="after")
@@ -27,4 +32,22 @@ class HttpTransportOptions(SigningOptions, CoreOptions, EdgeOptions, TransportOp
         if self.new_keys_per_minute is None:
             per_minute = self.rate_limit_max * 60_000 // self.rate_limit_window_ms
             vars(self)["new_keys_per_minute"] = max(per_minute, self.rate_limit_max)
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _notice_serverless_host(cls, given: dict[str, Any]) -> dict[str, Any]:
+        mark = serverless_mark()
+        return {"serverless": Given(True, mark)} | given if mark else given
+
+    @model_validator(mode="after")
+    def _keep_no_sessions_if_serverless(self) -> Self:
+        if self.serverless and self.legacy_sse_enabled:
+            raise ConfigError(
+                "Legacy SSE needs a stream that stays open, which a serverless host "
+                "(MCP_SERVERLESS) cannot hold: unset MCP_LEGACY_SSE_ENABLED"
+            )
+        if self.serverless and not self.stateless:
+            vars(self)["stateless"] = True
+            self._origins["stateless"] = "serverless"
         return self

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http import jsontext
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
@@ -20,20 +20,23 @@ class Routes:
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] != "http":
             return self._others(scope, receive, send)
-        exchange: Exchange = scope[EXCHANGE]
-        if endpoint := self._endpoints.get(exchange.path):
-            return endpoint(scope, receive, send)
-        return self._others(scope, _starting_with(exchange.body, receive), send)
+        return self._endpoints.get(scope[EXCHANGE].path, self._others)(scope, receive, send)
 
 
 def document(content: Callable[[Exchange], Awaitable[Json]]) -> ASGIApp:
     """An endpoint that answers GET with JSON."""
 
+    async def encoded(exchange: Exchange) -> bytes:
+        return jsontext.encode(await content(exchange))
+
+    return page(encoded, "application/json")
+
+
+def page(content: Callable[[Exchange], Awaitable[bytes]], media_type: str) -> ASGIApp:
     async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] not in ("GET", "HEAD"):
             raise Refusal(405, "bad_request", "Use GET", headers=[(b"allow", b"GET, HEAD")])
-        body = jsontext.encode(await content(scope[EXCHANGE]))
-        await Response(body, media_type="application/json")(scope, receive, send)
+        await Response(await content(scope[EXCHANGE]), media_type=media_type)(scope, receive, send)
 
     return endpoint
 
@@ -42,13 +45,3 @@ async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
     if scope["type"] != "http":
         return await send({"type": "websocket.close"})
     raise Refusal(404, "bad_request", "There is nothing at this path. MCP is at /mcp")
-
-
-def _starting_with(body: bytes, receive: Receive) -> Receive:
-    """The edge has already read the body, so it is handed over again."""
-    pending: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
-
-    async def receive_again() -> Message:
-        return pending.pop() if pending else await receive()
-
-    return receive_again

@@ -1,0 +1,32 @@
+"""`adcp-http`. A command's module imports what is slow only when the command runs."""
+
+import os
+import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
+
+from adcp_http.cli import check, serve, unsettled, webhooks
+from adcp_http.cli.common import Failure
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = ArgumentParser(prog="adcp-http", description="Serve, call and operate an AdCP agent.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in serve, check, unsettled, webhooks:
+        module.add_command(commands)
+    chosen = parser.parse_args(arguments)
+
+    from adcp_http.settings import ConfigError
+
+    try:
+        status: int = chosen.run(chosen)
+        sys.stdout.flush()
+        return status
+    except (ConfigError, Failure) as error:
+        print(f"adcp-http: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,91 @@
+"""`adcp-http check`."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from adcp_http.cli.common import Failure, add_server_argument, printable, read_options, with_store
+
+if TYPE_CHECKING:
+    from adcp_http.factory import AdcpApp
+    from adcp_http.settings import Settings
+
+
+def add_command(commands: Any) -> None:
+    summary = "Show each option and its source, and try the agent and its store."
+    parser: ArgumentParser = commands.add_parser("check", help=summary, description=summary)
+    add_server_argument(parser)
+    parser.set_defaults(run=run)
+
+
+def run(chosen: Namespace) -> int:
+    import asyncio
+
+    from adcp_http.loading import load_app
+
+    app = load_app(read_options(chosen))
+    rows = list(_describe(app.options))
+    widths = [min(max(len(row[column]) for row in rows), 36) for column in (0, 1)]
+    for name, value, origin in rows:
+        print(f"{name:{widths[0]}}  {value:{widths[1]}}  {origin}")
+    print()
+    for warning in _warnings(app):
+        print(f"Warning: {warning}")
+    asyncio.run(with_store(app.server, _try_agent(app)))
+    return 0
+
+
+def _describe(options: "Settings") -> Iterator[tuple[str, str, str]]:
+    from pydantic_core import to_jsonable_python
+
+    from adcp_http.settings import spelling_of
+    from adcp_http.store import hide_password
+
+    for name, field in type(options).model_fields.items():
+        value = getattr(options, name)
+        if name == "store_url":
+            value = hide_password(value)
+        elif spelling_of(field).secret and value:
+            value = dict.fromkeys(value, "***") if name == "auth_tokens" else "***"
+        plain = to_jsonable_python(value, fallback=lambda other: type(other).__name__)
+        yield name, "-" if value is None else printable(plain), options.origin_of(name)
+
+
+def _warnings(app: "AdcpApp") -> Iterator[str]:
+    from adcp_http.operations.serverless import NO_STORE
+    from adcp_http.settings import Settings, nearest
+
+    known = set(_variables(Settings))
+    for name in sorted(map(str.upper, os.environ)):
+        if name.startswith("MCP_") and name not in known and (meant := nearest(name, known, 0.8)):
+            yield f"{name} is not a setting: did you mean {meant}?"
+    if app.options.auth == "none":
+        yield "MCP_AUTH is none, so every tool is open to everyone"
+    if not app.server.store.persistent:
+        yield NO_STORE if app.options.serverless else "memory:// loses every booking at exit"
+
+
+def _variables(group: "type[Settings]") -> Iterator[str]:
+    """Those of every group of options that is loaded, the agent's own included."""
+    from adcp_http.settings import Spelling
+
+    for field in group.model_fields.values():
+        yield from (s.env for s in field.metadata if isinstance(s, Spelling) and s.env)
+    for subgroup in group.__subclasses__():
+        yield from _variables(subgroup)
+
+
+async def _try_agent(app: "AdcpApp") -> None:
+    from adcp_http.store import Put
+
+    server, store = app.server, app.server.store
+    if store.persistent:
+        await store.commit([Put("check", b"ok", ttl=60)])
+        print(f"{store!r} can be reached and written to")
+    server.configure(app.options)  # This call belongs in no log and no count.
+    reply = await server.invoke("get_adcp_capabilities")
+    if reply.is_error:
+        raise Failure("The agent cannot answer get_adcp_capabilities: the cause is logged above")
+    tools = ", ".join(tool["name"] for tool in server.tool_list())
+    print(f"{server.name} {server.version} serves AdCP {server.get_adcp_version()}: {tools}")

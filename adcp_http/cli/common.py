@@ -1,0 +1,98 @@
+"""What the commands share."""
+
+import json
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from adcp_http.options import HttpTransportOptions
+    from adcp_http.server import AdcpServer
+    from adcp_http.store import Store
+
+Action = Callable[["AdcpServer", Namespace], Awaitable[None]]
+
+SERVER_HELP = (
+    "an AdcpServer or an app from create_app (default: MCP_SERVER, or the reference seller)"
+)
+
+
+class Failure(Exception):
+    """The command could not do what was asked. The message is one line."""
+
+
+def add_server_argument(parser: ArgumentParser, name: str = "server") -> None:
+    count = None if name.startswith("-") else "?"
+    parser.add_argument(name, nargs=count, metavar="module:attr", help=SERVER_HELP)
+
+
+def read_options(chosen: Namespace) -> "HttpTransportOptions":
+    """The options, with those on the command line first."""
+    from adcp_http.options import HttpTransportOptions
+    from adcp_http.settings import Given
+
+    given: dict[str, Any] = {}
+    if (port := os.environ.get("PORT", "").strip()) and not os.environ.get("MCP_PORT", "").strip():
+        given["port"] = Given(port, "PORT")
+    for name in "server", "host", "port":
+        if (value := getattr(chosen, name, None)) is not None:
+            given[name] = Given(value, "the command line")
+    return HttpTransportOptions(**given)
+
+
+def add_action(actions: Any, name: str, action: Action) -> ArgumentParser:
+    """A command that works on the agent's store. The action's docstring is its help."""
+    parser: ArgumentParser = actions.add_parser(
+        name, help=action.__doc__, description=action.__doc__
+    )
+    add_server_argument(parser, "--server")
+    parser.set_defaults(run=lambda chosen: _act(action, chosen))
+    return parser
+
+
+def print_records(records: Sequence[Mapping[str, Any]], chosen: Namespace, if_none: str) -> None:
+    if chosen.json:
+        print(json.dumps(records, indent=2))
+    else:
+        print("\n\n".join(map(_as_block, records)) or if_none)
+
+
+def printable(value: Any) -> str:
+    """Buyers wrote some of this text, so none of it may steer the terminal."""
+    return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
+
+
+def _as_block(record: Mapping[str, Any]) -> str:
+    width = max(map(len, record))
+    return "\n".join(f"{name:{width}}  {printable(value)}" for name, value in record.items())
+
+
+def _act(action: Action, chosen: Namespace) -> int:
+    import asyncio
+
+    from adcp_http.loading import load_server
+
+    server = load_server(read_options(chosen))
+    if not server.store.persistent:
+        raise Failure("This store is private to its process: set MCP_STORE_URL to the agent's")
+    asyncio.run(with_store(server, action(server, chosen)))
+    return 0
+
+
+async def with_store(owner: "AdcpServer | Store", work: Awaitable[None]) -> None:
+    """Closes `owner` afterwards. A store that fails is reported once, by us."""
+    import logging
+
+    from adcp_http.store import StoreUnavailable
+
+    log = logging.getLogger("adcp_http.store")
+    level = log.level
+    log.setLevel(logging.CRITICAL)
+    try:
+        await work
+    except StoreUnavailable as error:
+        raise Failure(error) from None
+    finally:
+        await owner.close()
+        log.setLevel(level)

@@ -1,0 +1,81 @@
+"""Limits that uvicorn lacks: on the time that a client may take, and on the size of its headers."""
+
+import asyncio
+from contextvars import Context
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_HEAD_BYTES = 64 * 1024
+LOOKS = 4
+"""A connection is looked at this often within its patience, so that a request needs no timer."""
+
+_TOO_SLOW = b"408 Request Timeout", b"The request took too long to arrive (MCP_SLOW_CLIENT_SECONDS)"
+_TOO_LARGE = b"431 Request Header Fields Too Large", b"The headers are over 64 KiB"
+
+
+class ImpatientProtocol(HttpToolsProtocol):
+    def __init__(self, *, patience: float, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._pause = patience / LOOKS
+        self._head_bytes: int | None = None
+        self._state: object = None
+        self._looks_in_state = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(self._pause, self._look, context=Context())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        # The read in which a head begins is not counted: it may end the previous body too.
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes - len(data) > MAX_HEAD_BYTES:
+                self._refuse(*_TOO_LARGE)
+                return
+        super().data_received(data)
+
+    def _look(self) -> None:
+        self._timer = self.loop.call_later(self._pause, self._look)
+        state = self._what_is_awaited()
+        self._looks_in_state = self._looks_in_state + 1 if state == self._state else 0
+        self._state = state
+        if state is None or self._looks_in_state < LOOKS:
+            return
+        if self.transport.get_write_buffer_size():
+            self.transport.abort()
+        else:
+            self._refuse(*_TOO_SLOW)
+
+    def _what_is_awaited(self) -> object:
+        """What the client owes us, if anything. It compares equal until they make progress."""
+        cycle = self.cycle
+        if unread := self.transport.get_write_buffer_size():
+            return "reading", cycle, unread
+        if self.timeout_keep_alive_task is not None or self.pipeline:
+            return None
+        if cycle is None or cycle.response_complete:
+            return "head", cycle
+        return ("body", cycle) if cycle.more_body else None
+
+    def _refuse(self, status: bytes, reason: bytes) -> None:
+        cycle = self.cycle
+        in_reply = cycle is not None and cycle.response_started and not cycle.response_complete
+        if not in_reply and not self.transport.is_closing():
+            self.transport.write(
+                b"HTTP/1.1 %b\r\ncontent-type: text/plain\r\ncontent-length: %d\r\n"
+                b"connection: close\r\n\r\n%b" % (status, len(reason), reason)
+            )
+        self.transport.close()

@@ -1,0 +1,76 @@
+"""`adcp-http unsettled`: calls whose outcome is unknown."""
+
+from argparse import Namespace
+from collections.abc import Awaitable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from adcp_http.cli.common import Failure, add_action, print_records
+
+if TYPE_CHECKING:
+    from adcp_http.server import AdcpServer
+
+
+def add_command(commands: Any) -> None:
+    summary = "List and settle calls whose outcome is unknown."
+    parser = commands.add_parser("unsettled", help=summary, description=summary)
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    add_action(actions, "list", _list).add_argument("--json", action="store_true")
+    accept = add_action(actions, "accept", _accept)
+    accept.add_argument("id")
+    accept.add_argument(
+        "--reply", type=Path, metavar="FILE", help="JSON for the buyer (default: the handler's own)"
+    )
+    accept.add_argument(
+        "--drop-writes", action="store_true", help="do not store the documents that it wrote"
+    )
+    add_action(actions, "release", _release).add_argument("id")
+
+
+async def _list(server: "AdcpServer", chosen: Namespace) -> None:
+    """Show them, oldest first."""
+    from msgspec import to_builtins
+
+    outcomes = to_builtins(await server.unsettled.list())
+    print_records(outcomes, chosen, f"No outcome is unknown in {server.store!r}")
+
+
+async def _accept(server: "AdcpServer", chosen: Namespace) -> None:
+    """The call took effect: store its writes, and answer retries with its reply."""
+    reply = _read_reply(chosen.reply) if chosen.reply else None
+    id = chosen.id.strip()
+    await _settle(server.unsettled.accept(id, reply, keep_writes=not chosen.drop_writes))
+    print(f"Accepted {id}: a retry gets its reply")
+
+
+async def _release(server: "AdcpServer", chosen: Namespace) -> None:
+    """The call had no effect: free its key, so that a retry runs it again."""
+    await _settle(server.unsettled.release(id := chosen.id.strip()))
+    print(f"Released {id}: a retry runs it again")
+
+
+async def _settle(settling: Awaitable[None]) -> None:
+    from adcp_http.core.errors import AdcpError
+    from adcp_http.core.replies import InvalidReply
+
+    try:
+        await settling
+    except (LookupError, ValueError) as error:
+        raise Failure(error) from None
+    except InvalidReply as error:
+        raise Failure(f"That reply is not valid: {error}") from None
+    except AdcpError:
+        raise Failure("That reply is an error: release a call that had no effect") from None
+
+
+def _read_reply(path: Path) -> Any:
+    from adcp_http import jsontext
+    from adcp_http.settings import read_text
+
+    try:
+        reply = jsontext.decode(read_text(path))
+    except ValueError as error:
+        raise Failure(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(reply, dict):
+        raise Failure(f"{path} must hold a JSON object: the tool's response")
+    return reply

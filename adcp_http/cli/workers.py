@@ -1,0 +1,112 @@
+"""Runs an app under uvicorn, in one process or several."""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+from functools import partial
+from typing import Any
+
+from uvicorn import Config, Server
+from uvicorn.config import STARTUP_FAILURE
+
+from adcp_http.cli.banner import banner
+from adcp_http.cli.common import Failure, with_store
+from adcp_http.cli.slow_clients import ImpatientProtocol
+from adcp_http.factory import AdcpApp
+from adcp_http.loading import load_app
+from adcp_http.operations.probes import refuse_unfit
+from adcp_http.options import HttpTransportOptions
+from adcp_http.settings import ConfigError
+
+KEEP_ALIVE_SECONDS = 75
+"""Above a load balancer's usual 60, so that it never sends on a connection that we are closing."""
+
+
+def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
+    # An app that the user's module builds, and every worker, read their options afresh.
+    for name, variable in ("server", "MCP_SERVER"), ("host", "MCP_BIND_HOST"), ("port", "MCP_PORT"):
+        if options.origin_of(name) in ("the command line", "PORT"):
+            os.environ[variable] = str(getattr(options, name))
+    app = _prepared(load_app(options))
+    if workers > 1 and not (app.server.store.persistent or app.options.serverless):
+        raise ConfigError("Workers cannot share memory://: change MCP_STORE_URL, or run one worker")
+    asyncio.run(with_store(app.server.store, refuse_unfit(app.server.store)))
+    host, port = (
+        getattr(options if options.origin_of(name) == "the command line" else app.options, name)
+        for name in ("host", "port")
+    )
+    protocol: Any = partial(ImpatientProtocol, patience=app.options.slow_client_seconds)
+    config = Config(
+        f"{__name__}:worker_app" if reload or workers > 1 else lambda: app,
+        factory=True,
+        workers=workers,
+        reload=reload,
+        reload_includes=["*.toml"] if reload else None,
+        http=protocol,
+        ws="none",
+        lifespan="on",
+        proxy_headers=False,
+        server_header=False,
+        access_log=False,
+        log_level="warning",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_lame_duck=app.options.shutdown_delay_seconds,
+        timeout_graceful_shutdown=int(app.options.shutdown_grace_seconds) + 2,
+    )
+    with _listen(host, port) as listener:
+        print(banner(app, host, port), file=sys.stderr)
+        return _run(config, listener)
+
+
+def worker_app() -> AdcpApp:
+    try:
+        return _prepared(load_app(HttpTransportOptions()))
+    except ConfigError as error:
+        print(f"adcp-http: {error}", file=sys.stderr)
+        raise SystemExit(STARTUP_FAILURE) from None
+
+
+def _prepared(app: AdcpApp) -> AdcpApp:
+    app.lifecycle.token_announced = True  # by the banner
+    if not (log := logging.getLogger("adcp_http")).hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        log.addHandler(handler)
+    return app
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server(
+            (host.strip("[]"), port), family=family, backlog=2048, dualstack_ipv6=host == "::"
+        )
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        raise Failure(
+            f"Cannot listen on {host} port {port}: {cause}. Change MCP_BIND_HOST or MCP_PORT"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _run(config: Config, listener: socket.socket) -> int:
+    if not config.reload and config.workers == 1:
+        Server(config).run([listener])
+        return 0
+    from uvicorn.supervisors import ChangeReload, Multiprocess
+
+    class Workers(Multiprocess):
+        def join_all(self) -> None:
+            # While we hold it, new connections would queue for workers that take no more.
+            listener.close()
+            super().join_all()
+
+    if config.reload:
+        ChangeReload(config, Server(config).run, [listener]).run()
+        return 0
+    workers = Workers(config, [listener])
+    workers.run()
+    return int(any(process.exitcode == STARTUP_FAILURE for process in workers.processes))

@@ -1,0 +1,119 @@
+"""Starts what an app needs on each event loop that serves it, and stops it in good order."""
+
+import asyncio
+import logging
+import sys
+from contextlib import suppress
+
+from starlette.types import Receive, Scope, Send
+
+from adcp_http.core import background
+from adcp_http.core.server import AdcpCore
+from adcp_http.edge.replies import send_json
+from adcp_http.edge.stack import Edge
+from adcp_http.exchange import EXCHANGE, Refusal
+from adcp_http.operations.observer import Observer
+from adcp_http.operations.options import OperationsOptions
+from adcp_http.operations.shutdown import Shutdown
+from adcp_http.transports.http import McpEndpoints
+from adcp_http.transports.jsonrpc import word_refusal
+
+log = logging.getLogger(__name__)
+
+RELEASE_SECONDS = 2
+"""How long closing may take once the grace period is over."""
+
+
+class Lifecycle:
+    """An ASGI app around the edge. It needs no lifespan: the first request starts it as well."""
+
+    def __init__(
+        self,
+        edge: Edge,
+        server: AdcpCore,
+        mcp: McpEndpoints,
+        observer: Observer,
+        options: OperationsOptions,
+    ) -> None:
+        self.token_announced = edge.token_file is None
+        self._edge = edge
+        self._server = server
+        self._mcp = mcp
+        self._observer = observer
+        self._options = options
+        self._shutdown: Shutdown | None = None
+
+    @property
+    def stopping(self) -> bool:
+        return self._shutdown is not None and self._shutdown.begun
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        shutdown = self._shutdown
+        if shutdown is None or shutdown.loop is not asyncio.get_running_loop():
+            shutdown = self._start()
+        if scope["type"] != "http":
+            return await self._edge(scope, receive, send)
+        task = asyncio.current_task(shutdown.loop)
+        shutdown.requests.add(task)
+        try:
+            await self._edge(scope, receive, send)
+        except asyncio.CancelledError:
+            if not (shutdown.overdue and task and task.uncancel() == 0):
+                raise
+            await _say_cut_short(scope, send)
+        finally:
+            shutdown.requests.discard(task)
+
+    async def close(self) -> None:
+        """Lets mutations finish within the grace period, then releases everything."""
+        shutdown, self._shutdown = self._shutdown, None
+        seconds = shutdown.seconds_left if shutdown else self._options.shutdown_grace_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                await background.finish()
+        except TimeoutError:
+            log.error("Stopping with calls unfinished: see `adcp-http unsettled list`")
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(RELEASE_SECONDS):
+                    await self._release()
+        finally:
+            self._observer.hurried = False
+            if shutdown is not None:
+                shutdown.stop_listening()
+
+    async def _release(self) -> None:
+        await self._observer.close()
+        await self._mcp.close()
+        await self._edge.close()
+        await self._server.close()
+
+    def _start(self) -> Shutdown:
+        options = self._options
+        if self._shutdown is not None:
+            self._shutdown.stop_listening()
+        seconds = options.shutdown_delay_seconds + options.shutdown_grace_seconds
+        self._shutdown = Shutdown(seconds, self._drain)
+        self._shutdown.listen()
+        if not options.serverless:
+            self._server.webhooks.start()
+        if not self.token_announced:
+            self.token_announced = True
+            notice = f"no auth is set up, so the bearer token is in {self._edge.token_file}"
+            print(f"adcp-http: {notice}", file=sys.stderr)
+        return self._shutdown
+
+    def _drain(self) -> None:
+        # With no lifespan, nothing tells us when the process is about to end.
+        self._observer.hurried = True
+        self._observer.flush()
+        self._mcp.drain()  # A2A shares its streams.
+
+
+async def _say_cut_short(scope: Scope, send: Send) -> None:
+    problem = "The worker stopped before it could answer. Send the request again, unchanged"
+    body = word_refusal(Refusal(503, "unavailable", problem, retry_after=1))
+    headers = [(b"retry-after", b"1"), *scope[EXCHANGE].reply_headers]
+    with suppress(RuntimeError, OSError, TimeoutError):  # The reply may be under way already.
+        async with asyncio.timeout(0.1):
+            await send_json(send, 503, body, headers)

@@ -1,0 +1,112 @@
+"""Counts calls in the store, so that any worker can report the totals of all."""
+
+import asyncio
+import secrets
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from contextvars import Context
+from urllib.parse import unquote
+
+from adcp_http.core import schemas
+from adcp_http.core.scans import scan_all
+from adcp_http.edge.tasks import is_running
+from adcp_http.operations.call_log import Finished
+from adcp_http.operations.options import OperationsOptions
+from adcp_http.settings import ConfigError
+from adcp_http.store import Add, Check, Conflict, Operation, Put, Store, StoreUnavailable, key_of
+
+BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+REPORT_SECONDS = 1.0
+RECEIPT_SECONDS = 900
+
+Series = tuple[str, ...]
+_OUTCOMES = frozenset({"completed", "submitted", "replayed", "cancelled"})
+
+
+class Metrics:
+    def __init__(self, store: Store, agent: str) -> None:
+        self._store = store
+        self._prefix = key_of("metrics", agent) + "/"
+        self._unreported: Counter[Series] = Counter()
+        self._unconfirmed: list[Operation] = []
+        self._reporter: asyncio.Task[None] | None = None
+
+    def count_calls(self, calls: Iterable[Finished]) -> None:
+        durations = defaultdict(list)
+        for call in calls:
+            durations[call[:2]].append(call[3] - call[2])
+        for (tool, outcome), seconds in durations.items():
+            self._unreported["calls", tool, _label(outcome)] += len(seconds)
+            self._unreported["microseconds", tool] += round(sum(seconds) * 1e6)
+            for index, count in Counter([bisect_left(BUCKETS, each) for each in seconds]).items():
+                bound = str(BUCKETS[index]) if index < len(BUCKETS) else "inf"
+                self._unreported["bucket", tool, bound] += count
+
+    def count_refusal(self, status: int, reason: str) -> None:
+        self._unreported["refusals", str(status), reason] += 1
+
+    def report_soon(self) -> None:
+        if not is_running(self._reporter):
+            self._reporter = asyncio.create_task(self._keep_reporting(), context=Context())
+
+    async def report(self) -> None:
+        """Adds this worker's counts to everyone's. What fails is kept for the next time."""
+        with suppress(StoreUnavailable):
+            if self._unconfirmed:
+                await self._confirm(self._unconfirmed)
+            if self._unreported and not self._unconfirmed:
+                self._unconfirmed = self._take_counts()
+                await self._confirm(self._unconfirmed)
+
+    async def totals(self) -> dict[Series, int]:
+        await self.report()
+        return {
+            tuple(map(unquote, key.removeprefix(self._prefix).split("/"))): int(value)
+            async for key, value in scan_all(self._store, self._prefix)
+        }
+
+    async def close(self) -> None:
+        if is_running(self._reporter):
+            self._reporter.cancel()
+        await self.report()
+
+    async def _keep_reporting(self) -> None:
+        while self._unreported or self._unconfirmed:
+            await asyncio.sleep(REPORT_SECONDS)
+            await self.report()
+
+    def _take_counts(self) -> list[Operation]:
+        counts, self._unreported = self._unreported, Counter()
+        # A commit that fails may have landed: the receipt keeps its repeat from counting twice.
+        receipt = key_of("metrics-receipts", secrets.token_hex(12))
+        adds = [Add(self._prefix + key_of(*series), count) for series, count in counts.items()]
+        return [Check(receipt, None), Put(receipt, b"1", RECEIPT_SECONDS), *adds]
+
+    async def _confirm(self, batch: Sequence[Operation]) -> None:
+        with suppress(Conflict):
+            await self._store.commit(batch, durable=False)
+        if self._unconfirmed is batch:
+            self._unconfirmed = []
+
+
+def _label(outcome: str) -> str:
+    """Handlers may invent error codes without end, so only AdCP's own become labels."""
+    if outcome in _OUTCOMES or outcome in schemas.manifest(schemas.RELEASES[-1])["recoveries"]:
+        return outcome
+    return "other_error"
+
+
+def metrics_for(options: OperationsOptions, store: Store, agent: str) -> Metrics | None:
+    """None if nothing is to be counted."""
+    if options.metrics_token and not options.metrics:
+        raise ConfigError("MCP_METRICS is off, so MCP_METRICS_TOKEN would do nothing: remove one")
+    if options.metrics_token and options.serverless and not store.shared_between_hosts:
+        raise ConfigError(
+            "On a serverless host, metrics (MCP_METRICS_TOKEN) need a store that outlives the "
+            "instance: set MCP_STORE_URL to PostgreSQL or Redis"
+        )
+    # There each call waits for its own count, which is worth it only if someone can read it.
+    wanted = bool(options.metrics_token) if options.serverless else options.metrics
+    return Metrics(store, agent) if wanted else None

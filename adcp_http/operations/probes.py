@@ -1,0 +1,69 @@
+"""What `/health`, `/ready` and `/metrics` answer."""
+
+import asyncio
+from collections.abc import Callable
+from hmac import compare_digest
+from importlib import import_module
+
+from adcp_http.edge.auth import read_credentials
+from adcp_http.exchange import Exchange, Refusal
+from adcp_http.jsontext import Json
+from adcp_http.operations.metrics import Metrics
+from adcp_http.settings import ConfigError
+from adcp_http.store import Store, StoreUnavailable
+
+PATIENCE_SECONDS = 2
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+async def health(exchange: Exchange) -> Json:
+    return {"status": "ok"}
+
+
+async def refuse_unfit(store: Store) -> None:
+    """Raises `ConfigError` for a store that can never work. One that is down may come back."""
+    try:
+        await _reach(store)
+    except (StoreUnavailable, TimeoutError) as error:
+        if isinstance(error, ConfigError):
+            raise
+
+
+async def _reach(store: Store) -> None:
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        await store.get("ready")
+
+
+class Readiness:
+    def __init__(self, store: Store, is_stopping: Callable[[], bool]) -> None:
+        self._store = store
+        self._is_stopping = is_stopping
+
+    async def __call__(self, exchange: Exchange) -> Json:
+        if self._is_stopping():
+            raise Refusal(503, "unavailable", "This worker is stopping", retry_after=1)
+        try:
+            await _reach(self._store)
+        except (StoreUnavailable, TimeoutError):
+            raise Refusal(503, "unavailable", "The store is out of reach", retry_after=1) from None
+        return {"status": "ready"}
+
+
+class Scrape:
+    """Totals show how much business is done, so a buyer's credentials do not open them."""
+
+    def __init__(self, metrics: Metrics, token: str | None, flush: Callable[[], None]) -> None:
+        self._metrics = metrics
+        self._token = token
+        self._flush = flush
+
+    async def __call__(self, exchange: Exchange) -> bytes:
+        _, given = read_credentials(exchange.fields)
+        if not (given and self._token and compare_digest(given, self._token.encode())):
+            problem = "Metrics need the bearer token that MCP_METRICS_TOKEN sets"
+            raise Refusal(401, "auth_invalid" if given else "auth_missing", problem)
+        self._flush()
+        totals = await self._metrics.totals()
+        exposition = await asyncio.to_thread(import_module, "adcp_http.operations.exposition")
+        text: bytes = exposition.render(totals)
+        return text
