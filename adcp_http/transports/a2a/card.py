@@ -3,7 +3,8 @@
 from adcp_http.core.server import AdcpCore
 from adcp_http.jsontext import Json
 from adcp_http.transports.a2a.dialects import DIALECTS
-from adcp_http.transports.a2a.requests import EXAMPLE, PROFILE
+from adcp_http.transports.a2a.names import PROFILE
+from adcp_http.transports.a2a.requests import EXAMPLE
 
 _BEARER = {
     "securitySchemes": {

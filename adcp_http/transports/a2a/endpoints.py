@@ -8,7 +8,7 @@ from adcp_http.core.server import AdcpCore
 from adcp_http.exchange import Exchange
 from adcp_http.jsontext import encode
 from adcp_http.transports import jsonrpc
-from adcp_http.transports.a2a import errors
+from adcp_http.transports.a2a import names
 from adcp_http.transports.a2a.card import Card
 from adcp_http.transports.a2a.methods import TaskMethods
 from adcp_http.transports.a2a.options import A2aOptions
@@ -21,9 +21,7 @@ from adcp_http.transports.sse import EventStream, Streams
 
 PATH = "/a2a"
 # Clients append these to the URL that they were given, which may be the app's or the endpoint's.
-CARD_PATHS = [
-    f"{base}/.well-known/{name}.json" for base in ("", PATH) for name in ("agent-card", "agent")
-]
+CARD_PATHS = [base + name for base in ("", PATH) for name in names.CARD_FILES]
 
 
 class A2aEndpoints:
@@ -67,7 +65,8 @@ class A2aEndpoints:
             id = message.id
             request = Request(message, http)
             if (answer := self._replying.get(request.action)) is None:
-                return await self._stream(request, EventStream(self._streams, receive, send))
+                await self._stream(request, EventStream(self._streams, receive, send))
+                return
             reply = await answer(request)
         except RpcError as error:
             # With any other status, A2A clients do not read the error.
@@ -86,8 +85,8 @@ class A2aEndpoints:
 
 async def _no_list(request: Request) -> bytes:
     problem = "A2A tasks are not listed. The list_tasks skill lists work that was handed off"
-    raise RpcError(errors.UNSUPPORTED_OPERATION, problem)
+    raise RpcError(names.UNSUPPORTED_OPERATION, problem)
 
 
 async def _no_extended_card(request: Request) -> bytes:
-    raise RpcError(errors.NO_EXTENDED_CARD, "The public agent card is the only one")
+    raise RpcError(names.NO_EXTENDED_CARD, "The public agent card is the only one")

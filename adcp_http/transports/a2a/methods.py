@@ -5,7 +5,7 @@ import asyncio
 from adcp_http.core.server import AdcpCore
 from adcp_http.exchange import Refusal
 from adcp_http.store import Operation, StoreUnavailable
-from adcp_http.transports.a2a import errors, push
+from adcp_http.transports.a2a import names, push
 from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.requests import Request, read_id, require_id
 from adcp_http.transports.a2a.running import LOOK_SECONDS
@@ -31,10 +31,10 @@ class TaskMethods:
             if task.state == "canceled":
                 return []
             if task.state != "working":
-                raise RpcError(errors.TASK_NOT_CANCELABLE, "This task has ended")
+                raise RpcError(names.TASK_NOT_CANCELABLE, "This task has ended")
             if not task.cancelable:
                 problem = "This task changes something, so it runs to its end"
-                raise RpcError(errors.TASK_NOT_CANCELABLE, problem)
+                raise RpcError(names.TASK_NOT_CANCELABLE, problem)
             task.end("canceled")
             return push.announcing(owner, task, task.hooks)
 
@@ -82,7 +82,7 @@ class TaskMethods:
         for hook in task.hooks:
             if wanted in (None, hook.id):
                 return request.reply(request.dialect.hook(task, hook))
-        raise RpcError(errors.TASK_NOT_FOUND, "This task has no such push configuration")
+        raise RpcError(names.TASK_NOT_FOUND, "This task has no such push configuration")
 
     async def list_hooks(self, request: Request) -> bytes:
         task = await self._find(request, request.dialect.hook_names[0])

@@ -10,7 +10,7 @@ from adcp_http.core.errors import refusal_error
 from adcp_http.core.server import AdcpCore
 from adcp_http.jsontext import encode
 from adcp_http.store import Check, Conflict, Operation, Put, key_of
-from adcp_http.transports.a2a import errors
+from adcp_http.transports.a2a import names
 from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.tasks import Task
 from adcp_http.transports.jsonrpc import RpcError
@@ -79,7 +79,7 @@ class Records:
         [text] = await self._core.store.get(_key(owner, id)) if id.isascii() else [None]
         if text is None:
             problem = "Task not found. Tasks expire, and a read answered at once is not kept"
-            raise RpcError(errors.TASK_NOT_FOUND, problem)
+            raise RpcError(names.TASK_NOT_FOUND, problem)
         return text
 
     def _put(self, owner: str, task: Task, text: bytes) -> Put:

@@ -7,7 +7,7 @@ import msgspec
 
 from adcp_http.exchange import Exchange, Refusal
 from adcp_http.jsontext import Json, encode
-from adcp_http.transports.a2a import errors
+from adcp_http.transports.a2a import names
 from adcp_http.transports.a2a.dialects import DIALECTS, METHODS, Dialect
 from adcp_http.transports.jsonrpc import (
     INVALID_PARAMS,
@@ -19,10 +19,9 @@ from adcp_http.transports.jsonrpc import (
     result_message,
 )
 
-PROFILE = "https://adcontextprotocol.org/extensions/adcp/v3"
 EXAMPLE = '{"skill": "get_adcp_capabilities", "input": {}}'
 
-_PROFILE = PROFILE.encode()
+_PROFILE = names.PROFILE.encode()
 _VERSIONS = {version.encode() for version in DIALECTS}
 _EXTENSION_HEADERS = (b"a2a-extensions", b"x-a2a-extensions")
 _WHOLE_FLOAT = re.compile(rb"\.0[\s,\]}]")
@@ -62,7 +61,7 @@ class Request:
 def _check_version(header: bytes) -> None:
     if b".".join(header.strip().split(b".")[:2]) not in _VERSIONS:
         problem = f"This agent speaks A2A {' and '.join(DIALECTS)}: send one as A2A-Version"
-        raise RpcError(errors.VERSION_NOT_SUPPORTED, problem)
+        raise RpcError(names.VERSION_NOT_SUPPORTED, problem)
 
 
 def _activate_profile(http: Exchange) -> bool:
@@ -129,7 +128,7 @@ def _check_profile(message: Json, data: Json) -> None:
     for part in message["parts"]:
         if type(part) is not dict or "url" in part or "raw" in part or "file" in part:
             problem = "The AdCP profile takes no file parts: put the file's URL in input"
-            raise RpcError(errors.CONTENT_TYPE_NOT_SUPPORTED, problem)
+            raise RpcError(names.CONTENT_TYPE_NOT_SUPPORTED, problem)
         if ("text" in part) == ("data" in part) or part.get("data", data) is not data:
             raise RpcError(INVALID_PARAMS, "The AdCP profile takes one data part, and text parts")
 

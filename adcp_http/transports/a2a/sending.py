@@ -10,7 +10,7 @@ from adcp_http.core import background
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.server import AdcpCore
 from adcp_http.core.task_records import now
-from adcp_http.transports.a2a import errors, push
+from adcp_http.transports.a2a import names, push
 from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.requests import Request, read_id, read_invocation
 from adcp_http.transports.a2a.running import Keeper, settle
@@ -115,7 +115,7 @@ class Sending:
     async def _why_not_continued(self, request: Request) -> RpcError:
         await self._records.get(request.owner, request.params["message"]["taskId"])
         problem = "A task takes one message: send this one without taskId"
-        return RpcError(errors.UNSUPPORTED_OPERATION, problem)
+        return RpcError(names.UNSUPPORTED_OPERATION, problem)
 
 
 def _configure(task: Task, configuration: Any, request: Request) -> bool:
