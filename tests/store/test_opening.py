@@ -187,9 +187,11 @@ async def test_a_postgresql_without_fsync_is_refused(opened):
 
 
 async def test_postgresql_keeps_byte_order_in_a_database_that_does_not(postgresql_server, opened):
-    if int(postgresql_server.sql("SHOW server_version_num")) < 150000:
-        missing("a database with an ICU locale needs PostgreSQL 15")
-    postgresql_server.sql("CREATE DATABASE en TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE en")
+    create = "CREATE DATABASE en TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE en"
+    try:
+        postgresql_server.sql(create)
+    except subprocess.CalledProcessError as error:
+        missing(f"needs PostgreSQL 15 or later, built with ICU: {error.stderr}")
     store = opened(postgresql_server.url.removesuffix("postgres") + "en")
     await store.commit([Put(key, b"") for key in ("a", "B", "_", "-b")])
 

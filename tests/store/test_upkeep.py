@@ -135,4 +135,5 @@ async def test_plans_made_on_an_empty_postgresql_read_a_few_rows_of_a_full_one(
         lambda: not postgresql_server.sql(f"SELECT 1 FROM pg_stat_activity WHERE {others}", url)
     )
     rows = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE n_tup_ins > 10000"
+    await until(lambda: postgresql_server.sql(rows, url))
     assert 10 <= int(postgresql_server.sql(rows, url)) < 1000
