@@ -1,14 +1,17 @@
 """Reads the request body, up to a limit."""
 
+import asyncio
+
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
 
 
 class BodyLimit:
-    def __init__(self, app: ASGIApp, limit: int) -> None:
+    def __init__(self, app: ASGIApp, limit: int, seconds: float) -> None:
         self.app = app
         self._limit = limit
+        self._seconds = seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
@@ -18,7 +21,7 @@ class BodyLimit:
         message = await receive()
         body = message.get("body", b"")
         if message.get("more_body") or message["type"] != "http.request":
-            body = await self._read_rest(message, receive)
+            body = await self._read_in_time(message, receive)
         if len(body) > self._limit:
             raise self._too_large()
         exchange.body = body
@@ -33,6 +36,16 @@ class BodyLimit:
             return await receive()
 
         await self.app(scope, receive_again, send)
+
+    async def _read_in_time(self, message: Message, receive: Receive) -> bytes:
+        try:
+            async with asyncio.timeout(self._seconds):
+                return await self._read_rest(message, receive)
+        except TimeoutError:
+            problem = f"The body took over {self._seconds:g} s (MCP_BODY_TIMEOUT_SECONDS)"
+            raise Refusal(
+                408, "bad_request", problem, headers=[(b"connection", b"close")]
+            ) from None
 
     async def _read_rest(self, message: Message, receive: Receive) -> bytes:
         body = bytearray()

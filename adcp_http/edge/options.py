@@ -49,6 +49,13 @@ class EdgeOptions(Settings):
         "The largest request body, in bytes or as `512kb` or `16mb` (1 kb is 1,024 bytes).",
         gt=0,
     )
+    body_timeout_seconds: float = option(
+        60,
+        "MCP_BODY_TIMEOUT_SECONDS",
+        "security.body_timeout_seconds",
+        "How long a request body may take from its first byte to its last.",
+        gt=0,
+    )
     rate_limit_max: int = option(
         6000,
         "MCP_RATE_LIMIT_MAX",

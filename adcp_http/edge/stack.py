@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-PROBES = frozenset({"/health", "/ready"})
+PROBES = frozenset({"/health", "/ready", "/metrics"})
+"""Asked by machines that know only an address: any Host, no count, no caller, no body."""
 Layer = Callable[[ASGIApp], ASGIApp]
 
 
@@ -80,7 +81,7 @@ class Edge:
             rate_limit if options.rate_limit_max else None,
             partial(ResourceMetadata, options=options) if options.oauth_enabled else None,
             NoAuth if options.auth == "none" else self._auth_layer(authenticate),
-            partial(BodyLimit, limit=options.body_size_limit),
+            partial(BodyLimit, limit=options.body_size_limit, seconds=options.body_timeout_seconds),
         )
         self._probed = _wrap(app, proxy, headers, cors if origins else None)
 

@@ -114,7 +114,7 @@ async def test_a_refusal_keeps_its_own_challenge():
     assert [line for line in reply.headers.raw if b"authenticate" in line[0].lower()] == [own]
 
 
-@pytest.mark.parametrize("path", ["/health", "/ready", "/health/"])
+@pytest.mark.parametrize("path", ["/health", "/ready", "/metrics", "/health/"])
 async def test_probes_take_any_host_and_are_not_counted_or_authenticated(path):
     edge = make_edge(rate_limit_max=1)
     for _ in range(3):
@@ -195,6 +195,18 @@ async def test_a_disconnect_in_mid_body_runs_nothing_and_logs_nothing(caplog):
     caplog.set_level(logging.DEBUG, "adcp_http")
     reply = await call(make_edge(), "/broken", chunks=[b"{"], complete=False)
     assert (reply.status, caplog.text) == (400, "")
+
+
+async def test_a_trickled_body_is_cut_off():
+    edge = make_edge(body_timeout_seconds=0.05)
+
+    async def trickle():
+        await asyncio.sleep(0.005)
+        return {"type": "http.request", "body": b" ", "more_body": True}
+
+    reply = await call(lambda scope, _, send: edge(scope, trickle, send))
+    assert (reply.status, reply.headers["connection"]) == (408, "close")
+    assert "MCP_BODY_TIMEOUT_SECONDS" in reply["message"]
 
 
 async def test_an_ordinary_route_can_still_read_the_body():

@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import pytest
+
+from adcp_http.edge.options import EdgeOptions
+from adcp_http.edge.stack import Edge
+from adcp_http.store import open_store
+from tests.support.docs import examples
+from tests.support.edge import call, describe, word_refusal
+from tests.support.issuer import Issuer
+from tests.support.rpc import Rpc, tool_call
+from tests.support.samples import products_request
+
+PAGE = "docs/authentication.md"
+TOKENS, OAUTH, JOINED = examples(PAGE, "toml")
+
+
+def configured_edge():
+    return Edge(describe, EdgeOptions(), store=open_store("memory://"), word_refusal=word_refusal)
+
+
+@pytest.mark.parametrize("source", ["environment", "file"])
+async def test_each_way_to_send_a_static_token(source, monkeypatch):
+    if source == "file":
+        Path("config.toml").write_text(TOKENS)
+    else:
+        monkeypatch.setenv(*examples(PAGE, "ini")[0].strip().split("="))
+    for line in examples(PAGE, "http")[0].splitlines():
+        name, value = line.split(": ")
+        assert (await call(configured_edge(), headers={name.lower(): value}))["principal"] == "acme"
+
+
+@pytest.mark.parametrize("joined", [False, True])
+async def test_oauth(joined):
+    with Issuer() as issuer:
+        settings = OAUTH.replace("https://login.example.com", issuer.url)
+        Path("config.toml").write_text(settings + (JOINED if joined else ""))
+        token = issuer.token(aud="https://ads.example.com/mcp", scope="adcp")
+        reply = await call(configured_edge(), headers={"authorization": f"Bearer {token}"})
+    assert reply["principal"] == ("acme" if joined else f"jwt:{issuer.url}#buyer-1")
+
+
+async def test_the_callback():
+    example = {}
+    exec(examples(PAGE, "python")[0], example)
+    async with Rpc(app=example["app"]) as rpc:
+        found = await rpc.call(
+            "get_products", products_request(), headers={"x-api-key": "demo-key"}
+        )
+        refused = await rpc.post(
+            tool_call("get_products", products_request()), headers={"x-api-key": "no"}
+        )
+    await example["server"].close()
+    assert (found["ext"], refused.status_code) == ({"for": "partner:initech"}, 401)

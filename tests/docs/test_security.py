@@ -1,0 +1,59 @@
+import re
+from pathlib import Path
+
+import httpx2
+
+from adcp_http import HttpTransportOptions
+from adcp_http.edge.addresses import KEYWORDS
+from adcp_http.settings import spelling_of
+from tests.support.docs import examples
+from tests.support.edge import call, make_edge
+from tests.support.nginx import Nginx
+from tests.support.programs import ROOT
+from tests.support.rpc import request
+from tests.support.worker import Worker
+
+PAGE = "docs/security.md"
+TEXT = (ROOT / PAGE).read_text()
+
+
+def test_the_page_names_real_settings_and_their_defaults():
+    known = {spelling_of(field).env for field in HttpTransportOptions.model_fields.values()}
+    assert set(re.findall(r"MCP_[A-Z_]+", TEXT)) <= known
+    options = HttpTransportOptions()
+    assert options.rate_limit_window_ms == 60_000
+    for phrase in (
+        f"{options.rate_limit_max:,} requests a minute",
+        f"{options.body_size_limit >> 20} MiB",
+        f"{options.body_timeout_seconds:g} seconds from the first byte",
+        f"{options.max_nesting} levels",
+        f"{options.rate_limit_max_clients:,} clients",
+        f"IPv6 /{options.rate_limit_ipv6_prefix}",
+        *(f"`{block.removesuffix('/128')}`" for blocks in KEYWORDS.values() for block in blocks),
+    ):
+        assert phrase in TEXT
+
+
+def test_the_proxy_example(tmp_path):
+    Path("config.toml").write_text(examples(PAGE, "toml")[0])
+    (site,) = examples(PAGE, "nginx")
+    with (
+        Worker(tmp_path, MCP_STATELESS="true") as worker,
+        Nginx(tmp_path, site.replace("http://127.0.0.1:8000", worker.url)) as nginx,
+    ):
+        served, refused = (
+            httpx2.post(
+                f"{nginx.url}/mcp", json=request("ping"), headers={"host": host}, timeout=60
+            )
+            for host in ("ads.example.com", "other.invalid")
+        )
+    assert (served.status_code, refused.status_code) == (200, 403)
+    assert "strict-transport-security" in served.headers
+
+
+async def test_the_browser_example():
+    Path("config.toml").write_text(examples(PAGE, "toml")[1])
+    reply = await call(make_edge(), headers={"origin": "https://planner.example.com"})
+    assert reply.headers["access-control-allow-origin"] == "https://planner.example.com"
+    policy = set(reply.headers["content-security-policy"].split(";"))
+    assert {"script-src 'none'", "connect-src 'self'", "object-src 'none'"} <= policy
