@@ -5,7 +5,8 @@ import logging
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -26,6 +27,9 @@ logger = logging.getLogger(__name__)
 
 Resolver = Callable[[str], Awaitable[list[str]]]
 
+# The loop has only a few threads for look-ups, which one buyer's slow name server could fill.
+_LOOK_UPS = ThreadPoolExecutor(256, "look-up")
+
 
 class Unreachable(Exception):
     """No usable answer came. A later try may do better."""
@@ -38,7 +42,8 @@ class Reply(NamedTuple):
 
 
 async def system_resolver(name: str) -> list[str]:
-    found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    look_up = partial(socket.getaddrinfo, name, None, type=socket.SOCK_STREAM)
+    found = await asyncio.get_running_loop().run_in_executor(_LOOK_UPS, look_up)
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 

@@ -98,15 +98,21 @@ def _calls_in(message: Json) -> Iterator[Call]:
 
 def _registers_credentials(message: Json) -> bool:
     """Looks for `authentication` in any notification config, AdCP's or A2A's, at any depth."""
-    pending = [(str(message.get("method")), message.get("params"))]
+    pending = [(_names_a_webhook(str(message.get("method"))), message.get("params"))]
     while pending:
-        name, value = pending.pop()
+        inside, value = pending.pop()
         if type(value) is list:
-            pending += [(name, item) for item in value if type(item) in (dict, list)]
+            pending += [(inside, item) for item in value if type(item) in (dict, list)]
         elif type(value) is dict:
-            if value.get("authentication") is not None and (
-                "notificationconfig" in name.lower().replace("_", "")
-            ):
+            if inside and value.get("authentication") is not None:
                 return True
-            pending += [item for item in value.items() if type(item[1]) in (dict, list)]
+            pending += [
+                (inside or _names_a_webhook(name), item)
+                for name, item in value.items()
+                if type(item) in (dict, list)
+            ]
     return False
+
+
+def _names_a_webhook(name: str) -> bool:
+    return "notificationconfig" in name.lower().replace("_", "")

@@ -9,12 +9,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.caller import AuthInfo
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
+from adcp_http.settings import ConfigError
 from adcp_http.signing.buyers import BuyerKey
 from adcp_http.signing.message import Message, SignatureError
 from adcp_http.signing.options import SigningOptions
 from adcp_http.signing.policy import Policy
 from adcp_http.signing.verifier import BODY_MALFORMED, Verifier
 from adcp_http.store.base import Store
+from adcp_http.transports.a2a.dialects import METHODS
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +36,15 @@ class SignedRequests:
         release: str = "3.2",
         operations: Collection[str] | None = None,
     ) -> None:
+        _require_both_spellings(options.signing_methods_required_for)
         self._app = app
         self._verifier = Verifier(options, store, release)
         self._policy = Policy(options, operations)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (exchange := scope.get(EXCHANGE)) is not None:
+        exchange = scope.get(EXCHANGE)
+        # Public documents are for anyone, even a crawler that signs in a profile of its own.
+        if exchange is not None and not exchange.path.startswith("/.well-known/"):
             if b"signature" in exchange.fields or b"signature-input" in exchange.fields:
                 await self._verify(exchange)
             elif exchange.body and (why := self._policy.demand(exchange.body, _other(exchange))):
@@ -57,6 +62,17 @@ class SignedRequests:
                 raise _challenge(error.code, f"The signature was refused: {error.code}") from None
         else:
             exchange.auth_info = _one_caller(signer, other)
+
+
+def _require_both_spellings(methods: tuple[str, ...]) -> None:
+    """Methods match exactly, so A2A's other name for one would be a way round the rule."""
+    actions = {METHODS[method][1]: method for method in methods if method in METHODS}
+    for method, (_, action) in METHODS.items():
+        if action in actions and method not in methods:
+            raise ConfigError(
+                f"signing.methods_required_for lists {actions[action]}, which A2A also calls "
+                f"{method}: list both"
+            )
 
 
 def _other(exchange: Exchange) -> AuthInfo | None:

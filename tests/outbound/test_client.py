@@ -4,11 +4,12 @@ import asyncio
 import gzip
 import socket
 import ssl
+import threading
 
 import httpx2
 import pytest
 
-from adcp_http.outbound.client import OutboundClient, Unreachable
+from adcp_http.outbound.client import OutboundClient, Unreachable, system_resolver
 from adcp_http.outbound.guard import Blocked
 from adcp_http.outbound.options import OutboundOptions
 from tests.support.certificates import self_signed
@@ -109,6 +110,23 @@ async def test_the_next_address_is_tried_when_one_cannot_be_reached():
 async def test_a_name_that_does_not_resolve_may_be_tried_again(answer):
     with pytest.raises(Unreachable):
         await Network(answer).post()
+
+
+async def test_one_slow_name_server_does_not_hold_up_other_look_ups(monkeypatch):
+    release = threading.Event()
+
+    def getaddrinfo(name, port, **_):
+        if name == "slow.test":
+            release.wait(60)
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (PUBLIC, 0))] * 2
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    slow = asyncio.gather(*[system_resolver("slow.test") for _ in range(40)])
+    await asyncio.sleep(0)
+    assert await system_resolver("quick.test") == [PUBLIC]
+    release.set()
+    assert not slow.done()
+    await slow
 
 
 async def test_loopback_only_records_and_drops_other_urls_before_any_look_up(caplog):

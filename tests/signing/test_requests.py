@@ -238,6 +238,25 @@ async def test_a_misspelt_operation_stops_start_up():
         create_app(agent(), options(signing_required_for="create_mediabuy"))
 
 
+async def test_a_method_that_needs_a_signature_needs_it_in_both_versions_of_a2a():
+    with pytest.raises(ConfigError, match="also calls CancelTask"):
+        create_app(agent(), options(signing_methods_required_for="tasks/cancel"))
+
+
+async def test_public_documents_ignore_a_strangers_signature(post):
+    response = await post(b"", ACME_KEY, url="http://localhost/.well-known/jwks.json", tag="bot")
+    assert response.status_code == 405
+
+
+@pytest.mark.parametrize(
+    ("method", "part"), [("SendMessage", {}), ("message/send", {"kind": "data"})]
+)
+async def test_a_signature_authenticates_over_a2a(post, method, part):
+    message = over_a2a(method, part | {"data": SKILL})
+    response = await post(message, SOLO_KEY, url="http://localhost/a2a")
+    assert '"principal":"signer:solo"' in response.text
+
+
 async def test_the_signed_url_includes_the_prefix_of_a_mount():
     server = agent()
     post = poster(Starlette(routes=[Mount("/ads é", create_app(server, options()))]))
