@@ -89,15 +89,12 @@ def require_id(fields: Json, name: str) -> str:
 
 def read_invocation(request: Request) -> tuple[Json, str, Json]:
     """The message, the skill that it names and the arguments. Text is never read."""
-    message = request.params.get("message")
-    if type(message) is not dict or type(parts := message.get("parts")) is not list:
-        raise RpcError(INVALID_PARAMS, "params.message must be an object with a list of parts")
-    found = invocations_in(parts)
+    found = invocations_in(request.params)
     if len(found) != 1:
-        problem = f"Send one data part like {EXAMPLE}. The agent card lists the skills"
-        why = "This message names several skills" if found else "This agent does not read text"
-        raise RpcError(INVALID_PARAMS, f"{why}. {problem}")
-    data = found[0]
+        problem = "The message names " + ("several skills" if found else "no skill")
+        advice = f"put one data part like {EXAMPLE} in message.parts. The agent card lists them"
+        raise RpcError(INVALID_PARAMS, f"{problem}: {advice}")
+    message, data = request.params["message"], found[0]
     if request.in_profile:
         _check_profile(message, data)
     if "input" in data and "parameters" in data:
@@ -112,8 +109,11 @@ def read_invocation(request: Request) -> tuple[Json, str, Json]:
     return message, skill, arguments
 
 
-def invocations_in(parts: list[Any]) -> list[Json]:
-    """The data of each part that names a skill."""
+def invocations_in(params: Json) -> list[Json]:
+    """The data of each part of the message that names a skill."""
+    message = params.get("message")
+    if type(message) is not dict or type(parts := message.get("parts")) is not list:
+        return []
     return [
         data
         for part in parts
