@@ -93,6 +93,10 @@ def _as_jwk(private_key: Any, kid: str | None) -> Json:
 
     family = ECAlgorithm if hasattr(private_key, "curve") else OKPAlgorithm
     try:
-        return {"kid": kid, **family.to_jwk(private_key, as_dict=True)}
+        return {
+            "kid": kid,
+            "adcp_use": "request-signing",
+            **family.to_jwk(private_key, as_dict=True),
+        }
     except InvalidKeyError:
         raise ValueError("not an Ed25519 or P-256 key") from None

@@ -271,8 +271,7 @@ def worker(folder, *flags, **variables):
         flags=flags,
         MCP_SERVER="tests.signing.agent:server",
         MCP_SIGNING_BUYERS=json.dumps([ACME]),
-        MCP_STATELESS="true",
-        **variables,
+        **{"MCP_STATELESS": "true"} | variables,
     )
 
 
@@ -316,3 +315,18 @@ def test_a_request_verifies_through_nginx_with_tls_only_if_the_proxy_is_trusted(
 
             assert caller(send("/ads/mcp?x=%2f"))["principal"] == "acme"
             assert challenge(send("/mcp")) == "request_signature_invalid"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("protocol", "path"), [("mcp", "/mcp"), ("a2a", "")])
+async def test_the_official_client_signs_what_capabilities_ask_for(tmp_path, protocol, path):
+    from adcp import ADCPClient, AgentConfig, GetProductsRequest
+    from adcp.signing import SigningConfig, private_key_from_jwk
+
+    signing = SigningConfig(private_key_from_jwk(ACME_KEY, d_field="d"), ACME_KEY["kid"])
+    with worker(tmp_path, MCP_STATELESS="false") as seller:
+        config = AgentConfig(id="seller", agent_uri=seller.url + path, protocol=protocol)
+        async with ADCPClient(config, signing=signing) as client:
+            for _ in "12":
+                result = await client.get_products(GetProductsRequest(**samples.products_request()))
+                assert result.data.ext.caller["principal"] == "acme"

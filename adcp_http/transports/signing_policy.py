@@ -3,13 +3,13 @@
 import logging
 import sys
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from adcp_http import jsontext
 from adcp_http.caller import AuthInfo
 from adcp_http.jsontext import Json
 from adcp_http.settings import ConfigError, nearest
 from adcp_http.signing.options import SigningOptions
+from adcp_http.transports.a2a.requests import invocations_in
 
 logger = logging.getLogger(__name__)
 
@@ -70,12 +70,9 @@ def _calls(operations: tuple[str, ...], methods: tuple[str, ...]) -> set[Call]:
 def _messages(body: bytes) -> list[Json]:
     """Reads the body with the transports' own parser, so both see the same calls."""
     try:
-        return _objects(jsontext.parse(body, sys.maxsize))
+        value = jsontext.parse(body, sys.maxsize)
     except jsontext.InvalidJson:
         return []
-
-
-def _objects(value: Any) -> list[Json]:
     return [item for item in (value if type(value) is list else [value]) if type(item) is dict]
 
 
@@ -83,16 +80,12 @@ def _calls_in(message: Json) -> Iterator[Call]:
     method = message.get("method")
     if isinstance(method, str):
         yield METHOD, method
-    for params in _objects(message.get("params")):
+    params = message.get("params")
+    if type(params) is dict:
         if method == "tools/call":
             names = [params.get("name")]
         else:
-            names = [
-                data.get("skill")
-                for sent in _objects(params.get("message"))
-                for part in _objects(sent.get("parts"))
-                for data in _objects(part.get("data"))
-            ]
+            names = [data["skill"] for data in invocations_in(params)]
         yield from ((OPERATION, name) for name in names if isinstance(name, str))
 
 
