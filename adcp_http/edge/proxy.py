@@ -15,7 +15,7 @@ PROXIED = "adcp_http.proxied"
 UNKNOWN = "unknown"
 LOOPBACK = "127.0.0.1"
 
-_FORWARDED = frozenset({b"x-forwarded-for", b"x-forwarded-proto", b"x-forwarded-host"})
+_FOR, _PROTO, _HOST = b"x-forwarded-for", b"x-forwarded-proto", b"x-forwarded-host"
 _SCHEMES = {"http": "http", "https": "https", "ws": "http", "wss": "https"}
 
 
@@ -30,17 +30,17 @@ class Proxy:
         exchange: Exchange = scope[EXCHANGE]
         fields = exchange.fields
         exchange.host = fields.get(b"host", b"").decode("latin-1")
-        if fields.keys().isdisjoint(_FORWARDED):
-            peer = _peer_in(scope)
-            exchange.ip = self._trust.hop(peer).ip or peer
-            exchange.scheme = scope.get("scheme", "http")
-        else:
+        if _FOR in fields or _PROTO in fields or _HOST in fields:
             self._follow(exchange, receive)
+        else:
+            peer = _peer_in(scope)
+            exchange.ip = (self._trust.hop(peer).ip or peer) if ":" in peer else peer
+            exchange.scheme = scope.get("scheme", "http")
         return self.app(scope, receive, send)
 
     def _follow(self, exchange: Exchange, receive: Receive) -> None:
         scope, fields = exchange.scope, exchange.fields
-        chain = fields.get(b"x-forwarded-for", b"").decode("latin-1")
+        chain = fields.get(_FOR, b"").decode("latin-1")
         if self._serverless or "aws.event" in scope:
             peer, scheme = _peer_in(scope), scope.get("scheme", "https")
         else:
@@ -49,8 +49,8 @@ class Proxy:
         if self._trust.believes(ip):
             scope[PROXIED] = True
             ip = self._trust.client(ip, chain)
-            scheme = _SCHEMES.get(_leftmost(fields, b"x-forwarded-proto").lower(), scheme)
-            exchange.host = _leftmost(fields, b"x-forwarded-host") or exchange.host
+            scheme = _SCHEMES.get(_leftmost(fields, _PROTO).lower(), scheme)
+            exchange.host = _leftmost(fields, _HOST) or exchange.host
         elif not self._warned:
             self._warned = True
             log.warning(
@@ -92,7 +92,7 @@ def _from_socket(scope: Scope, receive: Receive) -> tuple[str, str] | None:
 def _without_socket(scope: Scope, fields: dict[bytes, bytes], chain: str) -> tuple[str, str]:
     """Undoes uvicorn's rewrite by its traces, for when other middleware hides the socket."""
     scheme = scope.get("scheme", "http")
-    if fields.get(b"x-forwarded-proto", b"").endswith(scheme.encode()):
+    if fields.get(_PROTO, b"").endswith(scheme.encode()):
         scheme = "http"
     host, port = scope.get("client") or ("", 0)
     if not host or host not in chain:

@@ -19,6 +19,8 @@ from adcp_http.exchange import EXCHANGE, Exchange, Refusal
 
 BATCHES = 20
 """A worker reports after each twentieth of the limit: the most that it can admit unawares."""
+ROUNDING = 1e-6
+"""What float arithmetic on the clock can add, which would turn 60 seconds into 61."""
 
 
 class _PerClient(RateLimitItemPerSecond):
@@ -78,7 +80,7 @@ class RateLimit:
 
     def _count(self, exchange: Exchange, client: str, window: Window, now: float) -> None:
         admitted = self._limiter.hit(self._limit, client)
-        reset = ceil(round(window.ends - now, 3)) or 1
+        reset = ceil(window.ends - now - ROUNDING) or 1
         exchange.reply_headers += (
             self._policy,
             self._ceiling,

@@ -108,8 +108,8 @@ class Edge:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
-                headers = [*message.get("headers", ()), *exchange.reply_headers]
-                message = {**message, "headers": headers}
+                message = {**message}  # the app may send the same one again
+                message["headers"] = [*message.get("headers", ()), *exchange.reply_headers]
             return send(message)
 
         layers = self._probed if exchange.path in PROBES else self._guarded

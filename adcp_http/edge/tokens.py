@@ -6,7 +6,7 @@ import secrets
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from hashlib import sha256
+from hashlib import blake2s
 from pathlib import Path
 from typing import Any
 
@@ -69,13 +69,13 @@ class StaticTokens:
 
     def __init__(self, tokens: Mapping[str, Sequence[str]], scopes: Sequence[str]) -> None:
         self._callers = {
-            sha256(token.encode()).digest(): AuthInfo(name, scopes)
+            blake2s(token.encode()).digest(): AuthInfo(name, scopes)
             for name, own in tokens.items()
             for token in own
         }
 
     def caller_of(self, token: bytes) -> AuthInfo | None:
-        return self._callers.get(sha256(token).digest())
+        return self._callers.get(blake2s(token).digest())
 
 
 def generated_token(path: Path) -> str:
