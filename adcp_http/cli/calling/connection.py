@@ -115,7 +115,8 @@ class Connection:
     def _failure(self, response: httpx2.Response, error: Json) -> Failure:
         status = response.status_code
         message = str(error.get("message") or f"HTTP {status} {response.reason_phrase}")
-        code = Exit.FAILED if error and status < 404 else Exit.NO_ANSWER
+        is_verdict = error and status < 500 and status not in (404, 405, 429)
+        code = Exit.FAILED if is_verdict else Exit.NO_ANSWER
         if status in (401, 403):
             code = Exit.REFUSED
             if self._token is not None:

@@ -3,6 +3,7 @@
 import re
 import time
 import uuid
+from contextlib import closing
 from typing import Any
 
 from adcp_http.cli.calling.connection import Connection
@@ -16,6 +17,7 @@ _METHODS = {
     "1.0": {"send": "SendMessage", "stream": "SendStreamingMessage", "get": "GetTask"},
     "0.3": {"send": "message/send", "stream": "message/stream", "get": "tasks/get"},
 }
+_UNFINISHED = ("submitted", "working")
 _WRAPPERS = ("task", "message", "statusUpdate", "artifactUpdate")
 
 
@@ -46,7 +48,7 @@ class A2aClient:
         method = methods["stream" if capabilities.get("streaming") else "send"]
         self._ask(method, {"message": _message(version, data)}, headers)
         give_up = time.monotonic() + connection.timeout
-        while self._state in ("submitted", "working"):
+        while self._state in _UNFINISHED:
             if self._task_id is None or time.monotonic() > give_up:
                 raise Failure(Exit.NO_ANSWER, "The agent did not finish the task")
             time.sleep(POLL_SECONDS)
@@ -64,11 +66,14 @@ class A2aClient:
         raise Failure(Exit.NO_ANSWER, f"There is no A2A agent card at {url.origin}{path}")
 
     def _ask(self, method: str, params: Json, headers: dict[str, str]) -> None:
-        for message in self._connection.ask(method, params, headers):
-            event = as_object(message.get("result"))
-            if len(event) == 1 and (name := next(iter(event))) in _WRAPPERS:
-                event = as_object(event[name])
-            self._take(event)
+        with closing(self._connection.ask(method, params, headers)) as messages:
+            for message in messages:
+                event = as_object(message.get("result"))
+                if len(event) == 1 and (name := next(iter(event))) in _WRAPPERS:
+                    event = as_object(event[name])
+                self._take(event)
+                if self._state not in _UNFINISHED:
+                    return
 
     def _take(self, event: Json) -> None:
         self._task_id = event.get("id") or event.get("taskId") or self._task_id

@@ -76,7 +76,7 @@ async def test_a_handler_gets_integers_that_protobuf_made_into_floats():
 
 
 async def test_a_key_first_used_over_mcp_replays_over_a2a(server, version):
-    request = buy_request()
+    request = buy_request(budget=1000.0)
     async with serving(server, stateless=True) as http:
         ann = A2a(http, version)
         call = ann.envelope("tools/call", {"name": "create_media_buy", "arguments": request})
