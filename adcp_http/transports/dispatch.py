@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from adcp_http.caller import AuthInfo
 from adcp_http.core.server import AdcpCore
@@ -43,6 +43,8 @@ class Dispatcher:
         self.core = core
         self.kernel: Kernel | None = None
         self.sessions: Sessions | None = None
+        self.can_listen = True
+        """Whether clients can hold a stream open, to be told of changes."""
         self._identity = {"name": core.name, "version": core.version}
         stamp = {"resultType": "complete", "_meta": {SERVER_KEY: self._identity}}
         self._modern_fields = b"," + encode(stamp)[1:-1]
@@ -127,7 +129,7 @@ class Dispatcher:
         return encode(
             {
                 "protocolVersion": version,
-                "capabilities": self._capabilities(version, reachable),
+                "capabilities": self._capabilities(reachable=reachable),
                 "serverInfo": self._identity,
             }
         )
@@ -138,12 +140,14 @@ class Dispatcher:
             case "tools/list":
                 return await self._list_tools(call)
             case "server/discover" if modern:
-                offer = {"capabilities": self._capabilities(MODERN, True)}
+                offer = {"capabilities": self._capabilities(reachable=True)}
                 return self._stamped(encode({"supportedVersions": SUPPORTED, **offer, **_UNCACHED}))
             case "ping" if not modern:
                 return b"{}"
             case "initialize" if not modern:
                 return await self._initialize(call)
+            case "subscriptions/listen" if not self.can_listen:
+                pass
             case method if self.kernel is not None and method not in OPEN_METHODS:
                 return encode(await self.kernel.serve(call))
         problem = f"Method not found in MCP {call.version}: {call.method[:100]}"
@@ -173,8 +177,10 @@ class Dispatcher:
             return b'{"tools":[%b]}' % listed
         return b'{"tools":[%b],%b%b}' % (listed, encode(_UNCACHED)[1:-1], self._modern_fields)
 
-    def _capabilities(self, version: str, reachable: bool) -> dict[str, Any]:
-        return self.kernel.capabilities(version, reachable) if self.kernel else {"tools": {}}
+    def _capabilities(self, *, reachable: bool) -> Json:
+        if self.kernel is None:
+            return {"tools": {}}
+        return self.kernel.capabilities(reachable and self.can_listen)
 
     def _stamped(self, result: bytes) -> bytes:
         return result[:-1] + self._modern_fields + b"}"

@@ -20,7 +20,8 @@ Handler = Callable[[Exchange, Receive, Send], Awaitable[None]]
 
 
 class Dispatching(Protocol):
-    dispatcher: Dispatcher
+    @property
+    def dispatcher(self) -> Dispatcher: ...
 
 
 def route(handlers: Mapping[str, Handler]) -> ASGIApp:
@@ -50,8 +51,12 @@ async def _legacy_is_off(scope: Scope, receive: Receive, send: Send) -> None:
 
 
 class McpEndpoints:
-    def __init__(self, server: Dispatching, options: TransportOptions) -> None:
+    def __init__(
+        self, server: Dispatching, options: TransportOptions, *, serverless: bool = False
+    ) -> None:
+        """A `serverless` host sends a reply only once it has ended, so nobody can listen."""
         dispatcher = server.dispatcher
+        dispatcher.can_listen = not serverless
         self.streams = Streams(options)
         self.sessions = dispatcher.sessions = Sessions(dispatcher.core, self.streams)
         self._options = options
@@ -60,10 +65,12 @@ class McpEndpoints:
 
         handlers: dict[str, Handler] = {"POST": self._streamable.post}
         if not options.stateless:
-            handlers |= {"GET": self._get, "DELETE": self._delete}
+            handlers["DELETE"] = self._delete
+        if not (options.stateless or serverless):
+            handlers["GET"] = self._get
         messages, stream = route({"POST": self._legacy.post}), route({"GET": self._legacy.get})
         legacy = {"/sse": stream, "/sse/message": messages, "/mcp/message": messages}
-        if not options.legacy_sse_enabled:
+        if serverless or not options.legacy_sse_enabled:
             legacy = dict.fromkeys(legacy, _legacy_is_off)
         self.routes: dict[str, ASGIApp] = {"/mcp": route(handlers), **legacy}
 

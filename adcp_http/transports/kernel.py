@@ -21,7 +21,7 @@ from adcp_http.transports.backchannel import Outbound, RequestContext
 from adcp_http.transports.call import LISTS, Call, Profile
 from adcp_http.transports.changes import Changes
 from adcp_http.transports.dispatch import Dispatcher
-from adcp_http.transports.jsonrpc import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
+from adcp_http.transports.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
 from adcp_http.transports.revisions import CAPABILITIES_KEY, CLIENT_KEY, MODERN
 
 MAX_SUBSCRIPTIONS = 100
@@ -58,14 +58,18 @@ class Kernel:
     def has_tool(self, name: str) -> bool:
         return self._input_schema(name) is not None
 
-    def capabilities(self, version: str, reachable: bool) -> Json:
+    def capabilities(self, reachable: bool) -> Json:
         changes = NotificationOptions(reachable, reachable, reachable)
-        offer = self._server.get_capabilities(changes, protocol_version=version)
+        offer = self._server.get_capabilities(changes)
         if offer.resources is not None:
             offer.resources.subscribe = reachable
         return offer.model_dump(mode="json", by_alias=True, exclude_none=True)
 
     async def serve(self, call: Call) -> Json:
+        # Our nginx configuration marks a POST that it sends again. Only AdCP tools are safe to.
+        if call.method == "tools/call" and call.http and b"x-resent" in call.http.fields:
+            problem = "The connection to a worker was lost, and this call may already have run"
+            raise RpcError(INTERNAL_ERROR, problem)
         if call.version == MODERN:
             await self._prepare_modern(call)
         connection, context = await self._connect(call)

@@ -128,11 +128,12 @@ class StreamableHttp:
             problem = f"A batch holds 1 to {self._options.max_batch} messages (MCP_MAX_BATCH)"
             raise RpcError(INVALID_REQUEST, problem)
         messages = [jsonrpc.read_message(each) for each in body]
+        header = http.fields.get(VERSION_HEADER)
         for message in messages:
             self._dispatcher.admit(message, http.auth_info)
-            if message.method == "initialize" or revisions.has_envelope(message.params):
+            if message.method == "initialize" or revisions.is_modern(message, header):
                 raise RpcError(INVALID_REQUEST, "Send this request alone, not in a batch")
-        stated = _stated_version(http.fields.get(VERSION_HEADER))
+        stated = _stated_version(header)
         session = None if self._options.stateless else await self._session_of(http)
         if (version := session.version if session else stated) > UNSTATED:
             raise RpcError(INVALID_REQUEST, f"MCP {version} has no batches: send one message")

@@ -279,7 +279,9 @@ async def test_input_required_result_multiple_inputs(ctx: Context):
 @tool
 async def test_input_required_result_multi_round(ctx: Context):
     """Asks two things in turn."""
-    if ctx.request_state != "second" and (first := unanswered(ctx, "first", step1=question("name"))):
+    if ctx.request_state != "second" and (
+        first := unanswered(ctx, "first", step1=question("name"))
+    ):
         return first
     return unanswered(ctx, "second", step2=question("color")) or "Both answered"
 

@@ -110,7 +110,7 @@ class Rpc:
             verify=False,  # plain HTTP on loopback; loading certificates is slow
         )
         self._urls = itertools.cycle(urls or ["http://localhost"])
-        self._shook_hands = False
+        self.shook_hands = False
 
     async def __aenter__(self):
         return self
@@ -123,7 +123,7 @@ class Rpc:
         return self.headers.get("mcp-session-id")
 
     async def initialize(self, version=LATEST_HANDSHAKE, capabilities=None):
-        self._shook_hands = True
+        self.shook_hands = True
         response = await self.post(initialize(version, capabilities))
         assert response.status_code == 200, response.text
         result = messages_in(response)[-1]["result"]
@@ -134,7 +134,7 @@ class Rpc:
 
     def build(self, method, message=None, *, url=None, headers=None):
         mirrored = {}
-        if message is not None and not self._shook_hands:
+        if message is not None and not self.shook_hands:
             message, mirrored = modern(message)
         headers = self.headers | mirrored | (headers or {})
         url = f"{url or next(self._urls)}/mcp"

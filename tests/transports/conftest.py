@@ -1,0 +1,17 @@
+import logging
+
+import pytest
+
+from tests.transports.agent import Gate
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path / "gate")
+
+
+@pytest.fixture
+def no_errors_logged(caplog):
+    yield
+    logged = caplog.get_records("call")
+    assert [each.getMessage() for each in logged if each.levelno >= logging.ERROR] == []
