@@ -12,7 +12,7 @@ VARY = (b"vary", b"Origin")
 # By name, because browsers take `*` literally when a request has credentials.
 EXPOSED = (
     b"access-control-expose-headers",
-    b"Mcp-Session-Id, WWW-Authenticate, Retry-After, X-Request-Id, "
+    b"Mcp-Session-Id, WWW-Authenticate, Retry-After, X-Request-Id, A2A-Extensions, "
     b"RateLimit-Policy, RateLimit-Limit, RateLimit-Remaining, RateLimit-Reset",
 )
 USUAL_HEADERS = (

@@ -42,6 +42,7 @@ async def test_a_page_can_read_the_headers_that_mcp_needs():
     reply = await call(make_edge(cors_origin=PAGE), headers={"origin": PAGE})
     assert names(reply.headers["access-control-expose-headers"]) >= {
         "mcp-session-id", "www-authenticate", "retry-after", "ratelimit-remaining",
+        "a2a-extensions",
     }  # fmt: skip
     assert "access-control-allow-credentials" not in reply.headers
 

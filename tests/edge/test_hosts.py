@@ -16,6 +16,7 @@ THROUGH_PROXY = {"x-forwarded-for": "192.0.2.1"}
         ({}, "localhost.other.invalid", 403),
         ({}, "localhost@other.invalid", 400),
         ({}, "localhost:99999", 400),
+        ({}, "localhost..", 400),
         ({}, "", 400),
         ({"bind_host": "192.0.2.5"}, "192.0.2.5:8000", 200),
         ({"bind_host": "2001:db8::5"}, "[2001:db8::5]:8000", 200),

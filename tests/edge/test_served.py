@@ -69,7 +69,7 @@ def pair(tmp_path_factory):
     settings = {"MCP_RATE_LIMIT_MAX": 200, "MCP_RATE_LIMIT_WINDOW_MS": 3_600_000}
     with (
         agent(folder, **settings) as first,
-        agent(folder, flags=["--root-path", "/ads"], **settings) as second,
+        agent(folder, flags=["--root-path", "/ads", "--http", "h11"], **settings) as second,
     ):
         yield first, second
 
@@ -99,8 +99,9 @@ async def test_a_local_client_cannot_choose_its_address(pair, forwarded_for):
     assert "192.0.2.66" not in worker.log
 
 
-async def test_the_root_path_is_part_of_the_address(pair):
-    assert (await seen_by(Rpc(pair[1].url, token=TOKEN)))["url"] == f"{pair[1].url}/ads"
+async def test_under_h11_and_a_root_path(pair):
+    seen = await seen_by(Rpc(pair[1].url, token=TOKEN, headers=FORGED))
+    assert (seen["ip"], seen["url"]) == ("127.0.0.1", f"{pair[1].url}/ads")
 
 
 async def test_behind_nginx_a_forged_header_changes_nothing(trusting, tmp_path):
@@ -263,7 +264,7 @@ async def test_the_guards_cover_every_route(server, path):
     assert {reply.headers["x-frame-options"] for reply in (fits, large, late)} == {"DENY"}
 
 
-async def test_a_store_outage_leaves_health_and_the_limit_and_books_nothing(monkeypatch):
+async def test_a_store_outage_leaves_health_and_the_limit_and_books_nothing():
     server, booked = AdcpServer(name="shop", version="1", store="memory://"), []
 
     @server.tool
@@ -275,13 +276,14 @@ async def test_a_store_outage_leaves_health_and_the_limit_and_books_nothing(monk
         raise StoreUnavailable("down")
 
     app = create_app(server, HttpTransportOptions(auth="none", rate_limit_max=3))
-    for name in ("get", "scan", "commit"):
-        monkeypatch.setattr(server.store, name, fail)
+    working = {name: getattr(server.store, name) for name in ("get", "scan", "commit")}
+    vars(server.store).update(dict.fromkeys(working, fail))
     async with Rpc(app=app) as rpc:
         for _ in range(3):
             error = (await rpc.call("create_media_buy", buy_request()))["adcp_error"]
             assert (error["code"], error["recovery"]) == ("SERVICE_UNAVAILABLE", "transient")
         assert (await rpc.post(request("tools/list"))).status_code == 429
         assert (await rpc.http.get("http://localhost/health")).status_code == 200
+    vars(server.store).update(working)
     await app.close()
     assert booked == []
