@@ -20,8 +20,14 @@ ENVELOPE_FIELDS = frozenset({
 })  # fmt: skip
 """What every tool accepts, whether or not its schema says so."""
 
+UNLISTED_TOOLS = {
+    "tasks/get": "core/tasks-get",
+    "tasks_get": "core/tasks-get",
+    "tasks/list": "core/tasks-list",
+}
+"""3.0's polling tools, which no manifest has. They are served, but not advertised."""
+
 _BASE_URI = "adcp://schemas"
-_UNLISTED_TOOLS = {"tasks/get": "core/tasks-get", "tasks/list": "core/tasks-list"}
 
 
 @cache
@@ -42,7 +48,7 @@ def load(release: str, reference: str) -> Any:
 @cache
 def manifest(release: str) -> Json:
     content: Json = load(release, "manifest.json")
-    for name, stem in _UNLISTED_TOOLS.items():
+    for name, stem in UNLISTED_TOOLS.items():
         content["tools"][name] = {
             "protocol": "protocol",
             "mutating": False,

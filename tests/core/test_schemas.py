@@ -26,7 +26,7 @@ def references(node):
 
 @pytest.mark.parametrize(("release", "count"), [("3.0", 57), ("3.1", 64), ("3.2", 78)])
 async def test_every_tool_can_be_registered_listed_and_validated(release, count):
-    names = [name for name in schemas.manifest(release)["tools"] if "/" not in name]
+    names = schemas.manifest(release)["tools"].keys() - schemas.UNLISTED_TOOLS.keys()
     assert len(names) == count
     server = AdcpServer("all", "1", adcp_version=release, store="memory://")
     for name in names:
