@@ -15,7 +15,7 @@ BASICS = {"jsontext", "caller", "settings", "exchange"}
 LOWEST_FIRST = [
     "jsontext", "caller", "settings", "exchange", "store", "outbound", "signing", "webhooks",
     "core", "edge", "transports", "server", "routing", "operations", "options", "discovery",
-    "factory", "loading", "aws", "cli", "__main__",
+    "lifecycle", "factory", "loading", "aws", "cli", "__main__",
 ]  # fmt: skip
 BLIND_TO = {"core": {"exchange"}, "transports": {"edge"}}
 
