@@ -11,9 +11,9 @@ from typing import Any
 from adcp_http import jsontext
 from adcp_http.core import background
 from adcp_http.core.call import Call
-from adcp_http.core.claims import Slot
+from adcp_http.core.claims import Slot, read_claim
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.execution import execute
+from adcp_http.core.execution import execute, had_no_effect
 from adcp_http.core.leases import pauses
 from adcp_http.core.replies import InvalidReply, public_error
 from adcp_http.core.response import ToolResponse
@@ -22,6 +22,8 @@ from adcp_http.jsontext import Json
 from adcp_http.store import Conflict, Operation, StoreUnavailable
 
 log = logging.getLogger(__name__)
+
+RECHECK_SECONDS = 60
 
 
 class _Verdict(enum.Enum):
@@ -36,34 +38,49 @@ class _NeverHappened(Exception):
     pass
 
 
+class _KeyPassedOn(Exception):
+    pass
+
+
 class Attempt:
     def __init__(self, call: Call, slot: Slot) -> None:
         self.started = False
+        self.produced: ToolResponse | None = None
+        """The handler's valid reply, whether or not it could be stored."""
         self._call = call
         self._slot = slot
-        self._produced: bytes | None = None
 
     async def take(self) -> bool:
-        return await self._take(self._slot.taking(), undo=True)
-
-    async def take_over(self, claim: bytes) -> bool:
-        return await self._take(self._slot.taking_over(claim), undo=False)
+        slot = self._slot
+        taking = slot.taking()
+        try:
+            # Only a claim must survive a crash of the store. A lost lease fails the last commit.
+            await self._call.store.commit(taking, durable=slot.claim is not None)
+        except Conflict:
+            return False
+        except StoreUnavailable:
+            background.spawn(self._record(slot.freeing()))  # It may have landed all the same.
+            raise
+        return True
 
     async def run(self) -> ToolResponse | None:
         """Runs the handler. None means that the key passed on meanwhile, so look again."""
         call, tool = self._call, self._call.tool
-        if self.started:
-            call.transaction.discard()
-            call.arguments = jsontext.decode(call.text)
-        self.started = True
+        self._begin()
         try:
             return await execute(
                 call, tool.handler, rerunnable=tool.rerunnable, commit=self._commit
             )
-        except Conflict:
+        except _KeyPassedOn:
+            if not tool.rerunnable:
+                log.warning(
+                    "%s call %s was settled while it ran: check downstream key %s for a duplicate",
+                    *(tool.name, self._slot.id, call.downstream_key),
+                )
+            await call.transaction.release_holds()
             return None
         except Exception as cause:
-            if tool.rerunnable or _had_no_effect(cause):
+            if tool.rerunnable or had_no_effect(cause):
                 await self._record(self._slot.freeing())
                 raise
             error = public_error(call, cause)
@@ -72,70 +89,73 @@ class Attempt:
         finally:
             self._slot.lease.stop()
 
-    async def reconcile(self) -> ToolResponse | None:
-        """Asks the tool what became of the call. None means that the key is not ours now."""
-        call, ask = self._call, self._call.tool.reconcile
-        assert ask is not None
-        self.started = True
-
-        async def handler(request: Json, context: Any) -> Any:
-            if (result := await ask(request, context)) is NO_EFFECT:
-                raise _NeverHappened
-            return result
-
-        try:
-            return await execute(call, handler, rerunnable=True, commit=self._commit)
-        except _NeverHappened:
-            await self._record(self._slot.freeing())
-        except Conflict:
-            pass
-        except Exception as cause:
-            log.error(
-                "Could not reconcile %s call %s", call.tool.name, self._slot.id, exc_info=cause
-            )
-            await self._slot.lease.release()
-            message = "The first request with this key is being checked. Retry with the same key"
-            raise AdcpError("IDEMPOTENCY_IN_FLIGHT", message, retry_after=60) from None
-        finally:
-            self._slot.lease.stop()
-        return None
-
-    async def _take(self, operations: list[Operation], *, undo: bool) -> bool:
+    async def reconcile(self, claim: bytes) -> None:
+        """Asks the tool what became of the call. Unless that is still unknown, look again."""
         call, slot = self._call, self._slot
         try:
-            # Only a claim must survive a crash of the store. A lost lease fails the last commit.
-            await call.store.commit(operations, durable=slot.claim is not None)
+            await call.store.commit(slot.taking_over(claim), durable=False)
         except Conflict:
-            return False
-        except StoreUnavailable:
-            if undo and slot.claim is not None:
-                background.spawn(self._record(slot.freeing()))  # It may have landed all the same.
-            raise
-        slot.lease.keep()
-        return True
+            return
+        self._begin()
+        try:
+            await execute(call, self._ask, rerunnable=True, commit=self._commit)
+        except _KeyPassedOn:
+            await slot.lease.release()
+        except _NeverHappened:
+            if (wait := read_claim(claim).may_act_until - time.time()) > 0:
+                await slot.lease.release()
+                raise in_flight("may still be running", retry_after=wait) from None
+            await self._record(slot.freeing())
+        except Exception as cause:
+            log.error("Could not reconcile %s call %s", call.tool.name, slot.id, exc_info=cause)
+            await slot.lease.release()
+            raise in_flight("is being checked by the seller") from None
+        finally:
+            slot.lease.stop()
+            await call.transaction.release_holds()
+
+    def _begin(self) -> None:
+        if self.started:
+            self._call.transaction.discard()
+            self._call.arguments = jsontext.decode(self._call.text)
+        self.started, self.produced = True, None
+        self._slot.keep()
+
+    async def _ask(self, request: Json, context: Any) -> Any:
+        assert self._call.tool.reconcile is not None
+        if (result := await self._call.tool.reconcile(request, context)) is NO_EFFECT:
+            raise _NeverHappened
+        return result
 
     async def _commit(self, response: ToolResponse) -> None:
-        self._produced = response.body
+        self.produced = response
         try:
-            await self._finish(response.body)
+            try:
+                await self._finish(response.body)
+            except Conflict:
+                # The key slipped away, as when a handler blocks the loop for a whole lease. If
+                # nobody has used it since, this reply is still the one to keep.
+                slot = self._slot
+                await self._call.store.commit(slot.taking(), durable=slot.claim is not None)
+                slot.keep()
+                await self._finish(response.body)
         except Conflict:
-            # The key slipped away, as when a handler blocks the loop for a whole lease. If
-            # nobody has used it since, this reply is still the one to keep.
-            await self._call.store.commit(self._slot.taking(), durable=False)
-            await self._finish(response.body)
+            raise _KeyPassedOn from None
 
-    async def _finish(self, body: bytes) -> None:
+    def _finish(self, body: bytes) -> Awaitable[None]:
         call, finishing = self._call, self._slot.finishing(body)
         if self._slot.claim is not None:
-            await self._persist(lambda: call.transaction.commit(finishing))
-        else:
-            durable = call.tool.mutating or bool(call.transaction.writes)
-            await call.transaction.commit(finishing, durable=durable)
+            return self._persist(lambda: call.transaction.commit(finishing))
+        durable = call.tool.mutating or bool(call.transaction.writes)
+        return call.transaction.commit(finishing, durable=durable)
 
     async def _leave_unknown(self, cause: Exception) -> None:
-        name, slot = self._call.tool.name, self._slot
-        log.error("The outcome of %s call %s is unknown: settle it", name, slot.id)
-        await self._record(slot.leaving_unknown(_reason(cause), self._produced))
+        call, slot, reason = self._call, self._slot, _reason(cause)
+        log.error("The outcome of %s call %s is unknown, as %s", call.tool.name, slot.id, reason)
+        # A thread cannot be stopped, and a request that timed out may still be served.
+        linger = call.options.call_timeout_seconds if isinstance(cause, TimeoutError) else 0
+        body = self.produced.body if self.produced else None
+        await self._record(slot.leaving_unknown(reason, body, time.time() + linger))
 
     async def _record(self, operations: list[Operation]) -> None:
         """If this fails, a lease lapses and a claim stays unknown: both are safe."""
@@ -162,16 +182,17 @@ class Attempt:
             await asyncio.sleep(pause)
 
 
-def _had_no_effect(cause: Exception) -> bool:
-    # SERVICE_UNAVAILABLE often wraps an ad server's time-out, after which anything may be true.
-    return isinstance(cause, AdcpError) and (cause.code != "SERVICE_UNAVAILABLE" or cause.no_effect)
+def in_flight(state: str, *, retry_after: float = RECHECK_SECONDS) -> AdcpError:
+    message = f"The first request with this key {state}. Retry with the same key"
+    return AdcpError("IDEMPOTENCY_IN_FLIGHT", message, retry_after=retry_after)
 
 
 def _unknown_outcome(error: AdcpError) -> AdcpError:
-    if error.code == "SERVICE_UNAVAILABLE":
+    """Whatever went wrong, the buyer must not be led to send the request with a new key."""
+    if error.code == "SERVICE_UNAVAILABLE" and error.recovery == "transient":
         return error
     message = "The seller is checking the outcome of this request. Retry with the same key"
-    return AdcpError("SERVICE_UNAVAILABLE", message, retry_after=60)
+    return AdcpError("SERVICE_UNAVAILABLE", message, retry_after=RECHECK_SECONDS)
 
 
 def _reason(cause: Exception) -> str:

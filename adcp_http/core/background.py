@@ -19,6 +19,6 @@ def spawn(work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
 async def finish() -> None:
     """Waits for all such work on this loop."""
     loop, caller = asyncio.get_running_loop(), asyncio.current_task()
-    while tasks := [t for t in _running if t.get_loop() is loop and t is not caller]:
+    while tasks := [t for t in list(_running) if t.get_loop() is loop and t is not caller]:
         await asyncio.wait(tasks)
         _running.difference_update(tasks)

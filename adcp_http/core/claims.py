@@ -9,7 +9,7 @@ For the digest of caller, account and key:
 """
 
 import hashlib
-import secrets
+import os
 import time
 
 import msgspec
@@ -17,10 +17,10 @@ from jsonschema_rs.canonical.json import to_string as canonical_json
 
 from adcp_http import jsontext
 from adcp_http.core.call import Call
+from adcp_http.core.errors import AdcpError
 from adcp_http.core.leases import Lease
 from adcp_http.core.snapshots import Snapshot, snapshot_of
 from adcp_http.core.transaction import Write
-from adcp_http.jsontext import Json
 from adcp_http.store import Check, Delete, Operation, Put
 
 LEASES, CLAIMS, REPLIES, SPENT = "lease/", "claim/", "reply/", "spent/"
@@ -37,6 +37,8 @@ class Claim(msgspec.Struct):
     token: str
     fingerprint: str
     started_at: float
+    may_act_until: float
+    """Before this, finding no effect proves nothing: the handler may be slow, and not dead."""
     call: Snapshot
     reason: str = "its worker stopped"
     writes: dict[str, Write | None] = {}
@@ -46,14 +48,19 @@ class Claim(msgspec.Struct):
 read_claim = msgspec.json.Decoder(Claim).decode
 
 
-def fingerprint_of(arguments: Json) -> str:
+def fingerprint_of(tool: str, arguments: bytes) -> str:
     """Equal for two requests just when AdCP calls them the same request."""
-    request = {k: v for k, v in arguments.items() if k not in _NOT_PART_OF_THE_REQUEST}
+    request = jsontext.decode(arguments)
+    for name in _NOT_PART_OF_THE_REQUEST:
+        request.pop(name, None)
     webhook = request.get("push_notification_config")
     if isinstance(webhook, dict) and isinstance(webhook.get("authentication"), dict):
-        authentication = webhook["authentication"] | {"credentials": None}
-        request["push_notification_config"] = webhook | {"authentication": authentication}
-    return hashlib.sha256(canonical_json(request).encode()).hexdigest()
+        webhook["authentication"].pop("credentials", None)
+    try:
+        text = canonical_json(request)
+    except ValueError:
+        raise AdcpError("INVALID_REQUEST", "The request is nested too deeply") from None
+    return hashlib.sha256(f"{tool} {text}".encode()).hexdigest()
 
 
 def slot_of(call: Call, key: str) -> str:
@@ -74,7 +81,7 @@ class Slot:
         self.claim: bytes | None = None
         """The stored claim while it is ours. Checking it fences off a worker that was paused."""
         self._call = call
-        self._token = secrets.token_hex(12)
+        self._token = os.urandom(12).hex()
         token = (fingerprint + self._token).encode()
         self.lease = Lease(call.store, LEASES + id, token, call.options.lease_seconds)
 
@@ -82,20 +89,34 @@ class Slot:
     def keys(self) -> tuple[str, str, str, str]:
         return REPLIES + self.id, SPENT + self.id, CLAIMS + self.id, LEASES + self.id
 
+    @property
+    def downstream_key(self) -> str:
+        return hashlib.sha256((self.id + self.fingerprint).encode()).hexdigest()[:32]
+
     def taking(self) -> list[Operation]:
         """Takes a key that is free."""
+        call = self._call
         taking = [Check(SPENT + self.id, None), Check(CLAIMS + self.id, None), *self.lease.taking()]
-        if not self._call.tool.rerunnable:
-            claim = Claim(self._token, self.fingerprint, time.time(), snapshot_of(self._call))
+        if not call.tool.rerunnable:
+            now = time.time()
+            deadline = now + call.options.call_timeout_seconds
+            claim = Claim(self._token, self.fingerprint, now, deadline, snapshot_of(call))
             self.claim = jsontext.encode(claim)
             taking.append(Put(CLAIMS + self.id, self.claim))
         return taking
 
     def taking_over(self, stored: bytes) -> list[Operation]:
-        """Takes a claim that no worker is running."""
-        self.claim = jsontext.encode(msgspec.structs.replace(read_claim(stored), token=self._token))
-        key = CLAIMS + self.id
-        return [Check(key, stored), *self.lease.taking(), Put(key, self.claim)]
+        """Takes a claim that no worker seems to be running.
+
+        The claim stays as it is. If its worker was only slow, the first outcome to be committed
+        stands, and the other fails its check.
+        """
+        self.claim = stored
+        return [Check(CLAIMS + self.id, stored), *self.lease.taking()]
+
+    def keep(self) -> None:
+        """Shows other workers, until `lease.stop`, that this one is at work."""
+        self.lease.keep(None if self.claim is None else Check(CLAIMS + self.id, self.claim))
 
     def freeing(self) -> list[Operation]:
         if self.claim is None:
@@ -113,11 +134,13 @@ class Slot:
             Put(SPENT + self.id, SANDBOX if call.transaction.sandbox else b"", spent_ttl),
         ]
 
-    def leaving_unknown(self, reason: str, body: bytes | None) -> list[Operation]:
+    def leaving_unknown(
+        self, reason: str, body: bytes | None, may_act_until: float
+    ) -> list[Operation]:
         """Keeps the claim, with all that the call produced, for whoever settles it."""
         assert self.claim is not None
         claim = read_claim(self.claim)
         claim.reason, claim.writes = reason, self._call.transaction.writes
-        claim.reply = body.decode() if body else None
+        claim.reply, claim.may_act_until = body.decode() if body else None, may_act_until
         key = CLAIMS + self.id
         return [Check(key, self.claim), Put(key, jsontext.encode(claim)), Delete(self.lease.key)]

@@ -1,6 +1,7 @@
 """JSON documents in named collections: `ctx.store` and `ctx.shared`."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from itertools import product
 from typing import Any
@@ -19,6 +20,8 @@ Where = Mapping[str, Any]
 """Indexed fields and the value that each must have; a list means any of its values."""
 
 _BATCH = 500
+_MOST_SCANS = 100
+_LONGEST_TTL = 100 * 365 * 86_400
 
 
 def private(principal: str) -> str:
@@ -66,10 +69,11 @@ class Documents:
         `index` gives the fields that `list` can filter by. Without it the document keeps
         the index that it has.
         """
-        if index and len(index) > MAX_INDEXED_FIELDS:
-            raise ValueError(f"A document can have {MAX_INDEXED_FIELDS} indexed fields at most")
+        if ttl is not None and not 0 < ttl <= _LONGEST_TTL:
+            raise ValueError(f"ttl is a positive number of seconds, or None for ever, not {ttl}")
         text = msgspec.Raw(jsontext.encode_exactly(value))
-        write = Write(id, text, None if index is None else dict(index), ttl)
+        fields = None if index is None else {name: _indexed(v) for name, v in _few(index).items()}
+        write = Write(id, text, fields, None if ttl is None else float(ttl))
         await self._write(self._key(collection, id), write)
 
     async def delete(self, collection: str, id: str) -> None:
@@ -98,7 +102,7 @@ class Documents:
             raise ValueError("limit must be at least 1")
         transaction, prefix = self._transaction(), self._key(collection, "")
         after = position_in(cursor) if cursor else ""
-        choices = {name: _choices(wanted) for name, wanted in (where or {}).items()}
+        choices = {name: _choices(wanted) for name, wanted in _few(where or {}).items()}
         written = {key.removeprefix(prefix) for key in transaction.writes if key.startswith(prefix)}
         enough = limit + 1 + len(written)
 
@@ -137,20 +141,42 @@ class Documents:
                 await transaction.release_holds()
 
 
-def _choices(wanted: Any) -> tuple[Any, ...]:
-    return tuple(dict.fromkeys(wanted)) if isinstance(wanted, list | tuple | set) else (wanted,)
+def _few(fields: Where) -> Where:
+    if len(fields) > MAX_INDEXED_FIELDS:
+        raise ValueError(f"A document can have {MAX_INDEXED_FIELDS} indexed fields at most")
+    return fields
 
 
-def _sources(prefix: str, choices: dict[str, tuple[Any, ...]]) -> list[str]:
+def _indexed(value: Any) -> Any:
+    """The value as it comes back from the store: an enum, date or UUID is its JSON form."""
+    plain = value if type(value) is str else msgspec.to_builtins(value)
+    if not isinstance(plain, str | int | None):
+        kind = type(value).__name__
+        raise TypeError(f"An indexed field is a string, integer, boolean or None, not {kind}")
+    return plain
+
+
+def _choices(wanted: Any) -> dict[Any, None]:
+    several = isinstance(wanted, list | tuple | set | frozenset)
+    return dict.fromkeys(map(_indexed, wanted if several else [wanted]))
+
+
+def _sources(prefix: str, choices: dict[str, dict[Any, None]]) -> list[str]:
     if not choices:
         return [prefix]
+    # Long lists would multiply. The longest are left to `_matches`, at the price of short pages.
+    names = sorted(choices, key=lambda name: len(choices[name]))
+    while len(names) > 1 and math.prod(len(choices[name]) for name in names) > max(
+        _MOST_SCANS, len(choices[names[-1]])
+    ):
+        names.pop()
     return [
-        index_prefix(prefix, dict(zip(choices, values, strict=True)))
-        for values in product(*choices.values())
+        index_prefix(prefix, dict(zip(names, values, strict=True)))
+        for values in product(*(choices[name] for name in names))
     ]
 
 
-def _matches(record: Record, choices: dict[str, tuple[Any, ...]]) -> bool:
+def _matches(record: Record, choices: dict[str, dict[Any, None]]) -> bool:
     return all(
         name in record.index and record.index[name] in values for name, values in choices.items()
     )

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from itertools import count
 
 from adcp_http import jsontext
 from adcp_http.core.call import Call
 from adcp_http.core.context import Context
+from adcp_http.core.errors import AdcpError
 from adcp_http.core.replies import narrow
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.tools import Handler
@@ -21,8 +21,8 @@ async def execute(
     call: Call, handler: Handler, *, rerunnable: bool, commit: Commit | None = None
 ) -> ToolResponse:
     """`commit` replaces the plain commit of the writes, so that more can land with them."""
-    transaction, request = call.transaction, call.arguments
-    for run in count(1):
+    transaction, request, runs = call.transaction, call.arguments, 1
+    while True:
         try:
             async with asyncio.timeout(call.options.call_timeout_seconds):
                 result = await handler(request, Context(call))
@@ -31,10 +31,21 @@ async def execute(
                 await commit(response)
             elif transaction.writes:
                 await transaction.commit()
-            break
+            return response
         except DocumentChanged as changed:
-            if not rerunnable or run == MAX_RUNS:
+            if not rerunnable or (runs := runs + 1) > MAX_RUNS:
                 raise
             await transaction.start_again(changed)
             request = jsontext.decode(call.text)
-    return response
+        except asyncio.CancelledError as cancelled:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("The handler awaited something that was cancelled") from cancelled
+
+
+def had_no_effect(cause: BaseException) -> bool:
+    """Whether a handler that raised this is known to have changed nothing outside the store."""
+    # SERVICE_UNAVAILABLE often wraps an ad server's time-out, after which anything may be true.
+    return isinstance(cause, AdcpError) and all(
+        error.code != "SERVICE_UNAVAILABLE" or error.no_effect for error in (cause, *cause.others)
+    )

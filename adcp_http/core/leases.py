@@ -26,14 +26,16 @@ class Lease:
         """Operations that fail their commit if the lease has lapsed or passed on."""
         return [Check(self.key, self._token), Delete(self.key)]
 
-    def keep(self) -> None:
-        """Renews the lease until `stop`."""
+    def keep(self, regain_if: Check | None = None) -> None:
+        """Renews the lease until `stop`. If it lapses, `regain_if` lets it be taken again."""
         self.stop()
-        self._timer = asyncio.get_running_loop().call_later(self._seconds / 3, self._on_timer)
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(self._seconds / 3, self._on_timer, regain_if)
 
     def stop(self) -> None:
         if self._timer:
             self._timer.cancel()
+            self._timer = None
 
     async def release(self) -> None:
         """Gives the lease up now if possible. If not, it lapses."""
@@ -41,14 +43,18 @@ class Lease:
         with suppress(Conflict, StoreUnavailable):
             await self._store.commit(self.releasing(), durable=False)
 
-    def _on_timer(self) -> None:
-        self.keep()
-        self._renewal = asyncio.create_task(self._renew())
+    def _on_timer(self, regain_if: Check | None) -> None:
+        self.keep(regain_if)
+        self._renewal = asyncio.create_task(self._renew(regain_if))
 
-    async def _renew(self) -> None:
-        renewal = [Check(self.key, self._token), Put(self.key, self._token, self._seconds)]
+    async def _renew(self, regain_if: Check | None) -> None:
+        renewed = Put(self.key, self._token, self._seconds)
         try:
-            await self._store.commit(renewal, durable=False)
+            try:
+                await self._store.commit([Check(self.key, self._token), renewed], durable=False)
+            except Conflict:
+                if regain_if and self._timer:
+                    await self._store.commit([regain_if, *self.taking()], durable=False)
         except Conflict:
             pass  # The holder finds out when it commits.
         except StoreUnavailable as error:

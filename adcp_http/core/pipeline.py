@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from adcp_http.core import accounts, background, replies, task_webhooks
+from adcp_http.core import accounts, background, controller, replies, task_webhooks
 from adcp_http.core.admission import admit, idempotency_key
 from adcp_http.core.call import Call
+from adcp_http.core.dialects import CONTROLLER
 from adcp_http.core.execution import execute
-from adcp_http.core.idempotency import NewKeyLimit, run_once
+from adcp_http.core.idempotency import Idempotency
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.tools import Handler
@@ -28,7 +29,7 @@ class Pipeline:
         self._versions = versions
         self._resolver = resolver
         self._webhooks = webhooks
-        self._new_keys = NewKeyLimit(options.new_keys_per_minute)
+        self._idempotency = Idempotency(options.new_keys_per_minute)
 
     async def run(self, call: Call) -> ToolResponse:
         """Every failure comes back as a response."""
@@ -45,11 +46,15 @@ class Pipeline:
 
     async def _serve(self, call: Call, key: str | None) -> ToolResponse:
         try:
-            if "account" in call.arguments and "account" in call.contract.request_fields:
-                await accounts.resolve(call, self._resolver)
+            if call.tool.name == CONTROLLER:
+                await controller.admit_to_sandbox(call, self._resolver)
+            elif "account" in call.arguments and "account" in call.contract.request_fields:
+                await accounts.resolve(call, call.arguments["account"], self._resolver)
+            if call.transaction.sandbox and call.options.sandbox:
+                controller.obey_forced_arm(call)
             if key is None:
                 return await execute(call, call.tool.handler, rerunnable=call.tool.rerunnable)
-            return await run_once(call, key, self._new_keys)
+            return await self._idempotency.run_once(call, key)
         except Exception as error:
             return replies.failure(call, error)
         finally:

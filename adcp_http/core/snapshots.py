@@ -27,6 +27,14 @@ class Snapshot(msgspec.Struct):
     def request(self) -> Any:
         return jsontext.decode(self.arguments)
 
+    @property
+    def shown_request(self) -> Any:
+        """The request, fit to be shown again."""
+        request = self.request
+        for private in ("idempotency_key", "governance_context"):
+            request.pop(private, None)
+        return _without_secrets(request)
+
     def restore(self, tools: Mapping[str, Tool], store: Store, options: CoreOptions) -> Call:
         caller = AuthInfo(self.principal) if self.principal else None
         call = Call(tools[self.tool], self.request, caller, store, options)
@@ -50,3 +58,12 @@ def snapshot_of(call: Call) -> Snapshot:
         call.downstream_key,
         call.text.decode(),
     )
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            name: "***" if name in ("credentials", "token") else _without_secrets(member)
+            for name, member in value.items()
+        }
+    return [_without_secrets(member) for member in value] if isinstance(value, list) else value

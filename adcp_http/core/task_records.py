@@ -2,20 +2,23 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 import msgspec
 
 from adcp_http.core.call import Call
 from adcp_http.core.documents import Documents
-from adcp_http.core.errors import AdcpError
 from adcp_http.core.snapshots import Snapshot, snapshot_of
 from adcp_http.core.transaction import Transaction
 from adcp_http.jsontext import Json
 
-SUMMARIES, DETAILS = "summaries", "details"
+SUMMARIES, DETAILS, RESULTS = "summaries", "details", "results"
+BEGUN = "begun"
+"""Tasks whose completion was started, and may have had an outside effect."""
 OPEN_STATUSES = ("submitted", "working")
 
+_OWNER = "tasks"
 _TASK_PROTOCOLS = {
     "account": "media-buy",
     "collection": "governance",
@@ -29,8 +32,13 @@ class Details(msgspec.Struct):
     push: Json | None
 
 
-def task_documents(transaction: Transaction, *, at_once: bool = False) -> Documents:
-    return Documents("tasks", lambda: transaction, at_once=at_once)
+def task_documents(transaction: Transaction) -> Documents:
+    return Documents(_OWNER, lambda: transaction)
+
+
+def stored_tasks(begin: Callable[[], Transaction]) -> Documents:
+    """The same documents outside a transaction: each read is fresh, each write lands at once."""
+    return Documents(_OWNER, begin, at_once=True)
 
 
 async def open_task(call: Call, message: str | None, task_id: str | None) -> Json:
@@ -40,9 +48,14 @@ async def open_task(call: Call, message: str | None, task_id: str | None) -> Jso
     if task_id is None:
         # The time comes first so that tasks are listed in the order they came.
         task_id = f"task_{time.time_ns() // 1000:014x}{secrets.token_hex(10)}"
-    elif (taken := await documents.get(SUMMARIES, task_id)) and taken["owner"] != call.principal:
-        raise AdcpError("INVALID_REQUEST", "This task id cannot be used")
+    elif taken := await documents.get(SUMMARIES, task_id):
+        # A conformance run names its tasks, and must be able to run twice.
+        if taken["owner"] != call.principal or not call.transaction.sandbox:
+            raise ValueError(f"There is already a task {task_id!r}: give another id, or none")
+        await documents.delete(RESULTS, task_id)
+        await documents.delete(BEGUN, task_id)
 
+    snapshot = snapshot_of(call)
     opened = now()
     summary = {
         "task_id": task_id,
@@ -51,18 +64,18 @@ async def open_task(call: Call, message: str | None, task_id: str | None) -> Jso
         "status": "submitted",
         "created_at": opened,
         "updated_at": opened,
-        "has_webhook": bool(call.push or call.arguments.get("push_notification_config")),
+        "has_webhook": bool(call.push or snapshot.request.get("push_notification_config")),
         "owner": call.principal,
         "account_id": call.account_id,
     }
     note = {} if message is None else {"message": message}
     await save_summary(documents, summary | note)
-    await documents.put(DETAILS, task_id, Details(snapshot_of(call), call.push))
+    await documents.put(DETAILS, task_id, Details(snapshot, call.push))
     return {"status": "submitted", "task_id": task_id, **note}
 
 
 async def save_summary(documents: Documents, summary: Json, ttl: float | None = None) -> None:
-    index = {"owner": summary["owner"], "status": summary["status"]}
+    index = {name: summary[name] for name in ("owner", "account_id", "status")}
     await documents.put(SUMMARIES, summary["task_id"], summary, index=index, ttl=ttl)
 
 

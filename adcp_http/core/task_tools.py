@@ -1,5 +1,6 @@
 """The tools with which a buyer polls and lists its own tasks."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
@@ -10,12 +11,19 @@ from adcp_http.core import schemas
 from adcp_http.core.context import Context
 from adcp_http.core.documents import Documents
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.paging import paginate, paging
-from adcp_http.core.task_records import SUMMARIES, load_details, task_documents
-from adcp_http.core.tasks import RESULTS
+from adcp_http.core.paging import Page, cursor_at, paging, position_in
+from adcp_http.core.records import key_part
+from adcp_http.core.task_records import (
+    OPEN_STATUSES,
+    RESULTS,
+    SUMMARIES,
+    load_details,
+    stored_tasks,
+)
 from adcp_http.core.transaction import Transaction
 from adcp_http.jsontext import Json
 
+_BATCH = 100
 _PRIVATE = ("owner", "account_id")
 _EXACT_FILTERS = {
     "status": "status", "statuses": "status", "task_type": "task_type", "task_types": "task_type",
@@ -26,43 +34,40 @@ _EXACT_FILTERS = {
 
 class TaskTools:
     def __init__(self, begin: Callable[[], Transaction]) -> None:
-        self._begin = begin
+        self._documents = stored_tasks(begin)
 
     def by_name(self) -> dict[str, Callable[..., Any]]:
-        """3.0 has the names with a slash; 3.1 added the others."""
-        return {
-            "get_task_status": self.poll,
-            "list_tasks": self.list,
-            "tasks/get": self.poll,
-            "tasks/list": self.list,
-        }
+        """3.0 has the names with a slash, which the TypeScript SDK spells `tasks_get` on MCP."""
+        polls = dict.fromkeys(("get_task_status", "tasks/get", "tasks_get"), self.poll)
+        tools = polls | dict.fromkeys(("list_tasks", "tasks/list"), self.list)
+        return {name: tool for name, tool in tools.items() if schemas.contracts(name)}
 
     async def poll(self, request: Json, ctx: Context) -> Json:
-        documents, task_id = task_documents(self._begin()), request["task_id"]
+        documents, task_id = self._documents, request["task_id"]
         summary = await documents.get(SUMMARIES, task_id)
         if summary is None or not _visible(summary, ctx):
             raise AdcpError("REFERENCE_NOT_FOUND", "There is no such task", field="task_id")
         reply = _shown(summary)
         # 3.0 has no way to ask for the result, and no other way to poll for it.
         wanted = request.get("include_result", ctx.adcp_version == "3.0")
-        if wanted and (result := await documents.get(RESULTS, task_id)):
+        if wanted and (result := await _result(documents, summary)):
             reply["result"] = result
         if request.get("include_history"):
             reply["history"] = await _history(documents, summary)
         return reply
 
     async def list(self, request: Json, ctx: Context) -> Json:
-        documents = task_documents(self._begin())
         filters, sort = request.get("filters", {}), request.get("sort", {})
         field, direction = sort.get("field", "created_at"), sort.get("direction", "desc")
-        owner = ctx.auth_info.principal if ctx.auth_info else ""
-        found = [
-            summary
-            async for summary in documents.each(SUMMARIES, where={"owner": owner})
-            if _visible(summary, ctx) and await _matches(documents, summary, filters)
-        ]
-        found.sort(key=lambda task: (task[field], task["task_id"]), reverse=direction == "desc")
-        page = paginate(found, **paging(request))
+        found = await _candidates(self._documents, filters, ctx)
+        found = [task for task in found if _visible(task, ctx) and _matches(task, filters)]
+        if (text := filters.get("context_contains")) is not None:
+            found = await _mentioning(self._documents, found, text)
+        page = _page(found, field, direction == "desc", **paging(request))
+        tasks = [_shown(task) | {"domain": _domain(task, ctx.adcp_version)} for task in page]
+        if request.get("include_history"):
+            histories = await asyncio.gather(*(_history(self._documents, task) for task in tasks))
+            tasks = [task | {"history": past} for task, past in zip(tasks, histories, strict=True)]
         return {
             "query_summary": {
                 "total_matching": len(found),
@@ -71,9 +76,35 @@ class TaskTools:
                 "filters_applied": list(filters),
                 "sort_applied": {"field": field, "direction": direction},
             },
-            "tasks": [_shown(task) | {"domain": _domain(task, ctx.adcp_version)} for task in page],
+            "tasks": tasks,
             "pagination": page.pagination,
         }
+
+
+async def _candidates(documents: Documents, filters: Json, ctx: Context) -> list[Json]:
+    """Reads no more tasks than the ids, the account and the statuses asked for allow."""
+    if "task_ids" in filters:
+        named = (documents.get(SUMMARIES, task_id) for task_id in set(filters["task_ids"]))
+        return [task for task in await asyncio.gather(*named) if task]
+    where: Json = {"owner": ctx.auth_info.principal if ctx.auth_info else ""}
+    if ctx.account_id is not None:
+        where["account_id"] = ctx.account_id
+    if statuses := filters.get("status") or filters.get("statuses"):
+        where["status"] = statuses
+    return [task async for task in documents.each(SUMMARIES, where=where)]
+
+
+def _page(
+    tasks: list[Json], field: str, descending: bool, *, limit: int, cursor: str | None
+) -> Page[Json]:
+    """The cursor names a place in the order, so tasks that come and go shift nothing."""
+    places = {f"{task[field]} {key_part(task['task_id'])}": task for task in tasks}
+    order = sorted(places, reverse=descending)
+    if cursor:
+        last = position_in(cursor)
+        order = [place for place in order if (place < last if descending else place > last)]
+    following = cursor_at(order[limit - 1]) if len(order) > limit else None
+    return Page([places[place] for place in order[:limit]], following, len(tasks))
 
 
 def _visible(summary: Json, ctx: Context) -> bool:
@@ -95,7 +126,7 @@ def _domain(summary: Json, release: str) -> str:
     return str(summary["protocol"]) if summary["protocol"] in domains else "media-buy"
 
 
-async def _matches(documents: Documents, summary: Json, filters: Json) -> bool:
+def _matches(summary: Json, filters: Json) -> bool:
     for name, wanted in filters.items():
         moment, _, side = name.partition("_")
         if name in _EXACT_FILTERS:
@@ -105,10 +136,19 @@ async def _matches(documents: Documents, summary: Json, filters: Json) -> bool:
             gap = datetime.fromisoformat(summary[f"{moment}_at"]) - _moment(wanted, name)
             if gap.total_seconds() * (1 if side == "after" else -1) <= 0:
                 return False
-    if (text := filters.get("context_contains")) is None:
-        return True
-    request = (await load_details(documents, summary["task_id"])).call.request
-    return text in jsontext.encode(request.get("context", {})).decode()
+    return True
+
+
+async def _mentioning(documents: Documents, tasks: list[Json], text: str) -> list[Json]:
+    """The tasks with this text in their request or result."""
+    escaped, found = jsontext.encode(text)[1:-1], []
+    for start in range(0, len(tasks), _BATCH):
+        batch = tasks[start : start + _BATCH]
+        histories = await asyncio.gather(*(_history(documents, task) for task in batch))
+        for task, history in zip(batch, histories, strict=True):
+            if any(escaped in jsontext.encode(entry["data"]) for entry in history):
+                found.append(task)
+    return found
 
 
 def _moment(text: str, name: str) -> datetime:
@@ -118,14 +158,16 @@ def _moment(text: str, name: str) -> datetime:
         raise AdcpError("INVALID_REQUEST", "Not a usable time", field=f"filters.{name}") from None
 
 
+async def _result(documents: Documents, summary: Json) -> Any:
+    # A task may end between two reads, and a result beside an open status would mislead.
+    if summary["status"] not in OPEN_STATUSES:
+        return await documents.get(RESULTS, summary["task_id"])
+    return None
+
+
 async def _history(documents: Documents, summary: Json) -> list[Json]:
-    request = (await load_details(documents, summary["task_id"])).call.request
-    request = {name: value for name, value in request.items() if not _holds_secrets(name)}
+    request = (await load_details(documents, summary["task_id"])).call.shown_request
     history = [{"timestamp": summary["created_at"], "type": "request", "data": request}]
-    if result := await documents.get(RESULTS, summary["task_id"]):
+    if result := await _result(documents, summary):
         history.append({"timestamp": summary["updated_at"], "type": "response", "data": result})
     return history
-
-
-def _holds_secrets(field: str) -> bool:
-    return field == "push_notification_config" or field.endswith("_webhook")

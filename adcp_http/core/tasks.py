@@ -5,26 +5,30 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from adcp_http import jsontext
 from adcp_http.core import replies, task_webhooks
 from adcp_http.core.call import Call
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.execution import execute
+from adcp_http.core.execution import execute, had_no_effect
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.snapshots import Snapshot
 from adcp_http.core.task_records import (
+    BEGUN,
     DETAILS,
     OPEN_STATUSES,
+    RESULTS,
     SUMMARIES,
     load_details,
     now,
     save_summary,
+    stored_tasks,
     task_documents,
 )
 from adcp_http.core.tools import as_handler
 from adcp_http.core.transaction import Transaction
 from adcp_http.jsontext import Json
 
-RESULTS = "results"
+_UNFINISHED = (*OPEN_STATUSES, "input-required", "auth-required")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Task:
     message: str | None
     request: Json
     result: Json | None
+    begun: bool = False
+    """Whether a `complete` that may act outside the store is running, or was cut short."""
 
 
 class Tasks:
@@ -47,37 +53,48 @@ class Tasks:
     ) -> None:
         self._begin = begin
         self._restore = restore
+        self._stored = stored_tasks(begin)
 
     async def get(self, task_id: str) -> Task | None:
-        summary = await task_documents(self._begin()).get(SUMMARIES, task_id)
+        summary = await self._stored.get(SUMMARIES, task_id)
         return await self._load(summary) if summary else None
 
     async def list(self, *, status: str | None = None) -> list[Task]:
         """The tasks with this status, or all open ones, oldest first."""
         where = {"status": status or OPEN_STATUSES}
-        summaries = task_documents(self._begin()).each(SUMMARIES, where=where)
-        return [await self._load(summary) async for summary in summaries]
+        summaries = self._stored.each(SUMMARIES, where=where)
+        tasks = [await self._load(summary) async for summary in summaries]
+        return sorted(tasks, key=lambda task: task.created_at)
 
-    async def complete(self, task_id: str, result: Any) -> Json:
+    async def complete(self, task_id: str, result: Any, *, again: bool = False) -> Json:
         """Ends a task with the reply that the tool would have given, once that is validated.
 
         `result` may instead be a function like a handler. It gets the task's request and a
         `ctx` for its caller, and what it writes lands in the same commit. If it raises, the
-        task stays open.
+        task stays open. Unless the tool is rerunnable, a function whose outcome is unknown is
+        followed by another only with `again`.
         """
 
         async def given(request: Json) -> Any:
             return result
 
-        async with self._held(task_id) as (call, summary):
+        handler = as_handler(result if callable(result) else given)
+        async with self._held(task_id) as (call, _):
 
             async def commit(response: ToolResponse) -> None:
-                if response.outcome != "completed":
-                    raise replies.InvalidReply("a task's result cannot be another hand-off")
-                await _end(call, summary | {"status": "completed"}, response)
+                if (status := response.structured_content.get("status")) in _UNFINISHED:
+                    raise replies.InvalidReply(f"a task's result is final, so it is not {status}")
+                await _end(call, task_id, {"status": "completed"}, response)
 
-            handler = as_handler(result if callable(result) else given)
-            response = await execute(call, handler, rerunnable=call.tool.rerunnable, commit=commit)
+            rerunnable = call.tool.rerunnable
+            if may_act := callable(result) and not rerunnable:
+                await self._note_begun(call, task_id, again)
+            try:
+                response = await execute(call, handler, rerunnable=rerunnable, commit=commit)
+            except AdcpError as error:
+                if may_act and had_no_effect(error):
+                    await self._stored.delete(BEGUN, task_id)
+                raise
             return response.structured_content
 
     async def fail(self, task_id: str, error: AdcpError) -> None:
@@ -99,21 +116,32 @@ class Tasks:
             await save_summary(task_documents(call.transaction), summary)
             await call.transaction.commit()
 
+    async def _note_begun(self, call: Call, task_id: str, again: bool) -> None:
+        transaction = self._begin()
+        transaction.sandbox = call.transaction.sandbox
+        documents = task_documents(transaction)
+        if await documents.get(BEGUN, task_id) and not again:
+            raise ValueError(
+                f"An earlier try to complete task {task_id} may have taken effect. If it did, "
+                "complete the task with its reply; if not, pass again=True"
+            )
+        await documents.put(BEGUN, task_id, now())
+        await transaction.commit()
+
     async def _end_badly(self, task_id: str, status: str, error: AdcpError) -> None:
-        async with self._held(task_id) as (call, summary):
-            summary |= {"status": status, "error": error.to_json()}
-            await _end(call, summary, replies.failure(call, error))
+        async with self._held(task_id) as (call, _):
+            response = replies.failure(call, error)
+            # A poll's `error` has a `details` of its own shape, so those stay in the result.
+            brief = response.structured_content["adcp_error"]
+            brief.pop("details", None)
+            await _end(call, task_id, {"status": status, "error": brief}, response)
 
     @asynccontextmanager
     async def _held(self, task_id: str) -> AsyncIterator[tuple[Call, Json]]:
         """Holds an open task, so that two processes never both end it."""
         guard = self._begin()
         try:
-            summary = await task_documents(guard).hold(SUMMARIES, task_id)
-            if summary is None:
-                raise LookupError(f"There is no task {task_id!r}")
-            if summary["status"] not in OPEN_STATUSES:
-                raise LookupError(f"Task {task_id} has already ended as {summary['status']}")
+            summary = _require_open(task_id, await task_documents(guard).hold(SUMMARIES, task_id))
             details = await load_details(task_documents(guard), task_id)
             call = self._restore(details.call)
             guard.sandbox = call.transaction.sandbox
@@ -124,7 +152,7 @@ class Tasks:
             await guard.release_holds()
 
     async def _load(self, summary: Json) -> Task:
-        documents, task_id = task_documents(self._begin()), summary["task_id"]
+        documents, task_id = self._stored, summary["task_id"]
         call = (await load_details(documents, task_id)).call
         return Task(
             task_id,
@@ -137,19 +165,30 @@ class Tasks:
             summary.get("message"),
             call.request,
             await documents.get(RESULTS, task_id),
+            bool(await documents.get(BEGUN, task_id)),
         )
 
 
-async def _end(call: Call, summary: Json, response: ToolResponse) -> None:
-    documents, task_id = task_documents(call.transaction), summary["task_id"]
+def _require_open(task_id: str, summary: Json | None) -> Json:
+    if summary is None:
+        raise LookupError(f"There is no task {task_id!r}")
+    if summary["status"] not in OPEN_STATUSES:
+        raise LookupError(f"Task {task_id} has already ended as {summary['status']}")
+    return summary
+
+
+async def _end(call: Call, task_id: str, changes: Json, response: ToolResponse) -> None:
+    documents = task_documents(call.transaction)
     # A rerun lets go of its holds for a moment, in which another process may end the task.
-    if (await documents.get(SUMMARIES, task_id))["status"] not in OPEN_STATUSES:
-        raise LookupError(f"Task {task_id} has already ended")
+    summary = _require_open(task_id, await documents.get(SUMMARIES, task_id))
+    call.arguments = jsontext.decode(call.text)  # The handler may have changed them.
     ended, ttl = now(), call.options.task_ttl_seconds
-    summary = summary | {"updated_at": ended, "completed_at": ended}
+    summary |= changes | {"updated_at": ended, "completed_at": ended}
+    summary.pop("progress", None)
     summary.pop("message", None)
     result = response.structured_content
     await save_summary(documents, summary, ttl)
-    await documents.put(RESULTS, task_id, result, ttl=ttl)
+    await documents.put(RESULTS, task_id, result, ttl=ttl + 60)
+    await documents.delete(BEGUN, task_id)
     await documents.put(DETAILS, task_id, await documents.get(DETAILS, task_id), ttl=ttl + 60)
     await call.transaction.commit(task_webhooks.announcing(call, summary, result))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import count
 from typing import Any
 
 import msgspec
@@ -35,13 +34,17 @@ class Transaction:
         self.sandbox: bool | None = None
         """The kind of account at work, if there is one."""
         self.finished = False
-        self.holding = False
+        self._committing = False
         self._lease_seconds = lease_seconds
         self._reads: dict[str, bytes | None] = {}
 
     @cached_property
     def _holds(self) -> Holds:
         return Holds(self.store, self._lease_seconds)
+
+    @property
+    def holding(self) -> bool:
+        return "_holds" in self.__dict__ and bool(self._holds.keys)
 
     async def read(self, *keys: str) -> list[Record | None]:
         """The documents as this transaction sees them: its own writes over the store's."""
@@ -60,33 +63,36 @@ class Transaction:
     async def hold(self, key: str) -> None:
         self._require_open()
         if key not in self._holds:
-            await self._take_holds([key])
-            if key in self._reads and await self.store.get(key) != [self._reads[key]]:
-                raise DocumentChanged(key)
+            taken = await self._take_holds([key])
+            self._require_open()
+            if changed := await self._changed([key for key in taken if key in self._reads]):
+                raise DocumentChanged(changed[0])
 
     async def commit(self, also: Sequence[Operation] = (), *, durable: bool = True) -> None:
         """Raises `DocumentChanged`, or `Conflict` for a failed check among `also`."""
+        reads = dict(self._reads)
         # A document that was written unread is most likely new, so that is tried first.
-        unread: dict[str, bytes | None] = {k: None for k in self.writes if k not in self._reads}
-        for attempt in count():
-            try:
-                await self.store.commit(
-                    [*also, *self._operations(self._reads | unread)], durable=durable
-                )
-            except Conflict as conflict:
-                if conflict.key in self._reads:
-                    raise DocumentChanged(conflict.key) from None
-                if conflict.key not in unread and not self._holds.blocked(conflict):
-                    raise
-                if attempt or conflict.key not in unread:
-                    await self._take_holds(list(self.writes))
-                if unread:
-                    unread = dict(zip(unread, await self.store.get(*unread), strict=True))
-            else:
-                self._holds.ended()
-                self.holding = False
-                self.discard()
-                return
+        unread: dict[str, bytes | None] = {key: None for key in self.writes if key not in reads}
+        self._committing, first_try = True, True
+        try:
+            while True:
+                try:
+                    operations = [*also, *self._operations(reads | unread)]
+                    await self.store.commit(operations, durable=durable)
+                    break
+                except Conflict as conflict:
+                    if conflict.key in reads:
+                        raise DocumentChanged(conflict.key) from None
+                    if conflict.key not in unread and not self._holds.blocked(conflict):
+                        raise
+                    if not (first_try and conflict.key in unread):
+                        await self._take_holds(list(self.writes))
+                first_try = False
+                unread = dict(zip(unread, await self.store.get(*unread), strict=True))
+        finally:
+            self._committing = False
+        self._holds.ended()
+        self.discard()
 
     def discard(self) -> None:
         self._reads.clear()
@@ -94,19 +100,28 @@ class Transaction:
 
     async def start_again(self, changed: DocumentChanged) -> None:
         """Prepares a rerun that cannot lose the same race, by holding what it will touch."""
-        wanted = [changed.key, *self.writes, *self._holds.keys]
+        overtaken = await self._changed([key for key in self._reads if key != changed.key])
+        wanted = [changed.key, *overtaken, *self.writes, *self._holds.keys]
         self.discard()
         if not all(key in self._holds for key in wanted):
             await self._holds.release()
             await self._take_holds(wanted)
 
     async def release_holds(self) -> None:
-        self.holding = False
         await self._holds.release()
 
-    async def _take_holds(self, keys: list[str]) -> None:
-        self.holding = True
-        await self._holds.take(keys)
+    async def _take_holds(self, keys: list[str]) -> list[str]:
+        try:
+            return await self._holds.take(keys)
+        finally:
+            if self.finished:  # A thread or task that the handler left behind was still waiting.
+                await self._holds.release()
+
+    async def _changed(self, keys: list[str]) -> list[str]:
+        """Those of these documents that are no longer as they were read."""
+        seen = [self._reads[key] for key in keys]
+        stored = await self.store.get(*keys)
+        return [key for key, then, now in zip(keys, seen, stored, strict=True) if then != now]
 
     def _operations(self, before: dict[str, bytes | None]) -> list[Operation]:
         operations: list[Operation] = [Check(key, stored) for key, stored in before.items()]
@@ -126,7 +141,7 @@ class Transaction:
         return Record(write.id, write.value, index, sandbox)
 
     def _require_open(self) -> None:
-        if self.finished:
+        if self.finished or self._committing:
             raise RuntimeError(
                 "This call has ended, so the write would be lost: "
                 "use server.store_for(principal) or server.shared outside a call"

@@ -52,12 +52,15 @@ class Unsettled:
         The writes replace those documents as they are now.
         """
         async with self._taken(id) as (call, slot, claim):
-            if reply is None and claim.reply is None:
+            if reply is not None:
+                body = narrow(call, reply).body
+            elif claim.reply is not None:
+                body = claim.reply.encode()
+            else:
                 raise ValueError(f"Call {id} produced no reply: give the one that the buyer gets")
-            response = narrow(call, jsontext.decode(claim.reply or "") if reply is None else reply)
             if keep_writes:
                 call.transaction.writes.update(claim.writes)
-            await call.transaction.commit(slot.finishing(response.body))
+            await call.transaction.commit(slot.finishing(body))
 
     async def release(self, id: str) -> None:
         """The call had no effect: frees its key, so that a retry runs the handler again."""
@@ -73,21 +76,21 @@ class Unsettled:
         call = self._restore(claim.call)
         slot = Slot(call, id, claim.fingerprint)
         try:
-            await self._store.commit(slot.taking_over(stored))
+            await self._store.commit(slot.taking_over(stored), durable=False)
         except Conflict:
             raise LookupError(f"A worker is running call {id}: wait for it to end") from None
-        slot.lease.keep()
+        slot.keep()
         try:
             yield call, slot, claim
+        except Conflict:
+            raise LookupError(f"Call {id} has just ended or been settled: look again") from None
         finally:
             await call.transaction.release_holds()
             await slot.lease.release()
 
 
 def _describe(id: str, claim: Claim) -> UnknownOutcome:
-    call, request = claim.call, claim.call.request
-    for private in ("idempotency_key", "context", "governance_context"):
-        request.pop(private, None)
+    call = claim.call
     return UnknownOutcome(
         id,
         call.tool,
@@ -96,16 +99,7 @@ def _describe(id: str, claim: Claim) -> UnknownOutcome:
         call.downstream_key,
         datetime.fromtimestamp(claim.started_at, UTC),
         claim.reason,
-        _without_secrets(request),
+        call.shown_request,
         None if claim.reply is None else jsontext.decode(claim.reply),
         [key.split("/", 2)[2] for key in claim.writes],
     )
-
-
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {
-            name: "***" if name in ("credentials", "token") else _without_secrets(member)
-            for name, member in value.items()
-        }
-    return [_without_secrets(member) for member in value] if isinstance(value, list) else value
