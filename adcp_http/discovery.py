@@ -34,7 +34,7 @@ class Discovery:
         if "tasks/get" in server.tools:
             declared["webhook_signing"] = server.webhooks.capability(release)
         # The schema allows only an https address here.
-        if ctx.http and ctx.http.scheme == "https" and release >= "3.1":
+        if ctx.http and ctx.http.scheme == "https":
             declared["identity"] = {
                 "brand_json_url": ctx.http.base_url + BRAND_PATH,
                 "key_origins": {"webhook_signing": f"https://{ctx.http.host}"},

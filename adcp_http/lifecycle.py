@@ -14,14 +14,11 @@ from adcp_http.edge.stack import Edge
 from adcp_http.exchange import EXCHANGE, Refusal
 from adcp_http.operations.observer import Observer
 from adcp_http.operations.options import OperationsOptions
-from adcp_http.operations.shutdown import Shutdown
+from adcp_http.operations.shutdown import RELEASE_SECONDS, Shutdown
 from adcp_http.transports.http import McpEndpoints
 from adcp_http.transports.jsonrpc import word_refusal
 
 log = logging.getLogger(__name__)
-
-RELEASE_SECONDS = 2
-"""How long closing may take once the grace period is over."""
 
 
 class Lifecycle:
@@ -52,6 +49,7 @@ class Lifecycle:
         if shutdown is None or shutdown.loop is not asyncio.get_running_loop():
             shutdown = self._start()
         if scope["type"] != "http":
+            shutdown.owns_server |= scope["type"] == "lifespan"
             return await self._edge(scope, receive, send)
         task = asyncio.current_task(shutdown.loop)
         shutdown.requests.add(task)
@@ -68,14 +66,15 @@ class Lifecycle:
         """Lets mutations finish within the grace period, then releases everything."""
         shutdown, self._shutdown = self._shutdown, None
         seconds = shutdown.seconds_left if shutdown else self._options.shutdown_grace_seconds
+        deadline = asyncio.get_running_loop().time() + max(seconds, 0)
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout_at(deadline):
                 await background.finish()
         except TimeoutError:
             log.error("Stopping with calls unfinished: see `adcp-http unsettled list`")
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(RELEASE_SECONDS):
+                async with asyncio.timeout_at(deadline + RELEASE_SECONDS):
                     await self._release()
         finally:
             self._observer.hurried = False

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import ModelWrapValidatorHandler, model_validator
 
 from adcp_http.core.options import CoreOptions
 from adcp_http.edge.options import EdgeOptions
@@ -34,11 +34,13 @@ class HttpTransportOptions(
             vars(self)["new_keys_per_minute"] = max(per_minute, self.rate_limit_max)
         return self
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _notice_serverless_host(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _notice_serverless_host(
+        cls, given: dict[str, Any], validate: ModelWrapValidatorHandler[Self]
+    ) -> Self:
         mark = serverless_mark()
-        return {"serverless": Given(True, mark)} | given if mark else given
+        return validate({"serverless": Given(True, mark)} | given if mark else given)
 
     @model_validator(mode="after")
     def _keep_no_sessions_if_serverless(self) -> Self:

@@ -107,6 +107,7 @@ def _run(config: Config, listener: socket.socket) -> int:
     if config.reload:
         ChangeReload(config, Server(config).run, [listener]).run()
         return 0
+    logging.getLogger("uvicorn.error").setLevel(logging.INFO)  # says when a worker has died
     workers = Workers(config, [listener])
     workers.run()
     return int(any(process.exitcode == STARTUP_FAILURE for process in workers.processes))

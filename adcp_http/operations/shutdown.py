@@ -15,6 +15,9 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
+RELEASE_SECONDS = 2
+"""How long closing may take once the grace period is over."""
+
 
 class Shutdown:
     """Belongs to the event loop that it is made on."""
@@ -23,6 +26,8 @@ class Shutdown:
         self.loop = asyncio.get_running_loop()
         self.requests: set[asyncio.Task[Any] | None] = set()
         self.begun = self.overdue = False
+        self.owns_server = False
+        """False inside another app, whose own requests are not ours to cut short."""
         self._seconds = seconds
         self._drain = drain
         self._deadline = 0.0
@@ -66,6 +71,9 @@ class Shutdown:
             log.warning("Cutting %d requests short (MCP_SHUTDOWN_GRACE_SECONDS)", len(requests))
         for task in requests:
             task.cancel()
+        if self.owns_server and (interrupt := self._theirs.get(signal.SIGINT)):
+            # An unread reply would hold uvicorn open for ever. A second signal ends that.
+            self._timer = self.loop.call_later(RELEASE_SECONDS + 1, interrupt, signal.SIGINT, None)
 
 
 def _on_main_thread() -> bool:

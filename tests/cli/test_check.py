@@ -1,0 +1,66 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from adcp_http import HttpTransportOptions
+from tests.operations import agent
+from tests.support.operating import run_here
+from tests.support.worker import free_port
+
+
+@pytest.fixture
+def check(capsys, monkeypatch):
+    def check(**variables):
+        monkeypatch.setattr(agent, "server", agent.build())
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        return run_here(capsys, "check", agent.NAME)
+
+    return check
+
+
+def rows(out):
+    table = out.partition("\n\n")[0]
+    return {name: rest for name, *rest in (re.split("  +", row) for row in table.splitlines())}
+
+
+def test_each_option_is_shown_with_its_source(check):
+    Path("config.toml").write_text("[security]\nrate_limit_max = 7\n[transport]\nport = 1")
+    status, out, _ = check(MCP_STATELESS="true", PORT=9001)
+    found = rows(out)
+    assert status == 0
+    assert list(found) == list(HttpTransportOptions.model_fields)
+    assert found["rate_limit_max"] == ["7", "security.rate_limit_max in config.toml"]
+    assert found["stateless"] == ["true", "MCP_STATELESS"]
+    assert found["port"] == ["9001", "PORT"]
+    assert found["server"] == [agent.NAME, "the command line"]
+    assert found["host"] == ["127.0.0.1", "default"]
+    assert "store.db> can be reached" in out and "create_media_buy" in out
+    assert rows(check(MCP_PORT=9002)[1])["port"] == ["9002", "MCP_PORT"]
+
+
+def test_a_store_out_of_reach_fails_and_no_secret_is_shown(check):
+    status, out, err = check(
+        MCP_STORE_URL=f"postgresql://adcp:marker-1@127.0.0.1:{free_port()}/adcp",
+        MCP_AUTH_TOKENS="acme:marker-2",
+        MCP_METRICS_TOKEN="marker-3-long-enough",
+    )
+    assert status == 1
+    [line] = err.splitlines()
+    assert line.startswith("adcp-http: Cannot use the store postgresql://adcp:***@")
+    assert "marker" not in out + err
+    assert rows(out)["auth_tokens"][0] == '{"acme": "***"}'
+
+
+def test_a_shared_store_with_no_auth_fails(check, redis_url):
+    status, _, err = check(MCP_STORE_URL=redis_url)
+    assert status == 1 and "MCP_AUTH_TOKENS" in err
+    assert check(MCP_AUTH_TOKENS="acme:token")[0] == 0
+
+
+def test_what_works_but_is_probably_not_meant_is_a_warning(check):
+    status, out, _ = check(MCP_TRUST_PROXIES=1, MCP_AUTH="none", MCP_STORE_URL="memory://")
+    assert status == 0
+    assert "MCP_TRUST_PROXIES is not a setting: did you mean MCP_TRUST_PROXY?" in out
+    assert out.count("Warning: ") == 3

@@ -1,0 +1,129 @@
+"""`unsettled` and `webhooks`."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import pytest
+
+from adcp_http import AuthInfo
+from tests.operations import agent
+from tests.support.operating import run_here
+from tests.support.receiver import Receiver
+from tests.support.samples import buy_reply, buy_request
+
+BUYER = AuthInfo("acme\x1b[2J")
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    monkeypatch.setenv("MCP_SERVER", agent.NAME)
+    monkeypatch.setenv("MCP_OUTBOUND_LOOPBACK_ONLY", "true")
+
+    def command(*arguments):
+        monkeypatch.setattr(agent, "server", agent.build())
+        return run_here(capsys, *arguments)
+
+    return command
+
+
+def on_server(work):
+    async def run():
+        server = agent.build()
+        try:
+            return await work(server)
+        finally:
+            await server.close()
+
+    return asyncio.run(run())
+
+
+def buy(request):
+    return on_server(lambda s: s.invoke("create_media_buy", request, BUYER)).structured_content
+
+
+@pytest.fixture
+def unknown(command):
+    """A request whose handler crashed, and the id of its outcome."""
+    request = buy_request(ext={"crash_unless": "mended"})
+    assert buy(request)["adcp_error"]["code"] == "SERVICE_UNAVAILABLE"
+    Path("mended").touch()
+    assert buy(request)["adcp_error"]["code"] == "IDEMPOTENCY_IN_FLIGHT"
+    [outcome] = json.loads(command("unsettled", "list", "--json")[1])
+    return request, outcome["id"]
+
+
+def test_a_released_call_runs_again(command, unknown):
+    request, id = unknown
+    listed = command("unsettled", "list")[1]
+    assert id in listed and "it raised RuntimeError" in listed and "\x1b" not in listed
+    assert command("unsettled", "release", id)[0] == 0
+    assert buy(request).keys() & {"media_buy_id", "replayed"} == {"media_buy_id"}
+    assert command("unsettled", "list")[1].startswith("No outcome is unknown in <Store sqlite")
+
+
+@pytest.mark.parametrize(("flags", "kept"), [([], 1), (["--drop-writes"], 0)])
+def test_an_accepted_call_replays_the_reply_given(command, unknown, flags, kept):
+    request, id = unknown
+    text = json.dumps(buy_reply(media_buy_id="mb_1"), indent=1).replace("\n", "\r\n")
+    Path("reply.json").write_text(text, "utf-8-sig")
+    assert command("unsettled", "accept", id, "--reply", "reply.json", *flags)[0] == 0
+    assert buy(request)["media_buy_id"] == "mb_1"
+    page = on_server(lambda server: server.store_for(BUYER.principal).list("media_buys"))
+    assert len(page.items) == kept
+
+
+@pytest.mark.parametrize(
+    ("reply", "problem"),
+    [
+        (None, "produced no reply"),
+        ("{", "not valid JSON"),
+        ("null", "must hold a JSON object"),
+        ('{"media_buy_id": 1}', "not valid"),
+        ('{"errors": [{"code": "X", "message": "x"}]}', "is an error"),
+    ],
+)
+def test_a_bad_reply_settles_nothing(command, unknown, reply, problem):
+    Path("reply.json").write_text(reply or "")
+    flags = ["--reply", "reply.json"] if reply else []
+    status, _, err = command("unsettled", "accept", unknown[1], *flags)
+    assert status == 1 and problem in err and len(err.splitlines()) == 1
+    assert unknown[1] in command("unsettled", "list")[1]
+
+
+@pytest.mark.parametrize("words", ["unsettled release", "unsettled accept", "webhooks retry"])
+def test_an_unknown_id_fails(command, words):
+    status, _, err = command(*words.split(), "nope")
+    assert status == 1 and "'nope'" in err
+
+
+def test_a_store_in_memory_is_not_mistaken_for_the_agents(command, monkeypatch):
+    monkeypatch.setenv("MCP_STORE_URL", "memory://")
+    status, _, err = command("unsettled", "list")
+    assert status == 1 and "MCP_STORE_URL" in err
+
+
+@pytest.mark.parametrize("everything", [False, True])
+def test_a_dead_letter_is_listed_and_sent_again(command, everything):
+    with Receiver(409) as receiver:
+        hook = {"url": receiver.url, "operation_id": "op"}
+        task = buy(buy_request(push_notification_config=hook, ext={"hand_off": True}))
+        on_server(lambda server: server.tasks.complete(task["task_id"], buy_reply()))
+        assert command("webhooks", "drain")[1] == "0 delivered, 0 retrying, 1 dead\n"
+        [letter] = json.loads(command("webhooks", "list", "--json")[1])
+        assert letter["task_id"] == task["task_id"]
+        retried = command("webhooks", "retry", "--all" if everything else letter["id"])
+    assert retried[:2] == (0, "1 delivered, 0 retrying, 0 dead\n")
+    assert receiver.accepted[0].json["task_id"] == task["task_id"]
+    assert command("webhooks", "list", "--json")[1] == "[]\n"
+
+
+def test_rotation_keeps_the_old_key_unless_it_is_compromised(command):
+    def published():
+        return {key["kid"] for key in on_server(lambda server: server.webhooks.jwks())["keys"]}
+
+    first = published()
+    second = command("webhooks", "rotate-key")[1].strip()
+    assert published() == first | {second} != first
+    third = command("webhooks", "rotate-key", "--compromised")[1].strip()
+    assert published() == {third}
