@@ -88,6 +88,8 @@ class AdcpServer(AdcpCore):
         if (kernel := self.dispatcher.kernel) is not None:
             kernel.changes.end_listening()
             kernel.changes.signals.stop()
+        if self.dispatcher.sessions is not None:
+            self.dispatcher.sessions.close()
         await super().close()
 
 

@@ -37,6 +37,7 @@ class Changes:
         self.listen = ListenHandler(self, max_subscriptions=2**31)
         self._dispatcher = dispatcher
         self._listeners: dict[object, Callable[[ServerEvent], None]] = {}
+        self._has_new_listeners = False
 
     async def publish(self, event: ServerEvent) -> None:
         topic, notice = notice_of(event)
@@ -47,6 +48,7 @@ class Changes:
     def subscribe(self, listener: Callable[[ServerEvent], None]) -> Callable[[], None]:
         token = object()
         self._listeners[token] = listener
+        self._has_new_listeners = True
 
         def unsubscribe() -> None:
             self._listeners.pop(token, None)
@@ -60,7 +62,9 @@ class Changes:
 
     def end_listening(self) -> None:
         """Ends the `subscriptions/listen` streams. Their clients listen again and refetch."""
-        self.listen.close()
+        if self._has_new_listeners:  # at shutdown, every stream asks for this
+            self._has_new_listeners = False
+            self.listen.close()
 
     def _hear(self, message: str | None) -> None:
         if message is None:

@@ -89,7 +89,7 @@ class _Recorder(Recorder):
         if self._unsaved:
             # An empty last line marks the end, so a quick call needs no head.
             lines = b"\n".join([*self._unsaved, b""] if self._over else self._unsaved)
-            writes += self._journal.entry(self.session, prefix, self._count, lines)
+            writes.append(self._journal.entry(self.session, prefix, self._count, lines))
             if self._saved_at is not None:
                 writes.append(signal("wake", self.session.id, self.stream))
         self._unsaved, self._unsaved_bytes, self._saved_at = [], 0, now
@@ -103,6 +103,7 @@ class Journal:
         self._streams = streams
         self._ledgers: dict[str | None, _Ledger] = {}
         self._unsaved: set[_Recorder] = set()
+        self._dropped: list[Delete] = []
         self._gathering: asyncio.Task[None] | None = None
         self._latest: asyncio.Task[None] | None = None
 
@@ -112,10 +113,12 @@ class Journal:
     async def push(self, session: Session, message: bytes) -> None:
         def append(record: Record) -> list[Operation]:
             record.sent += 1
-            writes = self.entry(session, _prefix(session, STANDALONE), record.sent, message)
-            return [*writes, signal("wake", session.id, STANDALONE)]
+            entry = self.entry(session, _prefix(session, STANDALONE), record.sent, message)
+            return [entry, signal("wake", session.id, STANDALONE)]
 
         await session.edit(append)
+        if self._dropped:
+            await asyncio.shield(self._next_batch())
 
     async def start(self, session: Session, record: Record) -> str:
         if record.delivered < record.sent and (
@@ -140,26 +143,23 @@ class Journal:
             raise EventsGone
         return page
 
-    def entry(self, session: Session, prefix: str, number: int, lines: bytes) -> list[Operation]:
+    def entry(self, session: Session, prefix: str, number: int, lines: bytes) -> Put:
         """Stores a run of events, and drops the caller's oldest to make room."""
         key, size = f"{prefix}{number:012}", max(len(lines), _LEAST_ENTRY_BYTES)
         ledger = self._ledgers.get(session.owner) or _Ledger()
         self._ledgers[session.owner] = ledger
-        writes: list[Operation] = []
         while ledger.entries and ledger.size + size > self._streams.options.max_event_bytes:
             _, oldest, freed = ledger.entries.popleft()
             ledger.size -= freed
-            writes.append(Delete(oldest))
+            self._dropped.append(Delete(oldest))
         ledger.entries.append((time.time() + self.seconds, key, size))
         ledger.size += size
         self._streams.pulse.add(self)
-        return [*writes, Put(key, lines, self.seconds)]
+        return Put(key, lines, self.seconds)
 
     def save_soon(self, recorder: _Recorder) -> asyncio.Task[None]:
         self._unsaved.add(recorder)
-        if self._gathering is None or self._gathering.done():
-            self._gathering = self._latest = asyncio.create_task(self._save(self._latest))
-        return self._gathering
+        return self._next_batch()
 
     def tick(self, seconds: float) -> None:
         now = time.time()
@@ -171,14 +171,20 @@ class Journal:
         if not self._ledgers:
             self._streams.pulse.remove(self)
 
+    def _next_batch(self) -> asyncio.Task[None]:
+        if self._gathering is None or self._gathering.done():
+            self._gathering = self._latest = asyncio.create_task(self._save(self._latest))
+        return self._gathering
+
     async def _save(self, previous: asyncio.Task[None] | None) -> None:
         await asyncio.sleep(GATHER_SECONDS)
         if previous is not None and not previous.done():
             await asyncio.wait([previous])
         recorders, self._unsaved, self._gathering = self._unsaved, set(), None
         writes = [write for recorder in recorders for write in recorder.take_writes()]
+        dropped, self._dropped = self._dropped, []
         try:
-            await self._core.store.commit(writes, durable=False)
+            await self._core.store.commit([*writes, *dropped], durable=False)
         except StoreUnavailable:
             log.warning("The store is out of reach: %d streams cannot be resumed", len(recorders))
 

@@ -131,7 +131,7 @@ class TransportOptions(Settings):
         None,
         None,
         None,
-        "An `EventStore` of the `mcp` SDK, to hold the events of resumable streams. "
+        "An `EventStore` of the `mcp` SDK, to hold the events of sessions' streams. "
         "Unset: they are kept in the server's store.",
     )
 

@@ -24,13 +24,16 @@ class _Recorder(Recorder):
         self._events = events
         self._in_order = asyncio.Lock()
 
-    async def log(self, message: bytes | None, *, last: bool) -> str | None:
+    async def add(self, message: bytes | None, *, last: bool) -> bytes:
         async with self._in_order:
-            try:
-                return await self._events.append(self.session, self.stream, message)
-            except Exception:
-                log.exception("event_store failed: this event is sent, but cannot be replayed")
-                return None
+            return await super().add(message, last=last)
+
+    async def log(self, message: bytes | None, *, last: bool) -> str | None:
+        try:
+            return await self._events.append(self.session, self.stream, message)
+        except Exception:
+            log.exception("event_store failed: this event is sent, but cannot be replayed")
+            return None
 
 
 class SdkEvents:

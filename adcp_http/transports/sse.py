@@ -76,6 +76,8 @@ class EventStream:
         self._writer: asyncio.Task[None] | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._wrote_at = time.monotonic()
+        self._stuck_for = 0.0
+        """Counted in ticks, so that a stall of our own loop is not blamed on the reader."""
 
     def write(self, frame: bytes) -> None:
         if not self.ended:
@@ -100,7 +102,8 @@ class EventStream:
         """Ends the reply cleanly, after what has been written."""
         if not self.ended:
             self.ended = True
-            self._start_writer()
+            if self._backlog or self._headers is None:  # else its owner may yet refuse
+                self._start_writer()
             if self.on_end:
                 self.on_end()
 
@@ -131,13 +134,14 @@ class EventStream:
             on_end()
 
     def tick(self, seconds: float) -> None:
-        waited = time.monotonic() - self._wrote_at
         options = self._streams.options
         if self._writer is None:
-            if waited + seconds > options.keep_alive_seconds:
+            if time.monotonic() - self._wrote_at + seconds > options.keep_alive_seconds:
                 self.write(KEEP_ALIVE)
-        elif waited > (1 if self._streams.draining else options.slow_reader_seconds):
+        elif self._stuck_for >= (1 if self._streams.draining else options.slow_reader_seconds):
             self.cut()
+        else:
+            self._stuck_for += seconds
 
     def _start_writer(self) -> None:
         self._soon = None
@@ -167,7 +171,7 @@ class EventStream:
                 await self._send(
                     {"type": "http.response.body", "body": body, "more_body": not last}
                 )
-                self._wrote_at = time.monotonic()
+                self._wrote_at, self._stuck_for = time.monotonic(), 0.0
         except OSError:  # how some ASGI servers report a client that has left
             self.cut()
         finally:
@@ -187,7 +191,7 @@ class Streams:
         self.options = options
         self.pulse = Pulse(min(1, options.keep_alive_seconds / 2, options.session_idle_seconds / 8))
         self.draining = False
-        self._held: set[Callable[[], object]] = set()
+        self._held: dict[object, Callable[[], object]] = {}
         self._callers: Counter[str | None] = Counter()
 
     def __len__(self) -> int:
@@ -206,12 +210,12 @@ class Streams:
         if len(self._held) >= self.options.max_streams:
             problem = "This worker holds all the streams it may (MCP_MAX_STREAMS)"
             raise Refusal(503, "unavailable", problem, retry_after=5)
-        self._held.add(end)
+        self._held[place := object()] = end
         self._callers[principal] += 1
         try:
             yield
         finally:
-            self._held.discard(end)
+            del self._held[place]
             self._callers[principal] -= 1
             if not self._callers[principal]:
                 del self._callers[principal]
@@ -220,5 +224,5 @@ class Streams:
 
     def drain(self) -> None:
         self.draining = True
-        for end in list(self._held):
+        for end in list(self._held.values()):
             end()

@@ -116,7 +116,8 @@ class StreamableHttp:
             raise Refusal(406, "bad_request", "subscriptions/listen needs text/event-stream")
         held: AbstractContextManager[None] = nullcontext()
         if (kernel := self._dispatcher.kernel) is not None:
-            held = self._streams.hold(call.auth_info, lambda: kernel.changes.end_listening())
+            await kernel.changes.signals.start()  # first, so that no shutdown slips in between
+            held = self._streams.hold(call.auth_info, kernel.changes.end_listening)
         with held:
             response = await self._dispatcher.answer(call)
         await reply.finish(response, _status_of(call))

@@ -76,6 +76,12 @@ def adcp_agent(store=None):
         await ctx.store.put("buys", buy["media_buy_id"], buy)
         return buy
 
+    @server.tool
+    async def get_media_buys(request, ctx):
+        buys = [await ctx.store.get("buys", id) for id in request["media_buy_ids"]]
+        terms = {"status": "pending_creatives", "currency": "USD", "total_budget": 1000}
+        return {"media_buys": [buy | terms for buy in buys]}
+
     return server
 
 

@@ -81,8 +81,9 @@ async def test_the_python_client_finds_products_and_buys(urls, transport, era, v
         assert client.protocol_version == version
         assert "get_products" in [tool.name for tool in (await client.list_tools()).tools]
         found = await client.call_tool("get_products", SEARCH, progress_callback=report)
-        booking = buy_request()
-        bought, again = [await client.call_tool("create_media_buy", booking) for _ in range(2)]
+        bought = await client.call_tool("create_media_buy", buy_request())
+        ids = [bought.structured_content["media_buy_id"]]
+        read = await client.call_tool("get_media_buys", {"media_buy_ids": ids})
         if transport != "stateless" and version != MODERN:
             assert (await client.call_tool("greet")).content[0].text == "Hello, Ada"
 
@@ -90,7 +91,7 @@ async def test_the_python_client_finds_products_and_buys(urls, transport, era, v
     assert found.structured_content["ext"]["caller"] == (
         "local" if transport == "stdio" else "alice"
     )
-    assert again.structured_content["media_buy_id"] == bought.structured_content["media_buy_id"]
+    assert [buy["media_buy_id"] for buy in read.structured_content["media_buys"]] == ids
 
 
 @pytest.mark.slow
