@@ -3,6 +3,7 @@
 from starlette.types import ASGIApp
 
 from adcp_http.core.context import Context
+from adcp_http.core.schemas import UNLISTED_TOOLS
 from adcp_http.core.server import AdcpCore
 from adcp_http.exchange import Exchange
 from adcp_http.jsontext import Json
@@ -29,7 +30,7 @@ class Discovery:
         if self._options.oauth_enabled and release >= "3.2":
             declared["oauth"] = {"supported": True}
         if self._options.signing_enabled:
-            listed = [name for name in server.tools if "/" not in name]
+            listed = [name for name in server.tools if name not in UNLISTED_TOOLS]
             declared["request_signing"] = capability(self._options, release, listed)
         if "tasks/get" in server.tools:
             declared["webhook_signing"] = server.webhooks.capability(release)

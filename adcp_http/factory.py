@@ -58,8 +58,8 @@ class AdcpApp(Starlette):
             options, store=store, declare=discovery.declare, observe=self._observer.observe
         )
 
-        mcp = McpEndpoints(server, options)
         secured, serverless = options.auth != "none", options.serverless
+        mcp = McpEndpoints(server, options, serverless=serverless)
         a2a = A2aEndpoints(server, options, mcp.streams, secured=secured, serverless=serverless)
         endpoints = discovery.routes | mcp.routes | a2a.routes
         routes = Routes(endpoints, self._other_routes)

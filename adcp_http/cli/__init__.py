@@ -15,14 +15,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for module in serve, call, check, unsettled, webhooks:
         module.add_command(commands)
     chosen = parser.parse_args(arguments)
-
-    from adcp_http.settings import ConfigError
-
     try:
         status: int = chosen.run(chosen)
         sys.stdout.flush()
         return status
-    except (ConfigError, Failure) as error:
+    except _explained_errors() as error:
         print(f"adcp-http: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -30,3 +27,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _explained_errors() -> tuple[type[Exception], ...]:
+    from adcp_http.settings import ConfigError  # brings pydantic, which `call` does without
+
+    return ConfigError, Failure

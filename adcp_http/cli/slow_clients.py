@@ -7,6 +7,7 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 64 * 1024
+LAST_REQUEST_SECONDS = 2
 LOOKS = 4
 """A connection is looked at this often within its patience, so that a request needs no timer."""
 
@@ -46,6 +47,14 @@ class ImpatientProtocol(HttpToolsProtocol):
                 self._refuse(*_TOO_LARGE)
                 return
         super().data_received(data)
+
+    def shutdown(self) -> None:
+        """uvicorn would close at once on a client that has only just connected or begun to send."""
+        if self.cycle is None or self._head_bytes is not None:
+            self.retire(within=LAST_REQUEST_SECONDS)
+            self.loop.call_later(LAST_REQUEST_SECONDS, super().shutdown)
+        else:
+            super().shutdown()
 
     def _look(self) -> None:
         self._timer = self.loop.call_later(self._pause, self._look)

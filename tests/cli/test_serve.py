@@ -4,6 +4,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing, suppress
 
 import httpx2
@@ -16,7 +17,7 @@ from tests.support.operating import COMMAND, Served, adcp_http, logged_calls, st
 from tests.support.rpc import Rpc
 from tests.support.samples import products_request
 from tests.support.stores import until
-from tests.support.worker import environment, free_port, wait_for
+from tests.support.worker import environment, free_port, is_listening, wait_for
 
 
 def test_with_no_set_up_the_printed_call_works_and_no_secret_is_printed(tmp_path):
@@ -79,7 +80,7 @@ def test_help_and_usage_errors_load_nothing_slow(arguments, status):
 @pytest.mark.slow
 def test_sighup_replaces_the_workers_while_the_port_answers(tmp_path):
     def serving():
-        assert httpx2.get(f"{worker.url}/ready", timeout=60).status_code == 200
+        assert httpx2.get(f"{worker.url}/health", timeout=60).status_code == 200
         children = psutil.Process(worker.process.pid).children()
         with suppress(psutil.Error):
             return {child.pid for child in children if "--multiprocessing-fork" in child.cmdline()}
@@ -98,8 +99,9 @@ def test_reload_serves_the_changed_file(tmp_path):
 
     def is_served(name):
         source = f"from adcp_http import AdcpServer\nserver = AdcpServer({name!r}, '1')\n"
-        if (tmp_path / "seller.py").read_text() != source:
+        if "Reloading" not in worker.log:  # The watcher starts later than the worker.
             (tmp_path / "seller.py").write_text(source)
+            time.sleep(0.5)
         return name_served() == name
 
     (tmp_path / "seller.py").write_text("import adcp_http\nserver = adcp_http.AdcpServer('a', '1')")
@@ -153,6 +155,16 @@ def test_a_trickle_of_headers_buys_no_time(impatient):
         assert connection.recv(10_000).startswith(b"HTTP/1.1 200")
         connection.sendall(POST + b"X-Slow: ")
         wait_for(lambda: connection.sendall(b"x"), "the connection to be cut")
+
+
+def test_a_request_that_has_begun_to_arrive_at_sigterm_is_answered(tmp_path):
+    with Served(tmp_path, **SETTINGS) as worker, connect(worker) as connection:
+        connection.sendall(HEALTH + HEALTH[:10])
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        worker.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: not is_listening(worker.port), "the port to close")
+        connection.sendall(HEALTH[10:])
+        assert connection.makefile("rb").read().count(b'{"status":"ok"}') == 2
 
 
 def test_headers_have_a_size_limit(impatient):
