@@ -1,0 +1,1 @@
+"""Times adcp-http beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,105 @@
+"""What is asked of a contender, and what a right answer is."""
+
+from dataclasses import dataclass, field
+
+from benchmarks import handlers
+from tests.support.samples import ACCOUNT, buy_request, products_request
+
+SERIAL = 7770007770007770
+"""Wherever this stands in a request, each one sent has a new number of the same length."""
+
+
+class Wrong(Exception):
+    """A contender gave a wrong answer, or none."""
+
+
+@dataclass(frozen=True)
+class Work:
+    tool: str
+    arguments: dict
+    mark: str
+    """Text that only a right reply has. Looked for in every reply of a run."""
+    expected: dict = field(default_factory=dict)
+    """What the first reply must contain."""
+    refused: bool = False
+    replayed: bool = False
+    progress: bool = False
+
+    def check(self, content):
+        if difference := _difference(self.expected, content, "reply"):
+            raise Wrong(f"{difference}: {str(content)[:600]}")
+
+
+def _difference(expected, got, path):
+    """A contender may add fields, but may not lose or change any."""
+    if isinstance(expected, dict) and isinstance(got, dict):
+        if lost := expected.keys() - got.keys():
+            return f"{path} lacks {min(lost)}"
+        members = ((expected[name], got[name], f"{path}.{name}") for name in expected)
+    elif isinstance(expected, list) and isinstance(got, list) and len(expected) == len(got):
+        members = ((item, got[n], f"{path}[{n}]") for n, item in enumerate(expected))
+    else:
+        return None if expected == got else f"{path} differs"
+    return next(filter(None, (_difference(*member) for member in members)), None)
+
+
+def _call(tool, arguments, mark, **flags):
+    expected = handlers.answer(tool, arguments)
+    del expected["status"]  # Not every release has it.
+    expected.pop("media_buy_id", None)
+    return Work(tool, arguments, mark, expected, **flags)
+
+
+def products(count, shape="plain", *, progress=False, **more):
+    brief = f"{count} {shape}{' with progress' * progress}"
+    request = products_request(brief=brief, **more)
+    return _call("get_products", request, f'"product_{count - 1}"', progress=progress)
+
+
+def large_context(entries):
+    trail = [{"step": n, "agent": f"planner-{n}", "note": "é" * 20} for n in range(entries)]
+    return products(3, context={"trail": trail})
+
+
+def media_buys(count):
+    request = {"account": ACCOUNT, "pagination": {"max_results": count}}
+    return _call("get_media_buys", request, f'"mb_{count - 1}"')
+
+
+def booking(*, replayed=False, **more):
+    request = buy_request("the-same-key-every-time" if replayed else f"booking-{SERIAL}", **more)
+    return _call("create_media_buy", request, '"package_0"', replayed=replayed)
+
+
+def creatives(count):
+    request = {
+        "idempotency_key": f"creatives-{SERIAL}",
+        "account": ACCOUNT,
+        "creatives": [_creative(n) for n in range(count)],
+    }
+    return _call("sync_creatives", request, f'"creative_{count - 1}"')
+
+
+def _creative(number):
+    image = {"url": f"https://cdn.example/{number}.png", "width": 300, "height": 250}
+    return {
+        "creative_id": f"creative_{number}",
+        "name": f"Spring sale {number}",
+        "format_id": {"agent_url": "https://creative.example/", "id": "display_300x250"},
+        "assets": {
+            "image": {"asset_type": "image", **image},
+            "headline": {"asset_type": "text", "content": "Everything must go. " * 40},
+            "click_url": {"asset_type": "url", "url": f"https://buyer.example/sale?c={number}"},
+        },
+    }
+
+
+def invalid(faults=1):
+    filters = {"countries": [f"nowhere-{n}" for n in range(faults)]}
+    request = products_request(brief="3 plain", filters=filters)
+    return Work("get_products", request, "VALIDATION_ERROR", refused=True)
+
+
+INITIALIZE = Work("initialize", {}, '"serverInfo"', {"serverInfo": {}, "capabilities": {}})
+TOOLS_LIST = Work("tools/list", {}, '"get_products"')
+SELLERS_PRODUCTS = Work("get_products", products_request(), '"product_id"')
