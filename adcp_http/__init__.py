@@ -10,17 +10,24 @@ if TYPE_CHECKING:
     from starlette.applications import Starlette
 
     from adcp_http.caller import AuthInfo as AuthInfo
+    from adcp_http.core.account_book import AccountBook as AccountBook
     from adcp_http.core.accounts import account_id_of as account_id_of
     from adcp_http.core.attempts import NO_EFFECT as NO_EFFECT
     from adcp_http.core.context import Context as Context
     from adcp_http.core.documents import Documents as Documents
     from adcp_http.core.errors import AdcpError as AdcpError
     from adcp_http.core.errors import UnknownTool as UnknownTool
+    from adcp_http.core.lifecycles import ACCOUNT as ACCOUNT
+    from adcp_http.core.lifecycles import CREATIVE as CREATIVE
+    from adcp_http.core.lifecycles import MEDIA_BUY as MEDIA_BUY
+    from adcp_http.core.lifecycles import Lifecycle as Lifecycle
+    from adcp_http.core.lifecycles import require_changeable as require_changeable
     from adcp_http.core.paging import Page as Page
     from adcp_http.core.paging import paginate as paginate
     from adcp_http.core.paging import paging as paging
     from adcp_http.core.response import ToolResponse as ToolResponse
     from adcp_http.core.tasks import Task as Task
+    from adcp_http.core.terms import terms_digest as terms_digest
     from adcp_http.core.transaction import DocumentChanged as DocumentChanged
     from adcp_http.factory import create_app as create_app
     from adcp_http.jsontext import Json as Json
@@ -33,22 +40,31 @@ if TYPE_CHECKING:
     from adcp_http.settings import nearest as nearest
     from adcp_http.settings import option as option
     from adcp_http.settings import read_text as read_text
+    from adcp_http.store import StoreUnavailable as StoreUnavailable
+    from adcp_http.transports.jsonrpc import RpcError as RpcError
 
     app: Starlette
 
 _HOMES = {
+    "ACCOUNT": "core.lifecycles",
+    "AccountBook": "core.account_book",
     "AdcpError": "core.errors",
     "AdcpServer": "server",
     "AuthInfo": "caller",
+    "CREATIVE": "core.lifecycles",
     "ConfigError": "settings",
     "Context": "core.context",
     "DocumentChanged": "core.transaction",
     "Documents": "core.documents",
     "HttpTransportOptions": "options",
     "Json": "jsontext",
+    "Lifecycle": "core.lifecycles",
+    "MEDIA_BUY": "core.lifecycles",
     "NO_EFFECT": "core.attempts",
     "Page": "core.paging",
+    "RpcError": "transports.jsonrpc",
     "Settings": "settings",
+    "StoreUnavailable": "store",
     "Task": "core.tasks",
     "TextList": "settings",
     "ToolResponse": "core.response",
@@ -61,6 +77,8 @@ _HOMES = {
     "paginate": "core.paging",
     "paging": "core.paging",
     "read_text": "settings",
+    "require_changeable": "core.lifecycles",
+    "terms_digest": "core.terms",
 }
 
 

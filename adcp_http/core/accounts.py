@@ -35,10 +35,11 @@ def account_id_of(reference: Mapping[str, Any]) -> str:
     return "acc_" + hashlib.sha256(jsontext.encode(identity)).hexdigest()[:24]
 
 
-async def resolve(call: Call, resolver: Handler | None) -> None:
-    reference = call.arguments["account"]
+async def resolve(call: Call, reference: Json, resolver: Handler | None) -> None:
+    if call.sandbox_caller:
+        reference = reference | {"sandbox": True}
     account = reference if resolver is None else await _ask(call, reference, resolver)
-    if account is None:
+    if account is None or (call.sandbox_caller and _field(account, "sandbox") is not True):
         message = "There is no such account for this caller"
         raise AdcpError("ACCOUNT_NOT_FOUND", message, field="account")
     call.account = account

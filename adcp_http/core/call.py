@@ -58,6 +58,9 @@ class Call:
         self.store = store
         self.options = options
         self.transaction = Transaction(store, options.lease_seconds)
+        self.sandbox_caller = bool(auth_info and auth_info.principal in options.sandbox_callers)
+        if self.sandbox_caller:
+            self.transaction.sandbox = True
 
     @property
     def principal(self) -> str:

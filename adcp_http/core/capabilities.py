@@ -1,9 +1,10 @@
 """`get_adcp_capabilities`: derived from what is registered and configured, then extended."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from adcp_http import jsontext
+from adcp_http.core import schemas
 from adcp_http.core.context import Context
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.tools import Tool
@@ -51,6 +52,14 @@ def derive(
     if lifecycle := [name for name in _LIFECYCLE_TOOLS if name in served]:
         derived["media_buy"] = {"lifecycle_tools": lifecycle}
     return derived
+
+
+def compliance_testing(scenarios: Iterable[str], release: str) -> Json:
+    """What an agent with the test controller adds. 3.0 can name only some scenarios here."""
+    response = schemas.load(release, "protocol/get-adcp-capabilities-response.json")
+    allowed = response["properties"]["compliance_testing"]["properties"]["scenarios"]["items"]
+    named = sorted(name for name in scenarios if name in allowed.get("enum", (name,)))
+    return {"compliance_testing": {"scenarios": named}} if named else {}
 
 
 def merge(base: Json, extension: Any) -> Json:

@@ -1,18 +1,35 @@
-"""`server.compliance`: gives a conformance run a clean start."""
+"""`server.compliance`: the test controller's scenarios, and a clean start for a test run."""
 
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 from adcp_http.core.claims import CLAIMS, LEASES, REPLIES, SANDBOX, SPENT, read_claim
+from adcp_http.core.controller import Controller
 from adcp_http.core.records import DOCUMENTS, read_record
 from adcp_http.core.scans import scan_all
+from adcp_http.core.tools import as_handler
 from adcp_http.core.transaction import Transaction
 from adcp_http.store import Delete
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 
 class Compliance:
-    def __init__(self, begin: Callable[[], Transaction], *, sandbox: bool) -> None:
+    def __init__(
+        self, begin: Callable[[], Transaction], controller: Controller, sandbox: Callable[[], bool]
+    ) -> None:
         self._begin = begin
+        self._controller = controller
         self._sandbox = sandbox
+
+    def scenario(self, function: Function) -> Function:
+        """Registers the test controller's scenario that has the function's name.
+
+        It gets the request's `params` and a `ctx` whose documents are only those that sandbox
+        accounts wrote. It returns the reply's fields, or raises `AdcpError`.
+        """
+        self._controller.registered[function.__name__] = as_handler(function)
+        return function
 
     async def reset(self) -> None:
         """Forgets documents, tasks and idempotency keys.
@@ -22,7 +39,7 @@ class Compliance:
         """
         store = self._begin().store
         everything = not store.persistent
-        if not everything and not self._sandbox:
+        if not everything and not self._sandbox():
             raise RuntimeError(
                 "compliance.reset() would delete stored data: use memory://, or set MCP_SANDBOX"
             )

@@ -4,11 +4,12 @@ import logging
 from typing import Any
 
 from adcp_http.caller import AuthInfo
-from adcp_http.core import task_records
+from adcp_http.core import schemas, task_records
 from adcp_http.core.call import Call, HttpInfo
 from adcp_http.core.documents import SHARED, Documents, private
 from adcp_http.core.errors import AdcpError
-from adcp_http.jsontext import Json
+from adcp_http.core.violations import find_violations, schema_error
+from adcp_http.jsontext import Json, encode
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,11 @@ class Context:
     def sandbox(self) -> bool:
         """Whether the account is a test account, for which nothing real may happen."""
         return bool(self._call.transaction.sandbox)
+
+    @property
+    def sandbox_caller(self) -> bool:
+        """Whether the caller has test credentials, and so has only sandbox accounts."""
+        return self._call.sandbox_caller
 
     @property
     def adcp_version(self) -> str:
@@ -76,6 +82,17 @@ class Context:
         """Hands the work off as a task, and gives the `submitted` reply to return."""
         self._principal()
         return await task_records.open_task(self._call, message, task_id)
+
+    def discard_writes(self) -> None:
+        """Drops what this call has written so far, as a dry run must."""
+        self._call.transaction.writes.clear()
+
+    def require_valid(self, value: Any, schema: str) -> None:
+        """Refuses the call unless the value fits a schema of this release: "core/product.json"."""
+        validator = schemas.validator(self.adcp_version, schema)
+        if not validator.is_valid(value):
+            violations = find_violations(validator, value, len(encode(value)))
+            raise schema_error(self._call.options.schema_error_code, violations)
 
     def _principal(self) -> str:
         if self._call.auth_info is None:

@@ -10,6 +10,7 @@ from adcp_http.webhooks.options import WebhookOptions
 
 _SQLITE = "sqlite:///"
 _Upper = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
+_AsText = BeforeValidator(lambda value: str(value) if isinstance(value, float) else value)
 
 
 def _sqlite_beside_file(url: Any, folder: Path) -> Any:
@@ -26,6 +27,12 @@ class CoreOptions(WebhookOptions):
         "Where state lives: `sqlite:///path`, `memory://`, `redis://…` or `postgresql://…`.",
         secret=True,
         anchor=_sqlite_beside_file,
+    )
+    adcp_version: Annotated[Literal["3.0", "3.1", "3.2"] | None, _AsText] = option(
+        None,
+        "MCP_ADCP_VERSION",
+        "adcp.version",
+        "The highest AdCP release served, if that is to be lower than the server's own.",
     )
     call_timeout_seconds: float = option(
         120,
@@ -76,6 +83,12 @@ class CoreOptions(WebhookOptions):
         "MCP_SANDBOX",
         "adcp.sandbox",
         "Turns on the test controller and `compliance.reset`, for sandbox accounts only.",
+    )
+    sandbox_callers: TextList = option(
+        (),
+        "MCP_SANDBOX_CALLERS",
+        "adcp.sandbox_callers",
+        "Callers with test credentials. Every account that they name is a sandbox account.",
     )
     schema_error_code: Annotated[Literal["VALIDATION_ERROR", "INVALID_REQUEST"], _Upper] = option(
         "VALIDATION_ERROR",

@@ -58,6 +58,10 @@ def replay(call: Call, stored: bytes) -> ToolResponse:
 def failure(call: Call, cause: Exception) -> ToolResponse:
     """The error arm. Only an `AdcpError` speaks to the buyer; the rest go to the log."""
     error = public_error(call, cause)
+    if call.tool.name == dialects.CONTROLLER:
+        refusal = dialects.controller_failure(error)
+        _add_envelope(refusal, call)
+        return ToolResponse(jsontext.encode(refusal), error.code)
     errors = [
         each.to_json() | {"code": dialects.error_code(each.code, call.version)}
         for each in (error, *error.others)

@@ -12,12 +12,14 @@ from adcp_http.core.call import Call, HttpInfo, Progress
 from adcp_http.core.capabilities import Declaration
 from adcp_http.core.compliance import Compliance
 from adcp_http.core.context import Context
+from adcp_http.core.controller import Controller
+from adcp_http.core.dialects import CONTROLLER
 from adcp_http.core.documents import SHARED, Documents, private
 from adcp_http.core.errors import UnknownTool
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Pipeline, Run
 from adcp_http.core.response import ToolResponse
-from adcp_http.core.schemas import RELEASES, contracts
+from adcp_http.core.schemas import RELEASES, UNLISTED_TOOLS, contracts
 from adcp_http.core.snapshots import Snapshot
 from adcp_http.core.task_tools import TaskTools
 from adcp_http.core.tasks import Tasks
@@ -61,8 +63,10 @@ class AdcpCore:
     ) -> None:
         self.name = name
         self.version = version
-        self.tools: dict[str, Tool] = {}
-        self._versions = Versions(adcp_version)
+        self._tools: dict[str, Tool] = {}
+        self._controller = Controller(self._tools, lambda: self.tasks)
+        self._answer_controller: Callable[..., Any] = self._controller.handle
+        self._written_for = Versions(adcp_version)
         self._resolver = as_handler(resolve_account) if resolve_account else None
         self._declared = capabilities or {}
         self._own_store = open_store(store) if isinstance(store, str) else store
@@ -98,9 +102,12 @@ class AdcpCore:
             raise ValueError(f"{name} is already registered on {self.name}")
         if name == _CAPABILITIES:
             self._extend_capabilities = as_handler(function)
+        elif name == CONTROLLER:
+            self._answer_controller = function
+            vars(self).pop("tools", None)
         else:
             self._add(name, function, **traits)
-            if any(contract.can_hand_off for contract in self.tools[name].contracts.values()):
+            if any(contract.can_hand_off for contract in self._tools[name].contracts.values()):
                 self._add_task_tools()
         self._registered.add(name)
         return function
@@ -128,8 +135,11 @@ class AdcpCore:
         return self._versions.highest
 
     def tool_list(self) -> list[Json]:
-        # MCP allows no slash in a tool's name, so 3.0's polling tools are served but not listed.
-        return [tool_list.describe(tool) for name, tool in self.tools.items() if "/" not in name]
+        return [
+            tool_list.describe(tool)
+            for name, tool in self.tools.items()
+            if name not in UNLISTED_TOOLS
+        ]
 
     def store_for(self, principal: str) -> Documents:
         """A caller's documents, for code outside a call. Each write lands at once."""
@@ -160,7 +170,18 @@ class AdcpCore:
 
     @property
     def compliance(self) -> Compliance:
-        return Compliance(self._begin, sandbox=self.options.sandbox)
+        return Compliance(self._begin, self._controller, lambda: self.options.sandbox)
+
+    @cached_property
+    def tools(self) -> dict[str, Tool]:
+        """What is served. The test controller exists only where `MCP_SANDBOX` is set."""
+        releases = self._versions.releases
+        served = {name: t for name, t in self._tools.items() if min(t.contracts) in releases}
+        if self.options.sandbox:
+            answer = self._answer_controller
+            is_ours = answer == self._controller.handle
+            served[CONTROLLER] = define_tool(CONTROLLER, answer, releases, rerunnable=is_ours)
+        return served
 
     @cached_property
     def options(self) -> CoreOptions:
@@ -183,7 +204,7 @@ class AdcpCore:
         observe: Callable[[Run], Run] | None = None,
     ) -> None:
         """How an app gives the core its options, its capabilities and its view of each call."""
-        derived = ["_run", "webhooks"]
+        derived = ["_run", "_versions", "tools", "webhooks"]
         if "options" in vars(self) and self.options.store_url != options.store_url:
             derived.append("store")
         for name in derived:
@@ -191,7 +212,6 @@ class AdcpCore:
         self.options, self._declare, self._observe = options, declare, observe
         if store is not None:
             self.store = store
-        self._versions = Versions(self._versions.highest, options.prereleases)
 
     async def close(self) -> None:
         """Lets running mutations finish, then releases everything."""
@@ -202,17 +222,25 @@ class AdcpCore:
             await self.store.close()
 
     @cached_property
+    def _versions(self) -> Versions:
+        highest = self._written_for.highest
+        return Versions(
+            min(highest, self.options.adcp_version or highest), self.options.prereleases
+        )
+
+    @cached_property
     def _run(self) -> Run:
-        self._versions = Versions(self._versions.highest, self.options.prereleases)
         run = Pipeline(self._versions, self._resolver, self.webhooks, self.options).run
         return self._observe(run) if self._observe else run
 
     def _add(self, name: str, function: Callable[..., Any], **traits: Any) -> None:
-        self.tools[name] = define_tool(name, function, self._versions.releases, **traits)
+        self._tools[name] = tool = define_tool(name, function, self._written_for.releases, **traits)
+        if "tools" in vars(self) and min(tool.contracts) in self._versions.releases:
+            self.tools[name] = tool
 
     def _add_task_tools(self) -> None:
         for name, function in TaskTools(self._begin).by_name().items():
-            if name not in self.tools and min(contracts(name)) in self._versions.releases:
+            if name not in self._tools and min(contracts(name)) in self._written_for.releases:
                 self._add(name, function, replays=False)
 
     def _begin(self) -> Transaction:
@@ -225,6 +253,9 @@ class AdcpCore:
 
     async def _capabilities(self, request: Json, ctx: Context) -> Json:
         reply = capabilities.derive(self.tools, ctx.adcp_version, self._versions, self.options)
+        if self.options.sandbox:
+            scenarios = self._controller.scenarios(ctx.adcp_version)
+            reply |= capabilities.compliance_testing(scenarios, ctx.adcp_version)
         if self._declare:
             reply = capabilities.merge(reply, self._declare(ctx))
         reply = capabilities.merge(reply, self._declared)

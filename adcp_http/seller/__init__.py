@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from adcp_http import AdcpServer
-from adcp_http.seller.agent import create_seller as create_seller
+from adcp_http.seller.ad_server import AdServer as AdServer
+from adcp_http.seller.agent import Seller as Seller
 from adcp_http.seller.options import SellerOptions as SellerOptions
 
 if TYPE_CHECKING:
-    server: AdcpServer
+    server: Seller
 
 
-def __getattr__(name: str) -> AdcpServer:
+def __getattr__(name: str) -> Seller:
     """`server` is built on first use, so that importing this package reads no file."""
     if name != "server":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    built = globals()["server"] = create_seller()
+    built = globals()["server"] = Seller()
     return built

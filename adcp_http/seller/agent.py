@@ -1,76 +1,106 @@
-"""Builds the seller."""
+"""Puts the seller together: its tools, its test scenarios and what it declares."""
 
-import tomllib
-import uuid
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
-from adcp_http import AdcpError, AdcpServer, Context, Json, paging
+from adcp_http import AccountBook, AdcpServer, Json
+from adcp_http.seller import delivery, filters, library, scenarios, views
+from adcp_http.seller.ad_server import AdServer, RecordedDelivery
+from adcp_http.seller.buying import Buying
+from adcp_http.seller.catalogue import Catalogue
+from adcp_http.seller.catalogue_file import read_catalogue
+from adcp_http.seller.compact import Compact
+from adcp_http.seller.discovery import Discovery
 from adcp_http.seller.options import SellerOptions
+from adcp_http.seller.seeding import Seeding
+from adcp_http.seller.syncing import Syncing
+
+EXAMPLE_CATALOGUE = Path(__file__).with_name("catalogue.toml")
 
 
-def _product(entry: Json, publisher: Json) -> Json:
-    return {
-        **{name: entry[name] for name in ("product_id", "name", "description", "channels")},
-        "publisher_properties": [
-            {"publisher_domain": publisher["domain"], "selection_type": "all"}
-        ],
-        "format_ids": [{"agent_url": publisher["agent_url"], "id": id} for id in entry["formats"]],
-        "delivery_type": entry.get("delivery_type", "non_guaranteed"),
-        "pricing_options": [
-            {"pricing_model": "cpm", "currency": publisher["currency"], **price}
-            for price in entry["pricing_options"]
-        ],
-        "reporting_capabilities": {
-            "available_reporting_frequencies": ["daily"],
-            "expected_delay_minutes": 1440,
-            "timezone": "UTC",
-            "supports_webhooks": False,
-            "available_metrics": ["impressions", "spend", "clicks"],
-            "date_range_support": "date_range",
-        },
-    }
+class Seller(AdcpServer):
+    """A sales agent for the products of one catalogue file."""
 
+    def __init__(
+        self,
+        options: SellerOptions | None = None,
+        *,
+        ad_server: AdServer | None = None,
+        store: str | None = None,
+    ) -> None:
+        path = (options or SellerOptions()).catalogue or EXAMPLE_CATALOGUE
+        self.catalogue = catalogue = Catalogue(read_catalogue(path))
+        self.accounts = AccountBook(billing=("operator", "agent"))
+        self.delivery = delivery.Delivery(
+            ad_server or RecordedDelivery(), catalogue.publisher.currency
+        )
+        super().__init__(
+            catalogue.publisher.name,
+            "1.0.0",
+            resolve_account=self.accounts.resolve,
+            capabilities=self._declared_capabilities(),
+            store=store,
+        )
+        self._register_tools()
+        self._register_scenarios()
 
-def create_seller(options: SellerOptions | None = None) -> AdcpServer:
-    path = (options or SellerOptions()).catalogue or Path(__file__).with_name("catalogue.toml")
-    file = tomllib.loads(path.read_text())
-    products = {p["product_id"]: _product(p, file["publisher"]) for p in file["products"]}
-    server = AdcpServer(name="adcp-http-seller", version="1.0.0")
+    def buying(self, approved: list[Json] | None = None) -> Buying:
+        return Buying(self.catalogue, self.accounts, self.delivery, approved)
 
-    @server.tool
-    async def get_products(request: Json, ctx: Context) -> Json:
-        words = request.get("brief", "").lower().split()
-        found = [p for p in products.values() if any(w in p["name"].lower() for w in words)]
-        return {"products": found or list(products.values()), "cache_scope": "public"}
+    def _register_tools(self) -> None:
+        discovery, buying = Discovery(self.catalogue), self.buying()
+        compact = Compact(buying)
+        for tool in (
+            discovery.get_products,
+            discovery.list_creative_formats,
+            buying.create_media_buy,
+            buying.update_media_buy,
+            views.get_media_buys,
+            Syncing(self.catalogue).sync_creatives,
+            library.list_creatives,
+            self.delivery.get_media_buy_delivery,
+            delivery.provide_performance_feedback,
+            self.accounts.sync_accounts,
+            self.accounts.list_accounts,
+            compact.list_products,
+            compact.buy_products,
+            compact.control_media_buy,
+        ):
+            # All that they change is in the store, so any of them can safely be run again.
+            self.tool(rerunnable=True)(tool)
 
-    @server.tool(rerunnable=True)
-    async def create_media_buy(request: Json, ctx: Context) -> Json:
-        packages = []
-        for number, asked in enumerate(request.get("packages", ()), 1):
-            if asked["product_id"] not in products:
-                raise AdcpError("PRODUCT_NOT_FOUND", "There is no such product")
-            kept = {name: asked[name] for name in ("product_id", "pricing_option_id", "budget")}
-            packages.append({"package_id": f"pkg_{number}", **kept})
-        buy: dict[str, Any] = {
-            "media_buy_id": f"mb_{uuid.uuid4().hex}",
-            "status": "pending_creatives",
-            "confirmed_at": datetime.now(UTC).isoformat(),
-            "revision": 1,
-            "currency": file["publisher"]["currency"],
-            "total_budget": sum(package["budget"] for package in packages),
-            "packages": packages,
+    def _register_scenarios(self) -> None:
+        seeding = Seeding(self.catalogue)
+        for scenario in (
+            self.accounts.force_account_status,
+            self.accounts.seed_account,
+            scenarios.force_media_buy_status,
+            scenarios.force_creative_status,
+            scenarios.simulate_delivery,
+            scenarios.simulate_budget_spend,
+            seeding.seed_product,
+            seeding.seed_pricing_option,
+            seeding.seed_creative_format,
+            seeding.seed_creative,
+            seeding.seed_media_buy,
+        ):
+            self.compliance.scenario(scenario)
+
+    def _declared_capabilities(self) -> Json:
+        return {
+            "account": {
+                "supported_billing": self.accounts.billing,
+                "supported_account_currency_modes": ["per_media_buy"],
+                "sandbox": True,
+            },
+            "media_buy": {
+                "supported_pricing_models": self.catalogue.pricing_models,
+                "buying_modes": ["brief", "wholesale", "refine"],
+                "creative_approval_mode": "auto_approve",
+                "propagation_surfaces": ["snapshot"],
+                "features": filters.FEATURES,
+                "execution": {"targeting": {"geo_countries": True, "geo_regions": True}},
+                "portfolio": {"publisher_domains": [self.catalogue.publisher.domain]},
+            },
+            "creative": {"has_creative_library": True},
+            "wholesale_feed_versioning": {"supported": True},
         }
-        await ctx.store.put("media_buys", buy["media_buy_id"], buy, index={"status": buy["status"]})
-        return buy
-
-    @server.tool
-    async def get_media_buys(request: Json, ctx: Context) -> Json:
-        if ids := request.get("media_buy_ids"):
-            return {"media_buys": [b for id in ids if (b := await ctx.store.get("media_buys", id))]}
-        where = {"status": request.get("status_filter", "active")}
-        page = await ctx.store.list("media_buys", where=where, **paging(request))
-        return {"media_buys": page.items, "pagination": page.pagination}
-
-    return server

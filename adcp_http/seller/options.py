@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from adcp_http import Settings, TextList, beside_file, option
+from adcp_http import Settings, beside_file, option
 
 
 class SellerOptions(Settings):
@@ -12,10 +12,4 @@ class SellerOptions(Settings):
         "seller.catalogue",
         "The reference seller's [catalogue](seller.md), in TOML or JSON. Unset: the example one.",
         anchor=beside_file,
-    )
-    sandbox_callers: TextList = option(
-        (),
-        "MCP_SANDBOX_CALLERS",
-        "seller.sandbox_callers",
-        "Callers with test credentials: every account that they open is a sandbox account.",
     )

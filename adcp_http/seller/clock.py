@@ -1,0 +1,29 @@
+"""Times as UTC text of one width, which therefore sorts and compares as time does."""
+
+import secrets
+import time
+from datetime import UTC, datetime, timedelta
+
+from adcp_http import AdcpError
+
+
+def now(*, minutes_ago: int = 0) -> str:
+    return _text(datetime.fromtimestamp(time.time(), UTC) - timedelta(minutes=minutes_ago))
+
+
+def in_utc(moment: str, field: str) -> str:
+    if moment == "asap":
+        return now()
+    try:
+        return _text(datetime.fromisoformat(moment.upper()).astimezone(UTC))
+    except (ValueError, OverflowError):
+        raise AdcpError("INVALID_REQUEST", "There is no such time", field=field) from None
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by time, so that lists come in the order things were made."""
+    return f"{prefix}_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
+
+
+def _text(moment: datetime) -> str:
+    return moment.isoformat(timespec="seconds").replace("+00:00", "Z")

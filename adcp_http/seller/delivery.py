@@ -1,0 +1,147 @@
+"""Delivery reports, and the buyer's feedback on them."""
+
+from collections.abc import Iterable
+from datetime import date
+from itertools import groupby
+
+from adcp_http import AdcpError, Context, Json
+from adcp_http.seller import buys, clock, views
+from adcp_http.seller.ad_server import AdServer, RecordedDelivery
+
+FEEDBACK = "feedback"
+COUNTS = ("impressions", "spend", "clicks", "views", "completed_views", "conversions")
+
+_MOST_BUYS = 500
+_ABOUT_THE_ROW = ("package_id", "date", "finalized_at", "measurement_window")
+
+
+class Delivery:
+    def __init__(self, ad_server: AdServer, currency: str) -> None:
+        self._ad_server = ad_server
+        self._currency = currency
+
+    async def get_media_buy_delivery(self, request: Json, ctx: Context) -> Json:
+        first, after_last = _date(request, "start_date"), _date(request, "end_date")
+        if first and after_last and after_last <= first:
+            message = "end_date is the first day left out, so it must be after start_date"
+            raise AdcpError("VALIDATION_ERROR", message, field="end_date")
+        if "reporting_revision_id" in request:
+            message = "This seller keeps no reporting revisions"
+            raise AdcpError("REFERENCE_NOT_FOUND", message, field="reporting_revision_id")
+        page, errors = await views.select(request, ctx, limit=_MOST_BUYS, cursor=None)
+        if page.cursor:
+            message = f"A report covers {_MOST_BUYS} media buys at most: name fewer"
+            raise AdcpError("INVALID_REQUEST", message, field="media_buy_ids")
+        if errors and not page.items:
+            raise AdcpError.from_list(errors)
+
+        reports = []
+        for buy in page:
+            rows = await self._rows(ctx, buy)
+            rows = [row for row in rows if (first or "") <= row["date"] < (after_last or "~")]
+            reports.append(_report(buy, rows, request))
+        totals = total(report["totals"] for report in reports)
+        start = min([clock.now(), *(buy["start_time"] for buy in page)])
+        start = f"{first}T00:00:00Z" if first else start
+        end = f"{after_last}T00:00:00Z" if after_last else max(start, clock.now())
+        return {
+            "reporting_period": {"start": min(start, end), "end": end},
+            "currency": page.items[0]["currency"] if page.items else self._currency,
+            "aggregated_totals": _counts(totals) | {"media_buy_count": len(reports)},
+            "media_buy_deliveries": reports,
+            **({"errors": errors} if errors else {}),
+            **views.sandbox_mark(ctx),
+        }
+
+    async def require_budgets_cover_spend(
+        self, ctx: Context, buy: Json, packages: list[Json]
+    ) -> None:
+        rows = await self._rows(ctx, buy) if packages else []
+        for package in packages:
+            spent = total(rows_of(package, rows))["spend"]
+            if package["budget"] < spent:
+                message = f"{package['package_id']} has already spent {spent} {buy['currency']}"
+                raise AdcpError("BUDGET_TOO_LOW", message, field="packages")
+
+    async def _rows(self, ctx: Context, buy: Json) -> list[Json]:
+        source = RecordedDelivery() if buy["sandbox"] else self._ad_server
+        return sorted(await source.delivery(buy, ctx), key=lambda row: row["date"])
+
+
+async def provide_performance_feedback(request: Json, ctx: Context) -> Json:
+    buy = await buys.require(ctx, request["media_buy_id"])
+    if "package_id" in request:
+        buys.package_in(buy, request["package_id"], "package_id")
+    feedback = {k: v for k, v in request.items() if k not in ("idempotency_key", "context")}
+    id, index = clock.new_id("fb"), {"media_buy_id": buy["media_buy_id"]}
+    await ctx.store.put(FEEDBACK, id, feedback, index=index, sandbox=buy["sandbox"])
+    return {"success": True, "feedback_id": id, "sandbox": buy["sandbox"]}
+
+
+def total(rows: Iterable[Json]) -> Json:
+    """Counts add up. Of any other metric, such as viewability, the latest stands."""
+    metrics: Json = {"impressions": 0, "spend": 0}
+    for row in rows:
+        for name in row.keys() - _ABOUT_THE_ROW:
+            metrics[name] = (
+                round(metrics.get(name, 0) + row[name], 6) if name in COUNTS else row[name]
+            )
+    return metrics
+
+
+def rows_of(package: Json, rows: list[Json]) -> list[Json]:
+    return [row for row in rows if row["package_id"] == package["package_id"]]
+
+
+def _counts(metrics: Json) -> Json:
+    return {name: metrics[name] for name in COUNTS if name in metrics}
+
+
+def _report(buy: Json, rows: list[Json], request: Json) -> Json:
+    by_package = [_package_report(each, rows_of(each, rows), request) for each in buy["packages"]]
+    # Rates and reach do not add up, so they are the buy's only if one package gave them all.
+    totals = total(rows)
+    if len({row["package_id"] for row in rows}) > 1:
+        totals = _counts(totals)
+    finalized = [each.get("finalized_at") for each in by_package]
+    return {
+        "media_buy_id": buy["media_buy_id"],
+        "status": buy["status"],
+        "totals": totals,
+        "by_package": by_package,
+        "daily_breakdown": _by_day(rows),
+        **_finality(max(filter(None, finalized), default=None) if all(finalized) else None),
+    }
+
+
+def _package_report(package: Json, rows: list[Json], request: Json) -> Json:
+    price, latest = package["terms"]["price"], rows[-1] if rows else {}
+    report = total(rows) | {
+        "package_id": package["package_id"],
+        "pricing_model": price["pricing_model"],
+        "rate": price.get("fixed_price", package.get("bid_price", 0)),
+        "currency": price["currency"],
+        "paused": package.get("paused", False),
+        **_finality(latest.get("finalized_at")),
+    }
+    if "measurement_window" in latest:
+        report["measurement_window"] = latest["measurement_window"]
+    if request.get("include_package_daily_breakdown"):
+        report["daily_breakdown"] = _by_day(rows)
+    return report
+
+
+def _by_day(rows: list[Json]) -> list[Json]:
+    days = groupby(rows, key=lambda row: row["date"])
+    return [{"date": day, **_counts(total(of_day))} for day, of_day in days]
+
+
+def _finality(moment: str | None) -> Json:
+    return {"is_final": True, "finalized_at": moment} if moment else {"is_final": False}
+
+
+def _date(request: Json, field: str) -> str | None:
+    try:
+        return date.fromisoformat(request[field]).isoformat() if field in request else None
+    except ValueError:
+        raise AdcpError("VALIDATION_ERROR", "There is no such date", field=field) from None

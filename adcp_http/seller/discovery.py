@@ -1,0 +1,88 @@
+"""Finding products and creative formats."""
+
+from adcp_http import AdcpError, Context, Json, paginate, paging
+from adcp_http.seller import formats
+from adcp_http.seller.catalogue import Catalogue
+from adcp_http.seller.filters import with_passing_prices
+from adcp_http.seller.search import Results
+from adcp_http.seller.shelf import SEEDED_FORMATS, Shelf
+
+
+class Discovery:
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+
+    async def get_products(self, request: Json, ctx: Context) -> Json:
+        shelf, wanted = await Shelf.of(self._catalogue, ctx), request.get("filters", {})
+        reply: Json = {"cache_scope": cache_scope(shelf, ctx)}
+        if request.get("buying_mode") == "wholesale":
+            reply["wholesale_feed_version"] = shelf.version
+            if request.get("if_wholesale_feed_version") == shelf.version:
+                return reply | {"unchanged": True}
+        if changes := request.get("refine"):
+            found = _refine(shelf, wanted, changes)
+            reply["refinement_applied"] = [_outcome(shelf, change) for change in changes]
+        else:
+            found = shelf.search(wanted, request.get("brief", ""))
+
+        page = paginate(found, **paging(request))
+        products = [with_passing_prices(each, wanted) for each in page] if wanted else page.items
+        if shelf.extra and (warnings := [w for each in products if (w := _divergence(each))]):
+            reply["errors"] = warnings
+        return reply | {"products": products, "pagination": page.pagination}
+
+    async def list_creative_formats(self, request: Json, ctx: Context) -> Json:
+        seeded = [each async for each in ctx.store.each(SEEDED_FORMATS)] if ctx.sandbox else []
+        # A test's own formats stand in for the catalogue's wherever one of them answers.
+        found = [each for each in seeded if formats.passes(each, request)] or [
+            each for each in self._catalogue.formats if formats.passes(each, request)
+        ]
+        page = paginate(found, **paging(request))
+        return {"formats": page.items, "pagination": page.pagination}
+
+
+def cache_scope(shelf: Shelf, ctx: Context) -> str:
+    """Seeded products must not reach a cache that the caller's live accounts also use."""
+    return "account" if shelf.extra and not ctx.sandbox_caller else "public"
+
+
+def _refine(shelf: Shelf, wanted: Json, changes: list[Json]) -> Results:
+    chosen: dict[str, list[str]] = {"include": [], "omit": [], "more_like_this": []}
+    asks = [change["ask"] for change in changes if change["scope"] == "request"]
+    for change in changes:
+        if change["scope"] == "proposal":
+            raise AdcpError("PROPOSAL_NOT_FOUND", "This seller makes no proposals", field="refine")
+        if change["scope"] == "product" and (product := shelf.get(change["product_id"])):
+            action = change.get("action", "include")
+            chosen[action].append(product["product_id"])
+            if action != "omit":
+                asks.append(product["name"])
+            if action == "more_like_this":
+                asks += product.get("channels", ())
+    widens = chosen["more_like_this"] or any(change["scope"] == "request" for change in changes)
+    only = None if widens else chosen["include"] or None
+    return shelf.search(wanted, " ".join(asks), only=only, omit=chosen["omit"])
+
+
+def _outcome(shelf: Shelf, change: Json) -> Json:
+    if change["scope"] == "request":
+        return {"scope": "request", "status": "partial", "notes": "Matched by its words only"}
+    about = {"scope": "product", "product_id": change["product_id"]}
+    if shelf.get(change["product_id"]) is None:
+        return about | {"status": "unable", "notes": "There is no such product"}
+    if "ask" in change:
+        return about | {"status": "partial", "notes": "Products are sold as they are listed"}
+    return about | {"status": "applied"}
+
+
+def _divergence(product: Json) -> Json | None:
+    """Warns of a product whose two lists of formats disagree. Only a seeded one can."""
+    refs = (ref for o in product.get("format_options", ()) for ref in o.get("v1_format_ref", ()))
+    if "format_ids" not in product or all(ref in product["format_ids"] for ref in refs):
+        return None
+    return {
+        "code": "FORMAT_DECLARATION_DIVERGENT",
+        "message": f"The format_ids and format_options of {product['product_id']} disagree",
+        "source": "producer",
+        "details": {"product_id": product["product_id"]},
+    }

@@ -1,0 +1,165 @@
+"""The rules for one package of a media buy: its product, price, budget, dates and targeting."""
+
+from collections.abc import Iterable
+
+from adcp_http import AdcpError, Json
+from adcp_http.seller import clock, formats
+from adcp_http.seller.shelf import Shelf, options_of
+
+LARGEST_BUDGET = 1e12
+MOST_PER_BUY = 200
+
+_AS_GIVEN = (
+    "budget", "impressions", "pacing", "paused", "optimization_goals", "context",
+)  # fmt: skip
+_FIXED_AT_PURCHASE = (
+    "product_id", "pricing_option_id", "format_ids", "format_option_refs", "format_kind", "params",
+    "measurement_terms", "agency_estimate_number",
+)  # fmt: skip
+_UNSUPPORTED = (
+    "audience_evidence_pins", "audience_evidence_requirements", "catalog_ids", "catalogs",
+    "committed_metrics", "daily_budget_cap", "keyword_targets_add", "min_spend_target",
+    "negative_keywords_add", "performance_standards",
+)  # fmt: skip
+_TARGETING = (
+    "geo_countries", "geo_countries_exclude", "geo_regions", "geo_regions_exclude", "device_type",
+    "device_type_exclude", "device_platform", "language", "daypart_targets", "frequency_cap",
+)  # fmt: skip
+
+
+def new_package(asked: Json, buy: Json, shelf: Shelf, field: str) -> Json:
+    product = shelf.get(asked["product_id"])
+    if product is None:
+        message = "There is no such product: use a product_id from get_products"
+        raise AdcpError("PRODUCT_NOT_FOUND", message, field=f"{field}.product_id")
+    price = _price(asked, product, field)
+    if price["currency"] != buy.setdefault("currency", price["currency"]):
+        message = f"Every package of this media buy must be priced in {buy['currency']}"
+        raise AdcpError("INVALID_REQUEST", message, field=f"{field}.pricing_option_id")
+    _check_measurement(asked, shelf.catalogue.publisher.min_variance_percent, field)
+    package = {name: asked[name] for name in _FIXED_AT_PURCHASE if name in asked} | {
+        "package_id": f"{buy['media_buy_id']}.{len(buy['packages']) + 1}",
+        "approvals": {},
+        # A copy, so that a later edit of the catalogue does not change what was bought.
+        "terms": {
+            "price": price,
+            "format_options": _chosen_formats(asked, options_of(product), field),
+            "guaranteed": product["delivery_type"] == "guaranteed",
+            "allowed_actions": product.get("allowed_actions"),
+        },
+    }
+    if "floor_price" in price:
+        package["bid_price"] = price["floor_price"]
+    apply(package, asked, field)
+    return package
+
+
+def apply(package: Json, asked: Json, field: str) -> None:
+    """Takes on the fields that can be set both at purchase and later."""
+    refuse_unsupported(asked, _UNSUPPORTED, f"{field}.")
+    package |= {name: asked[name] for name in _AS_GIVEN if name in asked}
+    for name in ("start_time", "end_time"):
+        if name in asked:
+            package[name] = clock.in_utc(asked[name], f"{field}.{name}")
+    if "targeting_overlay" in asked:
+        check_targeting(overlay := asked["targeting_overlay"], field)
+        package["targeting_overlay"] = {k: v for k, v in overlay.items() if v is not None}
+    _check_budget(package, f"{field}.budget")
+    _take_bid(package, asked, field)
+
+
+def check_targeting(overlay: Json, field: str) -> None:
+    refuse_unsupported(overlay, overlay.keys() - {*_TARGETING}, f"{field}.targeting_overlay.")
+
+
+def check_dates(package: Json, buy: Json) -> None:
+    start, end = (package.get(name, buy[name]) for name in ("start_time", "end_time"))
+    if not buy["start_time"] <= start < end <= buy["end_time"]:
+        message = (
+            f"The package for {package.get('product_id')} must start before it ends, "
+            f"and run between {buy['start_time']} and {buy['end_time']}"
+        )
+        raise AdcpError("INVALID_REQUEST", message, field="packages")
+
+
+def refuse_unsupported(asked: Json, names: Iterable[str], prefix: str = "") -> None:
+    """A buyer must not spend in the belief that such a field is being honoured."""
+    for name in sorted(names):
+        if asked.get(name) is not None:
+            message = f"This seller does not support {name[:100]}: leave it out"
+            raise AdcpError("UNSUPPORTED_FEATURE", message, field=prefix + name[:100])
+
+
+def _price(asked: Json, product: Json, field: str) -> Json:
+    prices: dict[str, Json] = {p["pricing_option_id"]: p for p in product["pricing_options"]}
+    price = prices.get(asked["pricing_option_id"])
+    if price is None:
+        message = f"The pricing options of this product are: {', '.join(prices)}"
+        raise AdcpError("INVALID_REQUEST", message, field=f"{field}.pricing_option_id")
+    if asked.get("pricing", price) != price:
+        message = "That is not this pricing option's price: list the products again"
+        raise AdcpError("TERMS_REJECTED", message, field=f"{field}.pricing")
+    return price
+
+
+def _check_budget(package: Json, field: str) -> None:
+    budget, price = package.get("budget"), package["terms"]["price"]
+    if budget is None or budget > LARGEST_BUDGET:
+        message = f"Each package needs a budget, of {LARGEST_BUDGET:,.0f} at most"
+        raise AdcpError("INVALID_REQUEST", message, field=field)
+    least = price.get("min_spend_per_package") or 0.01
+    if budget < least:
+        raise AdcpError(
+            "BUDGET_TOO_LOW",
+            f"The least budget for this product is {least:,.2f} {price['currency']}",
+            field=field,
+            details={"minimum_budget": least, "currency": price["currency"]},
+        )
+
+
+def _take_bid(package: Json, asked: Json, field: str) -> None:
+    bidding, price = asked.get("bidding") or {}, package["terms"]["price"]
+    refuse_unsupported(bidding, ("cost_per", "roas"), f"{field}.bidding.")
+    bid = asked.get("bid_price", bidding.get("bid_amount", bidding.get("max_bid")))
+    if bid is None or "fixed_price" in price:
+        return
+    if bid < price.get("floor_price", 0):
+        message = f"The floor price is {price['floor_price']:,.2f} {price['currency']}"
+        raise AdcpError("INVALID_REQUEST", message, field=f"{field}.bid_price")
+    package["bid_price"] = bid
+
+
+def _chosen_formats(asked: Json, options: list[Json], field: str) -> list[Json]:
+    """The product's formats, or those of them that the package narrows itself to."""
+    selectors = [{"format_option_ref": ref} for ref in asked.get("format_option_refs", ())] or [
+        {"format_id": id} for id in asked.get("format_ids", ())
+    ]
+    if selectors:
+        matches = [list(formats.named_by(selector, options)) for selector in selectors]
+    elif "format_kind" in asked:
+        of_kind = formats.named_by({"format_kind": asked["format_kind"]}, options)
+        matches = [[each for each in of_kind if _has_size(asked.get("params", {}), each)]]
+    else:
+        return options
+    if not all(matches):
+        message = "The product does not have that format, in that size: see its format_options"
+        raise AdcpError("UNSUPPORTED_FEATURE", message, field=field)
+    return [option for option in options if any(option in match for match in matches)]
+
+
+def _has_size(params: Json, option: Json) -> bool:
+    fixed = option["params"].keys() & {"width", "height", "duration_ms_exact"}
+    return all(params.get(name) == option["params"][name] for name in fixed)
+
+
+def _check_measurement(asked: Json, least_variance: float | None, field: str) -> None:
+    billing = asked.get("measurement_terms", {}).get("billing_measurement")
+    if billing is None:
+        return
+    if least_variance is None:
+        message = "This seller bills on its own figures: leave billing_measurement out"
+    elif billing.get("max_variance_percent", least_variance) < least_variance:
+        message = f"max_variance_percent must be at least {least_variance:g}"
+    else:
+        return
+    raise AdcpError("TERMS_REJECTED", message, field=f"{field}.measurement_terms")

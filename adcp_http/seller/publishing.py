@@ -1,0 +1,108 @@
+"""The publisher's side: approving requests, reviewing creatives and recording delivery."""
+
+from collections.abc import AsyncIterator
+
+from adcp_http import AdcpError, Context, Json, Task
+from adcp_http.seller import ad_server, buys, clock, library, views
+from adcp_http.seller.agent import Seller
+from adcp_http.seller.assignments import CREATIVES
+from adcp_http.seller.buying import QUOTES
+from adcp_http.seller.compact import Compact
+from adcp_http.seller.delivery import FEEDBACK
+
+_PLUMBING = ("idempotency_key", "push_notification_config", "governance_context", "context")
+
+
+async def pending(seller: Seller) -> list[Json]:
+    """The requests that wait for approval, oldest first."""
+    return [
+        {"task_id": task.id, "since": task.created_at, "buyer": task.principal, "tool": task.tool}
+        | {name: value for name, value in task.request.items() if name not in _PLUMBING}
+        for task in await seller.tasks.list()
+        if not task.sandbox
+    ]
+
+
+async def approve(seller: Seller, task_id: str) -> Json:
+    """Carries a request out, at the prices that stood when it came."""
+    task = await _waiting(seller, task_id)
+
+    async def carry_out(request: Json, ctx: Context) -> Json:
+        buying = seller.buying(approved=await ctx.shared.get(QUOTES, task_id))
+        await ctx.shared.delete(QUOTES, task_id)
+        tools = buying if hasattr(buying, task.tool) else Compact(buying)
+        reply: Json = await getattr(tools, task.tool)(request, ctx)
+        return reply
+
+    return await seller.tasks.complete(task_id, carry_out)
+
+
+async def reject(seller: Seller, task_id: str, reason: str) -> None:
+    await _waiting(seller, task_id)
+    await seller.tasks.reject(task_id, AdcpError("TERMS_REJECTED", reason))
+    await seller.shared.delete(QUOTES, task_id)
+
+
+async def orders(seller: Seller, statuses: list[str]) -> AsyncIterator[Json]:
+    """Each live buy with one of these statuses, with all that is needed to run it."""
+    async for owner in seller.shared.each(buys.OWNERS):
+        store = seller.store_for(owner["principal"])
+        buy = await buys.read(store, owner["media_buy_id"])
+        if buy and buy["status"] in statuses:
+            ids = sorted({id for package in buy["packages"] for id in package["approvals"]})
+            creatives = [await store.get(CREATIVES, _creative_key(buy, id)) for id in ids]
+            feedback = store.each(FEEDBACK, where={"media_buy_id": buy["media_buy_id"]})
+            yield {name: value for name, value in buy.items() if name not in ("due", "history")} | {
+                "buyer": owner["principal"],
+                "packages": [views.package_view(each, buy) | each for each in buy["packages"]],
+                "creatives": [each for each in creatives if each],
+                "feedback": [each async for each in feedback],
+            }
+
+
+async def review_creative(
+    seller: Seller, media_buy_id: str, creative_id: str, status: str, reason: str | None
+) -> None:
+    """Approves or rejects a creative, in every buy of the account that this buy belongs to."""
+    principal, buy = await _owned(seller, media_buy_id)
+    async with seller.transaction() as work:
+        store = work.store_for(principal)
+        await library.review(store, _creative_key(buy, creative_id), status, reason)
+
+
+async def record_delivery(seller: Seller, package_id: str, date: str, figures: Json) -> Json:
+    """Sets what a package delivered on one day. Spend follows from a fixed price if not given."""
+    principal, buy = await _owned(seller, package_id.partition(".")[0])
+    package = buys.package_in(buy, package_id, "package_id")
+    last = min(buy["end_time"], clock.now())[:10]
+    if not buy["start_time"][:10] <= date <= last:
+        raise ValueError(
+            f"The buy has not run on {date}: it starts {buy['start_time']}, until {last}"
+        )
+    row = {"package_id": package_id, "date": date, **figures}
+    if row.setdefault("spend", ad_server.spend_at_fixed_price(package, row)) is None:
+        raise ValueError("The price and these figures do not give the spend: state it")
+    async with seller.transaction() as work:
+        store = work.store_for(principal)
+        await store.hold(buys.BUYS, buy["media_buy_id"])
+        await ad_server.record(store, buy, row)
+    return row
+
+
+async def _waiting(seller: Seller, task_id: str) -> Task:
+    task = await seller.tasks.get(task_id)
+    if task is None or task.sandbox:
+        raise LookupError(f"There is no task {task_id} in this store")
+    return task
+
+
+async def _owned(seller: Seller, media_buy_id: str) -> tuple[str, Json]:
+    owner = await seller.shared.get(buys.OWNERS, media_buy_id)
+    buy = owner and await buys.read(seller.store_for(owner["principal"]), media_buy_id)
+    if not buy:
+        raise LookupError(f"There is no live media buy {media_buy_id} in this store")
+    return owner["principal"], buy
+
+
+def _creative_key(buy: Json, creative_id: str) -> str:
+    return f"{buy['account_id']}/{creative_id}"

@@ -1,0 +1,113 @@
+"""An inverted index whose answers cost about the same however many items it holds.
+
+A set of items is one integer, with a bit for each item, so filters are `&` and `|`.
+"""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from adcp_http import Json
+
+Term = tuple[Hashable, ...]
+"""Something true of an item, such as ("channels", "olv")."""
+
+_MOST_RANKING_TERMS = 64
+_STOP_WORDS = {"a", "an", "and", "for", "in", "of", "on", "or", "the", "to", "with"}
+
+
+def words_in(text: str) -> list[str]:
+    words = (word for word in re.findall(r"[^\W_]+", text.casefold()) if word not in _STOP_WORDS)
+    return list(dict.fromkeys(word.removesuffix("s") if len(word) > 3 else word for word in words))
+
+
+class Index:
+    def __init__(self, entries: Iterable[tuple[Json, Iterable[Term]]]) -> None:
+        self.items: list[Json] = []
+        self._positions: dict[Term, list[int]] = defaultdict(list)
+        self._values: dict[Hashable, set[Any]] = defaultdict(set)
+        for position, (item, terms) in enumerate(entries):
+            self.items.append(item)
+            for term in set(terms):
+                self._positions[term].append(position)
+                self._values[term[0]].add(term[1])
+        self.everything = (1 << len(self.items)) - 1
+        self._having = lru_cache(4096)(self._build_set)
+
+    def values(self, field: str) -> set[Any]:
+        return self._values.get(field, set())
+
+    def having_any(self, terms: Iterable[Term]) -> int:
+        members = 0
+        for term in terms:
+            if term in self._positions:
+                members |= self._having(term)
+        return members
+
+    def rank(self, members: int, terms: Iterable[Term]) -> list["Tier"]:
+        """Splits a set by how many of the terms each item has."""
+        by_score = [members]
+        known = (term for term in terms if term in self._positions)
+        for having in map(self._having, islice(known, _MOST_RANKING_TERMS)):
+            by_score = [
+                (same & ~having) | (lower & having)
+                for same, lower in zip([*by_score, 0], [0, *by_score], strict=True)
+            ]
+        return [Tier(score, self.items, found) for score, found in enumerate(by_score) if found]
+
+    def _build_set(self, term: Term) -> int:
+        bits = bytearray(len(self.items) // 8 + 1)
+        for position in self._positions[term]:
+            bits[position // 8] |= 1 << position % 8
+        return int.from_bytes(bits, "little")
+
+
+@dataclass(frozen=True)
+class Tier:
+    """The items that have one score, in the index's order."""
+
+    score: int
+    items: list[Json]
+    members: int
+
+    def after(self, skipped: int) -> Iterator[Json]:
+        members = self.members
+        position = bisect_right(
+            range(len(self.items)), skipped, key=lambda n: (members & ((2 << n) - 1)).bit_count()
+        )
+        members >>= position
+        while members:
+            # A word at a time, so that the long integer is not copied for every item.
+            word = members & 0xFFFF_FFFF_FFFF_FFFF
+            while word:
+                yield self.items[position + (word & -word).bit_length() - 1]
+                word &= word - 1
+            members, position = members >> 64, position + 64
+
+
+class Results(Sequence[Json]):
+    """Tiers as one list, best first, of which only the slice asked for is ever built."""
+
+    def __init__(self, tiers: Iterable[Tier]) -> None:
+        self._tiers = sorted(tiers, key=lambda tier: -tier.score)
+
+    def __len__(self) -> int:
+        return sum(tier.members.bit_count() for tier in self._tiers)
+
+    def __getitem__(self, wanted: Any) -> Any:
+        positions = range(len(self))[wanted]
+        if isinstance(positions, int):
+            return next(self._after(positions))
+        return list(islice(self._after(positions.start), len(positions)))
+
+    def _after(self, skipped: int) -> Iterator[Json]:
+        for tier in self._tiers:
+            size = tier.members.bit_count()
+            if skipped < size:
+                yield from tier.after(skipped)
+            skipped = max(skipped - size, 0)

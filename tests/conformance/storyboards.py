@@ -1,0 +1,155 @@
+"""Grades an agent with the official AdCP storyboards.
+
+    python -m tests.conformance.storyboards [3.0] [3.1] [3.2] [--protocol a2a] [--only ID,ID]
+
+Storyboards name hosts on the internet. The agent is set to drop such URLs, and where the
+machine allows it, agent and runner also share a network namespace that has only loopback.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from tests.support.programs import ROOT, npm_packages, program
+from tests.support.worker import Worker, free_port
+
+SUITES = {"3.0": "3.0.25", "3.1": "3.1.18", "3.2": "3.2.0-beta.5"}
+FLOORS = {"3.0": 150, "3.1": 250, "3.2": 100}
+TOKEN = "demo-acme-outdoor-v1"
+
+_ISOLATED = "STORYBOARDS_ISOLATED"
+
+
+@dataclass
+class Score:
+    passed: int
+    failed: int
+    skipped: int
+    complete: bool
+    failures: list[dict]
+
+
+def sdk_folder():
+    return npm_packages("adcp-sdk", "@adcp/sdk@14.0.0-beta.7") / "node_modules/@adcp/sdk"
+
+
+def isolated(command):
+    """The command inside a network namespace that has only loopback, if one can be made."""
+    unshare = shutil.which("unshare")
+    ip = shutil.which("ip", path=os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin"]))
+    if not (unshare and ip):
+        return command
+    flags = "-n" if os.geteuid() == 0 else "-rn"
+    prefix = [unshare, flags, "sh", "-c", '"$0" link set lo up && exec "$@"', ip]
+    allowed = subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
+    return [*prefix, *command] if allowed else command
+
+
+def universal_storyboards(suite):
+    documents = (yaml.safe_load(file.read_text()) for file in suite.glob("universal/*.yaml"))
+    return sorted(each["id"] for each in documents if each and each.get("phases"))
+
+
+def loopback_certificate(folder):
+    """Two steps follow `identity.brand_json_url`, which the schema allows only over https."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=agent"
+    names = ("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate)
+    subprocess.run([program("openssl"), *command.split(), *names], check=True, capture_output=True)
+    return key, certificate
+
+
+def grade(release, folder, *, protocol="mcp", only=None, server=None):
+    """Runs one release's storyboards against a fresh agent, leaving the reports in `folder`."""
+    sdk, version = sdk_folder(), SUITES[release]
+    suite = sdk / "compliance/cache" / version
+    summary = folder / f"summary-{release}.json"
+    summary.unlink(missing_ok=True)
+    flags = [
+        *("--protocol", protocol, "--allow-http", "--auth", TOKEN),
+        *("--compliance-version", version, "--test-kit", suite / "test-kits/acme-outdoor.yaml"),
+        *("--webhook-receiver", "--webhook-receiver-port", str(free_port())),
+        *("--timeout", "1200", "--json", "--summary-output", summary),
+    ]
+    if release == "3.2":
+        # The beta's other storyboards make the runner itself fetch from the internet.
+        universal = universal_storyboards(suite)
+        if outside := set(only or ()) - set(universal):
+            raise SystemExit(f"Of 3.2 only universal storyboards may run, not {sorted(outside)}")
+        only = only or universal
+        flags += ["--hosted-stable-line-alias", "3.2"]
+    if only:
+        flags += ["--storyboards", ",".join(only)]
+
+    settings = {"MCP_CONFIG_FILE": ROOT / "config/sandbox.toml", "MCP_SERVER": server or ""}
+    key, certificate = loopback_certificate(folder)
+    agent = Worker(folder, flags=("--ssl-keyfile", key, "--ssl-certfile", certificate), **settings)
+    with agent, (folder / f"report-{release}.json").open("w") as out:
+        url = f"https://127.0.0.1:{agent.port}" + ("/mcp" if protocol == "mcp" else "")
+        runner = subprocess.run(
+            [program("node"), sdk / "bin/adcp.js", "storyboard", "run", url, *flags],
+            env={
+                "HOME": folder,
+                "NODE_EXTRA_CA_CERTS": certificate,
+                "ADCP_SKIP_VERSION_CHECK": "1",
+            },
+            stdout=out,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+    assert summary.exists(), runner.stderr
+    return read_score(summary)
+
+
+def read_score(summary):
+    found = json.loads(summary.read_text())
+    complete = found["completeness"] == "complete"
+    return Score(found["passed"], found["failed"], found["skipped"], complete, found["failures"])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("releases", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--protocol", choices=("mcp", "a2a"), default="mcp")
+    parser.add_argument("--only", type=lambda ids: ids.split(","), help="storyboard ids")
+    parser.add_argument("--server", help="module:attribute, if not the reference seller")
+    parser.add_argument("--folder", type=Path, help="where the agent runs and reports are kept")
+    given = parser.parse_args()
+    if unknown := set(given.releases) - set(SUITES):
+        parser.error(f"there are no storyboards for {', '.join(unknown)}")
+    if _ISOLATED not in os.environ:
+        sdk_folder()  # Installed while there is still a network.
+        command = isolated([sys.executable, "-m", __spec__.name, *sys.argv[1:]])
+        return subprocess.run(command, env=os.environ | {_ISOLATED: "1"}).returncode
+
+    all_good = True
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (given.folder or Path(scratch)).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        for release in given.releases or SUITES:
+            score = grade(
+                release, folder, protocol=given.protocol, only=given.only, server=given.server
+            )
+            report(release, score)
+            floor = 1 if given.only or given.server else FLOORS[release]
+            all_good &= score.complete and not score.failed and score.passed >= floor
+    return 0 if all_good else 1
+
+
+def report(release, score):
+    counts = f"{score.passed} passed, {score.failed} failed, {score.skipped} skipped"
+    print(f"AdCP {SUITES[release]}: {counts}{'' if score.complete else ', incomplete'}", flush=True)
+    for failure in score.failures:
+        print(f"  {failure['storyboard_id']}/{failure['step_id']}: {failure['reason']}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
