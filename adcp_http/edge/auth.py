@@ -88,7 +88,8 @@ def read_credentials(fields: dict[bytes, bytes]) -> tuple[bytes, bytes | None]:
     """Basic's user name, and the token: None if none was sent, empty if it cannot be read."""
     header = fields.get(b"authorization")
     if not header:
-        return b"", fields.get(b"x-adcp-auth", b"").strip() or None
+        # The official Python client can put a scheme here too.
+        return b"", fields.get(b"x-adcp-auth", b"").removeprefix(b"Bearer ").strip() or None
     scheme, _, value = header.partition(b" ")
     scheme = scheme.lower()
     if scheme == b"bearer":

@@ -30,6 +30,7 @@ def basic(text):
         {"authorization": f"bearer   {TOKEN}"},
         {"authorization": "Bearer next-secret"},
         {"x-adcp-auth": TOKEN},
+        {"x-adcp-auth": f"Bearer {TOKEN}"},
         basic(f"acme:{TOKEN}"),
         basic(f":{TOKEN}"),
     ],
