@@ -3,8 +3,10 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from typing import Any
+
+import anyio.to_thread
 
 from adcp_http.core.documents import Documents
 
@@ -22,6 +24,8 @@ class Blocking:
             return member
         if isinstance(member, Documents):
             return Blocking(member, self._home)
+        if name == "hold":
+            return lambda *args, **kwargs: self._wait(_outside_the_pool(member(*args, **kwargs)))
         if inspect.iscoroutinefunction(member):
             return lambda *args, **kwargs: self._wait(member(*args, **kwargs))
         if inspect.isasyncgenfunction(member):
@@ -39,3 +43,13 @@ class Blocking:
 
         while (item := self._wait(following())) is not end:
             yield item
+
+
+async def _outside_the_pool(waiting: Awaitable[Any]) -> Any:
+    """A thread that waits for a document gives up its place, which the holder may need."""
+    pool = anyio.to_thread.current_default_thread_limiter()
+    pool.total_tokens += 1
+    try:
+        return await waiting
+    finally:
+        pool.total_tokens -= 1
