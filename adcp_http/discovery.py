@@ -15,10 +15,10 @@ BRAND_PATH = "/.well-known/brand.json"
 
 
 class Discovery:
-    def __init__(self, server: AdcpCore, options: HttpTransportOptions, paths: list[str]) -> None:
+    def __init__(self, server: AdcpCore, options: HttpTransportOptions) -> None:
         self._server = server
         self._options = options
-        self._paths = paths
+        self._paths = ["/mcp", "/a2a"] if options.a2a_enabled else ["/mcp"]
 
     @property
     def routes(self) -> dict[str, ASGIApp]:

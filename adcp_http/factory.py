@@ -21,6 +21,7 @@ from adcp_http.operations.serverless import NoStore
 from adcp_http.options import HttpTransportOptions
 from adcp_http.routing import Routes, document, not_found, page
 from adcp_http.server import AdcpServer
+from adcp_http.store import Store
 from adcp_http.transports.a2a.endpoints import A2aEndpoints
 from adcp_http.transports.http import McpEndpoints
 from adcp_http.transports.jsonrpc import word_refusal
@@ -46,14 +47,10 @@ class AdcpApp(Starlette):
         self.router.default = not_found
         self.server, self.options = server, options
 
-        server.configure(options)
-        keeps_state = server.store.shared_between_hosts or not options.serverless
-        store = server.store if keeps_state else NoStore()
+        store = _store_for(server, options)
         metrics = metrics_for(options, store, server.name)
         self._observer = Observer(metrics, logs=options.call_log, serverless=options.serverless)
-        discovery = Discovery(
-            server, options, ["/mcp", "/a2a"] if options.a2a_enabled else ["/mcp"]
-        )
+        discovery = Discovery(server, options)
         server.configure(
             options, store=store, declare=discovery.declare, observe=self._observer.observe
         )
@@ -112,6 +109,12 @@ class AdcpApp(Starlette):
             yield
         finally:
             await self.close()
+
+
+def _store_for(server: AdcpServer, options: HttpTransportOptions) -> Store:
+    server.configure(options)
+    dies_with_instance = options.serverless and not server.store.shared_between_hosts
+    return NoStore() if dies_with_instance else server.store
 
 
 def _verifying_signatures(

@@ -20,6 +20,7 @@ class ImpatientProtocol(HttpToolsProtocol):
         super().__init__(**arguments)
         self._pause = patience / LOOKS
         self._head_bytes: int | None = None
+        self._body_begun = False
         self._state: object = None
         self._looks_in_state = 0
 
@@ -36,8 +37,12 @@ class ImpatientProtocol(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        self._head_bytes, self._body_begun = None, False
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._body_begun = True
+        super().on_body(body)
 
     def data_received(self, data: bytes) -> None:
         # The read in which a head begins is not counted: it may end the previous body too.
@@ -77,7 +82,8 @@ class ImpatientProtocol(HttpToolsProtocol):
             return None
         if cycle is None or cycle.response_complete:
             return "head", cycle
-        return ("body", cycle) if cycle.more_body else None
+        # From its first byte on, the edge times a body.
+        return ("body", cycle) if cycle.more_body and not self._body_begun else None
 
     def _refuse(self, status: bytes, reason: bytes) -> None:
         cycle = self.cycle

@@ -55,8 +55,8 @@ class OperationsOptions(Settings):
         30,
         "MCP_SLOW_CLIENT_SECONDS",
         "operations.slow_client_seconds",
-        "How long `adcp-http serve` waits for a request's headers, then for its body, and for "
-        "a client that has stopped reading.",
+        "How long `adcp-http serve` waits for a request's headers, for its body to begin, and "
+        "for a client that has stopped reading.",
         gt=0,
     )
     serverless: bool = option(

@@ -129,7 +129,8 @@ def impatient(tmp_path_factory):
     (folder / "large.py").write_text(
         "from tests.operations.agent import large_pages\napp = large_pages()"
     )
-    with Served(folder, "large:app", **SETTINGS, MCP_SLOW_CLIENT_SECONDS=0.5) as worker:
+    limits = {"MCP_SLOW_CLIENT_SECONDS": 0.5, "MCP_BODY_TIMEOUT_SECONDS": 2}
+    with Served(folder, "large:app", **SETTINGS, **limits) as worker:
         yield worker
 
 
@@ -138,14 +139,16 @@ def connect(worker):
 
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+LENGTH = b"Content-Length: 100\r\n\r\n"
 POST = b"POST /mcp HTTP/1.1\r\nHost: localhost\r\n"
 
 
-@pytest.mark.parametrize("start", [b"", POST, POST + b"Content-Length: 100\r\n\r\n{"])
+@pytest.mark.parametrize("start", [b"", POST, POST + LENGTH, POST + LENGTH + b"{"])
 def test_a_request_that_never_arrives_is_given_up(impatient, start):
     with connect(impatient) as connection:
         connection.sendall(start)
-        assert connection.makefile("rb").read().startswith(b"HTTP/1.1 408")
+        assert connection.recv(12) == b"HTTP/1.1 408"
+        connection.makefile("rb").read()  # returns once the connection is closed
     assert "Traceback" not in impatient.log
 
 
