@@ -63,17 +63,19 @@ class Documents:
         *,
         index: Mapping[str, str | int | bool | None] | None = None,
         ttl: float | None = None,
+        sandbox: bool | None = None,
     ) -> None:
         """Stores a document, for `ttl` seconds if given.
 
         `index` gives the fields that `list` can filter by. Without it the document keeps
-        the index that it has.
+        the index that it has. `sandbox` says whether it is test data, which a reset removes,
+        where the call's own account does not tell.
         """
         if ttl is not None and not 0 < ttl <= _LONGEST_TTL:
             raise ValueError(f"ttl is a positive number of seconds, or None for ever, not {ttl}")
         text = msgspec.Raw(jsontext.encode_exactly(value))
         fields = None if index is None else {name: _indexed(v) for name, v in _few(index).items()}
-        write = Write(id, text, fields, None if ttl is None else float(ttl))
+        write = Write(id, text, fields, None if ttl is None else float(ttl), sandbox)
         await self._write(self._key(collection, id), write)
 
     async def delete(self, collection: str, id: str) -> None:

@@ -22,6 +22,7 @@ async def execute(
 ) -> ToolResponse:
     """`commit` replaces the plain commit of the writes, so that more can land with them."""
     transaction, request, runs = call.transaction, call.arguments, 1
+    transaction.rerunnable = rerunnable
     while True:
         try:
             async with asyncio.timeout(call.options.call_timeout_seconds):

@@ -1,6 +1,7 @@
 """How a document and its index lie in the store."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from itertools import combinations
 from typing import Any
@@ -14,6 +15,7 @@ DOCUMENTS = "doc/"
 MAX_INDEXED_FIELDS = 4
 
 _LONGEST_PART = 300
+_needs_no_quoting = re.compile(r"[A-Za-z0-9_.-]*").fullmatch
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -29,7 +31,7 @@ read_record = msgspec.json.Decoder(Record).decode
 
 def key_part(text: str) -> str:
     """Any text as one step of a key. Quoting never yields "%%", so a digest is no one's name."""
-    part = key_of(text)
+    part = text if _needs_no_quoting(text) else key_of(text)
     return part if len(part) <= _LONGEST_PART else "%%" + _digest(part.encode())
 
 
@@ -42,11 +44,12 @@ def index_prefix(collection_prefix: str, where: Mapping[str, Any]) -> str:
 def replacing(
     key: str, old: Record | None, new: Record | None, ttl: float | None
 ) -> list[Operation]:
+    document = Delete(key) if new is None else Put(key, jsontext.encode(new), ttl)
+    if not ((old and old.index) or (new and new.index)):
+        return [document]
     rows = set(_index_rows(key, new))
-    operations: list[Operation] = [Delete(row) for row in _index_rows(key, old) if row not in rows]
-    operations += [Put(row, b"", ttl) for row in rows]
-    operations.append(Delete(key) if new is None else Put(key, jsontext.encode(new), ttl))
-    return operations
+    stale = [Delete(row) for row in _index_rows(key, old) if row not in rows]
+    return [*stale, *(Put(row, b"", ttl) for row in rows), document]
 
 
 def _index_rows(key: str, record: Record | None) -> Iterator[str]:

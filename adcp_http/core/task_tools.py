@@ -39,8 +39,7 @@ class TaskTools:
     def by_name(self) -> dict[str, Callable[..., Any]]:
         """3.0 has the names with a slash, which the TypeScript SDK spells `tasks_get` on MCP."""
         polls = dict.fromkeys(("get_task_status", "tasks/get", "tasks_get"), self.poll)
-        tools = polls | dict.fromkeys(("list_tasks", "tasks/list"), self.list)
-        return {name: tool for name, tool in tools.items() if schemas.contracts(name)}
+        return polls | dict.fromkeys(("list_tasks", "tasks/list"), self.list)
 
     async def poll(self, request: Json, ctx: Context) -> Json:
         documents, task_id = self._documents, request["task_id"]

@@ -126,7 +126,10 @@ class Tasks:
                 "complete the task with its reply; if not, pass again=True"
             )
         await documents.put(BEGUN, task_id, now())
-        await transaction.commit()
+        try:
+            await transaction.commit()
+        finally:
+            await transaction.release_holds()
 
     async def _end_badly(self, task_id: str, status: str, error: AdcpError) -> None:
         async with self._held(task_id) as (call, _):

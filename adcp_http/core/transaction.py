@@ -25,6 +25,8 @@ class Write(msgspec.Struct):
     index: dict[str, Any] | None
     """None keeps the index that the document has."""
     ttl: float | None
+    sandbox: bool | None = None
+    """None leaves it to the account at work."""
 
 
 class Transaction:
@@ -34,6 +36,8 @@ class Transaction:
         self.sandbox: bool | None = None
         """The kind of account at work, if there is one."""
         self.finished = False
+        self.rerunnable = False
+        """If so, a change shows only at the commit: no part of one run lives on into the next."""
         self._committing = False
         self._lease_seconds = lease_seconds
         self._reads: dict[str, bytes | None] = {}
@@ -55,9 +59,12 @@ class Transaction:
 
     def write(self, key: str, write: Write | None) -> None:
         self._require_open()
-        if write and write.index is None and key in self.writes:
+        if write and key in self.writes:
             earlier = self.writes[key]
-            write.index = earlier.index if earlier else {}
+            if write.index is None:
+                write.index = earlier.index if earlier else {}
+            if write.sandbox is None and earlier:
+                write.sandbox = earlier.sandbox
         self.writes[key] = write
 
     async def hold(self, key: str) -> None:
@@ -65,7 +72,8 @@ class Transaction:
         if key not in self._holds:
             taken = await self._take_holds([key])
             self._require_open()
-            if changed := await self._changed([key for key in taken if key in self._reads]):
+            seen = [] if self.rerunnable else [key for key in taken if key in self._reads]
+            if changed := await self._changed(seen):
                 raise DocumentChanged(changed[0])
 
     async def commit(self, also: Sequence[Operation] = (), *, durable: bool = True) -> None:
@@ -138,6 +146,8 @@ class Transaction:
             return None
         index = write.index if write.index is not None else old.index if old else {}
         sandbox = old.sandbox and self.sandbox is not False if old else bool(self.sandbox)
+        if write.sandbox is not None:
+            sandbox = write.sandbox
         return Record(write.id, write.value, index, sandbox)
 
     def _require_open(self) -> None:

@@ -115,6 +115,18 @@ async def test_a_document_expires_with_its_index(on_each_store):
     await until(gone)
 
 
+async def test_a_document_can_be_marked_as_test_data(on_sqlite):
+    server = on_sqlite(options={"sandbox": True})
+    await server.shared.put("things", "live", "live")
+    await server.shared.put("things", "promoted", "test", sandbox=True)
+    await server.shared.put("things", "promoted", "promoted", sandbox=False)
+    async with server.transaction() as work:
+        await work.shared.put("things", "test", "draft", sandbox=True)
+        await work.shared.put("things", "test", "test")
+    await server.compliance.reset()
+    assert await everything(server.shared, "things") == ["live", "promoted"]
+
+
 async def test_a_page_reads_only_itself(on_sqlite):
     server = on_sqlite()
     async with server.transaction() as work:

@@ -1,11 +1,13 @@
 import asyncio
 
+import anyio.to_thread
 import pytest
 
 from adcp_http import AdcpError, DocumentChanged
 from adcp_http.core import holds
 from tests.support.bookings import Gate, book, bookings, buy, code, lapse
 from tests.support.samples import buy_reply, buy_request
+from tests.support.stores import until
 
 
 async def count_by_reading(request, ctx):
@@ -51,6 +53,23 @@ async def test_a_plain_function_uses_documents_and_holds_without_await(on_sqlite
     workers = [on_sqlite(handler) for _ in range(2)]
     await all_land(workers, [buy_request() for _ in range(60)])
     assert await workers[0].shared.get("totals", "sold") == 60
+
+
+async def test_plain_functions_that_wait_for_a_hold_leave_threads_for_others(on_sqlite):
+    arrived = []
+
+    def handler(request, ctx):
+        arrived.append(1)
+        ctx.shared.hold("totals", "sold")
+        return buy_reply()
+
+    server = on_sqlite(handler)
+    more_than_threads = int(anyio.to_thread.current_default_thread_limiter().total_tokens) + 5
+    async with server.transaction() as work:
+        await work.shared.hold("totals", "sold")
+        calls = asyncio.gather(*(buy(server, buy_request()) for _ in range(more_than_threads)))
+        await until(lambda: len(arrived) == more_than_threads)
+    assert {code(reply) for reply in await calls} == {None}
 
 
 def opposed(count):
@@ -110,6 +129,37 @@ async def test_one_call_can_ask_for_holds_concurrently(on_sqlite):
         return await book(request, ctx)
 
     await all_land([on_sqlite(handler), on_sqlite(handler)], [buy_request() for _ in range(4)])
+
+
+async def test_no_part_of_one_run_writes_into_the_next(on_sqlite):
+    runs = []
+
+    async def reserve(ctx, name):
+        sold = await ctx.shared.hold("totals", name) or 0
+        await ctx.shared.put("totals", name, sold + 1)
+
+    async def handler(request, ctx):
+        runs.append(await ctx.shared.get("totals", "a"))
+        if len(runs) == 1:
+            await server.shared.put("totals", "a", 10)
+        await asyncio.gather(*(reserve(ctx, name) for name in "abc"))
+        return buy_reply()
+
+    server = on_sqlite(handler, rerunnable=True)
+    assert code(await buy(server, buy_request())) is None
+    assert [total async for total in server.shared.each("totals")] == [11, 1, 1]
+
+
+async def test_an_acting_tool_is_stopped_at_its_hold_if_what_it_read_has_changed(on_sqlite):
+    acted = []
+
+    async def handler(request, ctx):
+        await ctx.shared.get("totals", "sold")
+        await server.shared.put("totals", "sold", 10)
+        acted.append(await ctx.shared.hold("totals", "sold"))
+
+    server = on_sqlite(handler)
+    assert (code(await buy(server, buy_request())), acted) == ("SERVICE_UNAVAILABLE", [])
 
 
 async def test_a_hold_that_comes_after_its_call_has_ended_is_let_go(on_sqlite):

@@ -1,5 +1,6 @@
 import asyncio
 import datetime
+import uuid
 
 import pytest
 
@@ -229,7 +230,7 @@ async def test_the_downstream_key_is_stable_and_hides_the_buyers(on_sqlite):
 
 
 async def find_products(request, ctx):
-    return products_reply(ext={"at": datetime.datetime.now().isoformat()})
+    return products_reply(ext={"run": str(uuid.uuid4())})
 
 
 async def test_a_read_with_a_key_replays_and_outlives_the_store(on_sqlite):
