@@ -20,8 +20,8 @@ from adcp_http.transports.jsonrpc import RpcError
 from adcp_http.transports.sse import EventStream, Streams
 
 PATH = "/a2a"
-# Clients append these to the URL that they were given, which may be the app's or the endpoint's.
-CARD_PATHS = [base + name for base in ("", PATH) for name in names.CARD_FILES]
+# Clients append these to the URL that they were given, which may be the app's or an endpoint's.
+CARD_PATHS = [base + name for base in ("", PATH, "/mcp") for name in names.CARD_FILES]
 
 
 class A2aEndpoints:

@@ -12,9 +12,10 @@ CARD = "/.well-known/agent-card.json"
 
 
 async def test_every_place_that_clients_look_has_the_same_card_without_a_token(http):
-    paths = [CARD, "/.well-known/agent.json", f"/a2a{CARD}", "/a2a/.well-known/agent.json"]
+    names = CARD, "/.well-known/agent.json"
+    paths = [base + name for base in ("", "/a2a", "/mcp") for name in names]
     first, *others = [(await http.get(path)).json() for path in paths]
-    assert others == [first] * 3
+    assert others == [first] * 5
     assert (first["name"], first["version"]) == ("acme-sales", "1.2.3")
 
 
