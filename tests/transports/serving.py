@@ -42,14 +42,16 @@ async def listening(app, lifespan="on"):
     """Yields the app's URL."""
     config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", lifespan=lifespan)
     server = uvicorn.Server(config)
-    server.capture_signals = nullcontext
+    stop = asyncio.Event()
+    server.capture_signals, server.main_loop = nullcontext, stop.wait
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         running = asyncio.create_task(server.serve([listener]))
         await until(lambda: server.started or running.done())
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
-            server.should_exit = True
+            stop.set()
             await running
 
 
