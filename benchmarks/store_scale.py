@@ -12,6 +12,8 @@ import tempfile
 import time
 from contextlib import ExitStack, closing
 
+import psutil
+
 from adcp_http import AdcpServer, AuthInfo
 from adcp_http.store import Put
 from benchmarks.crashes import STORES
@@ -49,8 +51,16 @@ async def fill(store, records, ttl=None):
             await store.commit(puts[first : first + BATCH], durable=False)
 
 
-async def rates(server, calls):
-    """Calls a second of each kind."""
+def clocks(service):
+    """Seconds passed, and CPU seconds used here and by the store's server."""
+    family = [psutil.Process(service.process.pid)] if service else []
+    family += family[0].children() if family else []
+    served = sum(sum(member.cpu_times()[:2]) for member in family)
+    return time.perf_counter(), time.process_time() + served
+
+
+async def costs(server, service, calls):
+    """Microseconds a call, of each kind by each clock."""
     requests = [buy_request() for _ in range(calls)]
 
     async def book(request):
@@ -61,16 +71,17 @@ async def rates(server, calls):
     async def page(_):
         await server.store_for("buyer").list("buys", where={"status": "active"}, limit=10)
 
-    async def rate(work):
-        async def caller(number):
-            for request in requests[number::CALLERS]:
-                await work(request)
+    async def caller(work, number):
+        for request in requests[number::CALLERS]:
+            await work(request)
 
-        started = time.perf_counter()
-        await asyncio.gather(*map(caller, range(CALLERS)))
-        return calls / (time.perf_counter() - started)
-
-    return {"booking": await rate(book), "replay": await rate(book), "page": await rate(page)}
+    found = {}
+    for kind, work in {"booking": book, "replay": book, "page": page}.items():
+        before = clocks(service)
+        await asyncio.gather(*(caller(work, number) for number in range(CALLERS)))
+        for clock, start, end in zip(("time", "CPU"), before, clocks(service), strict=True):
+            found[f"{kind} {clock}"] = (end - start) / calls * 1e6
+    return found
 
 
 def records_held(service, folder):
@@ -87,17 +98,18 @@ def records_held(service, folder):
 async def measure(store, records, calls, rounds):
     """The two stores are timed in turn, so that other load on the machine falls on both."""
     with ExitStack() as stack:
-        servers = []
+        sides = []
         for _ in "empty", "full":
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="adcp-scale-"))
             service = STORES[store] and stack.enter_context(STORES[store]())
-            servers.append(seller(service.url if service else f"sqlite:///{folder}/store.db"))
+            url = service.url if service else f"sqlite:///{folder}/store.db"
+            sides.append((seller(url), service))
         try:
-            full = servers[1].store
+            full = sides[1][0].store
             await fill(full, records)
-            for server in servers:
-                await rates(server, CALLERS)
-            timed = [[await rates(server, calls) for server in servers] for _ in range(rounds)]
+            for side in sides:
+                await costs(*side, CALLERS)
+            timed = [[await costs(*side, calls) for side in sides] for _ in range(rounds)]
 
             kept, expiring = records_held(service, folder), records // 20
             await fill(full, expiring, ttl=0.001)
@@ -105,7 +117,7 @@ async def measure(store, records, calls, rounds):
                 while records_held(service, folder) > kept:
                     await asyncio.sleep(0.5)
         finally:
-            for server in servers:
+            for server, _ in sides:
                 await server.close()
     medians = {
         kind: [statistics.median(round_[side][kind] for round_ in timed) for side in (0, 1)]
@@ -118,15 +130,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--store", choices=STORES, action="append")
     parser.add_argument("--records", type=int, default=1_000_000)
-    parser.add_argument("--calls", type=int, default=1000, help="of each kind, in each round")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--calls", type=int, default=2000, help="of each kind, in each round")
+    parser.add_argument("--rounds", type=int, default=7)
     asked = parser.parse_args()
     for store in asked.store or STORES:
         sizes = asked.records, asked.calls, asked.rounds
         medians, kept, expired = asyncio.run(measure(store, *sizes))
         print(f"{store}: {kept:,} records kept, {expired:,} expired ones removed")
         for kind, (empty, full) in medians.items():
-            print(f"  {kind:8} empty {empty:7,.0f}/s  full {full:7,.0f}/s  {full / empty:.2f}x")
+            print(f"  {kind:12} empty {empty:5,.0f} µs a call, full {full:5,.0f}")
 
 
 if __name__ == "__main__":

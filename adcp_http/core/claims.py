@@ -64,7 +64,9 @@ def fingerprint_of(tool: str, arguments: bytes) -> str:
 
 
 def slot_of(call: Call, key: str) -> str:
-    return hashlib.sha256(jsontext.encode([call.principal, call.account_id, key])).hexdigest()[:40]
+    # Test credentials see all their accounts as one, so their keys are one space too.
+    account = None if call.sandbox_caller else call.account_id
+    return hashlib.sha256(jsontext.encode([call.principal, account, key])).hexdigest()[:40]
 
 
 def split_record(stored: bytes) -> tuple[str, bytes]:

@@ -1,6 +1,14 @@
+import uuid
+
 import pytest
 
 from tests.support.bookings import servers_at
+
+
+@pytest.fixture
+def postgresql_url(postgresql_server):
+    """A namespace is much quicker to make than a database."""
+    return f"{postgresql_server.url}?namespace=test{uuid.uuid4().hex}"
 
 
 @pytest.fixture

@@ -55,6 +55,13 @@ async def test_a_key_is_scoped_to_its_account(on_sqlite):
     assert len(await bookings(server)) == 2
 
 
+async def test_test_credentials_have_one_key_space_across_their_accounts(on_sqlite):
+    server = on_sqlite(book, options={"sandbox": True, "sandbox_callers": ["alice"]})
+    assert code(await buy(server, buy_request(KEY))) is None
+    elsewhere = buy_request(KEY, account=ACCOUNT | {"operator": "other.example"})
+    assert code(await buy(server, elsewhere)) == "IDEMPOTENCY_CONFLICT"
+
+
 async def test_a_replay_echoes_the_context_of_the_retry(on_sqlite):
     server = on_sqlite(book)
     first = await buy(server, buy_request(KEY, context={"try": 1}))
