@@ -18,7 +18,8 @@ class Discovery:
     def __init__(self, server: AdcpCore, options: HttpTransportOptions) -> None:
         self._server = server
         self._options = options
-        self._paths = ["/mcp", "/a2a"] if options.a2a_enabled else ["/mcp"]
+        # A2A buyers are often given the bare address, and look that up to verify a webhook.
+        self._paths = ["/mcp", "/a2a", "/"] if options.a2a_enabled else ["/mcp"]
 
     @property
     def routes(self) -> dict[str, ASGIApp]:

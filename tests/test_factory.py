@@ -114,7 +114,7 @@ async def test_discovery_gives_the_address_that_a_trusted_proxy_forwards(opened)
     assert {each["url"] for each in card["supportedInterfaces"]} == {f"{origin}/a2a"}
     assert (await document("oauth-protected-resource/mcp"))["resource"] == f"{origin}/mcp"
     agents = (await document("brand.json"))["agents"]
-    assert {each["url"] for each in agents} == {f"{origin}/mcp", f"{origin}/a2a"}
+    assert {each["url"] for each in agents} == {origin + path for path in ("/mcp", "/a2a", "/")}
 
 
 async def test_a_users_own_route_reads_its_body_behind_the_edge(opened):
