@@ -29,14 +29,14 @@ STATELESS = Cell(OURS, Setup(), SMALL)
 
 def case(name, title, others, targets, work=SMALL, *, beside=None, length=1, **how):
     """`how` holds fields of `Cell` and of `Setup`. `beside` holds further cells, by label."""
-    of_cell = {key: how.pop(key) for key in ("dialect", "connections", "first") if key in how}
+    of_cell = {key: how.pop(key) for key in list(how) if not hasattr(Setup, key)}
     cells = {who: Cell(who, Setup(**how), work, **of_cell) for who in (OURS, *others)}
     return Case(name, title, cells | (beside or {}), targets, length)
 
 
 def stateless():
     p99 = Target(BEST_PEER, at_most=0.5, measure="p99")
-    targets = [FOUR_TIMES, Target(MCP, 4), Target(LIMIT, 0.5), p99]
+    targets = [FOUR_TIMES, Target(MCP, 4), Target(LIMIT, 0.5), Target(LIMIT, 0.55), p99]
     yield case("stateless", "Stateless", EVERYONE, targets, length=2)
     guarded = replace(STATELESS, dialect="browser behind a proxy")
     bare = replace(guarded, setup=Setup(server="benchmarks.edgeless:app"))
@@ -48,13 +48,14 @@ def stateless():
 
 
 def shapes():
-    for count in 100, 1000:
+    # `adcp` refuses to validate a reply of over 10,000 values, such as 1,000 products.
+    for count, others in (100, EVERYONE), (1000, (LIMIT, *ALL_BUT_PYTHON)):
         targets, reply = [TWICE, Target(LIMIT, 0.85)], work.products(count)
         name, title = f"products-{count}", f"{count:,} products"
-        yield case(name, title, EVERYONE, targets, reply, connections=4)
+        yield case(name, title, others, targets, reply, connections=4)
     for name, title, asked in (
         ("rich", "20 deep, wide products with Unicode and nulls", work.products(20, "rich")),
-        ("context", "A context of 90 KB", work.large_context(1000)),
+        ("context", "A context of 45 KB", work.large_context(600)),
         ("media-buys", "A page of 50 media buys", work.media_buys(50)),
     ):
         yield case(name, title, EVERYONE, [TWICE, BESIDE_LIMIT], asked, connections=4)
@@ -100,7 +101,8 @@ def other_interfaces():
         name, title = f"progress-{mode}", f"SSE with progress, {mode}"
         asked = work.products(3, progress=True)
         yield case(name, title, WITH_PROGRESS, [FOUR_TIMES], asked, mode=mode, streams=True)
-    yield case("legacy-sse", "Legacy SSE", WITH_SESSIONS, [FOUR_TIMES], mode="legacy")
+    # `adcp` offers this transport, but redirects each POST to the address that it was sent to.
+    yield case("legacy-sse", "Legacy SSE", (MCP, FASTMCP), [FOUR_TIMES], mode="legacy")
     for version, peers in ("0.3", ADCP_SDKS), ("1.0", (PYTHON,)):
         targets = [FOUR_TIMES, Target("MCP", 0.85)]
         how = {"mode": "a2a", "dialect": f"a2a {version}", "beside": {"MCP": STATELESS}}

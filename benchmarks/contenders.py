@@ -30,7 +30,6 @@ class Setup:
     store: str = "default"
     """SQLite for us and memory for a peer. Or redis, or postgresql."""
     workers: int = 1
-    nginx: bool = False
     server: str = "benchmarks.agent:server"
     apart: str = ""
     """Any name gets a process that other cases have not used."""

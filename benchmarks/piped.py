@@ -40,10 +40,8 @@ class Stdio:
 class Invoke:
     """Gives orders to in_process.py, which makes one call at a time."""
 
-    connections = 1
-
     def __init__(self, server, cell):
-        self.server, self.work = server, cell.work
+        self.server, self.work, self.connections = server, cell.work, 1
 
     def job(self, work):
         return {"tool": work.tool, "arguments": work.arguments}

@@ -56,7 +56,8 @@ def markdown(cases, run):
     table += [row for case in cases for row in rows(case, run["cases"][case.name], case.title)]
     lines = [f"| {' | '.join(row)} |" for row in table]
     method = f"Medians of {run['rounds']} interleaved rounds, on {run['machine']}."
-    return "\n".join([*lines, "", f"{method} A dash: that contender takes no part."])
+    key = "A peer too far behind to decide a target gets one round. A dash: it takes no part."
+    return "\n".join([*lines, "", method, key])
 
 
 def publish(page, table):

@@ -16,8 +16,8 @@ from benchmarks.wrk import Wrk
 DRIVERS = {
     "legacy": LegacySse, "stdio": Stdio, "invoke": Invoke, "lambda": Lambda, "traced": Traced,
 }  # fmt: skip
-FAR_BEHIND = 1 / 3
-"""A peer below this share of the best peer's rate decides no target, and gets one round."""
+SLOW_CALL = 0.05
+"""Large calls that take longer go one at a time, or most would be unfinished when a run ends."""
 
 
 def _driver(server, cell):
@@ -28,7 +28,7 @@ class Load:
     """One cell under load."""
 
     def __init__(self, stage, cell, seconds):
-        self.server = stage.server(cell.contender, cell.setup)
+        self.server = stage.server(cell.contender, cell.setup).wait_until_listening()
         for work in cell.first:
             _driver(self.server, replace(cell, work=work)).check()
         self.driver = _driver(self.server, cell)
@@ -38,32 +38,33 @@ class Load:
         self._one_call = time.perf_counter() - start
 
     def warm(self, node_seconds):
+        if self._one_call > SLOW_CALL and self.driver.connections <= 4:
+            self.driver.connections = 1
         seconds = min(self.seconds, 0.3)
         if self.server.contender == TYPESCRIPT:
-            seconds = max(seconds, node_seconds / 6 if self.server.is_warm else node_seconds)
+            seconds = max(seconds, node_seconds / 8 if self.server.is_warm else node_seconds)
         self.server.is_warm = True
-        calls = self._run(seconds)["calls"]
-        if calls < 2 * self.driver.connections <= 32 and self._one_call > 0.05:
-            # Calls this slow would mostly be unfinished at the end of a run, and go uncounted.
-            self.driver.connections = 1
+        while self._run(seconds).get("void"):
+            pass
 
     def _run(self, seconds):
+        before = self.server.cpu_seconds()
         run = self.driver.run(seconds)
         run["resident"] = self.server.resident_megabytes()
         self.server.settle()
-        if run["wrong"]:
+        if run["wrong"] and not run.get("void"):
             example = run.get("example", "")
             raise Wrong(f"{run['wrong']} of {run['calls']} replies were wrong: {example}")
-        return run
+        return run | {"cpu": self.server.cpu_seconds() - before}
 
     def sample(self):
-        before = self.server.cpu_seconds()
-        run = self._run(max(self.seconds, 3 * self._one_call))
-        if not run["calls"]:
-            raise Wrong("no call was answered in time: raise --seconds")
-        cpu = (self.server.cpu_seconds() - before) / run["calls"] * 1e6
+        seconds = max(self.seconds, 3 * self._one_call)
+        while (run := self._run(seconds)).get("void") or run["calls"] < self.driver.connections:
+            if not run.get("void") and (seconds := 2 * seconds) > 60:
+                raise Wrong(f"only {run['calls']} calls were answered in {run['seconds']:.0f} s")
         figures = {name: run[name] for name in ("p99", "resident", "heap") if name in run}
-        return figures | {"rate": run["calls"] / run["seconds"], "cpu": cpu}
+        calls = run["calls"]
+        return figures | {"rate": calls / run["seconds"], "cpu": run["cpu"] / calls * 1e6}
 
 
 class ColdStart:
@@ -95,6 +96,9 @@ def run_case(stage, case, labels, *, seconds, rounds, node_seconds):
             timers.pop(label, None)
             samples.pop(label, None)
 
+    if kind is Load:  # All start at once, since some take over 10 s.
+        for label in labels:
+            stage.server(case.cells[label].contender, case.cells[label].setup)
     for label in labels:
         with noting_failure(label):
             timers[label] = kind(stage, case.cells[label], seconds * case.length)
@@ -104,15 +108,16 @@ def run_case(stage, case, labels, *, seconds, rounds, node_seconds):
         for label in list(timers)[:: -1 if number % 2 else 1]:
             with noting_failure(label):
                 samples.setdefault(label, []).append(timers[label].sample())
-        for label in _far_behind(samples) if "rate" in case.measures else ():
+        for label in _out_of_the_race(case, samples):
             timers.pop(label, None)
     results = {label: _medians(taken) for label, taken in samples.items()}
     return results | {label: {"error": error} for label, error in errors.items()}
 
 
-def _far_behind(samples):
-    rates = {label: samples[label][0]["rate"] for label in PEERS if label in samples}
-    return [label for label, rate in rates.items() if rate < FAR_BEHIND * max(rates.values())]
+def _out_of_the_race(case, samples):
+    """The peers that are too far behind to decide a target. One round is enough for them."""
+    figures = {label: _medians(taken) for label, taken in samples.items()}
+    return set(PEERS).difference(*(target.contenders(figures) for target in case.targets))
 
 
 def _medians(samples):

@@ -50,7 +50,7 @@ class Stage(ExitStack):
     def server(self, contender, setup):
         if (contender, setup) not in self._running:
             self._running[contender, setup] = Server(self, contender, setup)
-        return self._running[contender, setup].wait_until_listening()
+        return self._running[contender, setup]
 
     def keep_only(self, wanted):
         for key in self._running.keys() - set(wanted):
@@ -64,14 +64,11 @@ class Server(ExitStack):
         super().__init__()
         self.stage, self.contender, self.setup = stage, contender, setup
         self.port, self.is_warm = free_port(), False
-        self.url, self.tls = f"http://127.0.0.1:{self.port}", False
+        self.url = f"http://127.0.0.1:{self.port}"
         command, variables = launch(contender, self._details())
         # Beside the checkout, since /tmp may be in memory, where a commit would cost nothing.
         HOME.mkdir(parents=True, exist_ok=True)
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir=HOME, prefix="run")))
-        if setup.nginx:
-            nginx = self.enter_context(ShippedNginx(self.folder, self.port, self.port))
-            self.url, self.tls = nginx.url, nginx.tls
         with (self.folder / "log").open("wb") as log:
             self.started = time.perf_counter()
             self.process = subprocess.Popen(
@@ -84,6 +81,10 @@ class Server(ExitStack):
                 start_new_session=True,
             )
         self.callback(self._kill)
+
+    @cached_property
+    def nginx(self):
+        return self.enter_context(ShippedNginx(self.folder, self.port, self.port))
 
     def _details(self):
         setup, stage = self.setup, self.stage

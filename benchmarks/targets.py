@@ -20,6 +20,7 @@ class Cell:
     work: Work
     dialect: str = "mcp"
     connections: int = 16
+    nginx: bool = False
     first: tuple[Work, ...] = ()
     """Work to do once beforehand."""
 
@@ -58,6 +59,14 @@ class Target:
         if self.as_time:
             return self._bound(1 / ratio, f"{1 / ratio:.2f}x the time of {self.against}")
         return self._bound(ratio, f"{ratio:.2f}x {self.against}")
+
+    def contenders(self, figures):
+        """Of the labels in `figures`, those near enough to the best to decide this target."""
+        rivals = GROUPS.get(self.against, [self.against])
+        found = {label: figures[label][self.measure] for label in rivals if label in figures}
+        if self.measure == "rate":
+            return {label for label, rate in found.items() if rate >= max(found.values()) / 2}
+        return {label for label, cost in found.items() if cost <= min(found.values()) * 2}
 
     def _bound(self, figure, text):
         if self.at_least is not None:

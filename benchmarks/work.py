@@ -8,6 +8,9 @@ from tests.support.samples import ACCOUNT, buy_request, products_request
 SERIAL = 7770007770007770
 """Wherever this stands in a request, each one sent has a new number of the same length."""
 
+RELEASE = {"adcp_version": "3.2"}
+"""Left unsaid, `adcp` would serve 3.0, which takes it nearly twice as long."""
+
 
 class Wrong(Exception):
     """A contender gave a wrong answer, or none."""
@@ -44,8 +47,9 @@ def _difference(expected, got, path):
 
 
 def _call(tool, arguments, mark, **flags):
+    arguments |= RELEASE
     expected = handlers.answer(tool, arguments)
-    del expected["status"]  # Not every release has it.
+    del expected["status"]  # Not every SDK adds it.
     expected.pop("media_buy_id", None)
     return Work(tool, arguments, mark, expected, **flags)
 
@@ -57,7 +61,10 @@ def products(count, shape="plain", *, progress=False, **more):
 
 
 def large_context(entries):
-    trail = [{"step": n, "agent": f"planner-{n}", "note": "é" * 20} for n in range(entries)]
+    trail = [
+        {"step": n, "agent": f"planner-{n}", "note": "Spring flight, for a café"}
+        for n in range(entries)
+    ]
     return products(3, context={"trail": trail})
 
 
@@ -85,7 +92,7 @@ def _creative(number):
     return {
         "creative_id": f"creative_{number}",
         "name": f"Spring sale {number}",
-        "format_id": {"agent_url": "https://creative.example/", "id": "display_300x250"},
+        "format_kind": "image",
         "assets": {
             "image": {"asset_type": "image", **image},
             "headline": {"asset_type": "text", "content": "Everything must go. " * 40},
@@ -96,7 +103,7 @@ def _creative(number):
 
 def invalid(faults=1):
     filters = {"countries": [f"nowhere-{n}" for n in range(faults)]}
-    request = products_request(brief="3 plain", filters=filters)
+    request = products_request(brief="3 plain", filters=filters, **RELEASE)
     return Work("get_products", request, "VALIDATION_ERROR", refused=True)
 
 

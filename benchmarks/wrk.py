@@ -28,7 +28,8 @@ class Wrk:
         path = "/mcp"
         if cell.dialect.startswith("a2a"):
             path = "/" if server.contender == PYTHON else "/a2a"
-        self.url = server.url + path
+        self.url = (server.nginx if cell.nginx else server).url + path
+        self._tls = cell.nginx and server.nginx.tls
         self._key, self._rate = None, 1000
         if server.setup.auth == "jwt":
             token = server.stage.issuer.token(aud=AUDIENCE, exp=int(time.time()) + 3600)
@@ -51,7 +52,7 @@ class Wrk:
     def _post(self, text, headers):
         body = wire.numbered(text).encode()
         # With no TLS there is nothing to verify, and loading certificates would take time.
-        with httpx2.Client(verify=self.server.tls, trust_env=False, timeout=120) as http:
+        with httpx2.Client(verify=self._tls, trust_env=False, timeout=120) as http:
             return http.post(self.url, content=body, headers=self._signed(headers, body))
 
     def _signed(self, headers, body):
@@ -83,15 +84,13 @@ class Wrk:
         command += [f"+{mark}" for mark in needed] + [f"-{mark}" for mark in banned]
         *figures, example = _output(command, seconds).split(" ", 6)
         calls, microseconds, p99, wrong, lost, ran_out = map(int, figures)
-        self._rate = max(100, calls / microseconds * 1e6)
-        if ran_out:
-            self._rate *= 1.5
-            return self.run(seconds)
+        self._rate = max(100, calls / microseconds * 1e6) * (1.5 if ran_out else 1)
         return {
             "calls": calls,
             "seconds": microseconds / 1e6,
             "p99": p99 / 1000,
             "wrong": wrong + lost,
+            "void": bool(ran_out),  # of signed requests, each of which works once
             "example": example.strip() or f"{lost} connections failed",
         }
 

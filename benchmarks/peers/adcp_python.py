@@ -16,7 +16,7 @@ from benchmarks import handlers
 from benchmarks.peers import read_setup
 
 setup = read_setup()
-TRANSPORTS = {"legacy": "sse", "a2a": "a2a", "stdio": "stdio"}
+TRANSPORTS = {"a2a": "a2a", "stdio": "stdio"}
 
 
 def backend():
