@@ -21,13 +21,26 @@ def _model_fields(value: Any) -> Any:
 encode = msgspec.json.Encoder(enc_hook=_model_fields, decimal_format="number").encode
 decode = msgspec.json.Decoder().decode
 
+_pack = msgspec.msgpack.Encoder(enc_hook=_model_fields).encode
+_AS_ARRAYS = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
 
 def encode_exactly(value: Any) -> bytes:
     """Like `encode`, but refuses NaN and infinity, which would silently turn into null."""
     text = encode(value)
-    if b"null" in text and decode(text) != value:
+    if b"null" in text and _may_hold_non_finite(value):
         _refuse_non_finite(msgspec.to_builtins(value, enc_hook=_model_fields), "")
     return text
+
+
+def _may_hold_non_finite(value: Any) -> bool:
+    """MessagePack keeps a float's bits, so a byte search rules them out far faster than a walk."""
+    try:
+        packed = _pack(value)
+    except OverflowError:
+        return True
+    return b"\xcb\x7f" in packed or b"\xcb\xff" in packed
 
 
 def _refuse_non_finite(value: Any, path: str) -> None:
@@ -51,7 +64,7 @@ def parse(text: bytes, max_nesting: int) -> Any:
         raise _too_deep(max_nesting) from None
     except msgspec.DecodeError as error:
         raise InvalidJson(f"The body is not valid JSON: {error}") from None
-    if text.count(b"{") + text.count(b"[") > max_nesting and _deeper_than(max_nesting, value):
+    if len(text) > 2 * max_nesting and _deeper_than(max_nesting, text):
         raise _too_deep(max_nesting)
     return value
 
@@ -60,15 +73,15 @@ def _too_deep(limit: int) -> InvalidJson:
     return InvalidJson(f"The body is nested more than {limit} levels deep (MCP_MAX_NESTING)")
 
 
-def _deeper_than(limit: int, value: Any) -> bool:
-    level = [value] if type(value) in (dict, list) else []
+def _deeper_than(limit: int, text: bytes) -> bool:
+    """Works on the brackets of valid JSON, which is many times faster than walking its values."""
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    outline = text.translate(_AS_ARRAYS, _NOT_STRUCTURE)
+    if outline.count(b"[") <= limit:
+        return False
+    brackets = b"".join(outline.replace(b'""', b"").split(b'"')[::2])
     for _ in range(limit):
-        level = [
-            member
-            for container in level
-            for member in (container.values() if type(container) is dict else container)
-            if type(member) is dict or type(member) is list
-        ]
-        if not level:
-            break
-    return bool(level)
+        if not (brackets := brackets.replace(b"[]", b"")):
+            return False
+    return True
