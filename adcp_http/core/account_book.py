@@ -48,7 +48,7 @@ class AccountBook:
         return {"accounts": results}
 
     async def list_accounts(self, request: Json, ctx: Context) -> Json:
-        where = {name: request[name] for name in ("status", "sandbox") if name in request}
+        where: Json = {name: request[name] for name in ("status", "sandbox") if name in request}
         if ctx.account_id:
             account = await ctx.store.get(_ACCOUNTS, ctx.account_id)
             page = Page([account] if account and where.items() <= account.items() else [])
@@ -95,8 +95,7 @@ class AccountBook:
         try:
             account = before | self._settings_in(entry, before)
         except AdcpError as error:
-            status = stored["status"] if stored else "rejected"
-            failure = {"action": "failed", "status": status, "errors": [error.to_json()]}
+            failure = {"action": "failed", "status": "rejected", "errors": [error.to_json()]}
             return {"brand": before["brand"], "operator": before["operator"], **failure}
         action = "created" if not stored else "unchanged" if account == stored else "updated"
         if action != "unchanged":

@@ -1,15 +1,19 @@
 """`comply_test_controller`: lets a buyer's tests set up state, in sandbox accounts only."""
 
-from collections.abc import Callable, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from adcp_http.core import accounts, schemas
+from adcp_http.core import accounts, background, schemas
 from adcp_http.core.call import Call
 from adcp_http.core.context import Context
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.fence import FencedTransaction
 from adcp_http.core.lifecycles import InvalidTransition
-from adcp_http.core.replies import InvalidReply
+from adcp_http.core.replies import InvalidReply, narrow
+from adcp_http.core.response import ToolResponse
 from adcp_http.core.task_records import OPEN_STATUSES
 from adcp_http.core.tasks import Tasks
 from adcp_http.core.tools import Handler, Tool
@@ -28,11 +32,10 @@ class Controller:
     def scenarios(self, release: str) -> dict[str, Handler]:
         """The seller's scenarios, and those that need nothing from the seller."""
         found: dict[str, Handler] = {}
-        for name in _TOOLS_WITH_ARMS:
-            contract = name in self._tools and self._tools[name].contracts.get(release)
-            if contract and contract.can_hand_off:
-                found[f"force_{name}_arm"] = _forcing_arm_of(name)
-                found["force_task_completion"] = self._force_task_completion
+        for name in self._tools.keys() & _TOOLS_WITH_ARMS:
+            found[f"force_{name}_arm"] = partial(_force_arm, name)
+        if "tasks/get" in self._tools:
+            found["force_task_completion"] = self._force_task_completion
         found |= self.registered
         request = schemas.load(release, "compliance/comply-test-controller-request.json")
         known = request["properties"]["scenario"].get("enum", found)
@@ -45,6 +48,42 @@ class Controller:
         if name not in scenarios:
             raise AdcpError("UNSUPPORTED_FEATURE", "This seller does not have that scenario")
         return {"success": True, **(await scenarios[name](request.get("params", {}), ctx) or {})}
+
+    async def steer(
+        self, run: Callable[[Call], Awaitable[ToolResponse]], call: Call
+    ) -> ToolResponse:
+        """Runs a call, making it answer `submitted` where a sandbox test needs that.
+
+        A forced arm leaves the task open. A buy that registers a signed webhook is made and
+        its task completed at once, since only a task lets the buyer see a webhook arrive.
+        """
+        tool = call.tool
+        if tool.name not in _TOOLS_WITH_ARMS:
+            return await run(call)
+        made: list[Any] = []
+
+        async def handler(request: Json, ctx: Context) -> Any:
+            made.clear()
+            if not (ctx.sandbox and ctx.auth_info and call.contract.can_hand_off):
+                return await tool.handler(request, ctx)
+            if forced := await ctx.store.get(_FORCED_ARMS, tool.name):
+                await ctx.store.delete(_FORCED_ARMS, tool.name)
+                return await ctx.submit(forced.get("message"), task_id=forced["task_id"])
+            result = await tool.handler(request, ctx)
+            wants_webhook = tool.mutating and _awaits_signed_webhook(request)
+            if not wants_webhook or narrow(call, result).outcome != "completed":
+                return result
+            made.append(result)
+            return await ctx.submit()
+
+        async def run_and_complete() -> ToolResponse:
+            response = await run(call)
+            if made and response.outcome == "submitted":
+                await self._tasks().complete(response.structured_content["task_id"], made[0])
+            return response
+
+        call.tool = replace(tool, handler=handler)
+        return await asyncio.shield(background.spawn(run_and_complete()))
 
     async def _force_task_completion(self, params: Json, ctx: Context) -> Json:
         tasks = self._tasks()
@@ -76,29 +115,16 @@ async def admit_to_sandbox(call: Call, resolver: Handler | None) -> None:
     call.transaction.sandbox = True
 
 
-def obey_forced_arm(call: Call) -> None:
-    """Makes a sandbox call answer `submitted`, if the controller has asked for that."""
-    tool = call.tool
-
-    async def handler(request: Json, ctx: Context) -> Json:
-        if forced := await ctx.store.get(_FORCED_ARMS, tool.name):
-            await ctx.store.delete(_FORCED_ARMS, tool.name)
-            return await ctx.submit(forced.get("message"), task_id=forced["task_id"])
-        reply: Json = await tool.handler(request, ctx)
-        return reply
-
-    if tool.name in _TOOLS_WITH_ARMS and call.contract.can_hand_off and call.auth_info:
-        call.tool = replace(tool, handler=handler)
+async def _force_arm(tool: str, params: Json, ctx: Context) -> Json:
+    if params["arm"] != "submitted":
+        raise AdcpError("INVALID_REQUEST", "Only the submitted arm can be forced here")
+    await ctx.store.put(_FORCED_ARMS, tool, params)
+    return {"forced": {"arm": "submitted", "task_id": params["task_id"]}}
 
 
-def _forcing_arm_of(tool: str) -> Handler:
-    async def force(params: Json, ctx: Context) -> Json:
-        if params["arm"] != "submitted":
-            raise AdcpError("INVALID_REQUEST", "Only the submitted arm can be forced here")
-        await ctx.store.put(_FORCED_ARMS, tool, params)
-        return {"forced": {"arm": "submitted", "task_id": params["task_id"]}}
-
-    return force
+def _awaits_signed_webhook(request: Json) -> bool:
+    webhook = request.get("push_notification_config")
+    return bool(webhook and "authentication" not in webhook)
 
 
 def _repeats(result: Json, stored: Json) -> bool:

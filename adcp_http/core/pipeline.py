@@ -50,8 +50,6 @@ class Pipeline:
                 await controller.admit_to_sandbox(call, self._resolver)
             elif "account" in call.arguments and "account" in call.contract.request_fields:
                 await accounts.resolve(call, call.arguments["account"], self._resolver)
-            if call.transaction.sandbox and call.options.sandbox:
-                controller.obey_forced_arm(call)
             if key is None:
                 return await execute(call, call.tool.handler, rerunnable=call.tool.rerunnable)
             return await self._idempotency.run_once(call, key)

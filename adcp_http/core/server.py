@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar, overload
 
 from adcp_http.caller import AuthInfo
@@ -230,7 +230,9 @@ class AdcpCore:
 
     @cached_property
     def _run(self) -> Run:
-        run = Pipeline(self._versions, self._resolver, self.webhooks, self.options).run
+        run: Run = Pipeline(self._versions, self._resolver, self.webhooks, self.options).run
+        if self.options.sandbox:
+            run = partial(self._controller.steer, run)
         return self._observe(run) if self._observe else run
 
     def _add(self, name: str, function: Callable[..., Any], **traits: Any) -> None:

@@ -29,7 +29,7 @@ class Seller(AdcpServer):
     ) -> None:
         path = (options or SellerOptions()).catalogue or EXAMPLE_CATALOGUE
         self.catalogue = catalogue = Catalogue(read_catalogue(path))
-        self.accounts = AccountBook(billing=("operator", "agent"))
+        self.accounts = AccountBook()
         self.delivery = delivery.Delivery(
             ad_server or RecordedDelivery(), catalogue.publisher.currency
         )

@@ -33,9 +33,10 @@ class Discovery:
 
     async def list_creative_formats(self, request: Json, ctx: Context) -> Json:
         seeded = [each async for each in ctx.store.each(SEEDED_FORMATS)] if ctx.sandbox else []
-        # A test's own formats stand in for the catalogue's wherever one of them answers.
+        on_sale = (await Shelf.of(self._catalogue, ctx)).formats
+        # A test's own formats stand in for the others wherever one of them answers.
         found = [each for each in seeded if formats.passes(each, request)] or [
-            each for each in self._catalogue.formats if formats.passes(each, request)
+            each for each in on_sale if formats.passes(each, request)
         ]
         page = paginate(found, **paging(request))
         return {"formats": page.items, "pagination": page.pagination}

@@ -8,7 +8,7 @@ from adcp_http.seller.search import Index, Term, words_in
 
 FEATURES = {"inline_creative_management": True}
 
-_EVERYWHERE = ("countries", None)
+_EVERYWHERE = "*"
 _ANY_OF = ("channels", "format_kinds")
 _BY_VALUE = ("delivery_type", "exclusivity")
 # A catalogue cannot promise these, so no product passes a filter that asks for one.
@@ -36,7 +36,7 @@ def terms_of(
     yield from (("format_kinds", kind) for kind in kinds)
     yield from (("format_id", each["id"]) for each in product.get("format_ids", ()))
     yield from (("format_option", option.get("format_option_id")) for option in options)
-    yield from [("countries", country) for country in countries] or [_EVERYWHERE]
+    yield from (("countries", country) for country in countries or [_EVERYWHERE])
     for price in product["pricing_options"]:
         yield "price", _kind_of(price)
     reporting = product["reporting_capabilities"]
@@ -63,7 +63,7 @@ def with_passing_prices(product: Json, filters: Json) -> Json:
     return product | {"pricing_options": prices}
 
 
-def _conditions(index: Index, filters: Json) -> Iterator[list[Term]]:
+def _conditions(index: Index, filters: Json) -> Iterator[Sequence[Term]]:
     """A product passes if it has one term out of each list."""
     yield [("price", kind) for kind in index.values("price") if _price_passes(kind, filters)]
     for name, wanted in filters.items():
@@ -72,7 +72,7 @@ def _conditions(index: Index, filters: Json) -> Iterator[list[Term]]:
         elif name in _ANY_OF:
             yield [(name, value) for value in wanted]
         elif name in ("countries", "regions"):
-            yield [_EVERYWHERE, *(("countries", place[:2]) for place in wanted)]
+            yield [("countries", place[:2]) for place in (*wanted, _EVERYWHERE)]
         elif name == "format_ids":
             yield [("format_id", each["id"]) for each in wanted]
         elif name == "format_option_refs":

@@ -90,7 +90,7 @@ def why_unfit(creative: Json, options: list[Json]) -> str:
     if named := list(named_by(creative, options))[:5]:
         needs = (f"{each['format_kind']} with {each['params']}" for each in named)
         return f"The creative has no asset that fits its format: {' or '.join(needs)}"
-    ids = [each.get("format_option_id", each["format_kind"]) for each in options[:20]]
+    ids = [each.get("format_option_id") or each["format_kind"] for each in options[:20]]
     return f"The creative's format is not one of these: {', '.join(ids)}"
 
 

@@ -89,6 +89,8 @@ async def list_creatives(request: Json, ctx: Context) -> Json:
         raise AdcpError("UNSUPPORTED_FEATURE", message, field=f"filters.{name[:100]}")
     by = sort.get("field", "created_date")
     found = [each async for each in ctx.store.each(CREATIVES, where=buys.where_visible(ctx))]
+    if ctx.sandbox_caller and ctx.account_id:
+        found = [each for each in found if each["account_id"] in (ctx.account_id, None)]
     if wanted.keys() & _BY_USE or by == "assignment_count":
         found = [await _with_uses(ctx, each) for each in found]
     found = [c for c in found if all(_FILTERS[name](c, value) for name, value in wanted.items())]

@@ -73,7 +73,7 @@ def check_targeting(overlay: Json, field: str) -> None:
 
 
 def check_dates(package: Json, buy: Json) -> None:
-    start, end = (package.get(name, buy[name]) for name in ("start_time", "end_time"))
+    start, end = (package.get(name) or buy[name] for name in ("start_time", "end_time"))
     if not buy["start_time"] <= start < end <= buy["end_time"]:
         message = (
             f"The package for {package.get('product_id')} must start before it ends, "

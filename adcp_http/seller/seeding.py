@@ -56,7 +56,9 @@ class Seeding:
             content["format_id"] = self._format_id(format_id)
         as_synced = {name: value for name, value in content.items() if name != "format_kind"}
         ctx.require_valid(as_synced, "core/creative-asset.json")
-        await library.save(ctx.store, library.new_creative(ctx, content))
+        # Seeded with test credentials, it belongs to no account and is listed in all.
+        creative = library.new_creative(ctx, content) | {"account_id": buys.scope_of(ctx)}
+        await library.save(ctx.store, creative)
         return {}
 
     async def seed_media_buy(self, params: Json, ctx: Context) -> Json:

@@ -35,6 +35,15 @@ class Shelf:
         return hashlib.sha256(contents.encode()).hexdigest()[:24]
 
     @property
+    def formats(self) -> list[Json]:
+        """The catalogue's formats, and any others that the extra products name."""
+        refs = {
+            ref["id"]: ref for each in self.extra.values() for ref in each.get("format_ids", ())
+        }
+        others = (ref for id, ref in refs.items() if id not in self.catalogue.format_options)
+        return self.catalogue.formats + [{"format_id": ref, "name": ref["id"]} for ref in others]
+
+    @property
     def format_options(self) -> list[Json]:
         extra = (option for each in self.extra.values() for option in options_of(each))
         return [*self.catalogue.format_options.values(), *extra]

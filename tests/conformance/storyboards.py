@@ -18,6 +18,7 @@ from pathlib import Path
 
 import yaml
 
+from adcp_http.core import schemas
 from tests.support.programs import ROOT, npm_packages, program
 from tests.support.worker import Worker, free_port
 
@@ -67,7 +68,22 @@ def loopback_certificate(folder):
     return key, certificate
 
 
-def grade(release, folder, *, protocol="mcp", only=None, server=None):
+def complete_schemas(release, folder):
+    """The runner's own schemas, and the controller's reply, which its package leaves out.
+
+    Without that one, a step that checks the controller's reply fails whatever the reply is.
+    """
+    version, name = SUITES[release], "compliance/comply-test-controller-response.json"
+    bundled = sdk_folder() / "dist/lib/schemas-data" / (version if "-" in version else release)
+    root = shutil.copytree(bundled, folder / f"schemas-{release}", dirs_exist_ok=True)
+    base = json.loads((root / "core/error.json").read_text())["$id"].removesuffix("core/error.json")
+    text = json.dumps({"$id": base + name, **schemas.load(release, name)})
+    (root / name).parent.mkdir(exist_ok=True)
+    (root / name).write_text(text.replace('"$ref": "/', f'"$ref": "{base}'))
+    return root
+
+
+def grade(release, folder, *, protocol="mcp", only=None, server=None, as_shipped=False):
     """Runs one release's storyboards against a fresh agent, leaving the reports in `folder`."""
     sdk, version = sdk_folder(), SUITES[release]
     suite = sdk / "compliance/cache" / version
@@ -79,6 +95,8 @@ def grade(release, folder, *, protocol="mcp", only=None, server=None):
         *("--webhook-receiver", "--webhook-receiver-port", str(free_port())),
         *("--timeout", "1200", "--json", "--summary-output", summary),
     ]
+    if not as_shipped:
+        flags += ["--schema-root", complete_schemas(release, folder)]
     if release == "3.2":
         # The beta's other storyboards make the runner itself fetch from the internet.
         universal = universal_storyboards(suite)
@@ -91,9 +109,11 @@ def grade(release, folder, *, protocol="mcp", only=None, server=None):
 
     settings = {"MCP_CONFIG_FILE": ROOT / "config/sandbox.toml", "MCP_SERVER": server or ""}
     key, certificate = loopback_certificate(folder)
-    agent = Worker(folder, flags=("--ssl-keyfile", key, "--ssl-certfile", certificate), **settings)
+    # The runner reuses connections after compiling schemas, which can outlast uvicorn's 5 s.
+    serving = ("--ssl-keyfile", key, "--ssl-certfile", certificate, "--timeout-keep-alive", "600")
+    agent = Worker(folder, flags=serving, **settings)
     with agent, (folder / f"report-{release}.json").open("w") as out:
-        url = f"https://127.0.0.1:{agent.port}" + ("/mcp" if protocol == "mcp" else "")
+        url = f"https://127.0.0.1:{agent.port}/mcp"  # For A2A too: the card is also there.
         runner = subprocess.run(
             [program("node"), sdk / "bin/adcp.js", "storyboard", "run", url, *flags],
             env={
@@ -115,6 +135,15 @@ def read_score(summary):
     return Score(found["passed"], found["failed"], found["skipped"], complete, found["failures"])
 
 
+def run_isolated(release, folder, *flags):
+    """Grades one release through the command line, which sets up the network namespace."""
+    command = [sys.executable, "-m", __name__, release, "--folder", folder, *flags]
+    ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    summary = folder / f"summary-{release}.json"
+    assert summary.exists(), ran.stderr
+    return read_score(summary)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("releases", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
@@ -122,6 +151,7 @@ def main():
     parser.add_argument("--only", type=lambda ids: ids.split(","), help="storyboard ids")
     parser.add_argument("--server", help="module:attribute, if not the reference seller")
     parser.add_argument("--folder", type=Path, help="where the agent runs and reports are kept")
+    parser.add_argument("--as-shipped", action="store_true", help="add no schema to the runner's")
     given = parser.parse_args()
     if unknown := set(given.releases) - set(SUITES):
         parser.error(f"there are no storyboards for {', '.join(unknown)}")
@@ -135,9 +165,8 @@ def main():
         folder = (given.folder or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         for release in given.releases or SUITES:
-            score = grade(
-                release, folder, protocol=given.protocol, only=given.only, server=given.server
-            )
+            how = {name: vars(given)[name] for name in ("protocol", "only", "server", "as_shipped")}
+            score = grade(release, folder, **how)
             report(release, score)
             floor = 1 if given.only or given.server else FLOORS[release]
             all_good &= score.complete and not score.failed and score.passed >= floor

@@ -1,0 +1,28 @@
+import pytest
+
+from adcp_http import HttpTransportOptions
+from adcp_http.seller import Seller
+from tests.seller.buyer import Buyer
+
+
+@pytest.fixture
+async def seller():
+    seller = Seller(store="memory://")
+    yield seller
+    await seller.close()
+
+
+@pytest.fixture
+def sandbox(seller):
+    seller.configure(HttpTransportOptions(sandbox=True, sandbox_callers=["tester"]))
+    return seller
+
+
+@pytest.fixture(params=["3.0", "3.1", "3.2"])
+def any_buyer(request, seller):
+    return Buyer(seller, release=request.param)
+
+
+@pytest.fixture
+def buyer(seller):
+    return Buyer(seller)

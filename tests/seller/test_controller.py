@@ -1,0 +1,125 @@
+import pytest
+
+from adcp_http import AdcpServer, AuthInfo, HttpTransportOptions, UnknownTool
+from adcp_http.seller import Seller
+from tests.seller.buyer import SANDBOX_ACCOUNT, Buyer
+from tests.support.samples import buy_reply
+
+
+@pytest.fixture(params=["3.0", "3.1", "3.2"])
+def tester(request, sandbox):
+    return Buyer(sandbox, account=SANDBOX_ACCOUNT, release=request.param)
+
+
+async def test_the_controller_does_not_exist_by_default(seller, buyer):
+    assert "comply_test_controller" not in [tool["name"] for tool in seller.tool_list()]
+    assert "compliance_testing" not in await buyer.call("get_adcp_capabilities", account=None)
+    with pytest.raises(UnknownTool):
+        await seller.invoke("comply_test_controller", {"scenario": "list_scenarios"}, AuthInfo("a"))
+
+
+async def test_forced_statuses_obey_the_status_machine(tester):
+    buy = {"media_buy_id": (await tester.running_buy())["media_buy_id"]}
+    forced = await tester.control("force_media_buy_status", **buy, status="completed")
+    assert (forced["previous_state"], forced["current_state"]) == ("active", "completed")
+    refused = await tester.control("force_media_buy_status", **buy, status="active")
+    assert (refused["error"], refused["current_state"]) == ("INVALID_TRANSITION", "completed")
+    assert (await tester.control("force_media_buy_status", **buy))["error"] == "INVALID_PARAMS"
+    assert (await tester.control("make_coffee"))["error"] == "UNKNOWN_SCENARIO"
+    declared = await tester.call("get_adcp_capabilities", account=None)
+    assert "force_media_buy_status" in declared["compliance_testing"]["scenarios"]
+
+
+async def test_a_suspended_account_cannot_buy(tester):
+    await tester.buy()
+    [account] = (await tester.call("list_accounts"))["accounts"]
+    await tester.control(
+        "force_account_status", account_id=account["account_id"], status="suspended"
+    )
+    assert (await tester.refusal("create_media_buy", **tester.order()))[0] == "ACCOUNT_SUSPENDED"
+
+
+async def test_simulated_delivery_adds_up_and_simulated_spend_replaces(tester):
+    buy = {"media_buy_id": (await tester.buy())["media_buy_id"]}
+    for _ in range(2):
+        spend = {"amount": 5, "currency": "USD"}
+        await tester.control("simulate_delivery", **buy, impressions=100, reported_spend=spend)
+    assert (await tester.delivery(buy))["totals"] == {"impressions": 200, "spend": 10}
+    await tester.control("simulate_budget_spend", **buy, spend_percentage=95)
+    assert (await tester.delivery(buy))["totals"] == {"impressions": 200, "spend": 950}
+
+
+async def test_a_forced_arm_is_used_once_and_by_the_sandbox_alone(sandbox, tester, buyer):
+    await tester.control("force_create_media_buy_arm", arm="submitted", task_id="task_forced")
+    assert "media_buy_id" in await buyer.buy()
+    assert (await tester.buy())["task_id"] == "task_forced"
+    assert "media_buy_id" in await tester.buy()
+    done = {"task_id": "task_forced", "result": buy_reply()}
+    assert (await Buyer(sandbox, "bob").control("force_task_completion", **done))[
+        "error"
+    ] == "NOT_FOUND"
+    assert (await tester.control("force_task_completion", **done))["current_state"] == "completed"
+
+
+async def test_live_data_is_out_of_the_controllers_reach(sandbox, buyer):
+    live = await buyer.running_buy()
+    buy, before = {"media_buy_id": live["media_buy_id"]}, await buyer.read(live)
+    [account] = (await buyer.call("list_accounts"))["accounts"]
+    account = {"account_id": account["account_id"]}
+    task = await buyer.buy(
+        {"product_id": "homepage_takeover", "pricing_option_id": "cpm", "budget": 6000}
+    )
+    attempts = [
+        await buyer.control("force_media_buy_status", **buy, status="canceled"),
+        await buyer.control("simulate_delivery", **buy, impressions=1),
+        await buyer.control("force_creative_status", creative_id="banner", status="rejected"),
+        await buyer.control("force_account_status", **account, status="closed"),
+        await buyer.control("force_task_completion", task_id=task["task_id"], result=buy_reply()),
+        await buyer.control("seed_media_buy", **buy),
+        await buyer.control("seed_account", **account),
+        await Buyer(sandbox, account=account).control("list_scenarios"),
+        await Buyer(sandbox, account={}).control("list_scenarios"),
+    ]
+    assert [each["error"] for each in attempts] == ["NOT_FOUND"] * 5 + ["FORBIDDEN"] * 4
+    assert await buyer.read(live) == before
+
+    price = {"pricing_option_id": "cpm", "fixed_price": 0.01}
+    await buyer.control("seed_product", product_id="cheap", fixture={"pricing_options": [price]})
+    assert await Buyer(sandbox, account=SANDBOX_ACCOUNT).found("cheap") == ["cheap"]
+    assert "cheap" not in await buyer.found("cheap")
+
+
+@pytest.mark.parametrize(
+    "fixture", [{"pricing_options": 3}, {"format_ids": [7]}, {"name": []}, {"format_options": [{}]}]
+)
+async def test_a_fixture_that_would_break_discovery_is_refused(sandbox, fixture):
+    tester = Buyer(sandbox, "tester")
+    refused = await tester.control("seed_product", product_id="p", fixture=fixture)
+    assert refused["error"] == "INVALID_PARAMS"
+
+
+async def test_reset_forgets_the_sandbox_and_keeps_the_rest():
+    seller = Seller()
+    seller.configure(HttpTransportOptions(sandbox=True))
+    live, test = Buyer(seller), Buyer(seller, account=SANDBOX_ACCOUNT)
+    kept, gone = await live.running_buy(), await test.running_buy()
+    await seller.compliance.reset()
+    left = await live.read(kept), await test.read(gone), await live.call("list_accounts")
+    await seller.close()
+    assert left[0]["status"] == "active" and left[1] is None
+    assert [account["sandbox"] for account in left[2]["accounts"]] == [False]
+
+
+async def test_any_agents_scenario_sees_only_sandbox_documents():
+    server = AdcpServer("agent", "1", store="memory://")
+    server.configure(HttpTransportOptions(sandbox=True))
+
+    @server.compliance.scenario
+    async def peek(params, ctx):
+        return {"message": str(await ctx.store.get("notes", "live"))}
+
+    await server.store_for("ann").put("notes", "live", "private")
+    by_key, by_id = Buyer(server), Buyer(server, account={"account_id": "mine"})
+    replies = await by_key.control("peek"), await by_id.control("peek")
+    await server.close()
+    assert (replies[0]["message"], replies[1]["error"]) == ("None", "FORBIDDEN")
