@@ -1,6 +1,7 @@
 import io
 import json
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from tests.support.a2a_agent import Gate
 from tests.support.receiver import Receiver
 from tests.support.samples import buy_request, products_request
 from tests.support.signing import new_buyer
-from tests.support.worker import Worker, environment, free_port
+from tests.support.worker import Worker, environment
 
 KEY, BUYER = new_buyer("carol")
 ANN = ("--token", "ann-token")
@@ -132,9 +133,10 @@ def test_a_failure_has_its_exit_code_and_its_cause(call, url, arguments, code, w
 def test_no_answer_has_its_own_exit_code(call, worker, tmp_path):
     gate = Gate.in_folder(tmp_path)
     slow = products_request(context=gate.context)
-    with Receiver((200, {}, b"<html>")) as page:
+    with Receiver((200, {}, b"<html>")) as page, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
         outcomes = [
-            call(f"127.0.0.1:{free_port()}/mcp", "get_products"),
+            call(f"127.0.0.1:{deaf.getsockname()[1]}/mcp", "get_products"),
             call(page.url, "get_products"),
             call(page.url, "get_products", "--a2a"),
             call(worker.url + "/mcp", "get_products", slow, "--timeout", "0.2"),
@@ -177,11 +179,10 @@ def test_the_folders_token_goes_to_loopback_alone_and_never_through_a_proxy(call
     Path(".adcp").mkdir()
     Path(".adcp/token").write_text("local-secret")
     with Receiver() as proxy, Receiver() as local:
-        # The proxy stands in for the far host, so its name is never looked up.
         monkeypatch.setenv("http_proxy", proxy.origin)
         for name in "no_proxy", "NO_PROXY":
             monkeypatch.delenv(name, raising=False)
-        call("http://seller.invalid/mcp", "get_products")
+        call(f"http://0.0.0.0:{proxy.port}/mcp", "get_products")  # not a loopback address
         call(local.url, "get_products")
     assert [request.headers.get("authorization") for request in proxy.requests] == [None]
     assert local.requests[0].headers["authorization"] == "Bearer local-secret"

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from starlette.types import ASGIApp, Receive, Send
 
 from adcp_http.core.server import AdcpCore
-from adcp_http.exchange import Exchange
+from adcp_http.exchange import Exchange, send_json
 from adcp_http.jsontext import encode
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.a2a import names
@@ -71,7 +71,7 @@ class A2aEndpoints:
         except RpcError as error:
             # With any other status, A2A clients do not read the error.
             reply = jsonrpc.error_message(error.id if id is None else id, error)
-        await jsonrpc.send_json(send, 200, reply)
+        await send_json(send, 200, reply)
 
     async def _stream(self, request: Request, stream: EventStream) -> None:
         try:
@@ -80,7 +80,7 @@ class A2aEndpoints:
             stream.cut()
 
     async def _get_card(self, http: Exchange, receive: Receive, send: Send) -> None:
-        await jsonrpc.send_json(send, 200, encode(self._card.at(http.base_url + PATH)))
+        await send_json(send, 200, encode(self._card.at(http.base_url + PATH)))
 
 
 async def _no_list(request: Request) -> bytes:

@@ -7,7 +7,7 @@ import msgspec
 
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.task_records import now
-from adcp_http.jsontext import Json
+from adcp_http.jsontext import Json, encode
 
 State = Literal["working", "completed", "failed", "canceled"]
 
@@ -57,6 +57,7 @@ class Task(msgspec.Struct):
             progress["percentage"] = min(max(100 * done / total, 0), 100)
         if message is not None:
             progress["current_step"] = message
+        encode(progress)  # What cannot be stored must fail here, and not the task later.
         self.progress, self.timestamp = progress, now()
 
     def answer(self, response: ToolResponse) -> None:

@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.a2a import TOKENS, A2a, serving
 from tests.support.a2a_agent import Gate, build
+from tests.support.receiver import Receiver
 from tests.support.worker import Worker
 
 
@@ -24,6 +25,12 @@ async def http(server):
 @pytest.fixture
 def ann(http, version):
     return A2a(http, version)
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
 
 
 @pytest.fixture

@@ -179,7 +179,7 @@ ANYTHING = st.recursive(
     max_leaves=5,
 )
 HOOKS = ANYTHING | st.fixed_dictionaries(
-    {"url": st.just("http://127.0.0.1:9/")},
+    {"url": st.just("RECEIVER")},
     optional=dict.fromkeys(["id", "token", "authentication"], ANYTHING),
 )
 PARAMS = st.fixed_dictionaries(
@@ -197,7 +197,7 @@ PARAMS = st.fixed_dictionaries(
 )
 
 
-async def test_params_of_any_shape_get_an_answer(http):
+async def test_params_of_any_shape_get_an_answer(http, receiver):
     samples = []
 
     @settings(max_examples=150)
@@ -207,6 +207,7 @@ async def test_params_of_any_shape_get_an_answer(http):
 
     collect()
     for client, action, params in samples:
+        params = json.loads(json.dumps(params).replace("RECEIVER", receiver.url))
         assert (await client.post(action, params)).status_code == 200, params
 
 

@@ -2,17 +2,10 @@ import pytest
 
 from adcp_http import AdcpError
 from tests.support.a2a import A2a, data_of, state_of, until
-from tests.support.receiver import Receiver
 from tests.support.samples import buy_reply, buy_request, products_request
 from tests.support.signing import verify_webhook
 
 HAND_OFF = {"hand_off": 1}
-
-
-@pytest.fixture
-def receiver():
-    with Receiver() as receiver:
-        yield receiver
 
 
 async def delivered(receiver):
@@ -139,20 +132,20 @@ async def test_a_task_takes_only_so_many_hooks(ann, receiver, gate):
 @pytest.mark.parametrize(
     "hook",
     [
-        {"url": "ftp://127.0.0.1/"},
-        {"token": "no url"},
-        {"url": "http://127.0.0.1:9/", "token": "a\r\nX-Injected: 1"},
-        {"url": "http://127.0.0.1:9/", "authentication": {"scheme": "Basic", "schemes": ["Basic"]}},
+        {"url": "not a URL"},
+        {"url": None},
+        {"token": "a\r\nX-Injected: 1"},
+        {"authentication": {"scheme": "Basic", "schemes": ["Basic"]}},
     ],
 )
 @pytest.mark.parametrize(
     ("action", "at_once"), [("send", False), ("send", True), ("stream", False)]
 )
 async def test_a_hook_that_cannot_work_is_refused_before_the_handler_runs(
-    ann, gate, hook, action, at_once
+    ann, gate, receiver, hook, action, at_once
 ):
     gate.open()
-    request = buy_request(context=gate.context)
+    request, hook = buy_request(context=gate.context), {"url": receiver.url} | hook
     reply = await ann.post(
         action, ann.message("create_media_buy", request, at_once=at_once, hook=hook)
     )

@@ -38,6 +38,18 @@ async def test_a_call_in_the_background_shows_progress_then_its_result(ann, gate
     assert data_of(await ann.wait(task))["products"]
 
 
+async def test_progress_that_is_not_json_does_not_fail_the_task(http, server):
+    @server.tool
+    async def list_creative_formats(request, ctx):
+        await ctx.progress(1, 2, ValueError("not text"))
+        await anyio.sleep(0.3)
+        return {"formats": []}
+
+    ann = A2a(http)
+    task = await ann.wait(await ann.send("list_creative_formats", {}, at_once=True))
+    assert data_of(task)["formats"] == []
+
+
 async def test_cancelling_stops_a_read(ann, gate):
     task = await ann.send("get_products", products_request(context=gate.context), at_once=True)
     await until(lambda: gate.saw("arrival"))
@@ -59,9 +71,9 @@ async def test_a_mutation_cannot_be_cancelled_while_it_runs_or_after(ann, gate):
 @pytest.mark.parametrize(
     "action", ["get", "cancel", "subscribe", "set_hook", "get_hook", "list_hooks", "delete_hook"]
 )
-async def test_anothers_task_is_like_one_that_never_was(ann, http, version, gate, action):
+async def test_anothers_task_is_like_one_that_never_was(ann, http, version, gate, receiver, action):
     task = await ann.send("get_products", products_request(context=gate.context), at_once=True)
-    hook = {"url": "http://127.0.0.1:9/"}
+    hook = {"url": receiver.url}
     params = {"pushNotificationConfigId": "p", "pushNotificationConfig": hook, **hook}
     bob = A2a(http, version, "bob")
     hers, unknown = [

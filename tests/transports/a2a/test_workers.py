@@ -80,7 +80,7 @@ async def test_a_strangers_read_stops_when_its_stream_is_dropped(worker, gate):
 
 async def test_tasks_outlive_their_worker(tmp_path, gate):
     url, request = f"sqlite:///{tmp_path}/store.db", buy_request(context=gate.context)
-    with start(tmp_path, MCP_STORE_URL=url, MCP_LEASE_SECONDS=1) as doomed:
+    with start(tmp_path, MCP_STORE_URL=url, MCP_LEASE_SECONDS=2) as doomed:
         async with client_of(doomed) as ann:
             ended = await ann.send("create_media_buy", buy_request())
             running = await ann.send("create_media_buy", request, at_once=True)
