@@ -1,10 +1,10 @@
-"""What the edge hands to the layers inside it, and how they turn a request away."""
+"""What the edge hands to the layers inside it, and how they answer or turn a request away."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from starlette.datastructures import Headers
-from starlette.types import Scope
+from starlette.types import Scope, Send
 
 from adcp_http.caller import AuthInfo
 
@@ -70,3 +70,16 @@ class Refusal(Exception):
         self.message = message
         self.retry_after = retry_after
         self.headers = headers
+
+
+async def send_json(send: Send, status: int, body: bytes, headers: Iterable[Header] = ()) -> None:
+    fields = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": status, "headers": [*fields, *headers]})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def send_status(send: Send, status: int, headers: Iterable[Header] = ()) -> None:
+    """Sends a reply with no body."""
+    fields = [] if status == 204 else [(b"content-length", b"0")]
+    await send({"type": "http.response.start", "status": status, "headers": [*fields, *headers]})
+    await send({"type": "http.response.body", "body": b""})

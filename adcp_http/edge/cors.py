@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adcp_http.edge.replies import send_reply
-from adcp_http.exchange import EXCHANGE, Exchange, Header
+from adcp_http.exchange import EXCHANGE, Exchange, Header, send_status
 
 VARY = (b"vary", b"Origin")
 # By name, because browsers take `*` literally when a request has credentials.
@@ -39,7 +38,7 @@ class Cors:
         if b"origin" in fields and (grant := self._grants.get(fields[b"origin"], self._anyone)):
             exchange.reply_headers += grant
             if scope["method"] == "OPTIONS" and b"access-control-request-method" in fields:
-                return send_reply(send, 204, _preflight_headers(fields))
+                return send_status(send, 204, _preflight_headers(fields))
         return self.app(scope, receive, send)
 
 

@@ -7,8 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http import jsontext
 from adcp_http.edge.options import EdgeOptions
-from adcp_http.edge.replies import send_json
-from adcp_http.exchange import EXCHANGE, Exchange, Header, Refusal
+from adcp_http.exchange import EXCHANGE, Exchange, Header, Refusal, send_json
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 ENDPOINTS = ("/mcp", "/sse", "/a2a")

@@ -49,6 +49,13 @@ class EdgeOptions(Settings):
         "The largest request body, in bytes or as `512kb` or `16mb` (1 kb is 1,024 bytes).",
         gt=0,
     )
+    anonymous_body_size_limit: Size = option(
+        1024 * 1024,
+        "MCP_ANONYMOUS_BODY_SIZE_LIMIT",
+        "security.anonymous_body_size_limit",
+        "The largest body of a request that has no credentials, within `body_size_limit`.",
+        gt=0,
+    )
     body_timeout_seconds: float = option(
         60,
         "MCP_BODY_TIMEOUT_SECONDS",

@@ -20,11 +20,10 @@ from adcp_http.edge.hosts import HostAndOrigin
 from adcp_http.edge.options import EdgeOptions
 from adcp_http.edge.proxy import Proxy
 from adcp_http.edge.rate_limit import RateLimit
-from adcp_http.edge.replies import send_json
 from adcp_http.edge.security_headers import SecurityHeaders
 from adcp_http.edge.shared_counts import SharedCounts
 from adcp_http.edge.tokens import GENERATED_NAME, TOKEN_FILE, StaticTokens, generated_token
-from adcp_http.exchange import EXCHANGE, Exchange, Header, Refusal
+from adcp_http.exchange import EXCHANGE, Exchange, Header, Refusal, send_json
 from adcp_http.settings import ConfigError
 from adcp_http.store.base import Store, StoreUnavailable
 
@@ -81,7 +80,7 @@ class Edge:
             rate_limit if options.rate_limit_max else None,
             partial(ResourceMetadata, options=options) if options.oauth_enabled else None,
             NoAuth if options.auth == "none" else self._auth_layer(authenticate),
-            partial(BodyLimit, limit=options.body_size_limit, seconds=options.body_timeout_seconds),
+            partial(BodyLimit, options=options, signatures_count=other_credentials),
         )
         self._probed = _wrap(app, proxy, headers, cors if origins else None)
 

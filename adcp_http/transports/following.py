@@ -8,11 +8,10 @@ from contextlib import contextmanager, suppress
 from starlette.types import Receive, Send
 
 from adcp_http.caller import AuthInfo
-from adcp_http.exchange import Refusal
+from adcp_http.exchange import Refusal, send_status
 from adcp_http.store.base import Operation, StoreUnavailable
 from adcp_http.transports.call import LISTS
 from adcp_http.transports.events import STANDALONE, EventsGone, Page, event_id, priming_event
-from adcp_http.transports.jsonrpc import send_status
 from adcp_http.transports.revisions import PRIMED
 from adcp_http.transports.session import Session
 from adcp_http.transports.session_records import Record, SessionEnded, signal

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adcp_http.exchange import EXCHANGE, Exchange, Refusal
+from adcp_http.exchange import EXCHANGE, Exchange, Refusal, send_json
 from adcp_http.store.base import StoreUnavailable
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.dispatch import Dispatcher
@@ -33,7 +33,7 @@ def route(handlers: Mapping[str, Handler]) -> ASGIApp:
         try:
             await handler(scope[EXCHANGE], receive, send)
         except jsonrpc.RpcError as error:
-            await jsonrpc.send_json(send, 400, jsonrpc.error_message(error.id, error))
+            await send_json(send, 400, jsonrpc.error_message(error.id, error))
         except StoreUnavailable:
             raise jsonrpc.store_refusal() from None
 

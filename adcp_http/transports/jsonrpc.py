@@ -1,13 +1,11 @@
 """JSON-RPC 2.0 messages, read from an HTTP request and written as bytes."""
 
-from collections.abc import Sequence
+import codecs
 from typing import Any, NamedTuple
-
-from starlette.types import Send
 
 from adcp_http import jsontext
 from adcp_http.core.errors import refusal_error
-from adcp_http.exchange import Exchange, Header, Refusal
+from adcp_http.exchange import Exchange, Refusal
 from adcp_http.jsontext import Json, encode
 
 PARSE_ERROR = -32700
@@ -17,7 +15,8 @@ INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 
 MAX_ID_LENGTH = 256
-JSON_TYPE = (b"content-type", b"application/json")
+JSON_TYPE = b"application/json"
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 Id = str | int
 
@@ -43,12 +42,14 @@ class Message(NamedTuple):
 
 def read_body(http: Exchange, max_nesting: int) -> Any:
     content_type = http.fields.get(b"content-type", b"")
-    if content_type != JSON_TYPE[1] and content_type.split(b";")[0].strip().lower() != JSON_TYPE[1]:
+    if content_type != JSON_TYPE and content_type.split(b";")[0].strip().lower() != JSON_TYPE:
         raise Refusal(415, "bad_request", "Send the body as Content-Type: application/json")
     try:
         return jsontext.parse(http.body, max_nesting)
     except jsontext.InvalidJson as error:
-        raise RpcError(PARSE_ERROR, str(error)) from None
+        marked = http.body.startswith(_BYTE_ORDER_MARKS)
+        problem = "The body starts with a byte order mark: send UTF-8 without one"
+        raise RpcError(PARSE_ERROR, problem if marked else str(error)) from None
 
 
 def read_message(value: Any) -> Message:
@@ -106,16 +107,3 @@ def word_refusal(refusal: Refusal) -> bytes:
 def store_refusal() -> Refusal:
     """What a caller is told while the store is out of reach."""
     return Refusal(503, "unavailable", "The agent's store is out of reach: retry", retry_after=1)
-
-
-async def send_json(send: Send, status: int, body: bytes, headers: Sequence[Header] = ()) -> None:
-    fields = [JSON_TYPE, (b"content-length", b"%d" % len(body)), *headers]
-    await send({"type": "http.response.start", "status": status, "headers": fields})
-    await send({"type": "http.response.body", "body": body})
-
-
-async def send_status(send: Send, status: int) -> None:
-    """Sends a reply with no body."""
-    fields = [] if status == 204 else [(b"content-length", b"0")]
-    await send({"type": "http.response.start", "status": status, "headers": fields})
-    await send({"type": "http.response.body", "body": b""})

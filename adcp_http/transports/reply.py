@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from starlette.types import Receive, Send
 
+from adcp_http.exchange import send_json
 from adcp_http.transports.call import Call
 from adcp_http.transports.events import Recorder
-from adcp_http.transports.jsonrpc import send_json
 from adcp_http.transports.revisions import MODERN
 from adcp_http.transports.session import Session
 from adcp_http.transports.sse import KEEP_ALIVE, Accept, EventStream, Streams, event

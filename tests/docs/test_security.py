@@ -25,6 +25,7 @@ def test_the_page_names_real_settings_and_their_defaults():
     for phrase in (
         f"{options.rate_limit_max:,} requests a minute",
         f"{options.body_size_limit >> 20} MiB",
+        f"| {options.anonymous_body_size_limit >> 20} MiB",
         f"{options.body_timeout_seconds:g} seconds from the first byte",
         f"{options.max_nesting} levels",
         f"{options.rate_limit_max_clients:,} clients",

@@ -22,6 +22,7 @@ WRITTEN = {
     ),
     "trust_proxy": ("2", "2", "2"),
     "body_size_limit": ("1.5 KB", "1536", 1536),
+    "anonymous_body_size_limit": ("1kb", "1024", 1024),
     "body_timeout_seconds": ("0.5", "0.5", 0.5),
     "rate_limit_max": ("0", "0", 0),
     "rate_limit_window_ms": ("500", "500", 500),

@@ -181,7 +181,9 @@ async def test_huge_and_broken_bodies_leave_the_worker_well(trusting):
             yield b" " * 1_000_000
 
     async with Rpc(trusting.url, token=TOKEN) as rpc:
-        refused = await rpc.http.post(f"{trusting.url}/mcp", content=fifty_megabytes())
+        refused = await rpc.http.post(
+            f"{trusting.url}/mcp", content=fifty_megabytes(), headers=rpc.headers
+        )
     assert refused.status_code == 413
     assert "MCP_BODY_SIZE_LIMIT" in refused.json()["error"]["message"]
     assert (await seen_by(Rpc(trusting.url, token=TOKEN)))["principal"] == "acme"

@@ -185,6 +185,28 @@ async def test_the_body_limit_is_exact(size, style):
         assert (reply.status, reply["reason"]) == (413, "bad_request")
 
 
+@pytest.mark.parametrize("style", ["declared", "whole", "chunked"])
+@pytest.mark.parametrize(
+    ("size", "headers", "settings", "status"),
+    [
+        (2**20, {}, {}, 200),
+        (2**20 + 1, {}, {}, 401),
+        (2**20 + 1, BEARER, {}, 200),
+        (2**20 + 1, {}, {"auth": "none"}, 200),
+        (2**20 + 1, {}, {"anonymous_body_size_limit": "2mb"}, 200),
+        (2**20 + 1, {"signature": "x"}, {}, 401),
+        (2**20 + 1, {"signature": "x"}, {"other_credentials": True}, 200),
+    ],
+)
+async def test_a_large_body_needs_credentials(style, size, headers, settings, status):
+    if style == "declared":
+        headers = headers | {"content-length": str(size)}
+    chunks = [b"x" * (size - 1), b"x"] if style == "chunked" else [b"x" * size]
+    reply = await call(make_edge(**settings), headers=headers, chunks=chunks)
+    assert reply.status == status
+    assert status == 200 or "MCP_ANONYMOUS_BODY_SIZE_LIMIT" in reply["message"]
+
+
 @pytest.mark.parametrize("length", ["50000000", "9" * 5000], ids=["50 MB", "absurd"])
 async def test_a_declared_excess_is_refused_unread(length):
     reply = await call(make_edge(), headers={"content-length": length}, chunks=[], complete=False)

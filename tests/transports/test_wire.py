@@ -9,7 +9,7 @@ from tests.support import rpc as wire
 from tests.support.rpc import MODERN, Rpc, messages_in, modern, notification, request, tool_call
 from tests.support.samples import products_request
 from tests.transports.agent import ALICE, adcp_agent
-from tests.transports.serving import app_of, search, steps
+from tests.transports.serving import app_of, search, serving, steps
 
 pytestmark = pytest.mark.usefixtures("no_errors_logged")
 
@@ -266,3 +266,12 @@ async def test_modern_failures_have_their_own_statuses(post):
     body, headers = modern(request("tools/list", {"_meta": later}))
     headers["mcp-protocol-version"] = "2099-01-01"
     assert failure(await post(body, headers)) == (400, -32022)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_a_byte_order_mark_is_named(encoding):
+    async with serving() as url, Rpc() as rpc:
+        headers = {"content-type": "application/json"}
+        response = await rpc.http.post(f"{url}/mcp", content="{}".encode(encoding), headers=headers)
+    assert response.status_code == 400
+    assert "byte order mark" in response.json()["error"]["message"]
