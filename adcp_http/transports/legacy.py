@@ -7,7 +7,7 @@ from urllib.parse import parse_qs, quote
 
 from starlette.types import Receive, Send
 
-from adcp_http.exchange import Exchange, Refusal
+from adcp_http.exchange import Exchange, Refusal, send_status
 from adcp_http.store.base import StoreUnavailable
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.call import LISTS, Call, Profile
@@ -16,6 +16,7 @@ from adcp_http.transports.events import STANDALONE, Page
 from adcp_http.transports.following import Follower, listening_stream
 from adcp_http.transports.revisions import HANDSHAKE
 from adcp_http.transports.session import Session
+from adcp_http.transports.session_records import SessionEnded
 from adcp_http.transports.sessions import Sessions
 from adcp_http.transports.sse import EventStream, Streams, event, read_accept
 
@@ -62,9 +63,10 @@ class LegacySse:
         call = Call(message, session.version, http.auth_info, http, session, session)
         if message.id is None or message.method is None:
             await self._dispatcher.take(call)
-            await jsonrpc.send_status(send, 202)
+            await send_status(send, 202)
         else:
-            await jsonrpc.send_status(send, 202)
+            await _wait_for_reader(session)
+            await send_status(send, 202)
             await self._deliver(session, await self._dispatcher.answer(call))
 
     async def _deliver(self, session: Session, response: bytes) -> None:
@@ -79,6 +81,14 @@ class LegacySse:
     async def _end(self, session: Session) -> None:
         with suppress(StoreUnavailable):  # then it expires
             await self._sessions.end(session)
+
+
+async def _wait_for_reader(session: Session) -> None:
+    """Takes no more requests from a client that is far behind with their replies."""
+    if (stream := session.legacy_stream) is not None:
+        await stream.pace()
+        if stream.ended:
+            raise SessionEnded
 
 
 async def _end_when_idle(session: Session | None, stream: EventStream) -> None:

@@ -84,6 +84,7 @@ class TransportOptions(Settings):
         "session.idle_seconds",
         "A session ends after this long with no request, running call or open stream.",
         gt=0,
+        le=366 * 86_400,
     )
     max_sessions: int = option(
         1_000_000,
@@ -110,7 +111,7 @@ class TransportOptions(Settings):
         5_000,
         "MCP_MAX_SESSIONS_PER_ADDRESS",
         "session.max_sessions_per_address",
-        "The most of those from one client address.",
+        "The most of those from one client address or IPv6 /56.",
         ge=1,
     )
     event_seconds: float = option(
@@ -119,6 +120,7 @@ class TransportOptions(Settings):
         "session.event_seconds",
         "How long a stream's events are kept for a client that resumes it.",
         gt=0,
+        le=366 * 86_400,
     )
     max_event_bytes: int = option(
         64 * 1024 * 1024,

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from urllib.parse import quote, unquote
 
 from mcp.server.streamable_http import EventMessage, EventStore
@@ -55,7 +56,8 @@ class SdkEvents:
         await self.append(session, STANDALONE, message)
 
     async def start(self, session: Session, record: Record) -> str:
-        return await self.append(session, STANDALONE, None)
+        with _as_outage():
+            return await self.append(session, STANDALONE, None)
 
     def delivered(self, record: Record, position: str) -> None:
         """A new stream starts at the end of the log, so there is nothing to note."""
@@ -67,7 +69,11 @@ class SdkEvents:
             if replay.message is not None:
                 replayed.append(replay)
 
-        found = await self._store.replay_events_after(unquote(position), collect)
+        with _as_outage():
+            try:
+                found = await self._store.replay_events_after(unquote(position), collect)
+            except (ValueError, LookupError):  # how a store takes an id that it never gave
+                raise EventsGone from None
         # The client chose the position, which may lie in another session's stream.
         if found != _stream_id(session, stream) and (found is not None or replayed):
             raise EventsGone
@@ -80,6 +86,18 @@ class SdkEvents:
         ]
         over = any(isinstance(each.message, JSONRPCResponse | JSONRPCError) for each in replayed)
         return Page(events, over)
+
+
+@contextmanager
+def _as_outage() -> Iterator[None]:
+    """A failure of the user's store is treated like one of ours: retry, and keep the stream."""
+    try:
+        yield
+    except EventsGone:
+        raise
+    except Exception as error:
+        log.error("event_store failed: %r", error)
+        raise StoreUnavailable("event_store failed") from error
 
 
 def _stream_id(session: Session, stream: str) -> str:

@@ -4,6 +4,8 @@ import hashlib
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from ipaddress import IPv6Network
 from typing import NamedTuple
 
 import msgspec
@@ -24,6 +26,8 @@ class Record(Profile, omit_defaults=True, kw_only=True):
     address: str
     renewed: float
     legacy: bool = False
+    signed: bool = False
+    """Its owner took it with a signature alone, and so sends some messages unsigned."""
     sent: int = 0
     """How many messages were sent outside any request."""
     delivered: int = 0
@@ -96,13 +100,13 @@ class SessionRecords:
             if await self._commit([Check(_key(id), stored), put, *operations]):
                 return new
 
-    async def adopt(self, id: str, principal: str) -> Record:
+    async def adopt(self, id: str, principal: str, *, signed: bool) -> Record:
         """Gives a session that has no owner yet to this caller."""
 
         def take(record: Record) -> list[Operation]:
             if record.owner is not None:
                 return []
-            record.owner = principal
+            record.owner, record.signed = principal, signed
             record.listener += 1  # a stream opened without credentials hears no more
             return [signal("changed", id)]
 
@@ -143,7 +147,7 @@ class SessionRecords:
         """The client's own cap, then the one it shares."""
         options = self._options
         if record.owner is None:
-            own = key_of("address", record.address)
+            own = key_of("address", _subnet(record.address))
             return (
                 _Cap(own, options.max_sessions_per_address, "MCP_MAX_SESSIONS_PER_ADDRESS"),
                 _Cap("anonymous", options.max_anonymous_sessions, "MCP_MAX_ANONYMOUS_SESSIONS"),
@@ -180,6 +184,13 @@ class SessionRecords:
     def _unlist(self, id: str, record: Record) -> list[Operation]:
         watches = [Delete(_watch_key(topic, id)) for topic in record.topics]
         return [*self._count(record, -1), *watches]
+
+
+def _subnet(address: str) -> str:
+    """One IPv6 client has a whole subnet to send from."""
+    with suppress(ValueError):
+        return str(IPv6Network((address, 56), strict=False))
+    return address
 
 
 def _key(id: str) -> str:

@@ -71,8 +71,13 @@ class Sessions:
             return session
         return None
 
-    async def find(self, id: str, http: Exchange, *, legacy: bool = False) -> Session:
-        """The caller's session, or `SessionEnded`."""
+    async def find(
+        self, id: str, http: Exchange, *, legacy: bool = False, unsigned: bool = False
+    ) -> Session:
+        """The caller's session, or `SessionEnded`.
+
+        With `unsigned`, a request with no credentials also finds one that a signature took.
+        """
         if session := self.cached(id, http, legacy=legacy):
             return session
         if not _ID.fullmatch(id):
@@ -81,8 +86,9 @@ class Sessions:
         session = self._cache.get(id) or Session(self, id)
         self._keep(session)  # first, so that a signal which overtakes the reading finds it
         principal = http.auth_info.principal if http.auth_info else None
-        record = await self._refresh(session, principal, legacy)
-        if record.owner != principal or record.legacy is not legacy:
+        record = await self._refresh(session, principal, legacy, signed=_only_signed(http))
+        tolerated = unsigned and principal is None and record.signed
+        if not (record.owner == principal or tolerated) or record.legacy is not legacy:
             raise SessionEnded
         return session
 
@@ -127,12 +133,14 @@ class Sessions:
                 self._cache.clear()  # what they hold belongs to the former loop
             await self._signals.start()
 
-    async def _refresh(self, session: Session, principal: str | None, legacy: bool) -> Record:
+    async def _refresh(
+        self, session: Session, principal: str | None, legacy: bool, *, signed: bool = False
+    ) -> Record:
         doubts = session.doubts
         try:
             record = await session.profile()
             if record.legacy is legacy and record.owner is None and principal is not None:
-                record = await self.records.adopt(session.id, principal)
+                record = await self.records.adopt(session.id, principal, signed=signed)
             due = record.renewed + self.records.fresh_seconds <= time.time()
             if due and record.owner == principal:
                 record = await session.edit(lambda _: None)
@@ -176,3 +184,9 @@ class Sessions:
             self._forget(session)
         else:
             session.doubt()
+
+
+def _only_signed(http: Exchange) -> bool:
+    """Clients sign the calls that need it, where they send a token with every request."""
+    names = http.fields.keys()
+    return b"signature" in names and names.isdisjoint((b"authorization", b"x-adcp-auth"))

@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.types import Receive, Send
 
-from adcp_http.exchange import Exchange, Refusal
+from adcp_http.exchange import Exchange, Refusal, send_json, send_status
 from adcp_http.transports import jsonrpc, revisions
 from adcp_http.transports.call import Call
 from adcp_http.transports.dispatch import Dispatcher, read_profile
@@ -53,14 +53,16 @@ class StreamableHttp:
             version = _stated_version(header, message)
         else:
             _stated_version(header, message)
-            id = _session_id(http)
-            session = self._sessions.cached(id, http) or await self._sessions.find(id, http)
+            id, sessions = _session_id(http), self._sessions
+            session = sessions.cached(id, http) or await sessions.find(id, http, unsigned=True)
             version = session.version
+            if http.auth_info is None and session.owner is not None:
+                session = None  # answered like a stranger's, so it cannot touch the owner's calls
 
         call = Call(message, version, http.auth_info, http, session)
         if message.id is None or message.method is None:
             await self._dispatcher.take(call)
-            return await jsonrpc.send_status(send, 202)
+            return await send_status(send, 202)
         reply = Reply(self._streams, accept, receive, send)
         try:
             reply.carry(call, session)
@@ -86,12 +88,12 @@ class StreamableHttp:
         )
 
     async def delete(self, http: Exchange, receive: Receive, send: Send) -> None:
-        await self._sessions.end(await self._session_of(http))
-        await jsonrpc.send_status(send, 200)
+        await self._sessions.end(await self._session_of(http, unsigned=True))
+        await send_status(send, 200)
 
-    async def _session_of(self, http: Exchange) -> Session:
+    async def _session_of(self, http: Exchange, *, unsigned: bool = False) -> Session:
         _stated_version(http.fields.get(VERSION_HEADER))
-        return await self._sessions.find(_session_id(http), http)
+        return await self._sessions.find(_session_id(http), http, unsigned=unsigned)
 
     async def _initialize(
         self, message: Message, http: Exchange, accept: Accept, receive: Receive, send: Send
@@ -107,7 +109,7 @@ class StreamableHttp:
         result = self._dispatcher.welcome(profile.version, reachable=bool(headers))
         response = jsonrpc.result_message(message.id, result)
         if accept.json:
-            await jsonrpc.send_json(send, 200, response, headers)
+            await send_json(send, 200, response, headers)
         else:
             await EventStream(self._streams, receive, send, headers).finish(event(response))
 
@@ -147,7 +149,7 @@ class StreamableHttp:
                 if call not in requests:
                     await self._dispatcher.take(call)
             if not requests:
-                return await jsonrpc.send_status(send, 202)
+                return await send_status(send, 202)
             await reply.finish_batch(await asyncio.gather(*map(self._dispatcher.answer, requests)))
         finally:
             reply.release()

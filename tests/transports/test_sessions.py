@@ -4,9 +4,12 @@ import asyncio
 
 import pytest
 
+from adcp_http.settings import ConfigError
+from adcp_http.signing import sign_request
 from adcp_http.store import open_store
 from tests.support.rpc import Rpc, initialize, modern, notification, request
 from tests.support.services import RedisServer
+from tests.support.signing import new_buyer
 from tests.transports.agent import ALICE, BOB, Gate, adcp_agent
 from tests.transports.serving import app_of, rest_of, search, serving, steps, two_workers
 
@@ -178,6 +181,45 @@ async def test_sessions_without_credentials_have_caps_of_their_own(cap, status):
     async with serving(**{cap: 2}) as url, Rpc(url) as anyone, Rpc(url, token=ALICE) as alice:
         assert statuses(await open_sessions(anyone, 4)) == [200, 200, status, status]
         assert statuses(await open_sessions(alice, 3)) == [200] * 3
+
+
+async def test_one_ipv6_subnet_is_one_address():
+    app = app_of(max_sessions_per_address=1, trust_proxy="loopback")
+    found = []
+    for address in ("2001:db8:0:100::1", "2001:db8:0:1ff::2", "2001:db8:0:200::1"):
+        async with Rpc(app=app, headers={"x-forwarded-for": address}) as rpc:
+            found += statuses(await open_sessions(rpc, 1))
+    await app.close()
+    assert found == [200, 429, 200]
+
+
+@pytest.mark.parametrize("name", ["session_idle_seconds", "event_seconds"])
+def test_a_lifetime_that_the_store_cannot_hold_is_refused_at_start(name):
+    with pytest.raises(ConfigError, match=name):
+        app_of(**{name: 1e12})
+
+
+@pytest.mark.parametrize(("token", "status"), [(None, 200), (ALICE, 404)])
+async def test_a_client_that_signs_only_its_calls_can_use_and_end_its_session(token, status, gate):
+    key, buyer = new_buyer("alice", principal="alice")
+    async with serving(signing_buyers=[buyer]) as url, Rpc(url) as rpc:
+        await rpc.initialize()
+        message = search(gate=gate)
+        call = rpc.build("POST", message, headers=token and {"authorization": f"Bearer {token}"})
+        call.headers.update(sign_request("POST", str(call.url), call.headers, call.content, key))
+        running = asyncio.create_task(rpc.http.send(call))
+        await gate.reached("waiting")
+        await rpc.post(notification("notifications/cancelled", {"requestId": message["id"]}))
+        gate.open()
+        assert steps([(await running).json()]) == ["result"]
+
+        assert await status_of_ping(rpc) == status
+        assert (await rpc.post(search())).status_code == 401
+        async with rpc.stream() as listening:
+            assert listening.status_code == 404
+        assert (await rpc.delete(headers={"authorization": f"Bearer {BOB}"})).status_code == 404
+        assert (await rpc.delete()).status_code == status
+        assert await status_of_ping(rpc) == 404
 
 
 async def test_taking_over_anonymous_sessions_is_no_way_round_the_cap():

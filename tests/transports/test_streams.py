@@ -321,3 +321,39 @@ async def test_on_a_serverless_host_listening_is_neither_offered_nor_held():
         await rpc.initialize()
         async with rpc.stream() as response:
             assert response.status_code == 405
+
+
+@pytest.mark.parametrize("position", ["nonsense", "999"])
+async def test_an_id_that_the_users_event_store_chokes_on_is_gone(position, no_errors_logged):
+    async with serving(event_store=ListEventStore()) as url, Rpc(url) as rpc:
+        await rpc.initialize()
+        async with rpc.stream(headers={"last-event-id": f"0.{position}"}) as response:
+            assert response.status_code == 410
+
+
+@pytest.mark.parametrize("headers", [{}, {"last-event-id": "0.1"}])
+async def test_an_outage_of_the_users_event_store_is_retryable(headers):
+    class Down(EventStore):
+        async def store_event(self, *_):
+            raise ConnectionError
+
+        replay_events_after = store_event
+
+    async with serving(event_store=Down()) as url, Rpc(url) as rpc:
+        await rpc.initialize()
+        async with rpc.stream(headers=headers) as response:
+            assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+
+
+async def test_a_legacy_client_that_does_not_read_cannot_pile_up_replies():
+    arguments = {"context": {"padding": "x" * 400_000}}  # echoed twice in each reply
+    async with (
+        serving(legacy_sse_enabled=True, slow_reader_seconds=2, keep_alive_seconds=0.2) as url,
+        Rpc() as rpc,
+        legacy_stream(rpc, url) as stream,
+    ):
+        for _ in range(40):
+            response = await stream.post(url, tool_call("get_adcp_capabilities", arguments))
+            if response.status_code != 202:
+                break
+        assert response.status_code == 404
