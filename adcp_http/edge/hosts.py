@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from adcp_http.edge.addresses import parse_address
 from adcp_http.edge.names import (
     DEFAULT_PORTS,
     LONGEST_NAME,
@@ -27,6 +28,7 @@ class HostAndOrigin:
         named = {*allowed_hosts, *LOOPBACK_NAMES, parse_host_pattern(bind_host) or "localhost"}
         self._names = named - {"*"}
         self._suffixes = tuple(name[1:] for name in named if name.startswith("*."))
+        self._serverless = serverless
         self._proxies_decide = not allowed_hosts
         self._any_host = "*" in allowed_hosts or (serverless and not allowed_hosts)
         self._origins = {origin.encode() for origin in options.cors_origin}
@@ -38,7 +40,8 @@ class HostAndOrigin:
         own = self._own_origins(host, exchange.scheme) if len(host) <= LONGEST_NAME else None
         if own is None:
             raise Refusal(400, "bad_request", "The Host header is missing or is not a host name")
-        if not (own or self._any_host or (self._proxies_decide and PROXIED in scope)):
+        passes = own or self._any_host or (self._proxies_decide and PROXIED in scope)
+        if not passes and (self._serverless or not _is_bind_host(host, scope)):
             raise Refusal(403, "forbidden", self._explain(host))
         origin = exchange.fields.get(b"origin")
         if not (
@@ -68,3 +71,15 @@ class HostAndOrigin:
         ports = [authority.port] if authority.port else [DEFAULT_PORTS.get(scheme), 443]
         spellings = [authority.name, *(f"{authority.name}:{port}" for port in ports)]
         return any(name in self._names or name.endswith(self._suffixes) for name in spellings)
+
+
+def _is_bind_host(host: str, scope: Scope) -> bool:
+    """The socket's own address, as after `uvicorn --host`, or a test client's `testserver`.
+
+    A name that public DNS could hold never counts, since an adapter may copy it from the header.
+    """
+    bound = str((scope.get("server") or [""])[0])
+    authority = parse_authority(host)
+    if authority is None or not (bound.isalnum() or parse_address(bound)):
+        return False
+    return authority.name == parse_host_pattern(bound)

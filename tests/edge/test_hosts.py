@@ -1,4 +1,6 @@
+import httpx2
 import pytest
+from starlette.testclient import TestClient
 
 from tests.support.edge import call, make_edge
 
@@ -77,3 +79,28 @@ async def test_origins(settings, host, origin, status):
     reply = await call(make_edge(**settings), headers=headers)
     assert reply.status == status
     assert status != 403 or "MCP_CORS_ORIGIN" in reply["message"]
+
+
+@pytest.mark.parametrize(
+    ("bound", "host", "settings", "status"),
+    [
+        ("192.0.2.5", "192.0.2.5:8000", {}, 200),
+        ("2001:db8::5", "[2001:db8::5]:8000", {}, 200),
+        ("192.0.2.5", "192.0.2.6:8000", {}, 403),
+        ("127.0.0.1", "testserver", {}, 403),
+        ("/run/agent", "agent", {}, 403),
+        ("other.invalid", "other.invalid", {}, 403),
+        ("other", "other", {"serverless": True, "allowed_hosts": "seller.localhost"}, 403),
+    ],
+)
+async def test_the_address_of_the_socket_is_a_bind_host(bound, host, settings, status):
+    reply = await call(make_edge(**settings), headers={"host": host}, server=(bound, 8000))
+    assert reply.status == status
+
+
+async def test_test_clients_work_with_their_usual_hosts():
+    assert TestClient(make_edge()).get("/").json()["host"] == "testserver"
+    transport = httpx2.ASGITransport(make_edge())
+    async with httpx2.AsyncClient(transport=transport, base_url="http://test") as client:
+        assert (await client.get("/")).json()["host"] == "test"
+        assert (await client.get("/", headers={"host": "other"})).status_code == 403
