@@ -21,6 +21,9 @@ from adcp_http.store.urls import ServerUrl
 
 SAFE_SETTINGS = {"fsync": "on"}
 
+GOODBYE_SECONDS = 0.1
+"""Nothing is lost if a hung server does not confirm the end of a connection."""
+
 
 class Postgresql(Backend):
     def __init__(self, url: str) -> None:
@@ -81,6 +84,7 @@ class _PostgresqlConnection(Connection):
 
     async def close(self) -> None:
         try:
-            await self._server.close()
+            async with asyncio.timeout(GOODBYE_SECONDS):
+                await self._server.close()
         finally:
             self._server.terminate()

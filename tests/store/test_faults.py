@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from adcp_http.store import Add, Notify, Put, StoreUnavailable
+from adcp_http.store.link import Link
 from tests.support.services import PostgresServer, RedisServer
 from tests.support.stores import python, until
 
@@ -188,3 +189,15 @@ async def test_a_sqlite_listener_that_fell_behind_is_told_to_look_again(sqlite_u
         database.execute("INSERT INTO broadcasts VALUES (7, 0, 'worker 0  other')")
 
     await until(lambda: heard == [None])
+
+
+async def test_closing_does_not_wait_for_a_hung_server(server, opened, monkeypatch):
+    store = opened(server.fresh_url())
+    await asyncio.gather(store.get("k"), store.scan("", limit=1), store.commit([]))
+    monkeypatch.setattr(Link.drop, "__defaults__", (3600,))
+    server.pause()
+    try:
+        async with asyncio.timeout(30):
+            await store.close()
+    finally:
+        server.resume()
