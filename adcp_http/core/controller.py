@@ -14,9 +14,11 @@ from adcp_http.core.fence import FencedTransaction
 from adcp_http.core.lifecycles import InvalidTransition
 from adcp_http.core.replies import InvalidReply, narrow
 from adcp_http.core.response import ToolResponse
+from adcp_http.core.snapshots import Snapshot
 from adcp_http.core.task_records import OPEN_STATUSES
 from adcp_http.core.tasks import Tasks
 from adcp_http.core.tools import Handler, Tool
+from adcp_http.core.transaction import Transaction
 from adcp_http.jsontext import Json
 
 _FORCED_ARMS = "adcp.forced_arms"
@@ -24,10 +26,16 @@ _TOOLS_WITH_ARMS = ("create_media_buy", "get_products", "get_signals")
 
 
 class Controller:
-    def __init__(self, tools: Mapping[str, Tool], tasks: Callable[[], Tasks]) -> None:
+    def __init__(
+        self,
+        tools: Mapping[str, Tool],
+        begin: Callable[[], Transaction],
+        restore: Callable[[Snapshot], Call],
+    ) -> None:
         self.registered: dict[str, Handler] = {}
         self._tools = tools
-        self._tasks = tasks
+        self._begin = begin
+        self._restore = restore
 
     def scenarios(self, release: str) -> dict[str, Handler]:
         """The seller's scenarios, and those that need nothing from the seller."""
@@ -79,14 +87,21 @@ class Controller:
         async def run_and_complete() -> ToolResponse:
             response = await run(call)
             if made and response.outcome == "submitted":
-                await self._tasks().complete(response.structured_content["task_id"], made[0])
+                task_id = response.structured_content["task_id"]
+                await Tasks(self._begin, self._restore).complete(task_id, made[0])
             return response
 
         call.tool = replace(tool, handler=handler)
         return await asyncio.shield(background.spawn(run_and_complete()))
 
     async def _force_task_completion(self, params: Json, ctx: Context) -> Json:
-        tasks = self._tasks()
+        def restore(snapshot: Snapshot) -> Call:
+            # The test's result is delivered as given, with its own context if it has one.
+            call = self._restore(snapshot)
+            call.context = params["result"].get("context", call.context)
+            return call
+
+        tasks = Tasks(self._begin, restore)
         task = await tasks.get(params["task_id"])
         caller = ctx.auth_info and ctx.auth_info.principal
         if task is None or not task.sandbox or task.principal != caller:

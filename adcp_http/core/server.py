@@ -64,7 +64,7 @@ class AdcpCore:
         self.name = name
         self.version = version
         self._tools: dict[str, Tool] = {}
-        self._controller = Controller(self._tools, lambda: self.tasks)
+        self._controller = Controller(self._tools, self._begin, self._restore)
         self._answer_controller: Callable[..., Any] = self._controller.handle
         self._written_for = Versions(adcp_version)
         self._resolver = as_handler(resolve_account) if resolve_account else None

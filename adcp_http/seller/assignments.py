@@ -7,7 +7,7 @@ from adcp_http.seller.packages import refuse_unsupported
 CREATIVES = "creatives"
 
 _USES = "creative_uses"
-"""For each creative, the packages that it is assigned to, and when it was."""
+_LAST_ASSIGNED = "creative_last_assigned"
 _OFFLINE = ("rejected", "suspended", "archived")
 
 
@@ -21,10 +21,11 @@ def buy_id_of(package_id: str) -> str:
 
 
 async def uses_of(store: Documents, key: str) -> dict[str, str]:
-    return await store.get(_USES, key) or {}
+    """The packages that a creative is assigned to, and when it was."""
+    return {id: since async for id, since in store.each(_USES, where={"creative": key})}
 
 
-async def replace(ctx: Context, buy: Json, package: Json, wanted: list[Json], field: str) -> None:
+async def replace(ctx: Context, package: Json, wanted: list[Json], field: str) -> None:
     """Makes these the package's creatives. It changes nothing if it raises."""
     by_id, approvals = {each["creative_id"]: each for each in wanted}, {}
     for id, assignment in by_id.items():
@@ -37,20 +38,22 @@ async def replace(ctx: Context, buy: Json, package: Json, wanted: list[Json], fi
         if id not in package["approvals"] and approvals[id]["approval_status"] == "rejected":
             raise AdcpError("CREATIVE_REJECTED", approvals[id]["rejection_reason"], field=field)
     for id in package["approvals"].keys() ^ approvals.keys():
-        await _note_use(ctx, buy, package, id, in_use=id in approvals)
+        await _note_use(ctx, package, id, in_use=id in approvals)
     package |= {"creative_assignments": list(by_id.values()), "approvals": approvals}
 
 
-async def release(ctx: Context, buy: Json, packages: list[Json]) -> None:
+async def release(ctx: Context, packages: list[Json]) -> None:
     """A canceled package lets go of its creatives, which stay in the library."""
     for package in packages:
         for id in package["approvals"]:
-            await _note_use(ctx, buy, package, id, in_use=False)
+            await _note_use(ctx, package, id, in_use=False)
 
 
 async def spread(store: Documents, key: str, creative: Json, in_hand: Json | None = None) -> None:
     """Tells every buy that uses a creative how it now stands. The caller saves `in_hand`."""
     id = creative["creative_id"]
+    # Read so that an assignment which lands meanwhile, unseen by the list, stops this commit.
+    await store.get(_LAST_ASSIGNED, key)
     for media_buy_id in {buy_id_of(package_id) for package_id in await uses_of(store, key)}:
         held = in_hand if in_hand and in_hand["media_buy_id"] == media_buy_id else None
         buy = held or await buys.read(store, media_buy_id)
@@ -90,11 +93,11 @@ def _withdrawal(before: Json | None, status: str) -> Json:
     return {"withdrawn": {"transition": transition, **why}}
 
 
-async def _note_use(ctx: Context, buy: Json, package: Json, id: str, *, in_use: bool) -> None:
-    key = key_of(ctx, id)
-    uses = await uses_of(ctx.store, key)
+async def _note_use(ctx: Context, package: Json, id: str, *, in_use: bool) -> None:
+    key, package_id = key_of(ctx, id), package["package_id"]
     if in_use:
-        uses[package["package_id"]] = clock.now()
+        use, index = [package_id, clock.now()], {"creative": key}
+        await ctx.store.put(_USES, f"{package_id} {key}", use, index=index)
+        await ctx.store.put(_LAST_ASSIGNED, key, package_id)
     else:
-        uses.pop(package["package_id"], None)
-    await ctx.store.put(_USES, key, uses, sandbox=buy["sandbox"])
+        await ctx.store.delete(_USES, f"{package_id} {key}")

@@ -88,7 +88,7 @@ class Buying:
         shelf, changes = await self.shelf(ctx), Changes(buy, approved=self.approved is not None)
         if request.get("canceled"):
             changes.cancel(request)
-            await assignments.release(ctx, buy, buy["packages"])
+            await assignments.release(ctx, buy["packages"])
             await buys.save_change(ctx.store, buy, "canceled")
             return reply(buy, [])
 
@@ -100,7 +100,7 @@ class Buying:
             package = buys.package_in(buy, asked["package_id"], f"{field}.package_id")
             changes.to_package(package, asked, field)
             if package.get("canceled"):
-                await assignments.release(ctx, buy, [package])
+                await assignments.release(ctx, [package])
             else:
                 await _attach_creatives(buy, package, asked, shelf, ctx, field)
             touched.append(package)
@@ -194,4 +194,4 @@ async def _attach_creatives(
     for creative in asked.get("creatives", ()):
         await library.store(ctx, creative, shelf.format_options, in_hand=buy)
         wanted.append({k: creative[k] for k in ("creative_id", "weight") if k in creative})
-    await assignments.replace(ctx, buy, package, wanted, field)
+    await assignments.replace(ctx, package, wanted, field)

@@ -76,5 +76,5 @@ async def _assign(step: Json, ctx: Context) -> None:
     else:
         wanted[id] = {name: value for name, value in step.items() if name not in _ROUTING}
     if list(wanted.values()) != before:
-        await assignments.replace(ctx, buy, package, list(wanted.values()), field)
+        await assignments.replace(ctx, package, list(wanted.values()), field)
         await buys.save_change(ctx.store, buy, "updated_creatives")

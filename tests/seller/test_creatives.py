@@ -40,7 +40,8 @@ async def test_assigning_starts_a_buy_and_canceling_frees_the_creative(any_buyer
     assert len(await library(any_buyer, filters={"unassigned": True})) == 1
 
 
-async def test_a_creative_in_the_wrong_format_is_not_assigned(buyer):
+async def test_a_creative_in_the_wrong_format_is_not_assigned(any_buyer):
+    buyer = any_buyer
     buy = await buyer.buy(DISPLAY | {"product_id": "video_preroll"})
     reply = await buyer.call("sync_creatives", creatives=[banner()], assignments=[assigning(buy)])
     [why] = reply["creatives"][0]["assignment_errors"].values()

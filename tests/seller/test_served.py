@@ -147,7 +147,7 @@ async def test_the_official_python_client_goes_from_discovery_to_delivery(worker
         auth_header="Authorization",
         timeout=60,
     )
-    async with adcp.ADCPClient(agent, adcp_version=release) as client:
+    async with adcp.ADCPClient(agent, adcp_version=release, account_policy="off") as client:
         assert "create_media_buy" in await client.list_tools()
         await buy_and_report(call)
 
