@@ -60,7 +60,7 @@ class Load:
     def sample(self):
         seconds = max(self.seconds, 3 * self._one_call)
         while (run := self._run(seconds)).get("void") or run["calls"] < self.driver.connections:
-            if not run.get("void") and (seconds := 2 * seconds) > 60:
+            if not run.get("void") and (seconds := 2 * seconds) > 20:
                 raise Wrong(f"only {run['calls']} calls were answered in {run['seconds']:.0f} s")
         figures = {name: run[name] for name in ("p99", "resident", "heap") if name in run}
         calls = run["calls"]

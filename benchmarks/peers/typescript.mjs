@@ -36,7 +36,8 @@ const createAgent = () =>
 async function authenticator() {
   if (setup.auth === "jwt") {
     const { issuer, audience } = setup;
-    return adcp.verifyBearer({ jwksUri: `${issuer}/keys`, issuer, audience });
+    const verify = adcp.verifyBearer({ jwksUri: `${issuer}/keys`, issuer, audience });
+    return adcp.tagAuthenticatorNeedsRawBody(verify); // for the same reason as preTransport
   }
   if (setup.auth === "signed") {
     const signing = await import("@adcp/sdk/signing/server");
@@ -58,6 +59,9 @@ async function serveMcp() {
     port: setup.port,
     reuseAgent: true,
     authenticate: await authenticator(),
+    // Makes it read the body at once. Otherwise a waiting client that hangs up, as wrk does at
+    // the end of a run, leaves the reused agent waiting for that body for good.
+    preTransport: async () => false,
     readinessCheck: () => new Promise(() => {}), // or it would listen on every address
   });
   server.listen(setup.port, "127.0.0.1", 2048);
