@@ -12,12 +12,13 @@ from adcp_http.jsontext import Json, decode, encode
 from adcp_http.transports import revisions
 from adcp_http.transports.call import Call
 from adcp_http.transports.dispatch import Dispatcher
+from adcp_http.transports.duplex import DuplexPeer, Link
 from adcp_http.transports.jsonrpc import read_message
 
 if TYPE_CHECKING:
     from mcp.server.mcpserver import MCPServer
 
-    from adcp_http.transports.duplex import Transport
+    from adcp_http.transports.sdk_link import Transport
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +50,14 @@ class AdcpServer(AdcpCore):
 
         Returns once serving. The caller is `local` unless `auth_info` names another.
         """
-        from adcp_http.transports.duplex import DuplexPeer
+        from adcp_http.transports.sdk_link import sdk_link
 
+        await self.connect_link(sdk_link(transport), auth_info)
+
+    async def connect_link(self, link: Link, auth_info: AuthInfo | None = None) -> None:
         serving = asyncio.Event()
         peer = DuplexPeer(self.dispatcher, auth_info or LOCAL)
-        connection = asyncio.create_task(peer.serve(transport, serving))
+        connection = asyncio.create_task(peer.serve(link, serving))
         connection.add_done_callback(lambda _: serving.set())
         self._connections.add(connection)
         connection.add_done_callback(self._connections.discard)

@@ -1,13 +1,9 @@
-"""MCP over a transport of the `mcp` SDK, such as stdio: two streams of messages."""
+"""MCP over a two-way link with one client, such as stdio."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, ExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, ExitStack
 from typing import Any
-
-import anyio
-from mcp.shared.message import SessionMessage
-from mcp_types import jsonrpc_message_adapter
 
 from adcp_http.caller import AuthInfo
 from adcp_http.jsontext import Json
@@ -16,11 +12,13 @@ from adcp_http.transports.call import LISTS, Call, Channel, Peer, Profile
 from adcp_http.transports.dispatch import Dispatcher
 from adcp_http.transports.jsonrpc import Id, Message, RpcError
 
-Transport = AbstractAsyncContextManager[tuple[Any, Any]]
+Write = Callable[[bytes], Awaitable[None]]
+Link = AbstractAsyncContextManager[tuple[AsyncIterator[Any], Write]]
+"""While open, gives the client's messages, decoded, and a way to write ours."""
 
 
 class DuplexPeer(Peer):
-    """One client, for as long as its transport is open."""
+    """One client, for as long as its link is open."""
 
     def __init__(self, dispatcher: Dispatcher, caller: AuthInfo) -> None:
         super().__init__()
@@ -30,19 +28,16 @@ class DuplexPeer(Peer):
         self._shook_hands = False
         self._asked: dict[Id, asyncio.Future[Json]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._outgoing: Any = None
 
-    async def serve(self, transport: Transport, serving: asyncio.Event) -> None:
-        async with transport as (incoming, self._outgoing), incoming, self._outgoing:
+    async def serve(self, link: Link, serving: asyncio.Event) -> None:
+        async with link as (incoming, self._write):
             with ExitStack() as cleanup:
                 cleanup.callback(self._cancel_tasks)
                 if kernel := self._dispatcher.kernel:
                     cleanup.callback(await kernel.changes.relay(self._tell))
                 serving.set()
-                with suppress(anyio.ClosedResourceError):
-                    async for item in incoming:
-                        if not isinstance(item, Exception):  # the transport has answered those
-                            await self._receive(item)
+                async for message in incoming:
+                    await self._receive(message)
                 await self._finish_calls()
 
     async def profile(self) -> Profile:
@@ -52,10 +47,7 @@ class DuplexPeer(Peer):
         edit(self._profile)
 
     async def send(self, message: bytes) -> None:
-        with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
-            await self._outgoing.send(
-                SessionMessage(jsonrpc_message_adapter.validate_json(message))
-            )
+        await self._write(message)
 
     async def ask(self, channel: Channel, id: str, request: bytes) -> Json:
         answer = self._asked[id] = asyncio.Future[Json]()
@@ -69,12 +61,11 @@ class DuplexPeer(Peer):
         if (answer := self._asked.get(id)) and not answer.done():
             answer.set_result(response)
 
-    async def _receive(self, item: SessionMessage) -> None:
-        wire = item.message.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    async def _receive(self, wire: Any) -> None:
         try:
             call = self._call_for(jsonrpc.read_message(wire))
         except RpcError as error:
-            if "method" in wire:
+            if not isinstance(wire, dict) or not wire.keys() & {"result", "error"}:
                 self._spawn(self.send(jsonrpc.error_message(error.id, error)))
             return
         if call.id is None or not call.method:
