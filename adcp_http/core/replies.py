@@ -1,5 +1,6 @@
 """Narrows what a handler produced to one arm of the response, with its envelope, and checks it."""
 
+import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -99,6 +100,11 @@ def _fields_of(result: Any) -> Json:
         return dict(result)
     if hasattr(result, "model_dump"):
         return dict(jsontext.decode(jsontext.encode_exactly(result)))
+    if isinstance(result, AdcpError):
+        raise result
+    if inspect.iscoroutine(result):
+        result.close()
+        raise InvalidReply("it is a coroutine: an await is missing")
     raise InvalidReply(f"it must be a dict or a pydantic model, not {type(result).__name__}")
 
 

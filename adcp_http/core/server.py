@@ -65,7 +65,9 @@ class AdcpCore:
         self.version = version
         self._tools: dict[str, Tool] = {}
         self._controller = Controller(self._tools, self._begin, self._restore)
-        self._answer_controller: Callable[..., Any] = self._controller.handle
+        self._controller_tool = define_tool(
+            CONTROLLER, self._controller.handle, RELEASES, rerunnable=True
+        )
         self._written_for = Versions(adcp_version)
         self._resolver = as_handler(resolve_account) if resolve_account else None
         self._declared = capabilities or {}
@@ -88,13 +90,22 @@ class AdcpCore:
         reconcile: Callable[..., Any] | None = None,
     ) -> Callable[[Function], Function]: ...
 
-    def tool(self, function: Any = None, /, **traits: Any) -> Any:
+    def tool(
+        self,
+        function: Any = None,
+        /,
+        *,
+        public: bool = False,
+        rerunnable: bool = False,
+        reconcile: Callable[..., Any] | None = None,
+    ) -> Any:
         """Registers the AdCP tool that has the function's name.
 
         `public` lets it answer without credentials. `rerunnable` promises that its only effects
         are in `ctx.store` and `ctx.shared`. `reconcile` finds out what became of a call whose
         outcome is unknown.
         """
+        traits: Json = {"public": public, "rerunnable": rerunnable, "reconcile": reconcile}
         if function is None:
             return lambda function: self.tool(function, **traits)
         name = function.__name__
@@ -103,7 +114,7 @@ class AdcpCore:
         if name == _CAPABILITIES:
             self._extend_capabilities = as_handler(function)
         elif name == CONTROLLER:
-            self._answer_controller = function
+            self._controller_tool = define_tool(name, function, RELEASES, **traits)
             vars(self).pop("tools", None)
         else:
             self._add(name, function, **traits)
@@ -178,9 +189,7 @@ class AdcpCore:
         releases = self._versions.releases
         served = {name: t for name, t in self._tools.items() if min(t.contracts) in releases}
         if self.options.sandbox:
-            answer = self._answer_controller
-            is_ours = answer == self._controller.handle
-            served[CONTROLLER] = define_tool(CONTROLLER, answer, releases, rerunnable=is_ours)
+            served[CONTROLLER] = self._controller_tool
         return served
 
     @cached_property

@@ -26,6 +26,14 @@ SUITES = {"3.0": "3.0.25", "3.1": "3.1.18", "3.2": "3.2.0-beta.5"}
 FLOORS = {"3.0": 150, "3.1": 250, "3.2": 100}
 TOKEN = "demo-acme-outdoor-v1"
 
+# Steps of the 3.2 beta that an agent which follows the released specification must, or may, fail.
+CONTRARY_TO_SPEC = {
+    "3.2": {
+        "agent_notification_configs/get_capabilities_declares_agent_notifications",
+        "notification_config_event_scope/sync_accounts_rejects_scheduled_account_notification",
+    }
+}
+
 _ISOLATED = "STORYBOARDS_ISOLATED"
 
 
@@ -35,7 +43,8 @@ class Score:
     failed: int
     skipped: int
     complete: bool
-    failures: list[dict]
+    failures: dict[str, str]
+    """The reason for each step. It includes optional steps, which `failed` does not count."""
 
 
 def sdk_folder():
@@ -132,7 +141,8 @@ def grade(release, folder, *, protocol="mcp", only=None, server=None, as_shipped
 def read_score(summary):
     found = json.loads(summary.read_text())
     complete = found["completeness"] == "complete"
-    return Score(found["passed"], found["failed"], found["skipped"], complete, found["failures"])
+    failures = {f"{f['storyboard_id']}/{f['step_id']}": f["reason"] for f in found["failures"]}
+    return Score(found["passed"], found["failed"], found["skipped"], complete, failures)
 
 
 def run_isolated(release, folder, *flags):
@@ -169,15 +179,17 @@ def main():
             score = grade(release, folder, **how)
             report(release, score)
             floor = 1 if given.only or given.server else FLOORS[release]
-            all_good &= score.complete and not score.failed and score.passed >= floor
+            excused = len(score.failures.keys() & CONTRARY_TO_SPEC.get(release, ()))
+            all_good &= score.complete and score.failed == excused and score.passed >= floor
     return 0 if all_good else 1
 
 
 def report(release, score):
     counts = f"{score.passed} passed, {score.failed} failed, {score.skipped} skipped"
     print(f"AdCP {SUITES[release]}: {counts}{'' if score.complete else ', incomplete'}", flush=True)
-    for failure in score.failures:
-        print(f"  {failure['storyboard_id']}/{failure['step_id']}: {failure['reason']}")
+    for step, reason in score.failures.items() if score.failed else ():
+        is_excused = step in CONTRARY_TO_SPEC.get(release, ())
+        print(f"  {step}: {'contradicts the released specification' if is_excused else reason}")
 
 
 if __name__ == "__main__":

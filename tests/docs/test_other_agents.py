@@ -51,4 +51,4 @@ async def test_the_creative_agent_stores_and_previews(release):
 def test_each_passes_its_baseline_storyboard(tmp_path, example, baseline, steps):
     save(example)
     score = run_isolated("3.1", tmp_path, "--server", "agent:server", "--only", baseline)
-    assert (score.failures, score.passed, score.complete) == ([], steps, True)
+    assert (score.failures, score.passed, score.complete) == ({}, steps, True)

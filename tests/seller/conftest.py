@@ -14,7 +14,9 @@ async def seller():
 
 @pytest.fixture
 def sandbox(seller):
-    seller.configure(HttpTransportOptions(sandbox=True, sandbox_callers=["tester"]))
+    seller.configure(
+        HttpTransportOptions(sandbox=True, sandbox_callers=["tester"], outbound_loopback_only=True)
+    )
     return seller
 
 

@@ -123,3 +123,13 @@ async def test_any_agents_scenario_sees_only_sandbox_documents():
     replies = await by_key.control("peek"), await by_id.control("peek")
     await server.close()
     assert (replies[0]["message"], replies[1]["error"]) == ("None", "FORBIDDEN")
+
+
+async def test_a_sandbox_buy_with_a_signed_webhook_is_a_task_that_is_already_done(sandbox, buyer):
+    tester = Buyer(sandbox, "tester")
+    webhook = {"push_notification_config": {"url": "https://buyer.example/a", "operation_id": "o"}}
+    task = await tester.buy(**webhook)
+    polled = await tester.call("get_task_status", task_id=task["task_id"], include_result=True)
+    assert (task["status"], polled["status"]) == ("submitted", "completed")
+    assert (await tester.read(polled["result"]))["total_budget"] == 1000
+    assert "media_buy_id" in await buyer.buy(**webhook)
