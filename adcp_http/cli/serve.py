@@ -42,10 +42,9 @@ def _serve_http(chosen: Namespace) -> int:
 def _serve_stdio(chosen: Namespace) -> int:
     import asyncio
 
-    from mcp.server.stdio import stdio_server
-
     from adcp_http.loading import load_server
     from adcp_http.operations.observer import Observer
+    from adcp_http.transports.stdio import stdio_link
 
     options = read_options(chosen)
     with redirect_stdout(sys.stderr):  # stdout is the wire
@@ -55,7 +54,7 @@ def _serve_stdio(chosen: Namespace) -> int:
 
     async def serve() -> None:
         try:
-            await server.connect(stdio_server())
+            await server.connect_link(stdio_link(options.max_nesting))
             server.webhooks.start()
             await server.wait_closed()
         finally:
