@@ -97,12 +97,13 @@ class Attempt:
         except Conflict:
             return
         self._begin()
+        asked_at = time.time()
         try:
             await execute(call, self._ask, rerunnable=True, commit=self._commit)
         except _KeyPassedOn:
             await slot.lease.release()
         except _NeverHappened:
-            if (wait := read_claim(claim).may_act_until - time.time()) > 0:
+            if (wait := read_claim(claim).may_act_until - asked_at) > 0:
                 await slot.lease.release()
                 raise in_flight("may still be running", retry_after=wait) from None
             await self._record(slot.freeing())
@@ -152,10 +153,10 @@ class Attempt:
     async def _leave_unknown(self, cause: Exception) -> None:
         call, slot, reason = self._call, self._slot, _reason(cause)
         log.error("The outcome of %s call %s is unknown, as %s", call.tool.name, slot.id, reason)
-        # A thread cannot be stopped, and a request that timed out may still be served.
-        linger = call.options.call_timeout_seconds if isinstance(cause, TimeoutError) else 0
+        # A thread cannot be stopped, and an ad server may still serve a request that failed here.
+        may_act_until = time.time() + call.options.call_timeout_seconds
         body = self.produced.body if self.produced else None
-        await self._record(slot.leaving_unknown(reason, body, time.time() + linger))
+        await self._record(slot.leaving_unknown(reason, body, may_act_until))
 
     async def _record(self, operations: list[Operation]) -> None:
         """If this fails, a lease lapses and a claim stays unknown: both are safe."""

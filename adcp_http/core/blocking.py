@@ -26,10 +26,10 @@ class Blocking:
             return Blocking(member, self._home)
         if name == "hold":
             return lambda *args, **kwargs: self._wait(_outside_the_pool(member(*args, **kwargs)))
-        if inspect.iscoroutinefunction(member):
-            return lambda *args, **kwargs: self._wait(member(*args, **kwargs))
         if inspect.isasyncgenfunction(member):
             return lambda *args, **kwargs: self._iterate(member(*args, **kwargs))
+        if inspect.iscoroutinefunction(member) or isinstance(self._target, Documents):
+            return lambda *args, **kwargs: self._wait(member(*args, **kwargs))
         return member
 
     def _wait(self, coroutine: Any) -> Any:

@@ -2,9 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from functools import wraps
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -19,6 +20,8 @@ SHARED = "shared"
 Where = Mapping[str, Any]
 """Indexed fields and the value that each must have; a list means any of its values."""
 
+_Step = TypeVar("_Step", bound=Callable[..., Coroutine[Any, Any, Any]])
+
 _BATCH = 500
 _MOST_SCANS = 100
 _LONGEST_TTL = 100 * 365 * 86_400
@@ -27,6 +30,19 @@ _LONGEST_TTL = 100 * 365 * 86_400
 def private(principal: str) -> str:
     """The owner of a caller's documents."""
     return f"caller:{key_part(principal)}"
+
+
+def _step(method: _Step) -> _Step:
+    """Notes the coroutine, so that the transaction can tell if it was never awaited."""
+
+    @wraps(method)
+    def noted(self: "Documents", *args: Any, **kwargs: Any) -> Any:
+        step = method(self, *args, **kwargs)
+        if not self._at_once:
+            self._transaction().steps.append(step)
+        return step
+
+    return cast(_Step, noted)
 
 
 class Documents:
@@ -43,11 +59,13 @@ class Documents:
         self._transaction = transaction
         self._at_once = at_once
 
+    @_step
     async def get(self, collection: str, id: str) -> Any:
         """The document, or None."""
         (record,) = await self._transaction().read(self._key(collection, id))
         return record and jsontext.decode(record.value)
 
+    @_step
     async def hold(self, collection: str, id: str) -> Any:
         """Like `get`, but nobody else can change the document until this call ends."""
         if self._at_once:
@@ -55,6 +73,7 @@ class Documents:
         await self._transaction().hold(self._key(collection, id))
         return await self.get(collection, id)
 
+    @_step
     async def put(
         self,
         collection: str,
@@ -78,6 +97,7 @@ class Documents:
         write = Write(id, text, fields, None if ttl is None else float(ttl), sandbox)
         await self._write(self._key(collection, id), write)
 
+    @_step
     async def delete(self, collection: str, id: str) -> None:
         await self._write(self._key(collection, id), None)
 
@@ -91,6 +111,7 @@ class Documents:
             if (cursor := page.cursor) is None:
                 return
 
+    @_step
     async def list(
         self,
         collection: str,

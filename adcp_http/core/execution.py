@@ -7,7 +7,7 @@ from adcp_http import jsontext
 from adcp_http.core.call import Call
 from adcp_http.core.context import Context
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.replies import narrow
+from adcp_http.core.replies import InvalidReply, narrow
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.tools import Handler
 from adcp_http.core.transaction import DocumentChanged
@@ -27,7 +27,11 @@ async def execute(
         try:
             async with asyncio.timeout(call.options.call_timeout_seconds):
                 result = await handler(request, Context(call))
+            transaction.require_awaited()
             response = narrow(call, result)
+            if transaction.opens_task and response.outcome != "submitted":
+                # The buyer would have a booking, and whoever approves the task would make another.
+                raise InvalidReply("it called ctx.submit(), so it must return what that gave")
             if commit:
                 await commit(response)
             elif transaction.writes:

@@ -44,6 +44,8 @@ def stored_tasks(begin: Callable[[], Transaction]) -> Documents:
 async def open_task(call: Call, message: str | None, task_id: str | None) -> Json:
     if not call.contract.can_hand_off:
         raise RuntimeError(f"AdCP {call.version} does not let {call.tool.name} hand work off")
+    if call.transaction.opens_task:
+        raise RuntimeError("ctx.submit() was already called, and a call has one task")
     documents = task_documents(call.transaction)
     if task_id is None:
         # The time comes first so that tasks are listed in the order they came.
@@ -71,6 +73,7 @@ async def open_task(call: Call, message: str | None, task_id: str | None) -> Jso
     note = {} if message is None else {"message": message}
     await save_summary(documents, summary | note)
     await documents.put(DETAILS, task_id, Details(snapshot, call.push))
+    call.transaction.opens_task = True
     return {"status": "submitted", "task_id": task_id, **note}
 
 

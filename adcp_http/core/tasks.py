@@ -133,6 +133,11 @@ class Tasks:
 
     async def _end_badly(self, task_id: str, status: str, error: AdcpError) -> None:
         async with self._held(task_id) as (call, _):
+            if not error.no_effect and await self._stored.get(BEGUN, task_id):
+                raise ValueError(
+                    f"An earlier try to complete task {task_id} may have taken effect. If it did, "
+                    "complete the task with its reply; if not, give the error no_effect=True"
+                )
             response = replies.failure(call, error)
             # A poll's `error` has a `details` of its own shape, so those stay in the result.
             brief = response.structured_content["adcp_error"]

@@ -62,6 +62,8 @@ def define_tool(
         raise ValueError(_why_unknown(name, known))
     mutating = any(contract.mutating for contract in contracts.values())
     rerunnable = rerunnable or not mutating
+    if reconcile is not None and not callable(reconcile):
+        raise TypeError(f"{name}'s reconcile must be a function of (request, ctx)")
     if reconcile and rerunnable:
         raise ValueError(f"{name} is rerunnable, so it never needs reconciling: drop one of them")
     return Tool(

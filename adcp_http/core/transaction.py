@@ -1,7 +1,8 @@
 """Gathers a call's document reads and writes, and commits them as one."""
 
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from functools import cached_property
+from inspect import CORO_CREATED, getcoroutinestate
 from typing import Any
 
 import msgspec
@@ -38,6 +39,9 @@ class Transaction:
         self.finished = False
         self.rerunnable = False
         """If so, a change shows only at the commit: no part of one run lives on into the next."""
+        self.steps: list[Coroutine[Any, Any, Any]] = []
+        """The reads and writes that were asked for, whether or not anyone awaited them."""
+        self.opens_task = False
         self._committing = False
         self._lease_seconds = lease_seconds
         self._reads: dict[str, bytes | None] = {}
@@ -78,6 +82,7 @@ class Transaction:
 
     async def commit(self, also: Sequence[Operation] = (), *, durable: bool = True) -> None:
         """Raises `DocumentChanged`, or `Conflict` for a failed check among `also`."""
+        self.require_awaited()
         reads = dict(self._reads)
         # A document that was written unread is most likely new, so that is tried first.
         unread: dict[str, bytes | None] = {key: None for key in self.writes if key not in reads}
@@ -102,9 +107,19 @@ class Transaction:
         self._holds.ended()
         self.discard()
 
+    def require_awaited(self) -> None:
+        """A forgotten `await` would otherwise confirm a booking that was never stored."""
+        if self.steps and (idle := [s for s in self.steps if getcoroutinestate(s) == CORO_CREATED]):
+            for step in idle:
+                step.close()
+            name = getattr(idle[0], "__name__", "")
+            raise RuntimeError(f"An await is missing before .{name}(), so nothing is stored")
+
     def discard(self) -> None:
         self._reads.clear()
         self.writes.clear()
+        self.steps.clear()
+        self.opens_task = False
 
     async def start_again(self, changed: DocumentChanged) -> None:
         """Prepares a rerun that cannot lose the same race, by holding what it will touch."""

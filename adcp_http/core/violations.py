@@ -109,7 +109,11 @@ def _nearest_arm(path: Path, keyword: str, arms: list[list[Violation]]) -> list[
         return [v for v in arm if v.keyword == "const" and len(v.path) == len(path) + 1]
 
     def distance(arm: list[Violation]) -> tuple[int, int]:
-        wrong_kind = sum(v.keyword == "type" and v.path == path for v in arm)
+        # A reply that has no `errors` was not meant as a failure.
+        wrong_kind = sum(
+            (v.keyword in ("type", "not") and v.path == path) or v[:2] == (("errors",), "required")
+            for v in arm
+        )
         return wrong_kind + len(wrong_tags(arm)), sum(len(v.path) <= len(path) + 1 for v in arm)
 
     tags = [tag for arm in arms for tag in wrong_tags(arm)[:1]]

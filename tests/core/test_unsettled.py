@@ -1,6 +1,7 @@
 import asyncio
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,6 +24,10 @@ async def crash(request, ctx):
 
 async def never_happened(request, ctx):
     return NO_EFFECT
+
+
+def later_by(seconds):
+    return SimpleNamespace(time=lambda: time.time() + seconds, monotonic=time.monotonic)
 
 
 def gated(gate):
@@ -144,7 +149,7 @@ async def test_reconciling_stores_what_the_ad_server_has(on_each_store):
     assert asked == [outcome.downstream_key]
 
 
-async def test_reconciling_to_no_effect_runs_the_handler_afresh(on_each_store):
+async def test_reconciling_to_no_effect_runs_the_handler_afresh(on_each_store, monkeypatch):
     async def untidy(request, ctx):
         await book(request, ctx)
         request.clear()
@@ -156,6 +161,9 @@ async def test_reconciling_to_no_effect_runs_the_handler_afresh(on_each_store):
 
     await left_unknown(on_each_store)
     server = on_each_store(handler, reconcile=untidy, options={"in_flight_wait_seconds": 0})
+    # The ad server may yet take the order that the handler gave up on.
+    assert code(await buy(server, buy_request(KEY))) == IN_FLIGHT
+    monkeypatch.setattr("adcp_http.core.attempts.time", later_by(121))
     assert [(await buy(server, buy_request(KEY)))["media_buy_id"]] == await bookings(server)
 
 
@@ -181,6 +189,16 @@ async def test_no_effect_is_not_believed_while_a_silent_worker_may_still_act(on_
     slow.store.down = False
     gate.opened.set()
     assert [(await running)["media_buy_id"]] == await bookings(other)
+
+
+async def test_no_effect_is_not_believed_if_it_was_asked_too_early(on_sqlite, monkeypatch):
+    async def slow_to_answer(request, ctx):
+        monkeypatch.setattr("adcp_http.core.attempts.time", later_by(121))
+        return NO_EFFECT
+
+    outcome, server = await left_unknown(on_sqlite), on_sqlite(book, reconcile=slow_to_answer)
+    assert code(await buy(server, buy_request(KEY))) == IN_FLIGHT
+    assert await server.unsettled.list() == [outcome]
 
 
 async def test_no_effect_is_not_believed_straight_after_a_time_out(on_sqlite, monkeypatch):
