@@ -10,8 +10,7 @@ from urllib.parse import unquote
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adcp_http.edge.replies import send_json
-from adcp_http.exchange import Refusal
+from adcp_http.exchange import Refusal, send_json
 from adcp_http.factory import AdcpApp
 from adcp_http.jsontext import Json
 from adcp_http.loading import load_app
@@ -32,6 +31,9 @@ def handler(event: Json, context: Any) -> Json:
     asyncio.set_event_loop(_loop())
     if event.get("detail-type") == "Scheduled Event":
         return _loop().run_until_complete(_app().server.webhooks.drain())
+    # A load balancer's events have no client address but one that the client can write.
+    if not {"http", "identity"} & event.get("requestContext", {}).keys():
+        raise ValueError("This handler takes API Gateway, function URL and scheduled events only")
     try:
         app: Any = _below_prefix(_app())
     except ConfigError as error:

@@ -21,6 +21,7 @@ from adcp_http.operations.serverless import NoStore
 from adcp_http.options import HttpTransportOptions
 from adcp_http.routing import Routes, document, not_found, page
 from adcp_http.server import AdcpServer
+from adcp_http.settings import ConfigError
 from adcp_http.store import Store
 from adcp_http.transports.a2a.endpoints import A2aEndpoints
 from adcp_http.transports.http import McpEndpoints
@@ -79,6 +80,11 @@ class AdcpApp(Starlette):
 
     def build_middleware_stack(self) -> ASGIApp:
         """Starlette's error pages are left out: the edge words every failure, with its headers."""
+        if self.exception_handlers.keys() & {500, Exception}:
+            raise ConfigError(
+                "The agent words every unhandled error itself: register your exception handler "
+                "for a narrower class than Exception, and not for 500"
+            )
         app: ASGIApp = self.lifecycle
         for layer, args, kwargs in reversed(self.user_middleware):
             app = layer(app, *args, **kwargs)

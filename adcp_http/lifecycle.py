@@ -9,11 +9,10 @@ from starlette.types import Receive, Scope, Send
 
 from adcp_http.core import background
 from adcp_http.core.server import AdcpCore
-from adcp_http.edge.replies import send_json
 from adcp_http.edge.stack import Edge
-from adcp_http.exchange import EXCHANGE, Refusal
+from adcp_http.exchange import EXCHANGE, Refusal, send_json
 from adcp_http.operations.observer import Observer
-from adcp_http.operations.options import OperationsOptions
+from adcp_http.operations.options import SERVERLESS_MARKS, OperationsOptions
 from adcp_http.operations.shutdown import RELEASE_SECONDS, Shutdown
 from adcp_http.transports.http import McpEndpoints
 from adcp_http.transports.jsonrpc import word_refusal
@@ -39,6 +38,13 @@ class Lifecycle:
         self._observer = observer
         self._options = options
         self._shutdown: Shutdown | None = None
+        if (mark := options.origin_of("serverless")) in SERVERLESS_MARKS:
+            log.warning(
+                "Serverless mode is on because %s is set: bookings need PostgreSQL or Redis, and "
+                "webhooks wait for `adcp-http webhooks drain`. MCP_SERVERLESS=true confirms it, "
+                "and false turns it off",
+                mark,
+            )
 
     @property
     def stopping(self) -> bool:

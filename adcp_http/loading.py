@@ -54,7 +54,8 @@ def _load(options: HttpTransportOptions) -> AdcpServer | AdcpApp:
     found = getattr(module, attribute, None)
     if not isinstance(found, AdcpServer | AdcpApp):
         fault = "does not exist" if found is None else f"is a {type(found).__qualname__}"
-        raise ConfigError(
-            f"{bad}: it must be an AdcpServer or an app from create_app, but {attribute} {fault}"
-        )
+        agents = (n for n, v in vars(module).items() if isinstance(v, AdcpServer | AdcpApp))
+        hint = next((f". Did you mean {module_name}:{name}?" for name in agents), "")
+        wanted = "an AdcpServer or an app from create_app"
+        raise ConfigError(f"{bad}: it must be {wanted}, but {attribute} {fault}{hint}")
     return found

@@ -93,6 +93,12 @@ def test_each_kind_of_event_is_answered(storeless, name):
     assert storeless(kind(tool_call("get_products"), token=None))["statusCode"] == 401
 
 
+@pytest.mark.parametrize("event", [{"key1": "value1"}, {"requestContext": {"elb": {}}}])
+def test_another_kind_of_event_is_refused(tmp_path, event):
+    with Instance(tmp_path) as instance, pytest.raises(AssertionError, match="takes API Gateway"):
+        instance(event)
+
+
 def test_it_keeps_no_session_and_holds_no_stream(storeless):
     reply = storeless(gateway.http_api(initialize()))
     assert reply["statusCode"] == 200 and "mcp-session-id" not in reply["headers"]

@@ -170,6 +170,22 @@ async def test_a_users_own_app_notices_a_serverless_host(opened, monkeypatch, ca
     assert not list(Path().iterdir())
 
 
+def test_a_guess_at_a_serverless_host_is_announced(monkeypatch, caplog):
+    monkeypatch.setenv("K_SERVICE", "agent")
+    app_for(serverless=True)
+    assert not caplog.text
+    app_for()
+    assert "because K_SERVICE is set" in caplog.text and "webhooks drain" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [500, Exception])
+def test_an_exception_handler_that_would_never_run_is_refused(kind):
+    app = app_for()
+    app.add_exception_handler(kind, print)
+    with pytest.raises(ConfigError, match="exception handler"):
+        app.build_middleware_stack()
+
+
 def test_serverless_can_be_turned_off_and_refuses_what_cannot_work(monkeypatch):
     monkeypatch.setenv("K_SERVICE", "agent")
     assert not HttpTransportOptions(serverless=False).stateless
@@ -187,6 +203,7 @@ def test_serverless_can_be_turned_off_and_refuses_what_cannot_work(monkeypatch):
         ("nowhere:server", "there is no module nowhere"),
         ("json:nothing", "nothing does not exist"),
         ("json:loads", "loads is a function"),
+        ("tests.operations.agent:app", "Did you mean tests.operations.agent:server"),
         ("adcp_http:app", "name your own server"),
     ],
 )

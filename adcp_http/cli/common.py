@@ -4,6 +4,7 @@ import json
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -74,10 +75,21 @@ def _act(action: Action, chosen: Namespace) -> int:
     from adcp_http.loading import load_server
 
     server = load_server(read_options(chosen))
-    if not server.store.persistent:
-        raise Failure("This store is private to its process: set MCP_STORE_URL to the agent's")
+    _require_agents_store(server.store)
     asyncio.run(with_store(server, action(server, chosen)))
     return 0
+
+
+def _require_agents_store(store: "Store") -> None:
+    """A new, empty store would report that all is well, and take a key that no worker uses."""
+    if not store.persistent:
+        raise Failure("This store is private to its process: set MCP_STORE_URL to the agent's")
+    path = repr(store).partition("<Store sqlite:///")[2].removesuffix(">")
+    if path and not Path(path).exists():
+        raise Failure(
+            f"There is no store at {path}: run this from the agent's folder, with its "
+            "MCP_STORE_URL and --server"
+        )
 
 
 async def with_store(owner: "AdcpServer | Store", work: Awaitable[None]) -> None:

@@ -86,7 +86,7 @@ def _listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
         raise Failure(
-            f"Cannot listen on {host} port {port}: {cause}. Change MCP_BIND_HOST or MCP_PORT"
+            f"Cannot listen on {host} port {port}: {cause}. Give another --port or --host"
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -93,8 +93,16 @@ def test_a_bad_reply_settles_nothing(command, unknown, reply, problem):
 
 @pytest.mark.parametrize("words", ["unsettled release", "unsettled accept", "webhooks retry"])
 def test_an_unknown_id_fails(command, words):
+    buy(buy_request())
     status, _, err = command(*words.split(), "nope")
     assert status == 1 and "'nope'" in err
+
+
+@pytest.mark.parametrize("words", ["unsettled list", "webhooks rotate-key --compromised"])
+def test_the_wrong_folder_is_not_mistaken_for_the_agents(command, words):
+    status, _, err = command(*words.split())
+    assert status == 1 and "run this from the agent's folder" in err
+    assert not Path(".adcp").exists()
 
 
 def test_a_store_in_memory_is_not_mistaken_for_the_agents(command, monkeypatch):

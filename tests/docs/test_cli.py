@@ -18,6 +18,7 @@ def test_each_command_runs(words, tmp_path, capsys):
         with Served(tmp_path, *words[2:]) as worker:
             assert httpx2.get(f"{worker.url}/ready", timeout=60).status_code == 200
         return
+    run_here(capsys, "check", "seller:server")  # makes the store
     words = [*words, "--server", "seller:server"] if "seller:server" not in words else words
     status, out, err = run_here(capsys, *words[1:])
     del sys.modules["seller"]
