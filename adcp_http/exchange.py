@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from starlette.datastructures import Headers
-from starlette.types import Scope, Send
+from starlette.types import Send
 
 from adcp_http.caller import AuthInfo
 
@@ -21,11 +21,13 @@ class Exchange:
     """One HTTP request as the edge resolved it. Handlers see it as `ctx.http`."""
 
     __slots__ = (
-        "auth_info", "body", "fields", "host", "ip", "path", "prefix", "reply_headers",
-        "request_id", "scheme", "scope",
+        "auth_info", "body", "fields", "host", "ip", "lines", "path", "prefix", "query",
+        "reply_headers", "request_id", "scheme",
     )  # fmt: skip
 
-    scope: Scope
+    # It keeps no link back to the scope: that cycle would hold each body until a collection.
+    lines: list[Header]
+    query: bytes
     fields: dict[bytes, bytes]
     """Request headers by lower-case name; repeated lines are joined with ", "."""
     ip: str
@@ -44,7 +46,7 @@ class Exchange:
 
     @property
     def headers(self) -> Headers:
-        return Headers(scope=self.scope)
+        return Headers(raw=self.lines)
 
     @property
     def base_url(self) -> str:
@@ -74,7 +76,8 @@ class Refusal(Exception):
 
 async def send_json(send: Send, status: int, body: bytes, headers: Iterable[Header] = ()) -> None:
     fields = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    await send({"type": "http.response.start", "status": status, "headers": [*fields, *headers]})
+    fields += headers
+    await send({"type": "http.response.start", "status": status, "headers": fields})
     await send({"type": "http.response.body", "body": body})
 
 

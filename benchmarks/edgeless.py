@@ -16,7 +16,7 @@ class NoEdge(Edge):
     async def __call__(self, scope, receive, send):
         if scope["type"] == "http":
             exchange = scope[EXCHANGE] = Exchange()
-            exchange.scope, exchange.fields = scope, dict(scope["headers"])
+            exchange.fields = dict(scope["headers"])
             exchange.ip, exchange.scheme, exchange.host = "127.0.0.1", "http", "localhost"
             exchange.prefix, exchange.path = "", scope["path"]
             exchange.auth_info, exchange.request_id, exchange.reply_headers = BUYER, None, []

@@ -55,15 +55,16 @@ class Auth:
         if token is not None:
             caller = self._tokens.caller_of(token)
             if caller is None or (name and name != caller.principal.encode()):
-                return self._ask_others(exchange, token, receive, send)
+                return self._ask_others(token, scope, receive, send)
             exchange.auth_info = caller
         elif self._authenticate is not None:
-            return self._ask_others(exchange, None, receive, send)
+            return self._ask_others(None, scope, receive, send)
         return self.app(scope, receive, send)
 
     async def _ask_others(
-        self, exchange: Exchange, token: bytes | None, receive: Receive, send: Send
+        self, token: bytes | None, scope: Scope, receive: Receive, send: Send
     ) -> None:
+        exchange: Exchange = scope[EXCHANGE]
         caller, refusal = None, None
         if self._access_tokens is not None and token and token.count(b".") == 2:
             try:
@@ -81,7 +82,7 @@ class Auth:
                 403, "forbidden", f"The credentials lack scope {missing}", headers=[header]
             )
         exchange.auth_info = caller
-        await self.app(exchange.scope, receive, send)
+        await self.app(scope, receive, send)
 
 
 def read_credentials(fields: dict[bytes, bytes]) -> tuple[bytes, bytes | None]:

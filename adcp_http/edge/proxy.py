@@ -31,15 +31,15 @@ class Proxy:
         fields = exchange.fields
         exchange.host = fields.get(b"host", b"").decode("latin-1")
         if _FOR in fields or _PROTO in fields or _HOST in fields:
-            self._follow(exchange, receive)
+            self._follow(exchange, scope, receive)
         else:
             peer = _peer_in(scope)
             exchange.ip = (self._trust.hop(peer).ip or peer) if ":" in peer else peer
             exchange.scheme = scope.get("scheme", "http")
         return self.app(scope, receive, send)
 
-    def _follow(self, exchange: Exchange, receive: Receive) -> None:
-        scope, fields = exchange.scope, exchange.fields
+    def _follow(self, exchange: Exchange, scope: Scope, receive: Receive) -> None:
+        fields = exchange.fields
         chain = fields.get(_FOR, b"").decode("latin-1")
         if self._serverless or "aws.event" in scope:
             peer, scheme = _peer_in(scope), scope.get("scheme", "https")

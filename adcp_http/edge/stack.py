@@ -119,7 +119,7 @@ class Edge:
         except Exception as error:
             if started:
                 raise  # Only the server can break off a reply that is under way.
-            refusal = _as_refusal(error, exchange)
+            refusal = _as_refusal(error, scope)
             with suppress(OSError):  # how a server may say that the client has gone
                 await self._refuse(exchange, refusal, send_with_headers)
 
@@ -177,8 +177,8 @@ def _check_one_host(store: Store, serverless: bool) -> None:
 
 def _open_exchange(scope: Scope) -> Exchange:
     exchange = Exchange()
-    exchange.scope = scope
-    lines = scope["headers"]
+    lines = exchange.lines = scope["headers"]
+    exchange.query = scope.get("query_string", b"")
     fields = dict(lines)
     exchange.fields = fields if len(fields) == len(lines) else _join_repeats(lines)
     path, prefix = scope["path"], scope.get("root_path", "")
@@ -202,11 +202,11 @@ def _join_repeats(lines: Iterable[Header]) -> dict[bytes, bytes]:
     return {name: b", ".join(repeats) for name, repeats in values.items()}
 
 
-def _as_refusal(error: Exception, exchange: Exchange) -> Refusal:
+def _as_refusal(error: Exception, scope: Scope) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, StoreUnavailable):
         log.error("The store is unavailable: %s", error)
         return Refusal(503, "unavailable", "The server's store is unavailable", retry_after=1)
-    log.error("Failed to serve %s %r", exchange.scope["method"], exchange.path, exc_info=error)
+    log.error("Failed to serve %s %r", scope["method"], scope["path"], exc_info=error)
     return Refusal(500, "unavailable", "The server failed to handle the request")

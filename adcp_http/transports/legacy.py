@@ -99,7 +99,7 @@ async def _end_when_idle(session: Session | None, stream: EventStream) -> None:
 
 
 def _session_id(http: Exchange) -> str:
-    query: bytes = http.scope["query_string"]
+    query = http.query
     if query.startswith(_QUERY) and b"&" not in query:
         return query[len(_QUERY) :].decode("latin-1")
     if ids := parse_qs(query.decode("latin-1")).get("sessionId"):

@@ -46,13 +46,13 @@ class SignedRequests:
         # Public documents are for anyone, even a crawler that signs in a profile of its own.
         if exchange is not None and not exchange.path.startswith("/.well-known/"):
             if b"signature" in exchange.fields or b"signature-input" in exchange.fields:
-                await self._verify(exchange)
+                await self._verify(exchange, scope)
             elif exchange.body and (why := self._policy.demand(exchange.body, _other(exchange))):
                 raise _challenge("request_signature_required", f"Sign this request: {why}")
         await self._app(scope, receive, send)
 
-    async def _verify(self, exchange: Exchange) -> None:
-        message = Message(exchange.scope["method"], _url(exchange), exchange.fields, exchange.body)
+    async def _verify(self, exchange: Exchange, scope: Scope) -> None:
+        message = Message(scope["method"], _url(exchange, scope), exchange.fields, exchange.body)
         other = _other(exchange)
         try:
             signer = await self._verifier.verify(message)
@@ -101,12 +101,11 @@ def _one_caller(signer: BuyerKey, other: AuthInfo | None) -> AuthInfo:
     return replace(other, scopes=scopes, claims={**other.claims, **signed.claims})
 
 
-def _url(exchange: Exchange) -> str:
+def _url(exchange: Exchange, scope: Scope) -> str:
     """The URL as the client wrote it, before any trusted proxy."""
-    scope = exchange.scope
     raw = scope.get("raw_path")
     path = raw.decode("latin-1") if raw else quote(scope["path"])
-    query = scope["query_string"].decode("latin-1")
+    query = exchange.query.decode("latin-1")
     if (prefix := exchange.prefix) and not f"{unquote(path)}/".startswith(f"{prefix}/"):
         path = quote(prefix) + path  # A gateway took the prefix off.
     return f"{exchange.scheme}://{exchange.host}{path}{'?' if query else ''}{query}"

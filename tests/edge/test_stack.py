@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import logging
 
@@ -9,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Mount
 
-from adcp_http.exchange import EXCHANGE, Refusal
+from adcp_http.exchange import EXCHANGE, Exchange, Refusal
 from adcp_http.store import StoreUnavailable
 from tests.support.edge import BEARER, call, make_edge
 
@@ -239,3 +240,15 @@ async def test_an_ordinary_route_can_still_read_the_body():
         await Response(body)(scope, receive, send)
 
     assert (await call(make_edge(app), chunks=[b"a", b"b"])).body == b"ab"
+
+
+async def test_a_finished_request_frees_its_body_without_the_collector():
+    edge = make_edge(Response(b"done"))
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(isinstance(each, Exchange) for each in gc.get_objects())
+        await call(edge)
+        assert sum(isinstance(each, Exchange) for each in gc.get_objects()) == before
+    finally:
+        gc.enable()
