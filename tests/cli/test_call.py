@@ -2,6 +2,7 @@ import io
 import json
 import re
 import socket
+import ssl
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 from adcp_http.cli import main
 from tests.support.a2a import TOKENS
 from tests.support.a2a_agent import Gate
+from tests.support.certificates import self_signed
 from tests.support.receiver import Receiver
 from tests.support.samples import buy_request, products_request
 from tests.support.signing import new_buyer
@@ -195,6 +197,21 @@ def test_credentials_do_not_follow_a_redirect_or_a_card_to_another_origin(call):
             outcomes = [call(agent.url, "get_products", *ANN, *flag) for flag in ([], ["--a2a"])]
     assert [(code, other.url in err) for code, _, err in outcomes] == [(4, True)] * 2
     assert other.requests == []
+
+
+def test_a_certificate_is_trusted_only_once_it_is_named(call, tmp_path, monkeypatch):
+    pem = self_signed("localhost", tmp_path / "agent.pem")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(pem)
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    with Receiver(rpc(error={"code": -32603, "message": "Reached"}), tls=tls) as agent:
+        url = f"https://localhost:{agent.port}/mcp"
+        outcomes = [call(url, "get_products")]
+        for file in "missing.pem", pem:
+            monkeypatch.setenv("SSL_CERT_FILE", str(file))
+            outcomes.append(call(url, "get_products"))
+    assert [code for code, _, _ in outcomes] == [4, 2, 1]
+    assert ["SSL_CERT_FILE" in err for _, _, err in outcomes] == [True, True, False]
 
 
 def test_a_key_alone_buys(call, url):

@@ -30,8 +30,7 @@ class Connection:
         self._token = token
         self._sign = sign
         self._ids = count(1)
-        # A proxy named in the environment must not be handed a local agent's token.
-        self._client = httpx2.Client(timeout=timeout, trust_env=not is_loopback(url))
+        self._client = _client_for(url, timeout)
 
     def close(self) -> None:
         self._client.close()
@@ -88,7 +87,10 @@ class Connection:
             problem = f"{url.origin} was silent for {self.timeout:g} s (--timeout)"
             raise Failure(Exit.NO_ANSWER, problem) from None
         except httpx2.HTTPError as error:
-            raise Failure(Exit.NO_ANSWER, f"No answer from {url.origin}: {error}") from None
+            problem = f"No answer from {url.origin}: {error}"
+            if "CERTIFICATE_VERIFY_FAILED" in problem:
+                problem += "\nTo trust a certificate of your own, name its file in SSL_CERT_FILE"
+            raise Failure(Exit.NO_ANSWER, problem) from None
 
     @contextmanager
     def _post(self, message: Json, headers: Mapping[str, str]) -> Iterator[httpx2.Response]:
@@ -128,6 +130,19 @@ class Connection:
         if wait := response.headers.get("retry-after"):
             message += f"\nRetry after: {wait}"
         return Failure(code, message, status=status, error=error)
+
+
+def _client_for(url: Url, timeout: float) -> httpx2.Client:
+    try:
+        return httpx2.Client(
+            timeout=timeout,
+            # A proxy named in the environment must not be handed a local agent's token.
+            trust_env=not is_loopback(url),
+            verify=httpx2.create_ssl_context() if url.scheme == "https" else True,
+        )
+    except (OSError, ValueError, ImportError) as error:
+        problem = f"SSL_CERT_FILE or a proxy variable cannot be used: {error}"
+        raise Failure(Exit.BAD_INPUT, problem) from None
 
 
 def _messages_in(response: httpx2.Response) -> Iterator[Json]:
