@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.conformance.storyboards import sdk_folder
+from tests.conformance.storyboards import run_isolated, sdk_folder
 from tests.support.a2a import TOKENS, A2a, until
 from tests.support.a2a_agent import build
 from tests.support.programs import program
@@ -156,3 +156,13 @@ async def test_the_typescript_sdk_reads_the_push_that_ends_a_hand_off(tmp_path):
         parsed = run("verifyAndParseWebhook", received | route)
     assert parsed["ok"], parsed
     assert (parsed["metadata"]["status"], parsed["result"]["media_buy_id"]) == ("completed", "mb_1")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_storyboards_about_the_envelope_pass_over_a2a(tmp_path):
+    only = "capability_discovery,error_compliance,idempotency,security_baseline"
+    score = run_isolated("3.1", tmp_path, "--protocol", "a2a", "--only", only)
+    assert score.complete and not score.failures, score.failures
+    assert score.passed >= 15
+    assert any("POST /a2a" in log.read_text() for log in tmp_path.glob("worker-*.log"))

@@ -1,9 +1,12 @@
 """How A2A 0.3 and 1.0 spell the same things."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, ClassVar
 
-from adcp_http.jsontext import Json
+import msgspec
+
+from adcp_http.jsontext import Json, encode
 from adcp_http.transports.a2a.tasks import Hook, Task, new_id
 
 
@@ -54,6 +57,23 @@ class Dialect(ABC):
 
     def task_event(self, task: Task) -> Json:
         return self.event("task", self.task(task))
+
+    def task_text(self, task: Task) -> bytes:
+        """`task_event` as JSON. The usual one, a plain success, is filled into a template."""
+        if task.state != "completed" or task.handed_off_as is not None:
+            return encode(self.task_event(task))
+        id, context_id, timestamp = (
+            task.id.encode(),
+            encode(task.context_id),
+            task.timestamp.encode(),
+        )
+        return self._success % (id, context_id, timestamp, task.result)
+
+    @cached_property
+    def _success(self) -> bytes:
+        blank = Task("%b", "?", False, False, state="completed", timestamp="%b")
+        blank.result = msgspec.Raw(b"%b")
+        return encode(self.task_event(blank)).replace(b'"?"', b"%b")
 
     def updates(self, task: Task) -> list[Json]:
         """The events that bring a stream up to the task's present state."""

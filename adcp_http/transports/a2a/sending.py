@@ -4,7 +4,9 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from adcp_http.core import background
 from adcp_http.core.response import ToolResponse
@@ -15,7 +17,7 @@ from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.requests import Request, read_id, read_invocation
 from adcp_http.transports.a2a.running import Keeper, settle
 from adcp_http.transports.a2a.tasks import Task, new_id
-from adcp_http.transports.jsonrpc import INVALID_PARAMS, RpcError
+from adcp_http.transports.jsonrpc import INVALID_PARAMS, RpcError, result_message
 from adcp_http.transports.sse import EventStream, event
 
 QUICK_SECONDS = 0.1
@@ -23,7 +25,7 @@ QUICK_SECONDS = 0.1
 MAX_EARLY_REPORTS = 256
 
 
-class Job(NamedTuple):
+class Job(msgspec.Struct):
     task: Task
     owner: str | None
     invoke: Callable[..., Coroutine[Any, Any, ToolResponse]]
@@ -41,23 +43,23 @@ class Sending:
         job = self._read(request)
         if job is None:
             raise await self._why_not_continued(request)
-        task, owner, invoke, at_once = job
-        if not (at_once and owner and await self._start(request, job, owner)):
-            response = await invoke()
+        task, owner = job.task, job.owner
+        if not (job.at_once and owner and await self._start(request, job, owner)):
+            response = await job.invoke()
             task.answer(response)
             if owner and _worth_keeping(task, response):
                 await self._keep_answered(owner, task)
-        return request.reply(request.dialect.task_event(task))
+        return result_message(request.id, request.dialect.task_text(task))
 
     async def stream(self, request: Request, stream: EventStream) -> None:
         job = self._read(request)
         if job is None:
             raise await self._why_not_continued(request)
-        task, owner, invoke, _ = job
+        task, owner = job.task, job.owner
         push.check(task.hooks, self._core.webhooks)
         task.timestamp = now()
         feed = Feed(request, task, stream)
-        work = background.spawn(invoke(progress=feed.report))
+        work = background.spawn(job.invoke(progress=feed.report))
         await asyncio.wait([work], timeout=QUICK_SECONDS)
         # The client learns the id of an unfinished task only once every worker can find it.
         if owner and (task.hooks or not work.done()) and await self._keeper.keep(owner, task):
@@ -83,8 +85,8 @@ class Sending:
             raise RpcError(INVALID_PARAMS, f"Unknown tool {skill[:100]!r}: see the card's skills")
         if "taskId" in message and read_id(message, "taskId"):
             return None
-        context_id = read_id(message, "contextId") or new_id()
-        task = Task(new_id(), context_id, request.in_profile, not tool.mutating)
+        id = new_id()
+        task = Task(id, read_id(message, "contextId") or id, request.in_profile, not tool.mutating)
         configuration = request.params.get("configuration")
         at_once = bool(configuration) and _configure(task, configuration, request)
         news = push.for_hand_off(task) if configuration else None

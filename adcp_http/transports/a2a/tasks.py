@@ -1,6 +1,8 @@
 """An A2A task: one call of one tool, in neither version's spelling."""
 
 import os
+import time
+from functools import lru_cache
 from typing import Literal
 
 import msgspec
@@ -70,7 +72,17 @@ class Task(msgspec.Struct):
                 self.handed_off_as = content.get("task_id")
 
     def end(self, state: State) -> None:
-        self.state, self.timestamp, self.progress = state, now(), None
+        self.state, self.timestamp, self.progress = (
+            state,
+            _now_at(time.time_ns() // 1_000_000),
+            None,
+        )
+
+
+@lru_cache(maxsize=1)
+def _now_at(millisecond: int) -> str:
+    """Calls that end in the same millisecond share the work of writing it."""
+    return now()
 
 
 def new_id() -> str:

@@ -17,9 +17,9 @@ def with_parts(*parts):
 
 
 async def test_the_artifact_is_the_response_that_invoke_gives(ann, server):
-    task = await ann.send("get_products", products_request(), contextId="talk-1")
+    task = await ann.send("get_products", products_request(), contextId='talk "%b" é')
     expected = await server.invoke("get_products", products_request())
-    assert (state_of(task), task["contextId"]) == ("completed", "talk-1")
+    assert (state_of(task), task["contextId"]) == ("completed", 'talk "%b" é')
     assert data_of(task) == expected.structured_content
 
 
