@@ -84,6 +84,7 @@ class AdcpCore:
     @overload
     def tool(
         self,
+        /,
         *,
         public: bool = False,
         rerunnable: bool = False,
