@@ -55,8 +55,10 @@ async def _settle(settling: Awaitable[None]) -> None:
 
     try:
         await settling
-    except (LookupError, ValueError) as error:
+    except LookupError as error:
         raise Failure(error) from None
+    except ValueError as error:
+        raise Failure(f"{error}, with --reply FILE") from None
     except InvalidReply as error:
         raise Failure(f"That reply is not valid: {error}") from None
     except AdcpError:

@@ -76,7 +76,7 @@ def test_an_accepted_call_replays_the_reply_given(command, unknown, flags, kept)
 @pytest.mark.parametrize(
     ("reply", "problem"),
     [
-        (None, "produced no reply"),
+        (None, "with --reply FILE"),
         ("{", "not valid JSON"),
         ("null", "must hold a JSON object"),
         ('{"media_buy_id": 1}', "not valid"),
