@@ -14,7 +14,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-ARCHIVE = "adcp_http/core/schemas.zip"
+ARCHIVE = "adcp_http/core/protocol/schemas.zip"
 RELEASES = ("3.0", "3.1", "3.2")
 DERIVED_FOLDERS = {"bundled", "mcp"}
 RELEASE_ROOT = re.compile(r"^(https://adcontextprotocol\.org)?/schemas/[^/]+/")

@@ -10,25 +10,25 @@ if TYPE_CHECKING:
     from starlette.applications import Starlette
 
     from adcp_http.caller import AuthInfo as AuthInfo
-    from adcp_http.core.account_book import AccountBook as AccountBook
     from adcp_http.core.accounts import account_id_of as account_id_of
-    from adcp_http.core.attempts import NO_EFFECT as NO_EFFECT
     from adcp_http.core.context import Context as Context
-    from adcp_http.core.documents import Documents as Documents
+    from adcp_http.core.data.documents import Documents as Documents
+    from adcp_http.core.data.transaction import DocumentChanged as DocumentChanged
     from adcp_http.core.errors import AdcpError as AdcpError
     from adcp_http.core.errors import UnknownTool as UnknownTool
-    from adcp_http.core.lifecycles import ACCOUNT as ACCOUNT
-    from adcp_http.core.lifecycles import CREATIVE as CREATIVE
-    from adcp_http.core.lifecycles import MEDIA_BUY as MEDIA_BUY
-    from adcp_http.core.lifecycles import Lifecycle as Lifecycle
-    from adcp_http.core.lifecycles import require_changeable as require_changeable
+    from adcp_http.core.idempotency.attempts import NO_EFFECT as NO_EFFECT
     from adcp_http.core.paging import Page as Page
     from adcp_http.core.paging import paginate as paginate
     from adcp_http.core.paging import paging as paging
     from adcp_http.core.response import ToolResponse as ToolResponse
-    from adcp_http.core.tasks import Task as Task
-    from adcp_http.core.terms import terms_digest as terms_digest
-    from adcp_http.core.transaction import DocumentChanged as DocumentChanged
+    from adcp_http.core.selling.account_book import AccountBook as AccountBook
+    from adcp_http.core.selling.lifecycles import ACCOUNT as ACCOUNT
+    from adcp_http.core.selling.lifecycles import CREATIVE as CREATIVE
+    from adcp_http.core.selling.lifecycles import MEDIA_BUY as MEDIA_BUY
+    from adcp_http.core.selling.lifecycles import Lifecycle as Lifecycle
+    from adcp_http.core.selling.lifecycles import require_changeable as require_changeable
+    from adcp_http.core.selling.terms import terms_digest as terms_digest
+    from adcp_http.core.tasks.completion import Task as Task
     from adcp_http.factory import create_app as create_app
     from adcp_http.jsontext import Json as Json
     from adcp_http.options import HttpTransportOptions as HttpTransportOptions
@@ -46,26 +46,26 @@ if TYPE_CHECKING:
     app: Starlette
 
 _HOMES = {
-    "ACCOUNT": "core.lifecycles",
-    "AccountBook": "core.account_book",
+    "ACCOUNT": "core.selling.lifecycles",
+    "AccountBook": "core.selling.account_book",
     "AdcpError": "core.errors",
     "AdcpServer": "server",
     "AuthInfo": "caller",
-    "CREATIVE": "core.lifecycles",
+    "CREATIVE": "core.selling.lifecycles",
     "ConfigError": "settings",
     "Context": "core.context",
-    "DocumentChanged": "core.transaction",
-    "Documents": "core.documents",
+    "DocumentChanged": "core.data.transaction",
+    "Documents": "core.data.documents",
     "HttpTransportOptions": "options",
     "Json": "jsontext",
-    "Lifecycle": "core.lifecycles",
-    "MEDIA_BUY": "core.lifecycles",
-    "NO_EFFECT": "core.attempts",
+    "Lifecycle": "core.selling.lifecycles",
+    "MEDIA_BUY": "core.selling.lifecycles",
+    "NO_EFFECT": "core.idempotency.attempts",
     "Page": "core.paging",
     "RpcError": "transports.jsonrpc",
     "Settings": "settings",
     "StoreUnavailable": "store",
-    "Task": "core.tasks",
+    "Task": "core.tasks.completion",
     "TextList": "settings",
     "ToolResponse": "core.response",
     "UnknownTool": "core.errors",
@@ -77,8 +77,8 @@ _HOMES = {
     "paginate": "core.paging",
     "paging": "core.paging",
     "read_text": "settings",
-    "require_changeable": "core.lifecycles",
-    "terms_digest": "core.terms",
+    "require_changeable": "core.selling.lifecycles",
+    "terms_digest": "core.selling.terms",
 }
 
 

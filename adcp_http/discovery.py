@@ -3,7 +3,7 @@
 from starlette.types import ASGIApp
 
 from adcp_http.core.context import Context
-from adcp_http.core.schemas import UNLISTED_TOOLS
+from adcp_http.core.protocol.schemas import UNLISTED_TOOLS
 from adcp_http.core.server import AdcpCore
 from adcp_http.exchange import Exchange
 from adcp_http.jsontext import Json

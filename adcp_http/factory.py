@@ -24,8 +24,8 @@ from adcp_http.server import AdcpServer
 from adcp_http.settings import ConfigError
 from adcp_http.store import Store
 from adcp_http.transports.a2a.endpoints import A2aEndpoints
-from adcp_http.transports.http import McpEndpoints
 from adcp_http.transports.jsonrpc import word_refusal
+from adcp_http.transports.mcp.endpoints import McpEndpoints
 
 
 def create_app(

@@ -84,7 +84,7 @@ def _deeper_than(limit: int, text: bytes) -> bool:
     if b"\\" in text:
         outline = _ESCAPED_MARK.sub(b"", text).translate(_AS_ARRAYS, _NOT_STRUCTURE)
     brackets = b"".join(outline.replace(b'""', b"").split(b'"')[::2])
-    for _ in range(limit):
-        if not (brackets := brackets.replace(b"[]", b"")):
-            return False
-    return True
+    depth = 0
+    while brackets and depth <= limit:
+        brackets, depth = brackets.replace(b"[]", b""), depth + 1
+    return depth > limit

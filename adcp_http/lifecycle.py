@@ -14,8 +14,8 @@ from adcp_http.exchange import EXCHANGE, Refusal, send_json
 from adcp_http.operations.observer import Observer
 from adcp_http.operations.options import SERVERLESS_MARKS, OperationsOptions
 from adcp_http.operations.shutdown import RELEASE_SECONDS, Shutdown
-from adcp_http.transports.http import McpEndpoints
 from adcp_http.transports.jsonrpc import word_refusal
+from adcp_http.transports.mcp.endpoints import McpEndpoints
 
 log = logging.getLogger(__name__)
 

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 from adcp_http.caller import AuthInfo
 from adcp_http.core.server import AdcpCore
 from adcp_http.jsontext import Json, decode, encode
-from adcp_http.transports import revisions
-from adcp_http.transports.call import Call
-from adcp_http.transports.dispatch import Dispatcher
-from adcp_http.transports.duplex import DuplexPeer, Link
 from adcp_http.transports.jsonrpc import read_message
+from adcp_http.transports.mcp import revisions
+from adcp_http.transports.mcp.call import Call
+from adcp_http.transports.mcp.dispatch import Dispatcher
+from adcp_http.transports.mcp.duplex import DuplexPeer, Link
 
 if TYPE_CHECKING:
     from mcp.server.mcpserver import MCPServer
 
-    from adcp_http.transports.sdk_link import Transport
+    from adcp_http.transports.mcp.sdk_link import Transport
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class AdcpServer(AdcpCore):
     @cached_property
     def mcp(self) -> "MCPServer[Any]":
         """Registers plain MCP tools, resources and prompts. First use imports the `mcp` SDK."""
-        from adcp_http.transports.kernel import Kernel
+        from adcp_http.transports.mcp.kernel import Kernel
 
         kernel = self.dispatcher.kernel = Kernel(self.dispatcher)
         return kernel.mcp
@@ -50,7 +50,7 @@ class AdcpServer(AdcpCore):
 
         Returns once serving. The caller is `local` unless `auth_info` names another.
         """
-        from adcp_http.transports.sdk_link import sdk_link
+        from adcp_http.transports.mcp.sdk_link import sdk_link
 
         await self.connect_link(sdk_link(transport), auth_info)
 

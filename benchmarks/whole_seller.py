@@ -1,6 +1,6 @@
 """The reference seller as it is once each tool has been called in each release."""
 
-from adcp_http.core.schemas import contracts
+from adcp_http.core.protocol.schemas import contracts
 from adcp_http.seller import server
 
 validators = [

@@ -20,7 +20,7 @@ def built_wheel(folder):
     subprocess.run(build, check=True, capture_output=True)
     (wheel,) = folder.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"adcp_http/py.typed", "adcp_http/core/schemas.zip"} <= set(names)
+    assert {"adcp_http/py.typed", "adcp_http/core/protocol/schemas.zip"} <= set(names)
     return str(wheel)
 
 

@@ -14,9 +14,9 @@ from adcp_http import AuthInfo
 from adcp_http.transports.jsonrpc import RpcError
 from tests.support.rpc import initialize, notification, request, tool_call
 from tests.support.samples import products_request
-from tests.transports.agent import Gate
-from tests.transports.full_agent import full_agent
-from tests.transports.serving import search, steps
+from tests.transports.mcp.agent import Gate
+from tests.transports.mcp.full_agent import full_agent
+from tests.transports.mcp.serving import search, steps
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def _serve_stdio(chosen: Namespace) -> int:
 
     from adcp_http.loading import load_server
     from adcp_http.operations.observer import Observer
-    from adcp_http.transports.stdio import stdio_link
+    from adcp_http.transports.mcp.stdio import stdio_link
 
     options = read_options(chosen)
     with redirect_stdout(sys.stderr):  # stdout is the wire

@@ -8,9 +8,9 @@ from typing import Any
 from adcp_http import jsontext
 from adcp_http.core.call import Call
 from adcp_http.core.context import Context
+from adcp_http.core.data.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.tools import Handler
-from adcp_http.core.transaction import DocumentChanged
 from adcp_http.jsontext import Json
 
 _SPENDING_TOOLS = ("create_media_buy", "buy_products", "accept_proposal")

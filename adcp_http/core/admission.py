@@ -4,11 +4,11 @@ import re
 
 from adcp_http import jsontext
 from adcp_http.core.call import Call
-from adcp_http.core.credentials import find_credential
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.schemas import Contract
-from adcp_http.core.versions import Versions, release_of
-from adcp_http.core.violations import Violation, find_violations, schema_error
+from adcp_http.core.protocol.credentials import find_credential
+from adcp_http.core.protocol.schemas import Contract
+from adcp_http.core.protocol.versions import Versions, release_of
+from adcp_http.core.protocol.violations import Violation, find_violations, schema_error
 from adcp_http.jsontext import Json
 
 _KEY = re.compile(r"[A-Za-z0-9_.:-]{16,255}")

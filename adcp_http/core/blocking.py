@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio.to_thread
 
-from adcp_http.core.documents import Documents
+from adcp_http.core.data.documents import Documents
 
 
 class Blocking:

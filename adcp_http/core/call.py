@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol
 
 from adcp_http.caller import AuthInfo
+from adcp_http.core.data.transaction import Transaction
 from adcp_http.core.options import CoreOptions
-from adcp_http.core.schemas import Contract
+from adcp_http.core.protocol.schemas import Contract
 from adcp_http.core.tools import Tool
-from adcp_http.core.transaction import Transaction
 from adcp_http.jsontext import Json
 from adcp_http.store import Store
 

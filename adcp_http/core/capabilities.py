@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from adcp_http import jsontext
-from adcp_http.core import schemas
 from adcp_http.core.context import Context
 from adcp_http.core.options import CoreOptions
+from adcp_http.core.protocol import schemas
+from adcp_http.core.protocol.versions import MAJOR, Versions
 from adcp_http.core.tools import Tool
-from adcp_http.core.versions import MAJOR, Versions
 from adcp_http.jsontext import Json
 
 Declaration = Callable[[Context], Json]

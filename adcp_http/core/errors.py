@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
-from adcp_http.core import schemas
+from adcp_http.core.protocol import schemas
 from adcp_http.jsontext import Json
 
 Recovery = Literal["transient", "correctable", "terminal"]
@@ -64,8 +64,7 @@ class AdcpError(Exception):
     def from_list(cls, errors: Sequence[Json]) -> Self:
         """The first of a handler's `errors`, with the rest in `others`."""
         first, *others = (
-            cls(error["code"], error["message"], **{n: error.get(n) for n in _OPTIONAL_FIELDS})
-            for error in errors
+            cls(error["code"], error["message"], **_optional_fields(error)) for error in errors
         )
         first.others += others
         return first
@@ -76,6 +75,10 @@ class AdcpError(Exception):
 
 
 _OPTIONAL_FIELDS = ("recovery", "field", "suggestion", "retry_after", "details", "issues")
+
+
+def _optional_fields(error: Json) -> Json:
+    return {name: error.get(name) for name in _OPTIONAL_FIELDS}
 
 
 def _standard_recovery(code: str) -> str:

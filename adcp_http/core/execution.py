@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from adcp_http import jsontext
 from adcp_http.core.call import Call
 from adcp_http.core.context import Context
+from adcp_http.core.data.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.replies import InvalidReply, narrow
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.tools import Handler
-from adcp_http.core.transaction import DocumentChanged
 
 Commit = Callable[[ToolResponse], Awaitable[None]]
 

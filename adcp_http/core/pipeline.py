@@ -3,16 +3,18 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from adcp_http.core import accounts, background, controller, replies, task_webhooks
+from adcp_http.core import accounts, background, replies
 from adcp_http.core.admission import admit, idempotency_key
 from adcp_http.core.call import Call
-from adcp_http.core.dialects import CONTROLLER
 from adcp_http.core.execution import execute
-from adcp_http.core.idempotency import Idempotency
+from adcp_http.core.idempotency.once import Idempotency
 from adcp_http.core.options import CoreOptions
+from adcp_http.core.protocol.dialects import CONTROLLER
+from adcp_http.core.protocol.versions import Versions
 from adcp_http.core.response import ToolResponse
+from adcp_http.core.sandbox import controller
+from adcp_http.core.tasks import webhooks as task_webhooks
 from adcp_http.core.tools import Handler
-from adcp_http.core.versions import Versions
 from adcp_http.webhooks import Webhooks
 
 Run = Callable[[Call], Awaitable[ToolResponse]]

@@ -8,12 +8,12 @@ from typing import Any
 from jsonschema_rs import Validator
 
 from adcp_http import jsontext
-from adcp_http.core import dialects
 from adcp_http.core.call import Call
+from adcp_http.core.data.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
+from adcp_http.core.protocol import dialects
+from adcp_http.core.protocol.violations import find_violations
 from adcp_http.core.response import ToolResponse
-from adcp_http.core.transaction import DocumentChanged
-from adcp_http.core.violations import find_violations
 from adcp_http.jsontext import Json
 from adcp_http.settings import ConfigError
 from adcp_http.store import StoreUnavailable

@@ -7,26 +7,27 @@ from functools import cached_property, partial
 from typing import Any, TypeVar, overload
 
 from adcp_http.caller import AuthInfo
-from adcp_http.core import background, capabilities, tool_list
+from adcp_http.core import background, capabilities
 from adcp_http.core.call import Call, HttpInfo, Progress
 from adcp_http.core.capabilities import Declaration
-from adcp_http.core.compliance import Compliance
 from adcp_http.core.context import Context
-from adcp_http.core.controller import Controller
-from adcp_http.core.dialects import CONTROLLER
-from adcp_http.core.documents import SHARED, Documents, private
+from adcp_http.core.data.documents import SHARED, Documents, private
+from adcp_http.core.data.transaction import Transaction
 from adcp_http.core.errors import UnknownTool
+from adcp_http.core.idempotency.unsettled import Unsettled
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Pipeline, Run
+from adcp_http.core.protocol import tool_list
+from adcp_http.core.protocol.dialects import CONTROLLER
+from adcp_http.core.protocol.schemas import RELEASES, UNLISTED_TOOLS, contracts
+from adcp_http.core.protocol.versions import Versions
 from adcp_http.core.response import ToolResponse
-from adcp_http.core.schemas import RELEASES, UNLISTED_TOOLS, contracts
+from adcp_http.core.sandbox.compliance import Compliance
+from adcp_http.core.sandbox.controller import Controller
 from adcp_http.core.snapshots import Snapshot
-from adcp_http.core.task_tools import TaskTools
-from adcp_http.core.tasks import Tasks
+from adcp_http.core.tasks.completion import Tasks
+from adcp_http.core.tasks.polling import TaskTools
 from adcp_http.core.tools import Handler, Tool, as_handler, define_tool
-from adcp_http.core.transaction import Transaction
-from adcp_http.core.unsettled import Unsettled
-from adcp_http.core.versions import Versions
 from adcp_http.jsontext import Json
 from adcp_http.store import Store, open_store
 from adcp_http.webhooks import Webhooks

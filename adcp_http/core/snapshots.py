@@ -9,8 +9,8 @@ from adcp_http import jsontext
 from adcp_http.caller import AuthInfo
 from adcp_http.core.call import Call
 from adcp_http.core.options import CoreOptions
+from adcp_http.core.protocol.versions import release_of
 from adcp_http.core.tools import Tool
-from adcp_http.core.versions import release_of
 from adcp_http.store import Store
 
 

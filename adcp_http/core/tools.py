@@ -10,9 +10,9 @@ from typing import Any
 import anyio.to_thread
 from pydantic import BaseModel, ValidationError
 
-from adcp_http.core import schemas
 from adcp_http.core.blocking import Blocking
-from adcp_http.core.violations import Violation, schema_error
+from adcp_http.core.protocol import schemas
+from adcp_http.core.protocol.violations import Violation, schema_error
 from adcp_http.jsontext import Json
 from adcp_http.settings import nearest
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from contextvars import Context
 from urllib.parse import unquote
 
-from adcp_http.core import schemas
-from adcp_http.core.scans import scan_all
+from adcp_http.core.data.scans import scan_all
+from adcp_http.core.protocol import schemas
 from adcp_http.edge.tasks import is_running
 from adcp_http.operations.call_log import Finished
 from adcp_http.operations.options import OperationsOptions

@@ -4,7 +4,7 @@ from functools import cache
 
 import msgspec
 
-from adcp_http.core.schemas import RELEASES, contracts
+from adcp_http.core.protocol.schemas import RELEASES, contracts
 from benchmarks import handlers
 
 encode, decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode

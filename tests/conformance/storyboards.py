@@ -18,7 +18,7 @@ from pathlib import Path
 
 import yaml
 
-from adcp_http.core import schemas
+from adcp_http.core.protocol import schemas
 from tests.support.programs import ROOT, npm_packages, program
 from tests.support.worker import Worker, free_port
 

@@ -1,7 +1,7 @@
 import pytest
 
 from adcp_http import AdcpServer, AuthInfo, jsontext
-from adcp_http.core import schemas
+from adcp_http.core.protocol import schemas
 
 BUYER = AuthInfo("buyer")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from adcp_http import AdcpError
-from adcp_http.core.claims import fingerprint_of
+from adcp_http.core.idempotency.claims import fingerprint_of
 from adcp_http.store import Put
 from tests.support.bookings import ask, book, buy, code
 from tests.support.samples import buy_reply

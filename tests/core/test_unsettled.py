@@ -163,7 +163,7 @@ async def test_reconciling_to_no_effect_runs_the_handler_afresh(on_each_store, m
     server = on_each_store(handler, reconcile=untidy, options={"in_flight_wait_seconds": 0})
     # The ad server may yet take the order that the handler gave up on.
     assert code(await buy(server, buy_request(KEY))) == IN_FLIGHT
-    monkeypatch.setattr("adcp_http.core.attempts.time", later_by(121))
+    monkeypatch.setattr("adcp_http.core.idempotency.attempts.time", later_by(121))
     assert [(await buy(server, buy_request(KEY)))["media_buy_id"]] == await bookings(server)
 
 
@@ -193,7 +193,7 @@ async def test_no_effect_is_not_believed_while_a_silent_worker_may_still_act(on_
 
 async def test_no_effect_is_not_believed_if_it_was_asked_too_early(on_sqlite, monkeypatch):
     async def slow_to_answer(request, ctx):
-        monkeypatch.setattr("adcp_http.core.attempts.time", later_by(121))
+        monkeypatch.setattr("adcp_http.core.idempotency.attempts.time", later_by(121))
         return NO_EFFECT
 
     outcome, server = await left_unknown(on_sqlite), on_sqlite(book, reconcile=slow_to_answer)

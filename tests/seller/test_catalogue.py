@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from adcp_http import ConfigError
-from adcp_http.core import schemas
+from adcp_http.core.protocol import schemas
 from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
 from adcp_http.seller.catalogue import CHANNELS

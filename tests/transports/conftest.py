@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from tests.transports.agent import Gate
+from tests.transports.mcp.agent import Gate
 
 
 @pytest.fixture

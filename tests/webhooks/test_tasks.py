@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from adcp_http import AdcpError, AdcpServer, HttpTransportOptions, create_app
-from adcp_http.core import schemas
+from adcp_http.core.protocol import schemas
 from tests.support import samples
 from tests.support.receiver import Receiver
 from tests.support.rpc import Rpc

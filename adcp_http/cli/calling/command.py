@@ -9,7 +9,7 @@ from adcp_http.cli.calling.connection import Connection
 from adcp_http.cli.calling.outcomes import Answer, Exit, Failure, as_object
 from adcp_http.cli.calling.over_a2a import A2aClient, looks_like_a2a
 from adcp_http.cli.calling.over_mcp import McpClient
-from adcp_http.core import schemas
+from adcp_http.core.protocol import schemas
 from adcp_http.jsontext import Json
 from adcp_http.outbound.guard import is_loopback
 

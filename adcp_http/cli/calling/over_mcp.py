@@ -7,8 +7,8 @@ from adcp_http import jsontext
 from adcp_http.cli.calling.connection import Connection
 from adcp_http.cli.calling.outcomes import Answer, Exit, Failure, Report, as_object, as_objects
 from adcp_http.jsontext import Json
-from adcp_http.transports import revisions
 from adcp_http.transports.jsonrpc import METHOD_NOT_FOUND
+from adcp_http.transports.mcp import revisions
 
 _SESSION = "Mcp-Session-Id"
 _VERSION = "MCP-Protocol-Version"

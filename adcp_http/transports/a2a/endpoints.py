@@ -15,8 +15,8 @@ from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.requests import Request
 from adcp_http.transports.a2a.sending import Sending
-from adcp_http.transports.http import route
 from adcp_http.transports.jsonrpc import RpcError
+from adcp_http.transports.route import route
 from adcp_http.transports.sse import EventStream, Streams
 
 PATH = "/a2a"

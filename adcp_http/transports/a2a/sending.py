@@ -11,7 +11,7 @@ import msgspec
 from adcp_http.core import background
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.server import AdcpCore
-from adcp_http.core.task_records import now
+from adcp_http.core.tasks.records import now
 from adcp_http.transports.a2a import names, push
 from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.requests import Request, read_id, read_invocation

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from adcp_http.core.response import ToolResponse
-from adcp_http.core.task_records import now
+from adcp_http.core.tasks.records import now
 from adcp_http.jsontext import Json, encode
 
 State = Literal["working", "completed", "failed", "canceled"]

@@ -1,0 +1,1 @@
+"""Documents, and the transactions and holds that guard them."""

@@ -1,0 +1,211 @@
+"""JSON documents in named collections: `ctx.store` and `ctx.shared`."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from functools import wraps
+from itertools import product
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from adcp_http import jsontext
+from adcp_http.core.data.records import (
+    DOCUMENTS,
+    MAX_INDEXED_FIELDS,
+    Record,
+    index_prefix,
+    key_part,
+)
+from adcp_http.core.data.transaction import Transaction, Write
+from adcp_http.core.paging import DEFAULT_PAGE_SIZE, Page, cursor_at, position_in
+
+SHARED = "shared"
+"""The owner of the seller's own documents."""
+
+Where = Mapping[str, Any]
+"""Indexed fields and the value that each must have; a list means any of its values."""
+
+_Step = TypeVar("_Step", bound=Callable[..., Coroutine[Any, Any, Any]])
+
+_BATCH = 500
+_MOST_SCANS = 100
+_LONGEST_TTL = 100 * 365 * 86_400
+
+
+def private(principal: str) -> str:
+    """The owner of a caller's documents."""
+    return f"caller:{key_part(principal)}"
+
+
+def _step(method: _Step) -> _Step:
+    """Notes the coroutine, so that the transaction can tell if it was never awaited."""
+
+    @wraps(method)
+    def noted(self: "Documents", *args: Any, **kwargs: Any) -> Any:
+        step = method(self, *args, **kwargs)
+        if not self._at_once:
+            self._transaction().steps.append(step)
+        return step
+
+    return cast(_Step, noted)
+
+
+class Documents:
+    """One owner's documents.
+
+    In a call or a transaction, writes are gathered and land together at its end. Otherwise
+    `at_once` is set, and each lands before it returns.
+    """
+
+    def __init__(
+        self, owner: str, transaction: Callable[[], Transaction], *, at_once: bool = False
+    ) -> None:
+        self._owner = owner
+        self._transaction = transaction
+        self._at_once = at_once
+
+    @_step
+    async def get(self, collection: str, id: str) -> Any:
+        """The document, or None."""
+        (record,) = await self._transaction().read(self._key(collection, id))
+        return record and jsontext.decode(record.value)
+
+    @_step
+    async def hold(self, collection: str, id: str) -> Any:
+        """Like `get`, but nobody else can change the document until this call ends."""
+        if self._at_once:
+            raise RuntimeError("hold() works in a call or in `async with server.transaction()`")
+        await self._transaction().hold(self._key(collection, id))
+        return await self.get(collection, id)
+
+    @_step
+    async def put(
+        self,
+        collection: str,
+        id: str,
+        value: Any,
+        *,
+        index: Mapping[str, str | int | bool | None] | None = None,
+        ttl: float | None = None,
+        sandbox: bool | None = None,
+    ) -> None:
+        """Stores a document, for `ttl` seconds if given.
+
+        `index` gives the fields that `list` can filter by. Without it the document keeps
+        the index that it has. `sandbox` says whether it is test data, which a reset removes,
+        where the call's own account does not tell.
+        """
+        if ttl is not None and not 0 < ttl <= _LONGEST_TTL:
+            raise ValueError(f"ttl is a positive number of seconds, or None for ever, not {ttl}")
+        text = msgspec.Raw(jsontext.encode_exactly(value))
+        fields = None if index is None else {name: _indexed(v) for name, v in _few(index).items()}
+        write = Write(id, text, fields, None if ttl is None else float(ttl), sandbox)
+        await self._write(self._key(collection, id), write)
+
+    @_step
+    async def delete(self, collection: str, id: str) -> None:
+        await self._write(self._key(collection, id), None)
+
+    async def each(self, collection: str, *, where: Where | None = None) -> AsyncIterator[Any]:
+        """Every matching document, read a batch at a time."""
+        cursor = None
+        while True:
+            page = await self.list(collection, where=where, limit=_BATCH, cursor=cursor)
+            for document in page:
+                yield document
+            if (cursor := page.cursor) is None:
+                return
+
+    @_step
+    async def list(
+        self,
+        collection: str,
+        *,
+        where: Where | None = None,
+        limit: int = DEFAULT_PAGE_SIZE,
+        cursor: str | None = None,
+    ) -> Page[Any]:
+        """A page of documents in order of id. Its cost does not grow with the collection."""
+        if limit < 1:
+            raise ValueError("limit must be at least 1")
+        transaction, prefix = self._transaction(), self._key(collection, "")
+        after = position_in(cursor) if cursor else ""
+        choices = {name: _choices(wanted) for name, wanted in _few(where or {}).items()}
+        written = {key.removeprefix(prefix) for key in transaction.writes if key.startswith(prefix)}
+        enough = limit + 1 + len(written)
+
+        scans = await asyncio.gather(*(
+            transaction.store.scan(source, after=source + after, limit=enough)
+            for source in _sources(prefix, choices)
+        ))  # fmt: skip
+        stored = {key.rpartition("/")[2] for rows in scans for key, _ in rows}
+        names = sorted(name for name in stored | written if name > after)[:enough]
+        records = await transaction.read(*(prefix + name for name in names))
+        found = [
+            (name, record)
+            for name, record in zip(names, records, strict=True)
+            if record and _matches(record, choices)
+        ]
+
+        items = [jsontext.decode(record.value) for _, record in found[:limit]]
+        if len(found) > limit:
+            return Page(items, cursor_at(found[limit - 1][0]))
+        return Page(items, cursor_at(names[-1]) if len(names) == enough else None)
+
+    def _key(self, collection: str, id: str) -> str:
+        if not isinstance(id, str):
+            raise TypeError(f"A document's id is a string, not {type(id).__name__}")
+        return f"{DOCUMENTS}{self._owner}/{key_part(collection)}/{key_part(id)}"
+
+    async def _write(self, key: str, write: Write | None) -> None:
+        if write and not write.id:
+            raise ValueError("A document's id cannot be empty")
+        transaction = self._transaction()
+        transaction.write(key, write)
+        if self._at_once:
+            try:
+                await transaction.commit()
+            finally:
+                await transaction.release_holds()
+
+
+def _few(fields: Where) -> Where:
+    if len(fields) > MAX_INDEXED_FIELDS:
+        raise ValueError(f"A document can have {MAX_INDEXED_FIELDS} indexed fields at most")
+    return fields
+
+
+def _indexed(value: Any) -> Any:
+    """The value as it comes back from the store: an enum, date or UUID is its JSON form."""
+    plain = value if type(value) is str else msgspec.to_builtins(value)
+    if not isinstance(plain, str | int | None):
+        kind = type(value).__name__
+        raise TypeError(f"An indexed field is a string, integer, boolean or None, not {kind}")
+    return plain
+
+
+def _choices(wanted: Any) -> dict[Any, None]:
+    several = isinstance(wanted, list | tuple | set | frozenset)
+    return dict.fromkeys(map(_indexed, wanted if several else [wanted]))
+
+
+def _sources(prefix: str, choices: dict[str, dict[Any, None]]) -> list[str]:
+    if not choices:
+        return [prefix]
+    # Long lists would multiply. The longest are left to `_matches`, at the price of short pages.
+    names = sorted(choices, key=lambda name: len(choices[name]))
+    while len(names) > 1 and math.prod(len(choices[name]) for name in names) > max(
+        _MOST_SCANS, len(choices[names[-1]])
+    ):
+        names.pop()
+    return [
+        index_prefix(prefix, dict(zip(names, values, strict=True)))
+        for values in product(*(choices[name] for name in names))
+    ]
+
+
+def _matches(record: Record, choices: dict[str, dict[Any, None]]) -> bool:
+    return all(
+        name in record.index and record.index[name] in values for name, values in choices.items()
+    )

@@ -1,0 +1,206 @@
+"""One worker's turn with an idempotency key: take it, run, and record the outcome."""
+
+import asyncio
+import enum
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from adcp_http import jsontext
+from adcp_http.core import background
+from adcp_http.core.call import Call
+from adcp_http.core.data.leases import pauses
+from adcp_http.core.data.transaction import DocumentChanged
+from adcp_http.core.errors import AdcpError
+from adcp_http.core.execution import execute, had_no_effect
+from adcp_http.core.idempotency.claims import Slot, read_claim
+from adcp_http.core.replies import InvalidReply, public_error
+from adcp_http.core.response import ToolResponse
+from adcp_http.jsontext import Json
+from adcp_http.store import Conflict, Operation, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+RECHECK_SECONDS = 60
+
+
+class _Verdict(enum.Enum):
+    NO_EFFECT = enum.auto()
+
+
+NO_EFFECT = _Verdict.NO_EFFECT
+"""What a reconcile function returns when the call never took effect and may run again."""
+
+
+class _NeverHappened(Exception):
+    pass
+
+
+class _KeyPassedOn(Exception):
+    pass
+
+
+class Attempt:
+    def __init__(self, call: Call, slot: Slot) -> None:
+        self.started = False
+        self.produced: ToolResponse | None = None
+        """The handler's valid reply, whether or not it could be stored."""
+        self._call = call
+        self._slot = slot
+
+    async def take(self) -> bool:
+        slot = self._slot
+        taking = slot.taking()
+        try:
+            # Only a claim must survive a crash of the store. A lost lease fails the last commit.
+            await self._call.store.commit(taking, durable=slot.claim is not None)
+        except Conflict:
+            return False
+        except StoreUnavailable:
+            background.spawn(self._record(slot.freeing()))  # It may have landed all the same.
+            raise
+        return True
+
+    async def run(self) -> ToolResponse | None:
+        """Runs the handler. None means that the key passed on meanwhile, so look again."""
+        call, tool = self._call, self._call.tool
+        self._begin()
+        try:
+            return await execute(
+                call, tool.handler, rerunnable=tool.rerunnable, commit=self._commit
+            )
+        except _KeyPassedOn:
+            if not tool.rerunnable:
+                log.warning(
+                    "%s call %s was settled while it ran: check downstream key %s for a duplicate",
+                    *(tool.name, self._slot.id, call.downstream_key),
+                )
+            await call.transaction.release_holds()
+            return None
+        except Exception as cause:
+            if tool.rerunnable or had_no_effect(cause):
+                await self._record(self._slot.freeing())
+                raise
+            error = public_error(call, cause)
+            await self._leave_unknown(cause)
+            raise _unknown_outcome(error) from None
+        finally:
+            self._slot.lease.stop()
+
+    async def reconcile(self, claim: bytes) -> None:
+        """Asks the tool what became of the call. Unless that is still unknown, look again."""
+        call, slot = self._call, self._slot
+        try:
+            await call.store.commit(slot.taking_over(claim), durable=False)
+        except Conflict:
+            return
+        self._begin()
+        asked_at = time.time()
+        try:
+            await execute(call, self._ask, rerunnable=True, commit=self._commit)
+        except _KeyPassedOn:
+            await slot.lease.release()
+        except _NeverHappened:
+            if (wait := read_claim(claim).may_act_until - asked_at) > 0:
+                await slot.lease.release()
+                raise in_flight("may still be running", retry_after=wait) from None
+            await self._record(slot.freeing())
+        except Exception as cause:
+            log.error("Could not reconcile %s call %s", call.tool.name, slot.id, exc_info=cause)
+            await slot.lease.release()
+            raise in_flight("is being checked by the seller") from None
+        finally:
+            slot.lease.stop()
+            await call.transaction.release_holds()
+
+    def _begin(self) -> None:
+        if self.started:
+            self._call.transaction.discard()
+            self._call.arguments = jsontext.decode(self._call.text)
+        self.started, self.produced = True, None
+        self._slot.keep()
+
+    async def _ask(self, request: Json, context: Any) -> Any:
+        assert self._call.tool.reconcile is not None
+        if (result := await self._call.tool.reconcile(request, context)) is NO_EFFECT:
+            raise _NeverHappened
+        return result
+
+    async def _commit(self, response: ToolResponse) -> None:
+        self.produced = response
+        try:
+            try:
+                await self._finish(response.body)
+            except Conflict:
+                # The key slipped away, as when a handler blocks the loop for a whole lease. If
+                # nobody has used it since, this reply is still the one to keep.
+                slot = self._slot
+                await self._call.store.commit(slot.taking(), durable=slot.claim is not None)
+                slot.keep()
+                await self._finish(response.body)
+        except Conflict:
+            raise _KeyPassedOn from None
+
+    def _finish(self, body: bytes) -> Awaitable[None]:
+        call, finishing = self._call, self._slot.finishing(body)
+        if self._slot.claim is not None:
+            return self._persist(lambda: call.transaction.commit(finishing))
+        durable = call.tool.mutating or bool(call.transaction.writes)
+        return call.transaction.commit(finishing, durable=durable)
+
+    async def _leave_unknown(self, cause: Exception) -> None:
+        call, slot, reason = self._call, self._slot, _reason(cause)
+        log.error("The outcome of %s call %s is unknown, as %s", call.tool.name, slot.id, reason)
+        # A thread cannot be stopped, and an ad server may still serve a request that failed here.
+        may_act_until = time.time() + call.options.call_timeout_seconds
+        body = self.produced.body if self.produced else None
+        await self._record(slot.leaving_unknown(reason, body, may_act_until))
+
+    async def _record(self, operations: list[Operation]) -> None:
+        """If this fails, a lease lapses and a claim stays unknown: both are safe."""
+        store = self._call.store
+        with suppress(Conflict, StoreUnavailable):
+            if self._slot.claim is None:
+                await store.commit(operations, durable=False)
+            else:
+                await self._persist(lambda: store.commit(operations))
+
+    async def _persist(self, commit: Callable[[], Awaitable[object]]) -> None:
+        """Outlasts a short outage, since only this worker knows the outcome.
+
+        Repeating is safe: the commit checks the claim, which a commit that landed has changed.
+        """
+        give_up_at = time.monotonic() + self._call.options.lease_seconds
+        for pause in pauses(longest=0.5):
+            try:
+                await commit()
+                return
+            except StoreUnavailable:
+                if time.monotonic() >= give_up_at:
+                    raise
+            await asyncio.sleep(pause)
+
+
+def in_flight(state: str, *, retry_after: float = RECHECK_SECONDS) -> AdcpError:
+    message = f"The first request with this key {state}. Retry with the same key"
+    return AdcpError("IDEMPOTENCY_IN_FLIGHT", message, retry_after=retry_after)
+
+
+def _unknown_outcome(error: AdcpError) -> AdcpError:
+    """Whatever went wrong, the buyer must not be led to send the request with a new key."""
+    if error.code == "SERVICE_UNAVAILABLE" and error.recovery == "transient":
+        return error
+    message = "The seller is checking the outcome of this request. Retry with the same key"
+    return AdcpError("SERVICE_UNAVAILABLE", message, retry_after=RECHECK_SECONDS)
+
+
+def _reason(cause: Exception) -> str:
+    if isinstance(cause, InvalidReply):
+        return f"its reply was invalid: {cause}"
+    if isinstance(cause, DocumentChanged):
+        return str(cause)
+    if isinstance(cause, TimeoutError):
+        return "it timed out"
+    return f"it raised {cause.code if isinstance(cause, AdcpError) else type(cause).__name__}"

@@ -1,0 +1,148 @@
+"""The records that an idempotency key leaves in the store.
+
+For the digest of caller, account and key:
+
+    lease/…   a worker is running the call now; it lapses if the worker dies
+    claim/…   the call may have had an outside effect; it stays until the outcome is known
+    reply/…   the answer, for as long as it replays
+    spent/…   the key was used; it outlives the reply, so that a late retry is not a new booking
+"""
+
+import hashlib
+import os
+import time
+
+import msgspec
+from jsonschema_rs.canonical.json import to_string as canonical_json
+
+from adcp_http import jsontext
+from adcp_http.core.call import Call
+from adcp_http.core.data.leases import Lease
+from adcp_http.core.data.transaction import Write
+from adcp_http.core.errors import AdcpError
+from adcp_http.core.snapshots import Snapshot, snapshot_of
+from adcp_http.store import Check, Delete, Operation, Put
+
+LEASES, CLAIMS, REPLIES, SPENT = "lease/", "claim/", "reply/", "spent/"
+SANDBOX = b"sandbox"
+"""The value of a spent key that a reset may remove."""
+
+_FINGERPRINT_LENGTH = 64
+_CLOCK_SKEW_SECONDS = 60
+_SPENT_SECONDS = 7 * 86_400
+_NOT_PART_OF_THE_REQUEST = ("idempotency_key", "context", "governance_context")
+
+
+class Claim(msgspec.Struct):
+    token: str
+    fingerprint: str
+    started_at: float
+    may_act_until: float
+    """Before this, finding no effect proves nothing: the handler may be slow, and not dead."""
+    call: Snapshot
+    reason: str = "its worker stopped"
+    writes: dict[str, Write | None] = {}
+    reply: str | None = None
+
+
+read_claim = msgspec.json.Decoder(Claim).decode
+
+
+def fingerprint_of(tool: str, arguments: bytes) -> str:
+    """Equal for two requests just when AdCP calls them the same request."""
+    request = jsontext.decode(arguments)
+    for name in _NOT_PART_OF_THE_REQUEST:
+        request.pop(name, None)
+    webhook = request.get("push_notification_config")
+    if isinstance(webhook, dict) and isinstance(webhook.get("authentication"), dict):
+        webhook["authentication"].pop("credentials", None)
+    try:
+        text = canonical_json(request)
+    except ValueError:
+        raise AdcpError("INVALID_REQUEST", "The request is nested too deeply") from None
+    return hashlib.sha256(f"{tool} {text}".encode()).hexdigest()
+
+
+def slot_of(call: Call, key: str) -> str:
+    # Test credentials see all their accounts as one, so their keys are one space too.
+    account = None if call.sandbox_caller else call.account_id
+    return hashlib.sha256(jsontext.encode([call.principal, account, key])).hexdigest()[:40]
+
+
+def split_record(stored: bytes) -> tuple[str, bytes]:
+    """The fingerprint that starts a lease or a reply, and the rest."""
+    return stored[:_FINGERPRINT_LENGTH].decode(), stored[_FINGERPRINT_LENGTH:]
+
+
+class Slot:
+    """One call's attempt on a key. Each method gives the operations of one step."""
+
+    def __init__(self, call: Call, id: str, fingerprint: str) -> None:
+        self.id = id
+        self.fingerprint = fingerprint
+        self.claim: bytes | None = None
+        """The stored claim while it is ours. Checking it fences off a worker that was paused."""
+        self._call = call
+        self._token = os.urandom(12).hex()
+        token = (fingerprint + self._token).encode()
+        self.lease = Lease(call.store, LEASES + id, token, call.options.lease_seconds)
+
+    @property
+    def keys(self) -> tuple[str, str, str, str]:
+        return REPLIES + self.id, SPENT + self.id, CLAIMS + self.id, LEASES + self.id
+
+    @property
+    def downstream_key(self) -> str:
+        return hashlib.sha256((self.id + self.fingerprint).encode()).hexdigest()[:32]
+
+    def taking(self) -> list[Operation]:
+        """Takes a key that is free."""
+        call = self._call
+        taking = [Check(SPENT + self.id, None), Check(CLAIMS + self.id, None), *self.lease.taking()]
+        if not call.tool.rerunnable:
+            now = time.time()
+            deadline = now + call.options.call_timeout_seconds
+            claim = Claim(self._token, self.fingerprint, now, deadline, snapshot_of(call))
+            self.claim = jsontext.encode(claim)
+            taking.append(Put(CLAIMS + self.id, self.claim))
+        return taking
+
+    def taking_over(self, stored: bytes) -> list[Operation]:
+        """Takes a claim that no worker seems to be running.
+
+        The claim stays as it is. If its worker was only slow, the first outcome to be committed
+        stands, and the other fails its check.
+        """
+        self.claim = stored
+        return [Check(CLAIMS + self.id, stored), *self.lease.taking()]
+
+    def keep(self) -> None:
+        """Shows other workers, until `lease.stop`, that this one is at work."""
+        self.lease.keep(None if self.claim is None else Check(CLAIMS + self.id, self.claim))
+
+    def freeing(self) -> list[Operation]:
+        if self.claim is None:
+            return self.lease.releasing()
+        key = CLAIMS + self.id
+        return [Check(key, self.claim), Delete(key), Delete(self.lease.key)]
+
+    def finishing(self, body: bytes) -> list[Operation]:
+        call = self._call
+        ttl = call.options.replay_ttl_seconds + _CLOCK_SKEW_SECONDS
+        spent_ttl = ttl + _SPENT_SECONDS if call.tool.mutating else ttl
+        return [
+            *self.freeing(),
+            Put(REPLIES + self.id, self.fingerprint.encode() + body, ttl),
+            Put(SPENT + self.id, SANDBOX if call.transaction.sandbox else b"", spent_ttl),
+        ]
+
+    def leaving_unknown(
+        self, reason: str, body: bytes | None, may_act_until: float
+    ) -> list[Operation]:
+        """Keeps the claim, with all that the call produced, for whoever settles it."""
+        assert self.claim is not None
+        claim = read_claim(self.claim)
+        claim.reason, claim.writes = reason, self._call.transaction.writes
+        claim.reply, claim.may_act_until = body.decode() if body else None, may_act_until
+        key = CLAIMS + self.id
+        return [Check(key, self.claim), Put(key, jsontext.encode(claim)), Delete(self.lease.key)]

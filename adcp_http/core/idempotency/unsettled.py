@@ -1,0 +1,105 @@
+"""`server.unsettled`: calls whose outcome is unknown, and how an operator settles them."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from adcp_http import jsontext
+from adcp_http.core.call import Call
+from adcp_http.core.data.scans import scan_all
+from adcp_http.core.idempotency.claims import CLAIMS, LEASES, Claim, Slot, read_claim
+from adcp_http.core.replies import narrow
+from adcp_http.core.snapshots import Snapshot
+from adcp_http.jsontext import Json
+from adcp_http.store import Conflict, Store
+
+
+@dataclass(frozen=True)
+class UnknownOutcome:
+    id: str
+    tool: str
+    principal: str
+    account_id: str | None
+    downstream_key: str | None
+    started_at: datetime
+    reason: str
+    request: Json
+    reply: Json | None
+    """The valid reply that the handler produced, if it got that far."""
+    writes: list[str]
+    """The documents that it wrote, which are kept with the claim and not yet stored."""
+
+
+class Unsettled:
+    def __init__(self, store: Store, restore: Callable[[Snapshot], Call]) -> None:
+        self._store = store
+        self._restore = restore
+
+    async def list(self) -> list[UnknownOutcome]:
+        """Oldest first. Calls that a worker is still running are not among them."""
+        found = []
+        async for key, stored in scan_all(self._store, CLAIMS):
+            slot = key.removeprefix(CLAIMS)
+            if await self._store.get(key, LEASES + slot) == [stored, None]:
+                found.append(_describe(slot, read_claim(stored)))
+        return sorted(found, key=lambda outcome: outcome.started_at)
+
+    async def accept(self, id: str, reply: Any = None, *, keep_writes: bool = True) -> None:
+        """The call took effect: stores its writes and answers retries with its reply, or this one.
+
+        The writes replace those documents as they are now.
+        """
+        async with self._taken(id) as (call, slot, claim):
+            if reply is not None:
+                body = narrow(call, reply).body
+            elif claim.reply is not None:
+                body = claim.reply.encode()
+            else:
+                raise ValueError(f"Call {id} produced no reply: give the one that the buyer gets")
+            if keep_writes:
+                call.transaction.writes.update(claim.writes)
+            await call.transaction.commit(slot.finishing(body))
+
+    async def release(self, id: str) -> None:
+        """The call had no effect: frees its key, so that a retry runs the handler again."""
+        async with self._taken(id) as (_, slot, _):
+            await self._store.commit(slot.freeing())
+
+    @asynccontextmanager
+    async def _taken(self, id: str) -> AsyncIterator[tuple[Call, Slot, Claim]]:
+        stored = (await self._store.get(CLAIMS + id))[0] if id.isascii() and id.isalnum() else None
+        if stored is None:
+            raise LookupError(f"No call with an unknown outcome has the id {id!r}")
+        claim = read_claim(stored)
+        call = self._restore(claim.call)
+        slot = Slot(call, id, claim.fingerprint)
+        try:
+            await self._store.commit(slot.taking_over(stored), durable=False)
+        except Conflict:
+            raise LookupError(f"A worker is running call {id}: wait for it to end") from None
+        slot.keep()
+        try:
+            yield call, slot, claim
+        except Conflict:
+            raise LookupError(f"Call {id} has just ended or been settled: look again") from None
+        finally:
+            await call.transaction.release_holds()
+            await slot.lease.release()
+
+
+def _describe(id: str, claim: Claim) -> UnknownOutcome:
+    call = claim.call
+    return UnknownOutcome(
+        id,
+        call.tool,
+        call.principal,
+        call.account_id,
+        call.downstream_key,
+        datetime.fromtimestamp(claim.started_at, UTC),
+        claim.reason,
+        call.shown_request,
+        None if claim.reply is None else jsontext.decode(claim.reply),
+        [key.split("/", 2)[2] for key in claim.writes],
+    )

@@ -1,0 +1,1 @@
+"""What each AdCP release says: its schemas, and how releases differ."""

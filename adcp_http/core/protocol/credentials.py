@@ -1,0 +1,63 @@
+"""Finds credentials that a buyer put among the arguments instead of on the transport."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from adcp_http.core.protocol import schemas
+from adcp_http.core.protocol.violations import Path
+
+_NAMES = (b"authorization", b"bearer", b"jwk", b"jwks", b"jwksuri")
+_ENDINGS = (
+    b"accesstoken", b"apikey", b"authtoken", b"bearertoken", b"clientsecret", b"password",
+    b"privatekey", b"refreshtoken",
+)  # fmt: skip
+_MARKS = (b'token":', b'apikey":', b'secret":', b'password":', b'privatekey":', b'"jwk',
+          b'"bearer":', b'"authorization":')  # fmt: skip
+_FREE_FORM = {"context", "ext"}
+
+
+def find_credential(arguments: Any, text: bytes, contract: schemas.Contract) -> Path | None:
+    """The path of a credential-like key that the schema does not declare, if there is one."""
+    folded = _fold(text)
+    for mark in _MARKS:
+        if mark in folded:
+            break
+    else:
+        return None
+    for path in _suspects(arguments, ()):
+        if _FREE_FORM.intersection(path) or path[-1] not in _declared_names(contract):
+            return path
+    return None
+
+
+def _fold(text: bytes) -> bytes:
+    return text.lower().translate(None, b"_-")
+
+
+def _suspects(value: Any, path: Path) -> Iterator[Path]:
+    for step, member in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(step, str):
+            name = _fold(step.encode())
+            if name in _NAMES or name.endswith(_ENDINGS):
+                yield (*path, step)
+        if isinstance(member, dict | list):
+            yield from _suspects(member, (*path, step))
+
+
+@cache
+def _declared_names(contract: schemas.Contract) -> frozenset[str]:
+    names: set[str] = set()
+    followed: set[str] = set()
+    pending: list[Any] = [{"$ref": contract.request_path}]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, dict):
+            names.update(node.get("properties", ()))
+            pending += node.values()
+            if isinstance(reference := node.get("$ref"), str) and reference not in followed:
+                followed.add(reference)
+                pending.append(schemas.load(contract.release, reference))
+    return frozenset(names)

@@ -1,0 +1,1 @@
+"""What a buyer's tests may do, to sandbox accounts only."""

@@ -1,0 +1,1 @@
+"""Parts that every seller needs, for handlers to call."""

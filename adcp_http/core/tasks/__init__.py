@@ -1,0 +1,1 @@
+"""Work that is handed off and finished later."""

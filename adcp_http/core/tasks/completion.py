@@ -1,0 +1,203 @@
+"""`server.tasks`: the seller's side of work that was handed off. It works in any process."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from adcp_http import jsontext
+from adcp_http.core import replies
+from adcp_http.core.call import Call
+from adcp_http.core.data.transaction import Transaction
+from adcp_http.core.errors import AdcpError
+from adcp_http.core.execution import execute, had_no_effect
+from adcp_http.core.response import ToolResponse
+from adcp_http.core.snapshots import Snapshot
+from adcp_http.core.tasks import webhooks as task_webhooks
+from adcp_http.core.tasks.records import (
+    BEGUN,
+    DETAILS,
+    OPEN_STATUSES,
+    RESULTS,
+    SUMMARIES,
+    load_details,
+    now,
+    save_summary,
+    stored_tasks,
+    task_documents,
+)
+from adcp_http.core.tools import as_handler
+from adcp_http.jsontext import Json
+
+_UNFINISHED = (*OPEN_STATUSES, "input-required", "auth-required")
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    tool: str
+    status: str
+    principal: str
+    account_id: str | None
+    sandbox: bool
+    created_at: str
+    message: str | None
+    request: Json
+    result: Json | None
+    begun: bool = False
+    """Whether a `complete` that may act outside the store is running, or was cut short."""
+
+
+class Tasks:
+    def __init__(
+        self, begin: Callable[[], Transaction], restore: Callable[[Snapshot], Call]
+    ) -> None:
+        self._begin = begin
+        self._restore = restore
+        self._stored = stored_tasks(begin)
+
+    async def get(self, task_id: str) -> Task | None:
+        summary = await self._stored.get(SUMMARIES, task_id)
+        return await self._load(summary) if summary else None
+
+    async def list(self, *, status: str | None = None) -> list[Task]:
+        """The tasks with this status, or all open ones, oldest first."""
+        where = {"status": status or OPEN_STATUSES}
+        summaries = self._stored.each(SUMMARIES, where=where)
+        tasks = [await self._load(summary) async for summary in summaries]
+        return sorted(tasks, key=lambda task: task.created_at)
+
+    async def complete(self, task_id: str, result: Any, *, again: bool = False) -> Json:
+        """Ends a task with the reply that the tool would have given, once that is validated.
+
+        `result` may instead be a function like a handler. It gets the task's request and a
+        `ctx` for its caller, and what it writes lands in the same commit. If it raises, the
+        task stays open. Unless the tool is rerunnable, a function whose outcome is unknown is
+        followed by another only with `again`.
+        """
+
+        async def given(request: Json) -> Any:
+            return result
+
+        handler = as_handler(result if callable(result) else given)
+        async with self._held(task_id) as (call, _):
+
+            async def commit(response: ToolResponse) -> None:
+                if (status := response.structured_content.get("status")) in _UNFINISHED:
+                    raise replies.InvalidReply(f"a task's result is final, so it is not {status}")
+                await _end(call, task_id, {"status": "completed"}, response)
+
+            rerunnable = call.tool.rerunnable
+            if may_act := callable(result) and not rerunnable:
+                await self._note_begun(call, task_id, again)
+            try:
+                response = await execute(call, handler, rerunnable=rerunnable, commit=commit)
+            except AdcpError as error:
+                if may_act and had_no_effect(error):
+                    await self._stored.delete(BEGUN, task_id)
+                raise
+            return response.structured_content
+
+    async def fail(self, task_id: str, error: AdcpError) -> None:
+        await self._end_badly(task_id, "failed", error)
+
+    async def reject(self, task_id: str, error: AdcpError) -> None:
+        """Ends a task that the seller declines to do."""
+        await self._end_badly(task_id, "rejected", error)
+
+    async def report_progress(
+        self, task_id: str, percentage: float, step: str | None = None
+    ) -> None:
+        """Marks a task `working`, and shows how far it has got to whoever polls it."""
+        if not 0 <= percentage <= 100:
+            raise ValueError("percentage is from 0 to 100")
+        progress = {"percentage": percentage} | ({} if step is None else {"current_step": step})
+        async with self._held(task_id) as (call, summary):
+            summary |= {"status": "working", "updated_at": now(), "progress": progress}
+            await save_summary(task_documents(call.transaction), summary)
+            await call.transaction.commit()
+
+    async def _note_begun(self, call: Call, task_id: str, again: bool) -> None:
+        transaction = self._begin()
+        transaction.sandbox = call.transaction.sandbox
+        documents = task_documents(transaction)
+        if await documents.get(BEGUN, task_id) and not again:
+            raise ValueError(
+                f"An earlier try to complete task {task_id} may have taken effect. If it did, "
+                "complete the task with its reply; if not, pass again=True"
+            )
+        await documents.put(BEGUN, task_id, now())
+        try:
+            await transaction.commit()
+        finally:
+            await transaction.release_holds()
+
+    async def _end_badly(self, task_id: str, status: str, error: AdcpError) -> None:
+        async with self._held(task_id) as (call, _):
+            if not error.no_effect and await self._stored.get(BEGUN, task_id):
+                raise ValueError(
+                    f"An earlier try to complete task {task_id} may have taken effect. If it did, "
+                    "complete the task with its reply; if not, give the error no_effect=True"
+                )
+            response = replies.failure(call, error)
+            # A poll's `error` has a `details` of its own shape, so those stay in the result.
+            brief = response.structured_content["adcp_error"]
+            brief.pop("details", None)
+            await _end(call, task_id, {"status": status, "error": brief}, response)
+
+    @asynccontextmanager
+    async def _held(self, task_id: str) -> AsyncIterator[tuple[Call, Json]]:
+        """Holds an open task, so that two processes never both end it."""
+        guard = self._begin()
+        try:
+            summary = _require_open(task_id, await task_documents(guard).hold(SUMMARIES, task_id))
+            details = await load_details(task_documents(guard), task_id)
+            call = self._restore(details.call)
+            guard.sandbox = call.transaction.sandbox
+            call.transaction, call.push = guard, details.push
+            yield call, summary
+        finally:
+            guard.finished = True
+            await guard.release_holds()
+
+    async def _load(self, summary: Json) -> Task:
+        documents, task_id = self._stored, summary["task_id"]
+        call = (await load_details(documents, task_id)).call
+        return Task(
+            task_id,
+            call.tool,
+            summary["status"],
+            call.principal,
+            call.account_id,
+            bool(call.sandbox),
+            summary["created_at"],
+            summary.get("message"),
+            call.request,
+            await documents.get(RESULTS, task_id),
+            bool(await documents.get(BEGUN, task_id)),
+        )
+
+
+def _require_open(task_id: str, summary: Json | None) -> Json:
+    if summary is None:
+        raise LookupError(f"There is no task {task_id!r}")
+    if summary["status"] not in OPEN_STATUSES:
+        raise LookupError(f"Task {task_id} has already ended as {summary['status']}")
+    return summary
+
+
+async def _end(call: Call, task_id: str, changes: Json, response: ToolResponse) -> None:
+    documents = task_documents(call.transaction)
+    # A rerun lets go of its holds for a moment, in which another process may end the task.
+    summary = _require_open(task_id, await documents.get(SUMMARIES, task_id))
+    call.arguments = jsontext.decode(call.text)  # The handler may have changed them.
+    ended, ttl = now(), call.options.task_ttl_seconds
+    summary |= changes | {"updated_at": ended, "completed_at": ended}
+    summary.pop("progress", None)
+    summary.pop("message", None)
+    result = response.structured_content
+    await save_summary(documents, summary, ttl)
+    await documents.put(RESULTS, task_id, result, ttl=ttl + 60)
+    await documents.delete(BEGUN, task_id)
+    await documents.put(DETAILS, task_id, await documents.get(DETAILS, task_id), ttl=ttl + 60)
+    await call.transaction.commit(task_webhooks.announcing(call, summary, result))

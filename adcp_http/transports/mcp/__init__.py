@@ -1,0 +1,1 @@
+"""MCP over Streamable HTTP, legacy SSE and two-way links."""

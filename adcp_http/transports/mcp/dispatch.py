@@ -1,0 +1,186 @@
+"""Answers MCP requests, whichever transport brought them."""
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING
+
+from adcp_http.caller import AuthInfo
+from adcp_http.core.server import AdcpCore
+from adcp_http.exchange import Refusal
+from adcp_http.jsontext import Json, encode
+from adcp_http.store.base import StoreUnavailable
+from adcp_http.transports import jsonrpc
+from adcp_http.transports.jsonrpc import INVALID_PARAMS, Message, RpcError
+from adcp_http.transports.mcp.call import Call, Profile
+from adcp_http.transports.mcp.revisions import CANCELLED, MODERN, SERVER_KEY, SUPPORTED, negotiate
+
+if TYPE_CHECKING:
+    from adcp_http.transports.mcp.kernel import Kernel
+    from adcp_http.transports.mcp.sessions import Sessions
+
+log = logging.getLogger(__name__)
+
+OPEN_METHODS = frozenset({"initialize", "server/discover", "ping", "tools/list"})
+MAX_CAPABILITIES_BYTES = 4096
+_UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
+
+
+def read_profile(params: Json) -> Profile:
+    """What to remember of an `initialize`. It needs no credentials, so it is kept small."""
+    client, capabilities = params.get("clientInfo", {}), params.get("capabilities", {})
+    if type(client) is not dict or type(capabilities) is not dict:
+        raise RpcError(INVALID_PARAMS, "clientInfo and capabilities must be objects")
+    if len(encode(capabilities)) > MAX_CAPABILITIES_BYTES:
+        raise RpcError(INVALID_PARAMS, f"capabilities is over {MAX_CAPABILITIES_BYTES} bytes")
+    names = {k: v[:200] for k in ("name", "title", "version") if type(v := client.get(k)) is str}
+    return Profile(version=negotiate(params), client=names, capabilities=capabilities)
+
+
+class Dispatcher:
+    """Serves AdCP tools, the handshake and discovery itself, and the rest through `kernel`."""
+
+    def __init__(self, core: AdcpCore) -> None:
+        self.core = core
+        self.kernel: Kernel | None = None
+        self.sessions: Sessions | None = None
+        self.can_listen = True
+        """Whether clients can hold a stream open, to be told of changes."""
+        self._identity = {"name": core.name, "version": core.version}
+        stamp = {"resultType": "complete", "_meta": {SERVER_KEY: self._identity}}
+        self._modern_fields = b"," + encode(stamp)[1:-1]
+        self._listed: tuple[int, bytes] = (-1, b"")
+
+    def admit(self, message: Message, caller: AuthInfo | None) -> None:
+        """Refuses a request that needs credentials, before anything else is revealed."""
+        if caller is not None or message.id is None or message.method in (None, *OPEN_METHODS):
+            return
+        name = message.params.get("name")
+        if message.method == "tools/call" and type(name) is str:
+            tool = self.core.tools.get(name)
+            if tool is not None and tool.public:
+                return
+        problem = "This call needs credentials: send Authorization: Bearer <token>"
+        raise Refusal(401, "auth_missing", problem)
+
+    async def answer(self, call: Call) -> bytes:
+        """The response to a request, which runs in the current task until done or cancelled."""
+        task = call.task = asyncio.current_task()
+        if call.peer is not None:
+            call.peer.calls.add(call)
+        try:
+            return jsonrpc.result_message(call.id, await self.result(call))
+        except asyncio.CancelledError:
+            if not call.cancelled or (task and task.cancelling() > 1):
+                raise
+            call.failure = RpcError(CANCELLED, "The request was cancelled")
+        except RpcError as error:
+            call.failure = error.with_traceback(None)
+        except StoreUnavailable:
+            call.failure = jsonrpc.as_rpc_error(jsonrpc.store_refusal())
+        except Exception:
+            log.exception("MCP request %r failed", call.method)
+            call.failure = RpcError(jsonrpc.INTERNAL_ERROR, "Internal error")
+        finally:
+            call.task = None
+            if call.cancelled and task:
+                task.uncancel()
+            if call.peer is not None:
+                call.peer.calls.discard(call)
+        return jsonrpc.error_message(call.id, call.failure)
+
+    async def result(self, call: Call) -> bytes:
+        """The result as JSON, or `RpcError`."""
+        if call.method != "tools/call":
+            return await self._other_result(call)
+        name, arguments = call.params.get("name"), call.params.get("arguments")
+        if arguments is None:
+            arguments = {}
+        if type(name) is not str or type(arguments) is not dict:
+            raise RpcError(INVALID_PARAMS, "tools/call needs a name, and an object as arguments")
+        if name not in self.core.tools:
+            if self.kernel is None or not self.kernel.has_tool(name):
+                raise RpcError(INVALID_PARAMS, f"Unknown tool {name[:100]!r}: see tools/list")
+            return encode(await self.kernel.serve(call))
+        progress = call.progress if "_meta" in call.params else None
+        response = await self.core.invoke(
+            name, arguments, call.auth_info, http=call.http, progress=progress
+        )
+        body = response.body
+        return b'{"content":[{"type":"text","text":%b}],"structuredContent":%b,"isError":%b%b}' % (
+            encode(body.decode()),
+            body,
+            b"true" if response.is_error else b"false",
+            self._modern_fields if call.version == MODERN else b"",
+        )
+
+    async def take(self, call: Call) -> None:
+        """Acts on a message that gets no answer: a notification, or the client's response."""
+        if not call.method:
+            if call.peer is not None and call.id is not None:
+                await call.peer.answered(call.id, call.params)
+        elif call.method == "notifications/cancelled":
+            if call.peer is not None and jsonrpc.is_id(call.params.get("requestId")):
+                await call.peer.cancel(call.params["requestId"])
+        elif self.kernel is not None and call.auth_info is not None:
+            await self.kernel.take(call)
+
+    def welcome(self, version: str, *, reachable: bool) -> bytes:
+        """The result of `initialize`. Only a `reachable` client can be told of changes."""
+        return encode(
+            {
+                "protocolVersion": version,
+                "capabilities": self._capabilities(reachable=reachable),
+                "serverInfo": self._identity,
+            }
+        )
+
+    async def _other_result(self, call: Call) -> bytes:
+        modern = call.version == MODERN
+        match call.method:
+            case "tools/list":
+                return await self._list_tools(call)
+            case "server/discover" if modern:
+                offer = {"capabilities": self._capabilities(reachable=True)}
+                return self._stamped(encode({"supportedVersions": SUPPORTED, **offer, **_UNCACHED}))
+            case "ping" if not modern:
+                return b"{}"
+            case "initialize" if not modern:
+                return await self._initialize(call)
+            case "subscriptions/listen" if not self.can_listen:
+                pass
+            case method if self.kernel is not None and method not in OPEN_METHODS:
+                return encode(await self.kernel.serve(call))
+        problem = f"Method not found in MCP {call.version}: {call.method[:100]}"
+        raise RpcError(jsonrpc.METHOD_NOT_FOUND, problem)
+
+    async def _initialize(self, call: Call) -> bytes:
+        told = read_profile(call.params)
+
+        def remember(profile: Profile) -> None:
+            profile.version, profile.client = told.version, told.client
+            profile.capabilities = told.capabilities
+
+        if call.peer is not None:
+            await call.peer.change(remember)
+        return self.welcome(told.version, reachable=call.peer is not None)
+
+    async def _list_tools(self, call: Call) -> bytes:
+        tools = self.core.tools
+        if self._listed[0] != len(tools):
+            self._listed = len(tools), encode(self.core.tool_list())[1:-1]
+        listed = self._listed[1]
+        if self.kernel is not None:
+            plain = (await self.kernel.serve(call))["tools"]
+            entries = [encode(tool) for tool in plain if tool["name"] not in tools]
+            listed = b",".join(filter(None, [listed, *entries]))
+        if call.version != MODERN:
+            return b'{"tools":[%b]}' % listed
+        return b'{"tools":[%b],%b%b}' % (listed, encode(_UNCACHED)[1:-1], self._modern_fields)
+
+    def _capabilities(self, *, reachable: bool) -> Json:
+        if self.kernel is None:
+            return {"tools": {}}
+        return self.kernel.capabilities(reachable and self.can_listen)
+
+    def _stamped(self, result: bytes) -> bytes:
+        return result[:-1] + self._modern_fields + b"}"

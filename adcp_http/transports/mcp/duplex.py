@@ -1,0 +1,112 @@
+"""MCP over a two-way link with one client, such as stdio."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, ExitStack
+from typing import Any
+
+from adcp_http.caller import AuthInfo
+from adcp_http.jsontext import Json
+from adcp_http.transports import jsonrpc
+from adcp_http.transports.jsonrpc import Id, Message, RpcError
+from adcp_http.transports.mcp import revisions
+from adcp_http.transports.mcp.call import LISTS, Call, Channel, Peer, Profile
+from adcp_http.transports.mcp.dispatch import Dispatcher
+
+Write = Callable[[bytes], Awaitable[None]]
+Link = AbstractAsyncContextManager[tuple[AsyncIterator[Any], Write]]
+"""While open, gives the client's messages, decoded, and a way to write ours."""
+
+
+class DuplexPeer(Peer):
+    """One client, for as long as its link is open."""
+
+    def __init__(self, dispatcher: Dispatcher, caller: AuthInfo) -> None:
+        super().__init__()
+        self._dispatcher = dispatcher
+        self._caller = caller
+        self._profile = Profile(version=revisions.HANDSHAKE[0], topics=[LISTS])
+        self._shook_hands = False
+        self._asked: dict[Id, asyncio.Future[Json]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self, link: Link, serving: asyncio.Event) -> None:
+        async with link as (incoming, self._write):
+            with ExitStack() as cleanup:
+                cleanup.callback(self._cancel_tasks)
+                if kernel := self._dispatcher.kernel:
+                    cleanup.callback(await kernel.changes.relay(self._tell))
+                serving.set()
+                async for message in incoming:
+                    await self._receive(message)
+                await self._finish_calls()
+
+    async def profile(self) -> Profile:
+        return self._profile
+
+    async def change(self, edit: Callable[[Profile], object]) -> None:
+        edit(self._profile)
+
+    async def send(self, message: bytes) -> None:
+        await self._write(message)
+
+    async def ask(self, channel: Channel, id: str, request: bytes) -> Json:
+        answer = self._asked[id] = asyncio.Future[Json]()
+        try:
+            await channel.send(request)
+            return await answer
+        finally:
+            del self._asked[id]
+
+    async def answered(self, id: Id, response: Json) -> None:
+        if (answer := self._asked.get(id)) and not answer.done():
+            answer.set_result(response)
+
+    async def _receive(self, wire: Any) -> None:
+        try:
+            call = self._call_for(jsonrpc.read_message(wire))
+        except RpcError as error:
+            if not isinstance(wire, dict) or not wire.keys() & {"result", "error"}:
+                self._spawn(self.send(jsonrpc.error_message(error.id, error)))
+            return
+        if call.id is None or not call.method:
+            await self._dispatcher.take(call)
+        else:
+            self._spawn(self._answer(call))
+            await asyncio.sleep(0)  # it starts before the next message, which may cancel it
+
+    def _call_for(self, message: Message) -> Call:
+        if message.id is not None and message.method and revisions.is_modern(message, None):
+            revisions.check_envelope(message, None)
+            return Call(message, revisions.MODERN, self._caller, None, self, self)
+        self._shook_hands = self._shook_hands or message.method == "initialize"
+        return Call(message, self._profile.version, self._caller, None, self, self)
+
+    async def _answer(self, call: Call) -> None:
+        response = await self._dispatcher.answer(call)
+        if not call.cancelled:
+            await self.send(response)
+
+    def _tell(self, topic: str, notice: bytes) -> None:
+        if self._shook_hands and topic in self._profile.topics:
+            self._spawn(self.send(notice))
+
+    async def _finish_calls(self) -> None:
+        """The client has no more to say, but may still read what it asked for."""
+        while self._tasks:
+            for call in list(self.calls):
+                if call.method == "subscriptions/listen":
+                    call.cancel()
+            for id in self._asked:
+                error = {"code": jsonrpc.INTERNAL_ERROR, "message": "The client has left"}
+                await self.answered(id, {"error": error})
+            await asyncio.wait(self._tasks, timeout=0.1)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()

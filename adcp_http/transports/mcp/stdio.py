@@ -1,0 +1,77 @@
+"""This process's standard streams as a link: one message a line.
+
+The SDK's own stdio transport passes each message through three threads and two models, which
+costs four times as much as answering it.
+"""
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, BinaryIO
+
+from adcp_http import jsontext
+from adcp_http.transports.jsonrpc import PARSE_ERROR, RpcError, error_message
+from adcp_http.transports.mcp.duplex import Write
+
+_CHUNK = 256 * 1024
+
+
+@asynccontextmanager
+async def stdio_link(max_nesting: int) -> AsyncIterator[tuple[AsyncIterator[Any], Write]]:
+    """Takes the streams for good, so that a stray `print` goes to stderr and not on the wire."""
+    sys.stdout.flush()
+    source, sink = os.dup(0), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+
+    async def write(message: bytes) -> None:
+        _write_line(sink, message)
+
+    async def messages() -> AsyncIterator[Any]:
+        async for line in _lines_of(source):
+            try:
+                yield jsontext.parse(line, max_nesting)
+            except jsontext.InvalidJson as error:
+                _write_line(sink, error_message(None, RpcError(PARSE_ERROR, str(error))))
+
+    try:
+        yield messages(), write
+    finally:
+        with suppress(BrokenPipeError):
+            sink.close()
+
+
+def _write_line(sink: BinaryIO, message: bytes) -> None:
+    with suppress(BrokenPipeError):  # The client has left, and its end of stdin will say so.
+        sink.write(message + b"\n")
+        sink.flush()
+
+
+async def _lines_of(source: int) -> AsyncIterator[bytes]:
+    chunks: asyncio.Queue[bytes] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+
+    # In a thread, since an event loop cannot watch a file, or any stdin on Windows.
+    def read() -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            try:
+                while chunk := os.read(source, _CHUNK):
+                    loop.call_soon_threadsafe(chunks.put_nowait, chunk)
+            finally:
+                loop.call_soon_threadsafe(chunks.put_nowait, b"")
+
+    threading.Thread(target=read, name="stdin", daemon=True).start()
+    unfinished = bytearray()
+    while True:
+        chunk = await chunks.get()
+        ended, newline, rest = (chunk or b"\n").rpartition(b"\n")
+        if newline:
+            lines, unfinished = bytes(unfinished + ended).split(b"\n"), bytearray()
+            for line in filter(bytes.strip, lines):
+                yield line
+        unfinished += rest
+        if not chunk:
+            return

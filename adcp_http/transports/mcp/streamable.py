@@ -1,0 +1,184 @@
+"""Streamable HTTP: every revision of MCP from 2025-03-26 on, at one URL."""
+
+import asyncio
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from starlette.types import Receive, Send
+
+from adcp_http.exchange import Exchange, Refusal, send_json, send_status
+from adcp_http.transports import jsonrpc
+from adcp_http.transports.jsonrpc import INVALID_REQUEST, Message, RpcError
+from adcp_http.transports.mcp import revisions
+from adcp_http.transports.mcp.call import Call
+from adcp_http.transports.mcp.dispatch import Dispatcher, read_profile
+from adcp_http.transports.mcp.following import GetStreams
+from adcp_http.transports.mcp.reply import Reply
+from adcp_http.transports.mcp.revisions import HANDSHAKE_HEADERS, MODERN, UNSTATED
+from adcp_http.transports.mcp.session import Session
+from adcp_http.transports.mcp.sessions import Sessions
+from adcp_http.transports.sse import Accept, EventStream, Streams, event, read_accept
+
+SESSION_HEADER = b"mcp-session-id"
+VERSION_HEADER = b"mcp-protocol-version"
+
+
+class StreamableHttp:
+    def __init__(self, dispatcher: Dispatcher, sessions: Sessions, streams: Streams) -> None:
+        self._dispatcher = dispatcher
+        self._sessions = sessions
+        self._streams = streams
+        self._options = streams.options
+        self._get_streams = GetStreams(streams)
+
+    async def post(self, http: Exchange, receive: Receive, send: Send) -> None:
+        accept = read_accept(http.fields.get(b"accept", b""))
+        if not accept.sse:
+            if not accept.json:
+                raise Refusal(406, "bad_request", "Accept application/json or text/event-stream")
+        elif not self._options.enable_json_response:
+            accept = accept._replace(json=False)
+        body = jsonrpc.read_body(http, self._options.max_nesting)
+        if type(body) is list:
+            return await self._batch(body, http, accept, receive, send)
+
+        message = jsonrpc.read_message(body)
+        self._dispatcher.admit(message, http.auth_info)
+        header, session = http.fields.get(VERSION_HEADER), None
+        if revisions.is_modern(message, header):
+            version = MODERN
+            _check_modern(message, http)
+        elif message.method == "initialize" and message.id is not None:
+            return await self._initialize(message, http, accept, receive, send)
+        elif self._options.stateless:
+            version = _stated_version(header, message)
+        else:
+            _stated_version(header, message)
+            id, sessions = _session_id(http), self._sessions
+            session = sessions.cached(id, http) or await sessions.find(id, http, unsigned=True)
+            version = session.version
+            if http.auth_info is None and session.owner is not None:
+                session = None  # answered like a stranger's, so it cannot touch the owner's calls
+
+        call = Call(message, version, http.auth_info, http, session)
+        if message.id is None or message.method is None:
+            await self._dispatcher.take(call)
+            return await send_status(send, 202)
+        reply = Reply(self._streams, accept, receive, send)
+        try:
+            reply.carry(call, session)
+            if message.method == "subscriptions/listen":
+                return await self._listen(call, reply, accept)
+            if session is not None and not accept.json:
+                await reply.send(None)  # the client can resume from the very start
+            response = await self._dispatcher.answer(call)
+            await reply.finish(response, 200 if call.failure is None else _status_of(call))
+        finally:
+            reply.release()
+
+    async def get(self, http: Exchange, receive: Receive, send: Send) -> None:
+        if not read_accept(http.fields.get(b"accept", b"")).sse:
+            raise Refusal(406, "bad_request", "A GET must accept text/event-stream")
+        await self._get_streams.serve(
+            await self._session_of(http),
+            http.auth_info,
+            http.fields.get(b"last-event-id", b"").decode("latin-1"),
+            receive,
+            send,
+            lists_change=self._dispatcher.kernel is not None,
+        )
+
+    async def delete(self, http: Exchange, receive: Receive, send: Send) -> None:
+        await self._sessions.end(await self._session_of(http, unsigned=True))
+        await send_status(send, 200)
+
+    async def _session_of(self, http: Exchange, *, unsigned: bool = False) -> Session:
+        _stated_version(http.fields.get(VERSION_HEADER))
+        return await self._sessions.find(_session_id(http), http, unsigned=unsigned)
+
+    async def _initialize(
+        self, message: Message, http: Exchange, accept: Accept, receive: Receive, send: Send
+    ) -> None:
+        try:
+            profile = read_profile(message.params)
+        except RpcError as error:
+            error.id = message.id
+            raise
+        headers = []
+        if not self._options.stateless:
+            headers.append((SESSION_HEADER, (await self._sessions.open(http, profile)).id.encode()))
+        result = self._dispatcher.welcome(profile.version, reachable=bool(headers))
+        response = jsonrpc.result_message(message.id, result)
+        if accept.json:
+            await send_json(send, 200, response, headers)
+        else:
+            await EventStream(self._streams, receive, send, headers).finish(event(response))
+
+    async def _listen(self, call: Call, reply: Reply, accept: Accept) -> None:
+        if not accept.sse:
+            raise Refusal(406, "bad_request", "subscriptions/listen needs text/event-stream")
+        held: AbstractContextManager[None] = nullcontext()
+        if (kernel := self._dispatcher.kernel) is not None:
+            await kernel.changes.signals.start()  # first, so that no shutdown slips in between
+            held = self._streams.hold(call.auth_info, kernel.changes.end_listening)
+        with held:
+            response = await self._dispatcher.answer(call)
+        await reply.finish(response, _status_of(call))
+
+    async def _batch(
+        self, body: list[Any], http: Exchange, accept: Accept, receive: Receive, send: Send
+    ) -> None:
+        if not 0 < len(body) <= self._options.max_batch:
+            problem = f"A batch holds 1 to {self._options.max_batch} messages (MCP_MAX_BATCH)"
+            raise RpcError(INVALID_REQUEST, problem)
+        messages = [jsonrpc.read_message(each) for each in body]
+        header = http.fields.get(VERSION_HEADER)
+        for message in messages:
+            self._dispatcher.admit(message, http.auth_info)
+            if message.method == "initialize" or revisions.is_modern(message, header):
+                raise RpcError(INVALID_REQUEST, "Send this request alone, not in a batch")
+        stated = _stated_version(header)
+        session = None if self._options.stateless else await self._session_of(http)
+        if (version := session.version if session else stated) > UNSTATED:
+            raise RpcError(INVALID_REQUEST, f"MCP {version} has no batches: send one message")
+
+        reply = Reply(self._streams, accept, receive, send)
+        try:
+            calls = [Call(each, version, http.auth_info, http, session, reply) for each in messages]
+            requests = [call for call in calls if call.id is not None and call.method]
+            for call in calls:
+                if call not in requests:
+                    await self._dispatcher.take(call)
+            if not requests:
+                return await send_status(send, 202)
+            await reply.finish_batch(await asyncio.gather(*map(self._dispatcher.answer, requests)))
+        finally:
+            reply.release()
+
+
+def _check_modern(message: Message, http: Exchange) -> None:
+    if message.method is None:
+        raise RpcError(INVALID_REQUEST, f"MCP {MODERN} has no requests for a client to answer")
+    if message.id is not None:
+        revisions.check_envelope(message, http.fields)
+
+
+def _stated_version(header: bytes | None, message: Message | None = None) -> str:
+    if header is None:
+        return UNSTATED
+    if version := HANDSHAKE_HEADERS.get(header):
+        return version
+    raise revisions.unsupported(header.decode("latin-1"), message.id if message else None)
+
+
+def _session_id(http: Exchange) -> str:
+    if id := http.fields.get(SESSION_HEADER):
+        return id.decode("latin-1")
+    problem = f"Send the Mcp-Session-Id that initialize returned, or speak MCP {MODERN}"
+    raise Refusal(400, "bad_request", problem)
+
+
+def _status_of(call: Call) -> int:
+    if call.failure is None or call.version != MODERN:
+        return 200
+    return revisions.MODERN_STATUS.get(call.failure.code, 200)
