@@ -1,5 +1,6 @@
 """Finds credentials that a buyer put among the arguments instead of on the transport."""
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -12,18 +13,16 @@ _ENDINGS = (
     b"accesstoken", b"apikey", b"authtoken", b"bearertoken", b"clientsecret", b"password",
     b"privatekey", b"refreshtoken",
 )  # fmt: skip
-_MARKS = (b'token":', b'apikey":', b'secret":', b'password":', b'privatekey":', b'"jwk',
-          b'"bearer":', b'"authorization":')  # fmt: skip
+# Read backwards, every suspect key starts with the same two bytes, which a search finds fastest.
+_REVERSED_KEY = re.compile(
+    b':"(?:%b)' % b"|".join(key[::-1] for key in (*_ENDINGS, *(b'"' + name for name in _NAMES)))
+)
 _FREE_FORM = {"context", "ext"}
 
 
 def find_credential(arguments: Any, text: bytes, contract: schemas.Contract) -> Path | None:
     """The path of a credential-like key that the schema does not declare, if there is one."""
-    folded = _fold(text)
-    for mark in _MARKS:
-        if mark in folded:
-            break
-    else:
+    if not _REVERSED_KEY.search(_fold(text)[::-1]):
         return None
     for path in _suspects(arguments, ()):
         if _FREE_FORM.intersection(path) or path[-1] not in _declared_names(contract):

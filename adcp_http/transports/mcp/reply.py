@@ -53,7 +53,6 @@ class Reply:
     async def finish(self, response: bytes, status: int = 200) -> None:
         self._done = True
         if not self._streaming and (self._accept.json or status != 200):
-            self.release()
             await send_json(self._send, status, response)
             return
         frames = await self._frames(response, last=True)
