@@ -2,11 +2,9 @@
 
 import asyncio
 from contextvars import Context
-from typing import Any, cast
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
-from adcp_http.cli.corking import Corked
 
 MAX_HEAD_BYTES = 64 * 1024
 LAST_REQUEST_SECONDS = 2
@@ -27,7 +25,7 @@ class ImpatientProtocol(HttpToolsProtocol):
         self._looks_in_state = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(cast(asyncio.Transport, Corked(transport, self.loop)))
+        super().connection_made(transport)
         self._timer = self.loop.call_later(self._pause, self._look, context=Context())
 
     def connection_lost(self, exc: Exception | None) -> None:

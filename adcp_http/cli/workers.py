@@ -13,6 +13,7 @@ from uvicorn.config import STARTUP_FAILURE
 
 from adcp_http.cli.banner import banner
 from adcp_http.cli.common import Failure, with_store
+from adcp_http.cli.quick_heads import QuickHeads
 from adcp_http.cli.slow_clients import ImpatientProtocol
 from adcp_http.factory import AdcpApp
 from adcp_http.loading import load_app
@@ -39,8 +40,9 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
     )
     protocol: Any = partial(ImpatientProtocol, patience=app.options.slow_client_seconds)
     config = Config(
-        f"{__name__}:worker_app" if reload or workers > 1 else lambda: app,
+        f"{__name__}:worker_app" if reload or workers > 1 else lambda: QuickHeads(app),
         factory=True,
+        interface="asgi3",
         workers=workers,
         reload=reload,
         reload_includes=["*.toml"] if reload else None,
@@ -60,9 +62,9 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
         return _run(config, listener)
 
 
-def worker_app() -> AdcpApp:
+def worker_app() -> QuickHeads:
     try:
-        return _prepared(load_app(HttpTransportOptions()))
+        return QuickHeads(_prepared(load_app(HttpTransportOptions())))
     except ConfigError as error:
         print(f"adcp-http: {error}", file=sys.stderr)
         raise SystemExit(STARTUP_FAILURE) from None
