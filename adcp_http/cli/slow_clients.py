@@ -19,8 +19,8 @@ class ImpatientProtocol(HttpToolsProtocol):
     def __init__(self, *, patience: float, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._pause = patience / LOOKS
-        self._head_bytes: int | None = None
-        self._body_begun = False
+        self._reads = self._head_bytes = 0
+        self._counted: object = None
         self._state: object = None
         self._looks_in_state = 0
 
@@ -32,30 +32,20 @@ class ImpatientProtocol(HttpToolsProtocol):
         self._timer.cancel()
         super().connection_lost(exc)
 
-    def on_message_begin(self) -> None:
-        self._head_bytes = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes, self._body_begun = None, False
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._body_begun = True
-        super().on_body(body)
-
     def data_received(self, data: bytes) -> None:
+        self._reads += 1
         # The read in which a head begins is not counted: it may end the previous body too.
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-            if self._head_bytes - len(data) > MAX_HEAD_BYTES:
-                self._refuse(*_TOO_LARGE)
-                return
+        if self.scope is not self._counted:
+            self._counted, self._head_bytes = self.scope, 0
+        if self._head_bytes > MAX_HEAD_BYTES and self._in_head():
+            self._refuse(*_TOO_LARGE)
+            return
+        self._head_bytes += len(data)
         super().data_received(data)
 
     def shutdown(self) -> None:
         """uvicorn would close at once on a client that has only just connected or begun to send."""
-        if self.cycle is None or self._head_bytes is not None:
+        if self._in_head():
             self.retire(within=LAST_REQUEST_SECONDS)
             self.loop.call_later(LAST_REQUEST_SECONDS, super().shutdown)
         else:
@@ -82,8 +72,12 @@ class ImpatientProtocol(HttpToolsProtocol):
             return None
         if cycle is None or cycle.response_complete:
             return "head", cycle
-        # From its first byte on, the edge times a body.
-        return ("body", cycle) if cycle.more_body and not self._body_begun else None
+        # The edge limits the time of a whole body, but only from its first byte on.
+        return ("body", self._reads) if cycle.more_body and not self.flow.read_paused else None
+
+    def _in_head(self) -> bool:
+        """A request gets its scope with its first byte, and its cycle after its last header."""
+        return self.cycle is None or self.cycle.scope is not self.scope
 
     def _refuse(self, status: bytes, reason: bytes) -> None:
         cycle = self.cycle

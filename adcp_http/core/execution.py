@@ -7,6 +7,7 @@ from adcp_http import jsontext
 from adcp_http.core.call import Call
 from adcp_http.core.context import Context
 from adcp_http.core.data.transaction import DocumentChanged
+from adcp_http.core.deadlines import Deadline
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.replies import InvalidReply, narrow
 from adcp_http.core.response import ToolResponse
@@ -25,7 +26,7 @@ async def execute(
     transaction.rerunnable = rerunnable
     while True:
         try:
-            async with asyncio.timeout(call.options.call_timeout_seconds):
+            with Deadline(call.options.call_timeout_seconds):
                 result = await handler(request, Context(call))
             transaction.require_awaited()
             response = narrow(call, result)

@@ -59,5 +59,5 @@ class Pipeline:
             return replies.failure(call, error)
         finally:
             call.transaction.finished = True
-            if call.transaction.holding:
+            if call.transaction.has_held:
                 await call.transaction.release_holds()

@@ -1,13 +1,12 @@
 """What `invoke` returns."""
 
-from dataclasses import dataclass
+import msgspec
 
 from adcp_http import jsontext
 from adcp_http.jsontext import Json
 
 
-@dataclass(slots=True)
-class ToolResponse:
+class ToolResponse(msgspec.Struct):
     body: bytes
     """The AdCP response as JSON. Transports send these bytes as they are."""
     outcome: str

@@ -55,7 +55,7 @@ class OperationsOptions(Settings):
         30,
         "MCP_SLOW_CLIENT_SECONDS",
         "operations.slow_client_seconds",
-        "How long `adcp-http serve` waits for a request's headers, for its body to begin, and "
+        "How long `adcp-http serve` waits for a request's headers, for more of its body, and "
         "for a client that has stopped reading.",
         gt=0,
     )

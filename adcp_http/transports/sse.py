@@ -12,8 +12,8 @@ from starlette.types import Receive, Send
 
 from adcp_http.caller import AuthInfo
 from adcp_http.exchange import Header, Refusal
+from adcp_http.pulse import Pulse
 from adcp_http.transports.options import TransportOptions
-from adcp_http.transports.pulse import Pulse
 
 HEADERS = (
     (b"content-type", b"text/event-stream"),

@@ -45,14 +45,11 @@ class Transaction:
         self._committing = False
         self._lease_seconds = lease_seconds
         self._reads: dict[str, bytes | None] = {}
+        self.has_held = False
 
     @cached_property
     def _holds(self) -> Holds:
         return Holds(self.store, self._lease_seconds)
-
-    @property
-    def holding(self) -> bool:
-        return "_holds" in self.__dict__ and bool(self._holds.keys)
 
     async def read(self, *keys: str) -> list[Record | None]:
         """The documents as this transaction sees them: its own writes over the store's."""
@@ -134,6 +131,7 @@ class Transaction:
         await self._holds.release()
 
     async def _take_holds(self, keys: list[str]) -> list[str]:
+        self.has_held = True
         try:
             return await self._holds.take(keys)
         finally:
