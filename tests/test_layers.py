@@ -13,9 +13,9 @@ from tests.support.worker import environment
 PACKAGE = ROOT / "adcp_http"
 BASICS = {"jsontext", "caller", "settings", "exchange"}
 LOWEST_FIRST = [
-    "jsontext", "caller", "settings", "exchange", "pulse", "store", "outbound", "signing", "webhooks",
-    "core", "edge", "transports", "server", "routing", "operations", "options", "discovery",
-    "lifecycle", "factory", "loading", "aws", "cli", "__main__",
+    "jsontext", "caller", "settings", "exchange", "pulse", "store", "outbound", "signing",
+    "webhooks", "core", "edge", "transports", "server", "routing", "operations", "options",
+    "discovery", "lifecycle", "factory", "loading", "aws", "cli", "__main__",
 ]  # fmt: skip
 BLIND_TO = {"core": {"exchange"}, "transports": {"edge"}}
 
