@@ -1,6 +1,7 @@
 """What the edge hands to the layers inside it, and how they answer or turn a request away."""
 
-from collections.abc import Iterable, Sequence
+import asyncio
+from collections.abc import Awaitable, Iterable, Sequence
 from typing import Literal
 
 from starlette.datastructures import Headers
@@ -77,6 +78,7 @@ class Refusal(Exception):
 async def send_json(send: Send, status: int, body: bytes, headers: Iterable[Header] = ()) -> None:
     fields = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     fields += headers
+    await let_others_catch_up()
     await send({"type": "http.response.start", "status": status, "headers": fields})
     await send({"type": "http.response.body", "body": body})
 
@@ -84,5 +86,14 @@ async def send_json(send: Send, status: int, body: bytes, headers: Iterable[Head
 async def send_status(send: Send, status: int, headers: Iterable[Header] = ()) -> None:
     """Sends a reply with no body."""
     fields = [] if status == 204 else [(b"content-length", b"0")]
+    await let_others_catch_up()
     await send({"type": "http.response.start", "status": status, "headers": [*fields, *headers]})
     await send({"type": "http.response.body", "body": b""})
+
+
+def let_others_catch_up() -> Awaitable[None]:
+    """Under load, the requests of one turn of the loop are all computed and then all sent.
+
+    That wakes the peer once instead of once a reply, and keeps the processor's caches warm.
+    """
+    return asyncio.sleep(0)

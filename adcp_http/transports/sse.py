@@ -11,7 +11,7 @@ from typing import NamedTuple
 from starlette.types import Receive, Send
 
 from adcp_http.caller import AuthInfo
-from adcp_http.exchange import Header, Refusal
+from adcp_http.exchange import Header, Refusal, let_others_catch_up
 from adcp_http.pulse import Pulse
 from adcp_http.transports.options import TransportOptions
 
@@ -163,6 +163,9 @@ class EventStream:
         try:
             if (headers := self._headers) is not None:
                 self._headers = None
+                if self.ended:  # The whole reply is known, so it can go out in one piece.
+                    await let_others_catch_up()
+                    headers.append((b"content-length", b"%d" % len(self._backlog)))
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             while not self._complete and (self._backlog or self.ended):
                 body, last = bytes(self._backlog), self.ended
