@@ -24,7 +24,7 @@ class Proxy:
         self.app = app
         self._trust = trust
         self._serverless = serverless
-        self._warned = serverless
+        self._warned = False
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         exchange: Exchange = scope[EXCHANGE]
@@ -41,8 +41,11 @@ class Proxy:
     def _follow(self, exchange: Exchange, scope: Scope, receive: Receive) -> None:
         fields = exchange.fields
         chain = fields.get(_FOR, b"").decode("latin-1")
-        if self._serverless or "aws.event" in scope:
-            peer, scheme = _peer_in(scope), scope.get("scheme", "https")
+        on_lambda = "aws.event" in scope
+        if on_lambda:
+            peer, scheme = _from_adapter(scope)
+        elif self._serverless:
+            peer, scheme = _from_socket(scope, receive) or _from_adapter(scope)
         else:
             peer, scheme = _from_socket(scope, receive) or _without_socket(scope, fields, chain)
         ip = self._trust.hop(peer).ip or peer
@@ -51,6 +54,8 @@ class Proxy:
             ip = self._trust.client(ip, chain)
             scheme = _SCHEMES.get(_leftmost(fields, _PROTO).lower(), scheme)
             exchange.host = _leftmost(fields, _HOST) or exchange.host
+        elif on_lambda or (self._serverless and ip in chain):
+            pass  # The host's adapter has already put the client in the scope.
         elif not self._warned:
             self._warned = True
             log.warning(
@@ -74,6 +79,10 @@ def _peer_in(scope: Scope) -> str:
     server = scope.get("server")
     on_unix_socket = server is not None and server[1] is None
     return LOOPBACK if on_unix_socket else UNKNOWN
+
+
+def _from_adapter(scope: Scope) -> tuple[str, str]:
+    return _peer_in(scope), scope.get("scheme", "https")
 
 
 def _from_socket(scope: Scope, receive: Receive) -> tuple[str, str] | None:

@@ -102,6 +102,29 @@ async def test_an_untrusted_peer_is_ignored_with_one_warning(caplog):
 
 
 @pytest.mark.parametrize(
+    ("scope", "ip", "warnings"),
+    [
+        ({"peer": "10.0.0.1"}, "10.0.0.1", 1),
+        ({"client": None}, "unknown", 1),
+        ({"peer": "192.0.2.1"}, "192.0.2.1", 0),
+        ({"peer": "192.0.2.7", "aws.event": {}}, "192.0.2.7", 0),
+    ],
+    ids=["the host's proxy", "no client", "an adapter applied it", "Lambda"],
+)
+async def test_a_serverless_host_warns_if_its_clients_share_an_address(caplog, scope, ip, warnings):
+    edge = make_edge(serverless=True)
+    for _ in range(2):
+        assert (await call(edge, headers={"x-forwarded-for": "192.0.2.1"}, **scope))["ip"] == ip
+    assert caplog.text.count("MCP_TRUST_PROXY") == warnings
+
+
+async def test_no_client_chooses_its_address_under_uvicorn_in_serverless_mode():
+    app = under_uvicorn(make_edge(serverless=True), socket_visible=True)
+    reply = await call(app, headers={"x-forwarded-for": "192.0.2.66", "x-forwarded-proto": "https"})
+    assert (reply["ip"], reply["scheme"]) == ("127.0.0.1", "http")
+
+
+@pytest.mark.parametrize(
     ("trust_proxy", "peer", "forwarded_for", "ip", "scheme"),
     [
         (None, "127.0.0.1", "192.0.2.66", "127.0.0.1", "http"),
