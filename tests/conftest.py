@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -9,6 +10,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest_plugins = ["tests.support.services"]
+
+
+def pytest_sessionfinish():
+    """Calls whose event loop ended before their batch are logged at exit, below the summary."""
+    logging.getLogger("adcp_http.calls").setLevel(logging.WARNING)
 
 
 @pytest.fixture(scope="session")
