@@ -19,6 +19,9 @@ from adcp_http.transports.mcp.endpoints import McpEndpoints
 
 log = logging.getLogger(__name__)
 
+LAST_REPORT_SECONDS = 0.5
+"""The last second's metrics are not worth holding up a shutdown for a store that hangs."""
+
 
 class Lifecycle:
     """An ASGI app around the edge. It needs no lifespan: the first request starts it as well."""
@@ -88,7 +91,9 @@ class Lifecycle:
                 shutdown.stop_listening()
 
     async def _release(self) -> None:
-        await self._observer.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_REPORT_SECONDS):
+                await self._observer.close()
         await self._mcp.close()
         await self._edge.close()
         await self._server.close()

@@ -11,9 +11,9 @@ from tests.support.programs import ROOT
 from tests.support.worker import environment
 
 PACKAGE = ROOT / "adcp_http"
-BASICS = {"jsontext", "caller", "settings", "exchange"}
+BASICS = {"jsontext", "caller", "settings", "exchange", "jobs"}
 LOWEST_FIRST = [
-    "jsontext", "caller", "settings", "exchange", "pulse", "store", "outbound", "signing",
+    "jsontext", "caller", "settings", "exchange", "jobs", "pulse", "store", "outbound", "signing",
     "webhooks", "core", "edge", "transports", "server", "routing", "operations", "options",
     "discovery", "lifecycle", "factory", "loading", "aws", "cli", "__main__",
 ]  # fmt: skip

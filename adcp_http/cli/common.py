@@ -4,7 +4,6 @@ import json
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -84,10 +83,9 @@ def _require_agents_store(store: "Store") -> None:
     """A new, empty store would report that all is well, and take a key that no worker uses."""
     if not store.persistent:
         raise Failure("This store is private to its process: set MCP_STORE_URL to the agent's")
-    path = repr(store).partition("<Store sqlite:///")[2].removesuffix(">")
-    if path and not Path(path).exists():
+    if store.file and not store.file.exists():
         raise Failure(
-            f"There is no store at {path}: run this from the agent's folder, with its "
+            f"There is no store at {store.file}: run this from the agent's folder, with its "
             "MCP_STORE_URL and --server"
         )
 

@@ -14,6 +14,7 @@ from adcp_http.store.base import (
     key_of,
 )
 from adcp_http.store.opening import open_store
+from adcp_http.store.scans import scan_all
 from adcp_http.store.urls import hide_password
 
 __all__ = [
@@ -30,4 +31,5 @@ __all__ = [
     "hide_password",
     "key_of",
     "open_store",
+    "scan_all",
 ]

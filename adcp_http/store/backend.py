@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from adcp_http.settings import ConfigError
@@ -79,6 +80,7 @@ class Backend(ABC):
     """Its URL, with no password."""
     shared_between_hosts = True
     persistent = True
+    file: Path | None = None
 
     @abstractmethod
     def connection(self) -> Connection: ...

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -72,6 +73,8 @@ class Store(ABC):
     """Whether replicas on other machines can see it."""
     persistent: bool
     """Whether it outlives the process."""
+    file: Path | None = None
+    """Where it is, if it is a file of this machine. Its first use creates that."""
 
     @abstractmethod
     async def get(self, *keys: str) -> list[bytes | None]:

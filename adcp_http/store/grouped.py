@@ -19,6 +19,7 @@ class GroupedStore(Store):
     def __init__(self, backend: Backend) -> None:
         self.shared_between_hosts = backend.shared_between_hosts
         self.persistent = backend.persistent
+        self.file = backend.file
         self._backend = backend
         self._sweeper = sweeping.Sweeper()
         self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}

@@ -29,6 +29,11 @@ class Group(ABC):
     def timeout(self) -> float:
         return TIMEOUT
 
+    @property
+    def abandoned(self) -> bool:
+        """Whether nothing that matters is lost if it is never sent."""
+        return all(answer.done() for answer in self.answers)
+
     @abstractmethod
     async def send(self, connection: Connection) -> Sequence[object]:
         """The result or exception of each request."""
@@ -92,6 +97,10 @@ class Commits(Group):
     @property
     def timeout(self) -> float:
         return TIMEOUT + self._size / FULL_BYTES + len(self._steps) / FULL_STEPS / 2
+
+    @property
+    def abandoned(self) -> bool:
+        return super().abandoned and not self._durable
 
     def add(self, operations: Sequence[Operation], durable: bool) -> None:
         number, size, counters = len(self._counters), self._size, 0

@@ -14,6 +14,7 @@ from adcp_http.store.link import Link
 
 G = TypeVar("G", bound=Group)
 
+ABANDONED_SECONDS = 0.5
 GRACE = 1.0
 PATIENCE = 1.0
 """Requests that have waited this long behind a failure share it, instead of trying afresh."""
@@ -24,6 +25,7 @@ class Lane(Generic[G]):
         self._link = Link(backend)
         self._loop = loop
         self._waiting: deque[G] = deque()
+        self._sending: G | None = None
         self._sender: asyncio.Task[None] | None = None
 
     def open_group(self) -> G | None:
@@ -41,9 +43,14 @@ class Lane(Generic[G]):
         return answer
 
     async def close(self) -> None:
-        """Lets what was asked for finish first."""
-        while self._sender is not None:
-            await asyncio.wait([self._sender])
+        """Lets what was asked for finish first. What was abandoned gets only a short while."""
+        while (sender := self._sender) is not None:
+            await asyncio.wait([sender], timeout=ABANDONED_SECONDS)
+            groups = filter(None, [self._sending, *self._waiting])
+            if not sender.done() and all(group.abandoned for group in groups):
+                self._waiting.clear()
+                sender.cancel()
+                await asyncio.wait([sender])
         await self._link.drop()
 
     def _start(self) -> None:
@@ -51,13 +58,13 @@ class Lane(Generic[G]):
         self._sender.add_done_callback(self._finished)
 
     def _finished(self, _: object) -> None:
-        self._sender = None
+        self._sender = self._sending = None
         if self._waiting:
             self._start()
 
     async def _send_all(self) -> None:
         while self._waiting:
-            group = self._waiting.popleft()
+            group = self._sending = self._waiting.popleft()
             try:
                 results = await self._send(group)
             except asyncio.CancelledError:

@@ -108,18 +108,20 @@ class _Sqlite(Backend):
 
 
 class SqliteFile(_Sqlite):
-    def __init__(self, path: Path) -> None:
-        self.name = f"sqlite:///{path}"
-        self._path = path
+    file: Path
+
+    def __init__(self, file: Path) -> None:
+        self.name = f"sqlite:///{file}"
+        self.file = file
 
     def acquire(self) -> _Database:
         with _creating:
-            for folder in reversed(self._path.parents):
+            for folder in reversed(self.file.parents):
                 if not folder.exists():
                     folder.mkdir(0o700, exist_ok=True)
             with suppress(FileExistsError):
-                os.close(os.open(self._path.resolve(), os.O_CREAT | os.O_EXCL, 0o600))
-        database = _Database(self._path)
+                os.close(os.open(self.file.resolve(), os.O_CREAT | os.O_EXCL, 0o600))
+        database = _Database(self.file)
         database.prepare()
         return database
 

@@ -4,11 +4,12 @@ from pathlib import Path
 import pytest
 
 from adcp_http import ConfigError
-from adcp_http.store import Add, StoreUnavailable, open_store
+from adcp_http.store import Add, StoreUnavailable, groups, open_store
 from tests.operations.agent import METRICS_TOKEN, SETTINGS, TOKEN
 from tests.support.operating import scrape, stop
 from tests.support.rpc import Rpc, tool_call
 from tests.support.samples import products_request
+from tests.support.services import RedisServer
 from tests.support.worker import Worker
 
 URL = "http://localhost"
@@ -91,3 +92,16 @@ async def test_turned_off_they_have_no_route_and_take_no_token(serve):
     assert (await rpc.http.get(f"{URL}/metrics")).status_code == 404
     with pytest.raises(ConfigError, match="MCP_METRICS_TOKEN"):
         serve(metrics=False)
+
+
+async def test_closing_does_not_wait_out_a_hung_store_for_the_last_report(serve, monkeypatch):
+    monkeypatch.setattr(groups, "TIMEOUT", 3600)
+    with RedisServer() as redis:
+        app, rpc = serve(redis.url, shutdown_grace_seconds=3600)
+        await scrape(rpc.http, URL, METRICS_TOKEN)
+        redis.pause()
+        await rpc.call("get_products", products_request())
+        await asyncio.wait_for(app.close(), 60)
+        redis.resume()
+        assert (await scrape(rpc.http, URL, METRICS_TOKEN))[COMPLETED] == 1
+        await app.close()

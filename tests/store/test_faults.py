@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from adcp_http.store import Add, Notify, Put, StoreUnavailable
+from adcp_http.store import Add, Notify, Put, StoreUnavailable, lane
 from adcp_http.store.link import Link
 from tests.support.services import PostgresServer, RedisServer
 from tests.support.stores import python, until
@@ -201,3 +201,19 @@ async def test_closing_does_not_wait_for_a_hung_server(server, opened, monkeypat
             await store.close()
     finally:
         server.resume()
+
+
+async def test_closing_waits_for_a_durable_commit_that_nobody_awaits(server, opened, monkeypatch):
+    monkeypatch.setattr(lane, "ABANDONED_SECONDS", 0.01)
+    store = opened(server.fresh_url())
+    await store.get("booking")
+    server.pause()
+    try:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(store.commit([Put("booking", b"kept")]), 0.05)
+        closing = asyncio.create_task(store.close())
+        await asyncio.sleep(0.2)
+    finally:
+        server.resume()
+    await closing
+    assert await store.get("booking") == [b"kept"]
