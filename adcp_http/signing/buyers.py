@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from typing import Any
 
 from adcp_http import jsontext
@@ -12,7 +13,7 @@ from adcp_http.outbound.client import OutboundClient, Unreachable
 from adcp_http.outbound.guard import Blocked, vet
 from adcp_http.settings import ConfigError, read_text
 from adcp_http.signing.keys import Key
-from adcp_http.signing.message import failure
+from adcp_http.signing.message import SignatureError, failure
 from adcp_http.signing.options import Buyer, SigningOptions
 from adcp_http.signing.revocations import Revocations
 
@@ -105,8 +106,16 @@ class Buyers:
 
     async def find(self, kid: str) -> list[BuyerKey]:
         """Step 7. Buyers choose their own key ids, so more than one may have this one."""
-        if configured := self._configured.get(kid):
-            return configured
+        return self._configured.get(kid) or await self._published(kid)
+
+    async def namesakes(self, kid: str) -> list[BuyerKey]:
+        """The published keys that `find` passed over for a configured one with the same id."""
+        if kid in self._configured:
+            with suppress(SignatureError):
+                return await self._published(kid)
+        return []
+
+    async def _published(self, kid: str) -> list[BuyerKey]:
         now = time.time()
         holders = [remote for remote in self._remote if kid in remote.keys]
         usable = bool(holders) and all(self._is_usable(holder, now) for holder in holders)

@@ -55,6 +55,18 @@ class Verifier:
         _check_parameters(signature, time.time())
         self._check_components(signature.components, bool(message.body))
         candidates = await self._buyers.find(signature.keyid)
+        try:
+            return await self._verify_among(candidates, message, signature)
+        except SignatureError:
+            # A configured key goes first, so a buyer gains nothing by publishing a copy of it.
+            others = await self._buyers.namesakes(signature.keyid)
+            if not others or any(_is_signed_by(known, message, signature) for known in candidates):
+                raise
+            return await self._verify_among(others, message, signature)
+
+    async def _verify_among(
+        self, candidates: list[BuyerKey], message: Message, signature: Signature
+    ) -> BuyerKey:
         known = candidates[0] if len(candidates) == 1 else _signer(candidates, message, signature)
         self._check_key(known, signature)
         nonces = self._nonces_of(known)

@@ -148,6 +148,16 @@ async def test_a_buyer_cannot_claim_anothers_calls_by_copying_its_public_key(web
     assert await web.call() == "signer:acme"
 
 
+@pytest.mark.parametrize("algorithm", ["ed25519", "ecdsa-p256-sha256"])
+async def test_a_configured_key_does_not_hide_a_published_one_with_its_id(web, algorithm):
+    own_key, globex = new_buyer("globex", algorithm, kid=KEY["kid"])
+    web.publish(KEY)
+    web.know(globex, {"name": "acme", "jwks_uri": JWKS})
+    assert (await web.call(own_key), web.fetches) == ("signer:globex", 0)
+    assert await web.call() == "signer:acme"
+    assert await web.call(generate_key(KEY["kid"])) == "invalid"
+
+
 def revocation_list(*kids, key=NEW_KEY, age=0, typ="adcp-gov-revocation+jws", **fields):
     def instant(seconds):
         return datetime.fromtimestamp(time.time() + seconds - age, UTC).isoformat()
