@@ -9,6 +9,7 @@ from adcp_http.signing.message import WEBHOOK_TAG
 from adcp_http.webhooks.outbox import Letter
 
 _SCHEMES = {"bearer": "Bearer", "hmac-sha256": "HMAC-SHA256"}
+MIN_HMAC_SECRET_LENGTH = 32
 
 
 def legacy_mode(authentication: Json) -> tuple[str, str]:
@@ -22,6 +23,9 @@ def legacy_mode(authentication: Json) -> tuple[str, str]:
         raise ValueError("authentication.credentials is missing")
     if scheme == "Bearer" and not (secret.isascii() and secret.strip().isprintable()):
         raise ValueError("authentication.credentials must be printable ASCII to go in a header")
+    if scheme == "HMAC-SHA256" and len(secret) < MIN_HMAC_SECRET_LENGTH:
+        problem = f"authentication.credentials needs {MIN_HMAC_SECRET_LENGTH} characters or more"
+        raise ValueError(problem)
     return scheme, secret
 
 

@@ -151,3 +151,10 @@ async def test_a_hook_that_cannot_work_is_refused_before_the_handler_runs(
     )
     assert "-32602" in reply.text or "INVALID_REQUEST" in reply.text
     assert not gate.saw("arrival")
+
+
+async def test_an_hmac_secret_that_could_be_guessed_is_refused(ann, receiver):
+    scheme = {"scheme": "HMAC-SHA256"} if ann.is_new else {"schemes": ["HMAC-SHA256"]}
+    hook = {"url": receiver.url, "authentication": scheme | {"credentials": "x" * 31}}
+    message = ann.message("create_media_buy", buy_request(), at_once=True, hook=hook)
+    assert "32 characters" in (await ann.error("send", message))["message"]
