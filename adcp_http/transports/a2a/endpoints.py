@@ -1,6 +1,7 @@
 """The HTTP routes of A2A."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from starlette.types import ASGIApp, Receive, Send
 
@@ -10,6 +11,7 @@ from adcp_http.jsontext import encode
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.a2a import names
 from adcp_http.transports.a2a.card import Card
+from adcp_http.transports.a2a.listing import list_tasks
 from adcp_http.transports.a2a.methods import TaskMethods
 from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.records import Records
@@ -44,7 +46,7 @@ class A2aEndpoints:
         self._replying: dict[str, Callable[[Request], Awaitable[bytes]]] = {
             "send": sending.send,
             "get": tasks.get,
-            "list": _no_list,
+            "list": partial(list_tasks, records),
             "cancel": tasks.cancel,
             "set_hook": tasks.set_hook,
             "get_hook": tasks.get_hook,
@@ -81,11 +83,6 @@ class A2aEndpoints:
 
     async def _get_card(self, http: Exchange, receive: Receive, send: Send) -> None:
         await send_json(send, 200, encode(self._card.at(http.base_url + PATH)))
-
-
-async def _no_list(request: Request) -> bytes:
-    problem = "A2A tasks are not listed. The list_tasks skill lists work that was handed off"
-    raise RpcError(names.UNSUPPORTED_OPERATION, problem)
 
 
 async def _no_extended_card(request: Request) -> bytes:

@@ -105,7 +105,8 @@ def read_invocation(request: Request) -> tuple[Json, str, Json]:
     if type(skill) is not str or type(arguments) is not dict:
         raise RpcError(INVALID_PARAMS, f"skill must be a string and input an object: {EXAMPLE}")
     if _WHOLE_FLOAT.search(request.http.body):
-        arguments = _restore_integers(encode(arguments))
+        echoed = {"context": arguments["context"]} if "context" in arguments else {}
+        arguments = _restore_integers(encode(arguments)) | echoed
     return message, skill, arguments
 
 

@@ -148,13 +148,18 @@ async def test_the_profile_is_echoed_and_needs_a_message_id(http, header):
     [
         ("2.0", "SendMessage", -32009),
         ("1.0", "tools/call", -32601),
-        ("1.0", "ListTasks", -32004),
         ("1.0", "GetExtendedAgentCard", -32007),
         ("1.0", "GetTask", -32602),
     ],
 )
 async def test_what_is_not_served_has_its_own_error(http, version, method, code):
     assert (await A2a(http, version).error(method, {}))["code"] == code
+
+
+async def test_whole_floats_in_context_are_echoed_as_they_came(ann):
+    context = {"whole": 7.0, "zero": -0.0, "nested": [{"count": 7, "rate": 1.0}]}
+    task = await ann.send("get_products", products_request(context=context))
+    assert json.dumps(data_of(task)["context"]) == json.dumps(context)
 
 
 @pytest.mark.parametrize(
