@@ -1,18 +1,15 @@
 """A real nginx on loopback."""
 
 import os
-import signal
-import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 from tests.support.programs import program
-from tests.support.worker import free_port, is_listening, wait_for
+from tests.support.worker import Program
 
 TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
 
 
-class Nginx:
+class Nginx(Program):
     """`with Nginx(folder, "location / { proxy_pass …; }") as nginx:` serves at `nginx.url`.
 
     `server` is the inside of one server block. For more, give the inside of the http block as
@@ -20,8 +17,7 @@ class Nginx:
     """
 
     def __init__(self, folder, server=None, *, http="", port=None):
-        self.port = port or free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        super().__init__(port)
         self.folder = Path(folder) / f"nginx-{self.port}"
         self.log_file = self.folder / "error.log"
         if server is not None:
@@ -34,27 +30,8 @@ class Nginx:
             f"events {{}}\nhttp {{\naccess_log off;\n{paths}\n{http}\n}}\n"
         )
 
-    @property
-    def log(self):
-        return self.log_file.read_text()
-
     def start(self):
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "nginx.conf").write_text(self.config)
         command = [program("nginx"), "-p", self.folder, "-c", "nginx.conf", "-e", "stderr"]
-        with self.log_file.open("ab") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
-        wait_for(lambda: is_listening(self.port) or self.process.poll() is not None, "nginx")
-        assert self.process.poll() is None, self.log
-        return self
-
-    def kill(self):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-
-    def __enter__(self):
-        return self.start()
-
-    def __exit__(self, *_):
-        self.kill()
+        return self.launch(command)

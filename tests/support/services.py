@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from tests.support.programs import program
+from tests.support.worker import free_port
 
 _serial = itertools.count()
 
@@ -29,8 +30,7 @@ class _Server:
         """`settings` override the server's own, with `_` for Redis's `-`."""
         self.settings = settings
         self.process = None
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
 
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="adcp-service-"))

@@ -37,32 +37,23 @@ def environment(**variables):
     return inherited | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in variables.items()}
 
 
-class Worker:
-    """`with Worker(folder, MCP_AUTH="none") as worker:` serves at `worker.url`."""
+class Program:
+    """A context manager around a process that is ready once it listens on its port."""
 
-    def __init__(self, folder, app="adcp_http:app", *, flags=(), port=None, **variables):
-        self.folder = Path(folder)
+    def __init__(self, port):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.command = [sys.executable, "-m", "uvicorn", app, "--port", str(self.port), *flags]
-        self.environment = environment(**variables)
-        self.log_file = self.folder / f"worker-{self.port}.log"
 
     @property
     def log(self):
         return self.log_file.read_text()
 
-    def start(self):
+    def launch(self, command, **how):
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
-                self.command,
-                cwd=self.folder,
-                env=self.environment,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
+                command, stdout=log, stderr=log, start_new_session=True, **how
             )
-        wait_for(lambda: is_listening(self.port) or self.process.poll() is not None, "uvicorn")
+        wait_for(lambda: is_listening(self.port) or self.process.poll() is not None, command)
         assert self.process.poll() is None, self.log
         return self
 
@@ -76,3 +67,17 @@ class Worker:
 
     def __exit__(self, *_):
         self.kill()
+
+
+class Worker(Program):
+    """`with Worker(folder, MCP_AUTH="none") as worker:` serves at `worker.url`."""
+
+    def __init__(self, folder, app="adcp_http:app", *, flags=(), port=None, **variables):
+        super().__init__(port)
+        self.folder = Path(folder)
+        self.command = [sys.executable, "-m", "uvicorn", app, "--port", str(self.port), *flags]
+        self.environment = environment(**variables)
+        self.log_file = self.folder / f"worker-{self.port}.log"
+
+    def start(self):
+        return self.launch(self.command, cwd=self.folder, env=self.environment)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from adcp_http import AdcpServer
 from tests.support.samples import buy_reply, products_reply
+from tests.support.stores import until
 
 TOKENS = {"alice": "alice-token-0123456789abcdef", "bob": "bob-token-0123456789abcdefgh"}
 ALICE, BOB = TOKENS.values()
@@ -38,12 +39,6 @@ class Gate:
             self.path.with_suffix(".cancelled").touch()
             raise
         self.path.with_suffix(".passed").touch()
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def perform(script, ctx):

@@ -13,7 +13,8 @@ from adcp_http.transports.jsonrpc import word_refusal
 from adcp_http.transports.mcp.endpoints import McpEndpoints
 from tests.support.rpc import events, messages, tool_call
 from tests.support.samples import products_request
-from tests.transports.mcp.agent import AUTH_TOKENS, adcp_agent, until
+from tests.support.stores import until
+from tests.transports.mcp.agent import AUTH_TOKENS, adcp_agent
 
 
 def options(**changes):

@@ -10,8 +10,9 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.routing import Mount
 
 from tests.support.rpc import Rpc, events, messages_in, request
+from tests.support.stores import until
 from tests.support.worker import environment
-from tests.transports.mcp.agent import ALICE, adcp_agent, until
+from tests.transports.mcp.agent import ALICE, adcp_agent
 from tests.transports.mcp.serving import app_of, legacy_stream, listening, rest_of, search, steps
 
 pytestmark = pytest.mark.usefixtures("no_errors_logged")
