@@ -12,7 +12,7 @@ from adcp_http.edge.auth import Authenticate
 from adcp_http.edge.stack import Edge
 from adcp_http.edge.tokens import generated_token
 from adcp_http.exchange import Refusal
-from adcp_http.lifecycle import Lifecycle
+from adcp_http.lifecycle import AppLifecycle
 from adcp_http.operations.metrics import Metrics, metrics_for
 from adcp_http.operations.observer import Observer
 from adcp_http.operations.probes import METRICS_TYPE, Readiness, Scrape, health, refuse_unfit
@@ -71,7 +71,7 @@ class AdcpApp(Starlette):
             bind_host=options.host,
             other_credentials=options.signing_enabled,
         )
-        self.lifecycle = Lifecycle(self.edge, server, mcp, self._observer, options)
+        self.lifecycle = AppLifecycle(self.edge, server, mcp, self._observer, options)
         endpoints |= self._probes(metrics)
 
     async def close(self) -> None:

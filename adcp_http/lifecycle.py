@@ -23,7 +23,7 @@ LAST_REPORT_SECONDS = 0.5
 """The last second's metrics are not worth holding up a shutdown for a store that hangs."""
 
 
-class Lifecycle:
+class AppLifecycle:
     """An ASGI app around the edge. It needs no lifespan: the first request starts it as well."""
 
     def __init__(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from adcp_http.caller import AuthInfo
 from adcp_http.core.server import AdcpCore
+from adcp_http.jobs import Jobs
 from adcp_http.jsontext import Json, decode, encode
 from adcp_http.transports.jsonrpc import read_message
 from adcp_http.transports.mcp import revisions
@@ -42,8 +43,8 @@ class AdcpServer(AdcpCore):
         return kernel.mcp
 
     @cached_property
-    def _connections(self) -> set[asyncio.Task[None]]:
-        return set()
+    def _connections(self) -> Jobs:
+        return Jobs()
 
     async def connect(self, transport: "Transport", auth_info: AuthInfo | None = None) -> None:
         """Takes over a transport of the `mcp` SDK, such as `stdio_server()`.
@@ -57,10 +58,8 @@ class AdcpServer(AdcpCore):
     async def connect_link(self, link: Link, auth_info: AuthInfo | None = None) -> None:
         serving = asyncio.Event()
         peer = DuplexPeer(self.dispatcher, auth_info or LOCAL)
-        connection = asyncio.create_task(peer.serve(link, serving))
+        connection = self._connections.spawn(peer.serve(link, serving))
         connection.add_done_callback(lambda _: serving.set())
-        self._connections.add(connection)
-        connection.add_done_callback(self._connections.discard)
         await serving.wait()
         if connection.done():
             connection.result()
@@ -68,8 +67,7 @@ class AdcpServer(AdcpCore):
 
     async def wait_closed(self) -> None:
         """Returns when every transport given to `connect` has ended."""
-        while self._connections:
-            await asyncio.wait(self._connections)
+        await self._connections.finish()
 
     async def dispatch_test_request(
         self, request: Mapping[str, Any], auth_info: AuthInfo | None = None
@@ -86,8 +84,7 @@ class AdcpServer(AdcpCore):
 
     async def close(self) -> None:
         """Ends the connections, and releases everything else."""
-        for connection in self._connections:
-            connection.cancel()
+        self._connections.cancel()
         await self.wait_closed()
         if (kernel := self.dispatcher.kernel) is not None:
             kernel.changes.end_listening()

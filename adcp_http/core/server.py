@@ -1,8 +1,7 @@
 """The agent: its tools, its state, and `invoke`, which every transport calls."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import cached_property, partial
 from typing import Any, TypeVar, overload
 
@@ -13,42 +12,28 @@ from adcp_http.core.capabilities import Declaration
 from adcp_http.core.context import Context
 from adcp_http.core.data.documents import SHARED, Documents, private
 from adcp_http.core.data.transaction import Transaction
+from adcp_http.core.data.workspace import Workspace, committing
 from adcp_http.core.errors import UnknownTool
 from adcp_http.core.idempotency.unsettled import Unsettled
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Pipeline, Run
 from adcp_http.core.protocol import tool_list
 from adcp_http.core.protocol.dialects import CONTROLLER
-from adcp_http.core.protocol.schemas import RELEASES, UNLISTED_TOOLS, contracts
+from adcp_http.core.protocol.schemas import RELEASES, UNLISTED_TOOLS
 from adcp_http.core.protocol.versions import Versions
+from adcp_http.core.registry import CAPABILITIES, Registry
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.sandbox.compliance import Compliance
 from adcp_http.core.sandbox.controller import Controller
 from adcp_http.core.snapshots import Snapshot
 from adcp_http.core.tasks.completion import Tasks
 from adcp_http.core.tasks.polling import TaskTools
-from adcp_http.core.tools import Handler, Tool, as_handler, define_tool
+from adcp_http.core.tools import Tool, as_handler
 from adcp_http.jsontext import Json
 from adcp_http.store import Store, open_store
 from adcp_http.webhooks import Webhooks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-_CAPABILITIES = "get_adcp_capabilities"
-
-
-@dataclass(frozen=True)
-class Workspace:
-    """Documents that are read and written as one transaction."""
-
-    _transaction: Transaction
-
-    def store_for(self, principal: str) -> Documents:
-        return Documents(private(principal), lambda: self._transaction)
-
-    @property
-    def shared(self) -> Documents:
-        return Documents(SHARED, lambda: self._transaction)
 
 
 class AdcpCore:
@@ -64,20 +49,18 @@ class AdcpCore:
     ) -> None:
         self.name = name
         self.version = version
-        self._tools: dict[str, Tool] = {}
-        self._controller = Controller(self._tools, self._begin, self._restore)
-        self._controller_tool = define_tool(
-            CONTROLLER, self._controller.handle, RELEASES, rerunnable=True
-        )
         self._written_for = Versions(adcp_version)
         self._resolver = as_handler(resolve_account) if resolve_account else None
         self._declared = capabilities or {}
         self._own_store = open_store(store) if isinstance(store, str) else store
-        self._registered: set[str] = set()
-        self._extend_capabilities: Handler | None = None
         self._declare: Declaration | None = None
         self._observe: Callable[[Run], Run] | None = None
-        self._add(_CAPABILITIES, self._capabilities, public=True, replays=False)
+
+        task_tools = TaskTools(self._begin).by_name()
+        self._registry = Registry(name, self._written_for.releases, task_tools)
+        self._controller = Controller(self._registry.tools, self._begin, self._restore)
+        self._registry.add(CONTROLLER, self._controller.handle, rerunnable=True)
+        self._registry.add(CAPABILITIES, self._capabilities, public=True, replays=False)
 
     @overload
     def tool(self, function: Function, /) -> Function: ...
@@ -110,19 +93,7 @@ class AdcpCore:
         traits: Json = {"public": public, "rerunnable": rerunnable, "reconcile": reconcile}
         if function is None:
             return lambda function: self.tool(function, **traits)
-        name = function.__name__
-        if name in self._registered:
-            raise ValueError(f"{name} is already registered on {self.name}")
-        if name == _CAPABILITIES:
-            self._extend_capabilities = as_handler(function)
-        elif name == CONTROLLER:
-            self._controller_tool = define_tool(name, function, RELEASES, **traits)
-            vars(self).pop("tools", None)
-        else:
-            self._add(name, function, **traits)
-            if any(contract.can_hand_off for contract in self._tools[name].contracts.values()):
-                self._add_task_tools()
-        self._registered.add(name)
+        self._registry.register(function, **traits)
         return function
 
     async def invoke(
@@ -162,16 +133,9 @@ class AdcpCore:
     def shared(self) -> Documents:
         return Documents(SHARED, self._begin, at_once=True)
 
-    @asynccontextmanager
-    async def transaction(self) -> AsyncIterator[Workspace]:
+    def transaction(self) -> AbstractAsyncContextManager[Workspace]:
         """Commits at the end of the block, or raises `DocumentChanged` and writes nothing."""
-        transaction = self._begin()
-        try:
-            yield Workspace(transaction)
-            await transaction.commit()
-        finally:
-            transaction.finished = True
-            await transaction.release_holds()
+        return committing(self._begin())
 
     @property
     def tasks(self) -> Tasks:
@@ -188,11 +152,7 @@ class AdcpCore:
     @cached_property
     def tools(self) -> dict[str, Tool]:
         """What is served. The test controller exists only where `MCP_SANDBOX` is set."""
-        releases = self._versions.releases
-        served = {name: t for name, t in self._tools.items() if min(t.contracts) in releases}
-        if self.options.sandbox:
-            served[CONTROLLER] = self._controller_tool
-        return served
+        return self._registry.serve(self._versions.releases, sandbox=self.options.sandbox)
 
     @cached_property
     def options(self) -> CoreOptions:
@@ -246,16 +206,6 @@ class AdcpCore:
             run = partial(self._controller.steer, run)
         return self._observe(run) if self._observe else run
 
-    def _add(self, name: str, function: Callable[..., Any], **traits: Any) -> None:
-        self._tools[name] = tool = define_tool(name, function, self._written_for.releases, **traits)
-        if "tools" in vars(self) and min(tool.contracts) in self._versions.releases:
-            self.tools[name] = tool
-
-    def _add_task_tools(self) -> None:
-        for name, function in TaskTools(self._begin).by_name().items():
-            if name not in self._tools and min(contracts(name)) in self._written_for.releases:
-                self._add(name, function, replays=False)
-
     def _begin(self) -> Transaction:
         return Transaction(self.store, self.options.lease_seconds)
 
@@ -272,6 +222,6 @@ class AdcpCore:
         if self._declare:
             reply = capabilities.merge(reply, self._declare(ctx))
         reply = capabilities.merge(reply, self._declared)
-        if self._extend_capabilities:
-            reply = capabilities.merge(reply, await self._extend_capabilities(request, ctx))
+        if extend := self._registry.extend_capabilities:
+            reply = capabilities.merge(reply, await extend(request, ctx))
         return reply

@@ -13,8 +13,8 @@ import jwt
 
 from adcp_http import jsontext
 from adcp_http.edge.names import check_secure_url
-from adcp_http.edge.tasks import is_running
 from adcp_http.exchange import Refusal
+from adcp_http.jobs import is_running
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import asyncio
 import logging
 from time import monotonic, time
 
-from adcp_http.edge.tasks import is_running
 from adcp_http.edge.windows import Window
-from adcp_http.store.base import Add, Check, Conflict, Put, Store, key_of
+from adcp_http.jobs import Jobs, is_running
+from adcp_http.store import Add, Check, Conflict, Put, Store, key_of
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ RETRY_SECONDS = 1.0
 class SharedCounts:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._reports: set[asyncio.Task[None]] = set()
+        self._reports = Jobs()
         self._alone = False
         self._retry_at = 0.0
 
@@ -37,17 +37,12 @@ class SharedCounts:
         return not self._alone
 
     async def close(self) -> None:
-        running = [task for task in self._reports if is_running(task)]
-        for task in running:
-            task.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
-        self._reports.clear()
+        self._reports.cancel()
+        await self._reports.finish()
 
     def _start(self, client: str, window: Window) -> asyncio.Task[None]:
-        task = window.report = asyncio.create_task(self._try_to_add(client, window))
-        self._reports.add(task)
-        task.add_done_callback(self._reports.discard)
-        return task
+        window.report = self._reports.spawn(self._try_to_add(client, window))
+        return window.report
 
     async def _try_to_add(self, client: str, window: Window) -> None:
         try:

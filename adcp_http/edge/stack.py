@@ -1,8 +1,7 @@
 """The edge as one ASGI app, and the order of its layers."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,12 +19,13 @@ from adcp_http.edge.hosts import HostAndOrigin
 from adcp_http.edge.options import EdgeOptions
 from adcp_http.edge.proxy import Proxy
 from adcp_http.edge.rate_limit import RateLimit
+from adcp_http.edge.scopes import open_exchange
 from adcp_http.edge.security_headers import SecurityHeaders
 from adcp_http.edge.shared_counts import SharedCounts
 from adcp_http.edge.tokens import GENERATED_NAME, TOKEN_FILE, StaticTokens, generated_token
-from adcp_http.exchange import EXCHANGE, Exchange, Header, Refusal, send_json
+from adcp_http.exchange import EXCHANGE, Exchange, Refusal, send_json
 from adcp_http.settings import ConfigError
-from adcp_http.store.base import Store, StoreUnavailable
+from adcp_http.store import Store, StoreUnavailable
 
 if TYPE_CHECKING:
     from adcp_http.edge.access_tokens import AccessTokens
@@ -100,7 +100,7 @@ class Edge:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        exchange = scope[EXCHANGE] = _open_exchange(scope)
+        exchange = scope[EXCHANGE] = open_exchange(scope)
         started = False
 
         def send_with_headers(message: Message) -> Awaitable[None]:
@@ -173,33 +173,6 @@ def _check_one_host(store: Store, serverless: bool) -> None:
             f"{where}, each replica would generate a token of its own: set "
             "MCP_AUTH_TOKENS=name:token or MCP_AUTH_JWT_ISSUER, or MCP_AUTH=none for no auth"
         )
-
-
-def _open_exchange(scope: Scope) -> Exchange:
-    exchange = Exchange()
-    lines = exchange.lines = scope["headers"]
-    exchange.query = scope.get("query_string", b"")
-    fields = dict(lines)
-    exchange.fields = fields if len(fields) == len(lines) else _join_repeats(lines)
-    path, prefix = scope["path"], scope.get("root_path", "")
-    if prefix:
-        # Mount and uvicorn leave the prefix in the path; a gateway may have taken it off.
-        if path == prefix or path.startswith(prefix.rstrip("/") + "/"):
-            path = "/" + path[len(prefix) :].removeprefix("/")
-        prefix = prefix.rstrip("/")
-    exchange.prefix = prefix
-    exchange.path = path.rstrip("/")
-    exchange.auth_info = exchange.request_id = None
-    exchange.body = b""
-    exchange.reply_headers = []
-    return exchange
-
-
-def _join_repeats(lines: Iterable[Header]) -> dict[bytes, bytes]:
-    values = defaultdict(list)
-    for name, value in lines:
-        values[name].append(value)
-    return {name: b", ".join(repeats) for name, repeats in values.items()}
 
 
 def _as_refusal(error: Exception, scope: Scope) -> Refusal:

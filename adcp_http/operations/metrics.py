@@ -9,13 +9,22 @@ from contextlib import suppress
 from contextvars import Context
 from urllib.parse import unquote
 
-from adcp_http.core.data.scans import scan_all
 from adcp_http.core.protocol import schemas
-from adcp_http.edge.tasks import is_running
+from adcp_http.jobs import is_running
 from adcp_http.operations.call_log import Finished
 from adcp_http.operations.options import OperationsOptions
 from adcp_http.settings import ConfigError
-from adcp_http.store import Add, Check, Conflict, Operation, Put, Store, StoreUnavailable, key_of
+from adcp_http.store import (
+    Add,
+    Check,
+    Conflict,
+    Operation,
+    Put,
+    Store,
+    StoreUnavailable,
+    key_of,
+    scan_all,
+)
 
 BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 REPORT_SECONDS = 1.0

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from adcp_http.core.errors import AdcpError
-from adcp_http.store import Add, Check, Conflict, Operation, Put, Store, StoreUnavailable
-from adcp_http.store.base import Listener
+from adcp_http.store import Add, Check, Conflict, Listener, Operation, Put, Store, StoreUnavailable
 
 NO_STORE = (
     "This agent runs on a serverless host with no store that outlives the instance, so it "

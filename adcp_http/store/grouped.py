@@ -22,7 +22,7 @@ class GroupedStore(Store):
         self.file = backend.file
         self._backend = backend
         self._sweeper = sweeping.Sweeper()
-        self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
+        self._states: dict[asyncio.AbstractEventLoop, _LoopState] = {}
 
     def __repr__(self) -> str:
         return f"<Store {self._backend.name}>"
@@ -30,7 +30,7 @@ class GroupedStore(Store):
     async def get(self, *keys: str) -> list[bytes | None]:
         if not keys:
             return []
-        lane = (self._session() or await self._open()).gets
+        lane = (self._state() or await self._open()).gets
         group = lane.open_group() or Gets()
         group.add(keys)
         values: list[bytes | None] = await lane.answer(group)
@@ -41,39 +41,39 @@ class GroupedStore(Store):
     ) -> list[tuple[str, bytes]]:
         if limit <= 0:
             return []
-        lane = (self._session() or await self._open()).scans
+        lane = (self._state() or await self._open()).scans
         page: list[tuple[str, bytes]] = await lane.answer(Scan(prefix, after, limit))
         return page
 
     async def commit(self, operations: Sequence[Operation], *, durable: bool = True) -> list[int]:
-        return await (self._session() or await self._open()).commit(operations, durable)
+        return await (self._state() or await self._open()).commit(operations, durable)
 
     async def listen(self, channel: str, listener: Listener) -> Callable[[], None]:
-        return await (self._session() or await self._open()).listeners.add(channel, listener)
+        return await (self._state() or await self._open()).listeners.add(channel, listener)
 
     async def close(self) -> None:
         here = asyncio.get_running_loop()
-        for loop, session in list(self._sessions.items()):
+        for loop, state in list(self._states.items()):
             if loop is here:
-                await session.close()
+                await state.close()
             elif loop.is_running():
-                asyncio.run_coroutine_threadsafe(session.close(), loop)
+                asyncio.run_coroutine_threadsafe(state.close(), loop)
 
-    def _session(self) -> "_Session | None":
-        session = self._sessions.get(asyncio.get_running_loop())
-        return None if session is None or session.closed else session
+    def _state(self) -> "_LoopState | None":
+        state = self._states.get(asyncio.get_running_loop())
+        return None if state is None or state.closed else state
 
-    async def _open(self) -> "_Session":
-        for loop in list(self._sessions):
-            if loop.is_closed() and (ended := self._sessions.pop(loop, None)):
-                _open_sessions.discard(ended)
-        session = _Session(self, self._backend, self._sweeper)
-        self._sessions[session.loop] = session
-        await anext(session.lifetime)
-        return session
+    async def _open(self) -> "_LoopState":
+        for loop in list(self._states):
+            if loop.is_closed() and (ended := self._states.pop(loop, None)):
+                _open_states.discard(ended)
+        state = _LoopState(self, self._backend, self._sweeper)
+        self._states[state.loop] = state
+        await anext(state.lifetime)
+        return state
 
 
-class _Session:
+class _LoopState:
     """A store as one event loop uses it."""
 
     def __init__(self, store: Store, backend: Backend, sweeper: sweeping.Sweeper) -> None:
@@ -88,7 +88,7 @@ class _Session:
         self._store = weakref.ref(store)
         self._writes = False
         self._schedule(sweeping.PAUSE)
-        _open_sessions.add(self)
+        _open_states.add(self)
 
     def commit(self, operations: Sequence[Operation], durable: bool) -> asyncio.Future[list[int]]:
         self._writes = True
@@ -111,7 +111,7 @@ class _Session:
             await self.listeners.close()
             for lane in self.gets, self.scans, self._commits:
                 await lane.close()
-            _open_sessions.discard(self)
+            _open_states.discard(self)
 
     def _schedule(self, pause: float) -> None:
         self._timer = self.loop.call_later(pause, self._tidy, context=Context())
@@ -133,13 +133,13 @@ class _Session:
             self._schedule(sweeping.BACKLOG_PAUSE if behind else sweeping.IDLE_PAUSE)
 
 
-_open_sessions: set[_Session] = set()
-os.register_at_fork(after_in_child=_open_sessions.clear)
+_open_states: set[_LoopState] = set()
+os.register_at_fork(after_in_child=_open_states.clear)
 
 
 @atexit.register
-def _close_sessions() -> None:
+def _close_states() -> None:
     """Covers a loop that is never shut down, as on Lambda."""
-    for session in list(_open_sessions):
-        if not (session.closed or session.loop.is_closed() or session.loop.is_running()):
-            session.loop.run_until_complete(session.close())
+    for state in list(_open_states):
+        if not (state.closed or state.loop.is_closed() or state.loop.is_running()):
+            state.loop.run_until_complete(state.close())

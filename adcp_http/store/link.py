@@ -7,7 +7,7 @@ from contextlib import suppress
 from adcp_http.store.backend import TIMEOUT, Backend, Connection, StoreRefused
 from adcp_http.store.base import StoreUnavailable
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Link:
@@ -40,10 +40,10 @@ class Link:
         trouble = f"Cannot use the store {self._backend.name}: {cause}"
         if trouble != self._trouble:
             self._trouble = trouble
-            logger.error("%s", trouble)
+            log.error("%s", trouble)
         return kind(trouble)
 
     def worked(self) -> None:
         if self._trouble is not None:
             self._trouble = None
-            logger.info("The store %s works again", self._backend.name)
+            log.info("The store %s works again", self._backend.name)

@@ -13,7 +13,7 @@ from adcp_http.store.backend import TIMEOUT, Backend
 from adcp_http.store.base import Listener, Notify, StoreUnavailable
 from adcp_http.store.link import Link
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 MAX_MESSAGE = 4000
 RETRY_PAUSE = 0.25
@@ -42,7 +42,7 @@ class _Subscription:
             if self.listener is not None:
                 self.listener(message)
         except Exception:
-            logger.exception("A store listener failed")
+            log.exception("A store listener failed")
 
 
 Channels = dict[str, list[_Subscription]]

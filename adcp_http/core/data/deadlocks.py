@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from adcp_http.core.data.backoff import pauses
 from adcp_http.store import Put, Store, StoreUnavailable
 
 _WAITS = "wait/"
@@ -16,10 +17,8 @@ async def until_chosen(store: Store, waiter: bytes, wanted: str) -> None:
     `wanted` is the key of a hold, whose value names its holder.
     """
     notice = Put(_WAITS + waiter.decode(), wanted.encode(), 4 * _LONGEST_PAUSE_SECONDS)
-    pause = _FIRST_LOOK_SECONDS
-    while True:
+    for pause in pauses(_FIRST_LOOK_SECONDS, _LONGEST_PAUSE_SECONDS):
         await asyncio.sleep(pause)
-        pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
         with suppress(StoreUnavailable):
             await store.commit([notice], durable=False)
             # Whoever waits for the lowest key holds a higher one, so it is out of order.

@@ -8,7 +8,8 @@ from weakref import WeakValueDictionary
 
 from adcp_http.core import background
 from adcp_http.core.data import deadlocks
-from adcp_http.core.data.leases import Lease, pauses
+from adcp_http.core.data.backoff import pauses
+from adcp_http.core.data.leases import Lease
 from adcp_http.core.errors import AdcpError
 from adcp_http.store import Check, Conflict, Operation, Store
 

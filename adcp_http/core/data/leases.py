@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import random
-from collections.abc import Iterator
 from contextlib import suppress
 
 from adcp_http.store import Check, Conflict, Delete, Operation, Put, Store, StoreUnavailable
@@ -59,11 +57,3 @@ class Lease:
             pass  # The holder finds out when it commits.
         except StoreUnavailable as error:
             log.warning("Could not renew a lease: %s", error)
-
-
-def pauses(longest: float = 0.1) -> Iterator[float]:
-    """Growing, uneven waits between looks at something that another worker has."""
-    pause = 0.002
-    while True:
-        yield pause * random.uniform(0.5, 1.5)
-        pause = min(pause * 2, longest)

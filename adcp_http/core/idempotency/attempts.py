@@ -11,11 +11,11 @@ from typing import Any
 from adcp_http import jsontext
 from adcp_http.core import background
 from adcp_http.core.call import Call
-from adcp_http.core.data.leases import pauses
+from adcp_http.core.data.backoff import pauses
 from adcp_http.core.data.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute, had_no_effect
-from adcp_http.core.idempotency.claims import Slot, read_claim
+from adcp_http.core.idempotency.claims import KeySlot, read_claim
 from adcp_http.core.replies import InvalidReply, public_error
 from adcp_http.core.response import ToolResponse
 from adcp_http.jsontext import Json
@@ -43,7 +43,7 @@ class _KeyPassedOn(Exception):
 
 
 class Attempt:
-    def __init__(self, call: Call, slot: Slot) -> None:
+    def __init__(self, call: Call, slot: KeySlot) -> None:
         self.started = False
         self.produced: ToolResponse | None = None
         """The handler's valid reply, whether or not it could be stored."""

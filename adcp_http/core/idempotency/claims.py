@@ -74,7 +74,7 @@ def split_record(stored: bytes) -> tuple[str, bytes]:
     return stored[:_FINGERPRINT_LENGTH].decode(), stored[_FINGERPRINT_LENGTH:]
 
 
-class Slot:
+class KeySlot:
     """One call's attempt on a key. Each method gives the operations of one step."""
 
     def __init__(self, call: Call, id: str, fingerprint: str) -> None:

@@ -2,59 +2,26 @@
 
 import asyncio
 import time
-from collections import Counter
 
 from adcp_http.core import replies
 from adcp_http.core.call import Call
-from adcp_http.core.data.leases import pauses
+from adcp_http.core.data.backoff import pauses
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute
 from adcp_http.core.idempotency.attempts import Attempt, in_flight
 from adcp_http.core.idempotency.claims import (
-    Slot,
+    KeySlot,
     fingerprint_of,
     read_claim,
     slot_of,
     split_record,
 )
+from adcp_http.core.idempotency.new_keys import NewKeyLimit
 from adcp_http.core.response import ToolResponse
 from adcp_http.store import StoreUnavailable
 
 _RECENT_KEYS = 10_000
 _LOOKS_WITHOUT_A_PAUSE = 3
-
-
-class NewKeyLimit:
-    """Keeps one caller from filling the store with keys, from however many addresses."""
-
-    def __init__(self, per_minute: int | None) -> None:
-        self._per_minute = per_minute
-        self._taken: Counter[tuple[object, ...]] = Counter()
-        self._window_end = 0.0
-
-    def take(self, call: Call) -> bool:
-        if not self._per_minute:
-            return True
-        if (now := time.monotonic()) >= self._window_end:
-            self._taken.clear()
-            self._window_end = now + 60
-        if self._taken[budget := _budget(call)] >= self._per_minute:
-            return False
-        self._taken[budget] += 1
-        return True
-
-    def give_back(self, call: Call) -> None:
-        if self._taken[budget := _budget(call)]:
-            self._taken[budget] -= 1
-
-    def error(self) -> AdcpError:
-        wait = max(self._window_end - time.monotonic(), 1)
-        return AdcpError("RATE_LIMITED", "Too many new idempotency keys", retry_after=wait)
-
-
-def _budget(call: Call) -> tuple[object, ...]:
-    # Reads count apart, so that a buyer who polls with keys can still book.
-    return call.principal, call.account_id, call.tool.mutating
 
 
 class Idempotency:
@@ -64,7 +31,7 @@ class Idempotency:
         self._recent: set[str] = set()
 
     async def run_once(self, call: Call, key: str) -> ToolResponse:
-        slot = Slot(call, slot_of(call, key), fingerprint_of(call.tool.name, call.text))
+        slot = KeySlot(call, slot_of(call, key), fingerprint_of(call.tool.name, call.text))
         call.downstream_key = slot.downstream_key
         attempt = Attempt(call, slot)
         try:
@@ -79,7 +46,7 @@ class Idempotency:
                 raise
             return await execute(call, call.tool.handler, rerunnable=True)
 
-    async def _run_or_answer(self, call: Call, slot: Slot, attempt: Attempt) -> ToolResponse:
+    async def _run_or_answer(self, call: Call, slot: KeySlot, attempt: Attempt) -> ToolResponse:
         give_up_at = time.monotonic() + call.options.in_flight_wait_seconds
         waits, spare_looks = pauses(), _LOOKS_WITHOUT_A_PAUSE
         looks_free = self._first_sight(slot.id)
@@ -125,7 +92,7 @@ class Idempotency:
         return True
 
 
-def _require_same_request(slot: Slot, fingerprint: str) -> None:
+def _require_same_request(slot: KeySlot, fingerprint: str) -> None:
     if fingerprint != slot.fingerprint:
         raise AdcpError(
             "IDEMPOTENCY_CONFLICT",

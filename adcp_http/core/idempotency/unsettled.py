@@ -8,12 +8,11 @@ from typing import Any
 
 from adcp_http import jsontext
 from adcp_http.core.call import Call
-from adcp_http.core.data.scans import scan_all
-from adcp_http.core.idempotency.claims import CLAIMS, LEASES, Claim, Slot, read_claim
+from adcp_http.core.idempotency.claims import CLAIMS, LEASES, Claim, KeySlot, read_claim
 from adcp_http.core.replies import narrow
 from adcp_http.core.snapshots import Snapshot
 from adcp_http.jsontext import Json
-from adcp_http.store import Conflict, Store
+from adcp_http.store import Conflict, Store, scan_all
 
 
 @dataclass(frozen=True)
@@ -68,13 +67,13 @@ class Unsettled:
             await self._store.commit(slot.freeing())
 
     @asynccontextmanager
-    async def _taken(self, id: str) -> AsyncIterator[tuple[Call, Slot, Claim]]:
+    async def _taken(self, id: str) -> AsyncIterator[tuple[Call, KeySlot, Claim]]:
         stored = (await self._store.get(CLAIMS + id))[0] if id.isascii() and id.isalnum() else None
         if stored is None:
             raise LookupError(f"No call with an unknown outcome has the id {id!r}")
         claim = read_claim(stored)
         call = self._restore(claim.call)
-        slot = Slot(call, id, claim.fingerprint)
+        slot = KeySlot(call, id, claim.fingerprint)
         try:
             await self._store.commit(slot.taking_over(stored), durable=False)
         except Conflict:

@@ -9,6 +9,7 @@ from adcp_http import jsontext
 from adcp_http.core import replies
 from adcp_http.core.call import Call
 from adcp_http.core.data.transaction import Transaction
+from adcp_http.core.data.workspace import committing
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute, had_no_effect
 from adcp_http.core.response import ToolResponse
@@ -121,24 +122,15 @@ class Tasks:
         transaction = self._begin()
         transaction.sandbox = call.transaction.sandbox
         documents = task_documents(transaction)
-        if await documents.get(BEGUN, task_id) and not again:
-            raise ValueError(
-                f"An earlier try to complete task {task_id} may have taken effect. If it did, "
-                "complete the task with its reply; if not, pass again=True"
-            )
-        await documents.put(BEGUN, task_id, now())
-        try:
-            await transaction.commit()
-        finally:
-            await transaction.release_holds()
+        async with committing(transaction):
+            if await documents.get(BEGUN, task_id) and not again:
+                raise _may_have_acted(task_id, "pass again=True")
+            await documents.put(BEGUN, task_id, now())
 
     async def _end_badly(self, task_id: str, status: str, error: AdcpError) -> None:
         async with self._held(task_id) as (call, _):
             if not error.no_effect and await self._stored.get(BEGUN, task_id):
-                raise ValueError(
-                    f"An earlier try to complete task {task_id} may have taken effect. If it did, "
-                    "complete the task with its reply; if not, give the error no_effect=True"
-                )
+                raise _may_have_acted(task_id, "give the error no_effect=True")
             response = replies.failure(call, error)
             # A poll's `error` has a `details` of its own shape, so those stay in the result.
             brief = response.structured_content["adcp_error"]
@@ -176,6 +168,13 @@ class Tasks:
             await documents.get(RESULTS, task_id),
             bool(await documents.get(BEGUN, task_id)),
         )
+
+
+def _may_have_acted(task_id: str, otherwise: str) -> ValueError:
+    return ValueError(
+        f"An earlier try to complete task {task_id} may have taken effect. If it did, "
+        f"complete the task with its reply; if not, {otherwise}"
+    )
 
 
 def _require_open(task_id: str, summary: Json | None) -> Json:

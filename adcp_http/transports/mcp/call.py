@@ -89,7 +89,7 @@ class Call:
         "peer",
         "task",
         "version",
-    )  # fmt: skip
+    )
 
     def __init__(
         self,

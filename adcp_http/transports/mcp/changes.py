@@ -11,7 +11,7 @@ from mcp.shared.subscriptions import (
 )
 
 from adcp_http.jsontext import decode
-from adcp_http.store.base import Notify
+from adcp_http.store import Notify
 from adcp_http.transports.jsonrpc import request_message
 from adcp_http.transports.mcp.call import LISTS
 from adcp_http.transports.mcp.dispatch import Dispatcher

@@ -1,11 +1,12 @@
 """MCP over a two-way link with one client, such as stdio."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack
 from typing import Any
 
 from adcp_http.caller import AuthInfo
+from adcp_http.jobs import Jobs
 from adcp_http.jsontext import Json
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.jsonrpc import Id, Message, RpcError
@@ -28,12 +29,12 @@ class DuplexPeer(Peer):
         self._profile = Profile(version=revisions.HANDSHAKE[0], topics=[LISTS])
         self._shook_hands = False
         self._asked: dict[Id, asyncio.Future[Json]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._jobs = Jobs()
 
     async def serve(self, link: Link, serving: asyncio.Event) -> None:
         async with link as (incoming, self._write):
             with ExitStack() as cleanup:
-                cleanup.callback(self._cancel_tasks)
+                cleanup.callback(self._jobs.cancel)
                 if kernel := self._dispatcher.kernel:
                     cleanup.callback(await kernel.changes.relay(self._tell))
                 serving.set()
@@ -67,12 +68,12 @@ class DuplexPeer(Peer):
             call = self._call_for(jsonrpc.read_message(wire))
         except RpcError as error:
             if not isinstance(wire, dict) or not wire.keys() & {"result", "error"}:
-                self._spawn(self.send(jsonrpc.error_message(error.id, error)))
+                self._jobs.spawn(self.send(jsonrpc.error_message(error.id, error)))
             return
         if call.id is None or not call.method:
             await self._dispatcher.take(call)
         else:
-            self._spawn(self._answer(call))
+            self._jobs.spawn(self._answer(call))
             await asyncio.sleep(0)  # it starts before the next message, which may cancel it
 
     def _call_for(self, message: Message) -> Call:
@@ -89,24 +90,15 @@ class DuplexPeer(Peer):
 
     def _tell(self, topic: str, notice: bytes) -> None:
         if self._shook_hands and topic in self._profile.topics:
-            self._spawn(self.send(notice))
+            self._jobs.spawn(self.send(notice))
 
     async def _finish_calls(self) -> None:
         """The client has no more to say, but may still read what it asked for."""
-        while self._tasks:
+        while running := self._jobs.running():
             for call in list(self.calls):
                 if call.method == "subscriptions/listen":
                     call.cancel()
             for id in self._asked:
                 error = {"code": jsonrpc.INTERNAL_ERROR, "message": "The client has left"}
                 await self.answered(id, {"error": error})
-            await asyncio.wait(self._tasks, timeout=0.1)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    def _cancel_tasks(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+            await asyncio.wait(running, timeout=0.1)

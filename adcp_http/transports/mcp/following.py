@@ -9,7 +9,7 @@ from starlette.types import Receive, Send
 
 from adcp_http.caller import AuthInfo
 from adcp_http.exchange import Refusal, send_status
-from adcp_http.store.base import Operation, StoreUnavailable
+from adcp_http.store import Operation, StoreUnavailable
 from adcp_http.transports.mcp.call import LISTS
 from adcp_http.transports.mcp.events import STANDALONE, EventsGone, Page, event_id, priming_event
 from adcp_http.transports.mcp.revisions import PRIMED

@@ -16,7 +16,7 @@ from mcp.shared.inbound import validate_mcp_param_headers
 from pydantic import ValidationError
 
 from adcp_http.jsontext import Json
-from adcp_http.store.base import Check, Conflict, Put
+from adcp_http.store import Check, Conflict, Put
 from adcp_http.transports.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
 from adcp_http.transports.mcp.backchannel import Outbound, RequestContext
 from adcp_http.transports.mcp.call import LISTS, Call, Profile

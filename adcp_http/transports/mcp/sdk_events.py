@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 from mcp.server.streamable_http import EventMessage, EventStore
 from mcp_types import JSONRPCError, JSONRPCResponse, jsonrpc_message_adapter
 
-from adcp_http.store.base import StoreUnavailable
+from adcp_http.store import StoreUnavailable
 from adcp_http.transports.mcp.call import Call
 from adcp_http.transports.mcp.events import STANDALONE, EventsGone, Page, Recorder
 from adcp_http.transports.mcp.session import Session

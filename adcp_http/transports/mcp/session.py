@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from adcp_http.jsontext import Json, decode, encode
-from adcp_http.store.base import Check, Conflict, Delete, Operation, Put, key_of
+from adcp_http.store import Check, Conflict, Delete, Operation, Put, key_of
 from adcp_http.transports.jsonrpc import Id
 from adcp_http.transports.mcp.call import Channel, Peer, Profile
 from adcp_http.transports.mcp.session_records import Edit, Record, SessionEnded, signal

@@ -13,12 +13,11 @@ import msgspec
 from adcp_http.core.server import AdcpCore
 from adcp_http.exchange import Refusal
 from adcp_http.jsontext import encode
-from adcp_http.store.base import Add, Check, Conflict, Delete, Notify, Operation, Put, key_of
+from adcp_http.store import Add, Check, Conflict, Delete, Notify, Operation, Put, key_of, scan_all
 from adcp_http.transports.mcp.call import Profile
 from adcp_http.transports.options import TransportOptions
 
 CHANNEL = "mcp.sessions"
-_PAGE = 500
 
 
 class Record(Profile, omit_defaults=True, kw_only=True):
@@ -124,11 +123,9 @@ class SessionRecords:
 
     async def watchers(self, topic: str) -> AsyncIterator[str]:
         """The ids of the sessions that subscribe to a topic."""
-        prefix, after = _watch_key(topic, ""), None
-        while rows := await self._core.store.scan(prefix, after=after, limit=_PAGE):
-            for key, _ in rows:
-                yield key.removeprefix(prefix)
-            after = rows[-1][0]
+        prefix = _watch_key(topic, "")
+        async for key, _ in scan_all(self._core.store, prefix):
+            yield key.removeprefix(prefix)
 
     async def _stored(self, id: str) -> bytes:
         [stored] = await self._core.store.get(_key(id))

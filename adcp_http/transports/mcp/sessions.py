@@ -9,7 +9,7 @@ from itertools import takewhile
 from adcp_http.core.server import AdcpCore
 from adcp_http.exchange import Exchange
 from adcp_http.jsontext import decode
-from adcp_http.store.base import Operation, StoreUnavailable
+from adcp_http.store import Operation, StoreUnavailable
 from adcp_http.transports.mcp.call import Profile
 from adcp_http.transports.mcp.events import EventLog
 from adcp_http.transports.mcp.journal import Journal

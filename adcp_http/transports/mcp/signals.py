@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from adcp_http.core.server import AdcpCore
-from adcp_http.store.base import Listener
+from adcp_http.store import Listener
 
 
 class Signals:

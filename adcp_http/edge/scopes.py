@@ -1,0 +1,35 @@
+"""Reads an ASGI scope into the `Exchange` that the guards go on to fill."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from starlette.types import Scope
+
+from adcp_http.exchange import Exchange, Header
+
+
+def open_exchange(scope: Scope) -> Exchange:
+    exchange = Exchange()
+    lines = exchange.lines = scope["headers"]
+    exchange.query = scope.get("query_string", b"")
+    fields = dict(lines)
+    exchange.fields = fields if len(fields) == len(lines) else _join_repeats(lines)
+    path, prefix = scope["path"], scope.get("root_path", "")
+    if prefix:
+        # Mount and uvicorn leave the prefix in the path; a gateway may have taken it off.
+        if path == prefix or path.startswith(prefix.rstrip("/") + "/"):
+            path = "/" + path[len(prefix) :].removeprefix("/")
+        prefix = prefix.rstrip("/")
+    exchange.prefix = prefix
+    exchange.path = path.rstrip("/")
+    exchange.auth_info = exchange.request_id = None
+    exchange.body = b""
+    exchange.reply_headers = []
+    return exchange
+
+
+def _join_repeats(lines: Iterable[Header]) -> dict[bytes, bytes]:
+    values = defaultdict(list)
+    for name, value in lines:
+        values[name].append(value)
+    return {name: b", ".join(repeats) for name, repeats in values.items()}
