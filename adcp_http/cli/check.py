@@ -54,26 +54,16 @@ def _describe(options: "Settings") -> Iterator[tuple[str, str, str]]:
 
 def _warnings(app: "AdcpApp") -> Iterator[str]:
     from adcp_http.operations.serverless import NO_STORE
-    from adcp_http.settings import Settings, nearest
+    from adcp_http.settings import declared_variables, nearest
 
-    known = set(_variables(Settings))
     for name in sorted(map(str.upper, os.environ)):
-        if name.startswith("MCP_") and name not in known and (meant := nearest(name, known, 0.8)):
+        unknown = name.startswith("MCP_") and name not in declared_variables
+        if unknown and (meant := nearest(name, declared_variables, 0.8)):
             yield f"{name} is not a setting: did you mean {meant}?"
     if app.options.auth == "none":
         yield "MCP_AUTH is none, so every tool is open to everyone"
     if not app.server.store.persistent:
         yield NO_STORE if app.options.serverless else "memory:// loses every booking at exit"
-
-
-def _variables(group: "type[Settings]") -> Iterator[str]:
-    """Those of every group of options that is loaded, the agent's own included."""
-    from adcp_http.settings import Spelling
-
-    for field in group.model_fields.values():
-        yield from (s.env for s in field.metadata if isinstance(s, Spelling) and s.env)
-    for subgroup in group.__subclasses__():
-        yield from _variables(subgroup)
 
 
 async def _try_agent(app: "AdcpApp") -> None:

@@ -41,6 +41,12 @@ def read_options(chosen: Namespace) -> "HttpTransportOptions":
     return HttpTransportOptions(**given)
 
 
+def add_actions(commands: Any, name: str, summary: str) -> Any:
+    """A command that is a group of actions."""
+    parser: ArgumentParser = commands.add_parser(name, help=summary, description=summary)
+    return parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+
+
 def add_action(actions: Any, name: str, action: Action) -> ArgumentParser:
     """A command that works on the agent's store. The action's docstring is its help."""
     parser: ArgumentParser = actions.add_parser(

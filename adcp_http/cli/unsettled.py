@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from adcp_http.cli.common import Failure, add_action, print_records
+from adcp_http.cli.common import Failure, add_action, add_actions, print_records
 
 if TYPE_CHECKING:
     from adcp_http.server import AdcpServer
@@ -13,8 +13,7 @@ if TYPE_CHECKING:
 
 def add_command(commands: Any) -> None:
     summary = "List and settle calls whose outcome is unknown."
-    parser = commands.add_parser("unsettled", help=summary, description=summary)
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    actions = add_actions(commands, "unsettled", summary)
     add_action(actions, "list", _list).add_argument("--json", action="store_true")
     accept = add_action(actions, "accept", _accept)
     accept.add_argument("id")

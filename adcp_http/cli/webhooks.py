@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
-from adcp_http.cli.common import Failure, add_action, print_records
+from adcp_http.cli.common import Failure, add_action, add_actions, print_records
 
 if TYPE_CHECKING:
     from adcp_http.server import AdcpServer
@@ -11,8 +11,7 @@ if TYPE_CHECKING:
 
 def add_command(commands: Any) -> None:
     summary = "Show, retry and send webhooks, and rotate their key."
-    parser = commands.add_parser("webhooks", help=summary, description=summary)
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    actions = add_actions(commands, "webhooks", summary)
     add_action(actions, "list", _list).add_argument("--json", action="store_true")
     which = add_action(actions, "retry", _retry).add_mutually_exclusive_group(required=True)
     which.add_argument("id", nargs="?")
