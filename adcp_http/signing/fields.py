@@ -8,6 +8,7 @@ import binascii
 import re
 from base64 import b64decode, urlsafe_b64decode
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from adcp_http.signing.message import SignatureError, failure
@@ -36,7 +37,7 @@ _NONCE = re.compile(r"[A-Za-z0-9_-]{22,256}")
 
 
 class Signature(NamedTuple):
-    components: list[str]
+    components: tuple[str, ...]
     created: int
     expires: int
     nonce: str
@@ -61,10 +62,7 @@ def parse_signature(fields: Mapping[bytes, bytes], *, legacy: bool) -> Signature
     covered, written = inputs[label]
     value = _binary(_dictionary(fields, "signature").get(label, ("", ""))[0], legacy)
 
-    quoted = covered[1:-1].split()
-    if not _COMPONENTS.fullmatch(covered) or len({*quoted}) < len(quoted):
-        raise malformed("the components are not distinct lower-case names")
-    components = [name[1:-1] for name in quoted]
+    components, listed = _components(covered)
     content_type = fields.get(b"content-type", b"").decode("latin-1")
     if "content-type" in components and _SECOND_VALUE.match(content_type):
         raise malformed("Content-Type has more than one value")
@@ -74,8 +72,17 @@ def parse_signature(fields: Mapping[bytes, bytes], *, legacy: bool) -> Signature
         digest = _binary(claimed[0], legacy) if claimed else b""
 
     pairs = _PARAM.findall(written)
-    params = f"({' '.join(quoted)})" + "".join([f";{k}={v}" if v else f";{k}" for k, v in pairs])
+    params = listed + "".join([f";{k}={v}" if v else f";{k}" for k, v in pairs])
     return Signature(components, *_required(pairs), params, value, digest)
+
+
+@lru_cache(maxsize=32)  # A signer covers the same components every time.
+def _components(covered: str) -> tuple[tuple[str, ...], str]:
+    """The names, and their list as the signature base spells it."""
+    quoted = covered[1:-1].split()
+    if not _COMPONENTS.fullmatch(covered) or len({*quoted}) < len(quoted):
+        raise malformed("the components are not distinct lower-case names")
+    return tuple(name[1:-1] for name in quoted), f"({' '.join(quoted)})"
 
 
 def _dictionary(fields: Mapping[bytes, bytes], name: str) -> dict[str, tuple[str, str]]:

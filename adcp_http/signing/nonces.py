@@ -3,7 +3,7 @@
 import logging
 
 from adcp_http.signing.message import CLOCK_SKEW, MAX_LIFETIME, SignatureError, failure
-from adcp_http.store.base import Add, Check, Conflict, Put, Store, key_of
+from adcp_http.store import Add, Check, Conflict, Put, Store, key_of
 
 logger = logging.getLogger(__name__)
 

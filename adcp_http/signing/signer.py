@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from hashlib import sha256
 
 from adcp_http.jsontext import Json
-from adcp_http.outbound.urls import parse_url
 from adcp_http.signing.declarations import is_before_3_2
 from adcp_http.signing.keys import Key
 from adcp_http.signing.message import DERIVED, MAX_LIFETIME, REQUEST_TAG, Message, signature_base
@@ -50,7 +49,7 @@ def sign_request(
     )
     fields = {name.lower().encode(): value.encode("latin-1") for name, value in signed.items()}
     message = Message(method.upper(), url, fields, body)
-    signature = key.sign(signature_base(message, parse_url(url), components, params))
+    signature = key.sign(signature_base(message, components, params))
     if tag == REQUEST_TAG and not is_before_3_2(release):
         text = b64encode(signature)
     else:

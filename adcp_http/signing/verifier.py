@@ -5,7 +5,7 @@ import time
 from hashlib import sha256
 from typing import Any
 
-from adcp_http.outbound.urls import BadUrl, parse_url
+from adcp_http.outbound.urls import BadUrl
 from adcp_http.settings import ConfigError
 from adcp_http.signing.buyers import BuyerKey, Buyers
 from adcp_http.signing.declarations import is_before_3_2
@@ -23,7 +23,7 @@ from adcp_http.signing.message import (
 )
 from adcp_http.signing.nonces import Nonces
 from adcp_http.signing.options import SigningOptions
-from adcp_http.store.base import Store
+from adcp_http.store import Store
 
 BODY_MALFORMED = "request_body_malformed"
 
@@ -82,7 +82,7 @@ class Verifier:
         _refuse_repeated_names(message.body)
         return known
 
-    def _check_components(self, components: list[str], has_body: bool) -> None:
+    def _check_components(self, components: tuple[str, ...], has_body: bool) -> None:
         needed = [*DERIVED]
         if has_body:
             needed.append("content-type")
@@ -123,8 +123,7 @@ def _check_parameters(signature: Signature, now: float) -> None:
 
 def _is_signed_by(known: BuyerKey, message: Message, signature: Signature) -> bool:
     try:
-        url = parse_url(message.url)
-        base = signature_base(message, url, signature.components, signature.params)
+        base = signature_base(message, signature.components, signature.params)
     except BadUrl as error:
         raise SignatureError("request_target_uri_malformed", str(error)) from None
     except KeyError:

@@ -14,7 +14,7 @@ from adcp_http.signing.buyers import BuyerKey
 from adcp_http.signing.message import Message, SignatureError
 from adcp_http.signing.options import SigningOptions
 from adcp_http.signing.verifier import BODY_MALFORMED, Verifier
-from adcp_http.store.base import Store
+from adcp_http.store import Store
 from adcp_http.transports.a2a.dialects import METHODS
 from adcp_http.transports.signing_policy import Policy
 

@@ -230,7 +230,7 @@ def test_a_signature_input_is_read_as_a_general_parser_reads_it(start, cut, inse
         return
     general = http_sfv.Dictionary()
     general.parse(text.strip())
-    assert ours.components == [item.value for item in general["sig1"]]
+    assert list(ours.components) == [item.value for item in general["sig1"]]
     for name in ("created", "expires", "nonce", "keyid", "alg", "tag"):
         assert getattr(ours, name) == general["sig1"].params[name]
 
