@@ -11,7 +11,7 @@ import msgspec
 
 from adcp_http import jsontext
 from adcp_http.outbound.client import OutboundClient, Reply, Unreachable
-from adcp_http.store.base import Check, Conflict, Delete, Operation, Put, Store
+from adcp_http.store import Check, Conflict, Delete, Operation, Put, Store
 from adcp_http.webhooks.keyset import KeySet
 from adcp_http.webhooks.modes import headers_for
 from adcp_http.webhooks.options import WebhookOptions

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from adcp_http.store.base import Store, StoreUnavailable
+from adcp_http.store import Store, StoreUnavailable
 from adcp_http.webhooks.outbox import CHANNEL, DUE, Slot
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from adcp_http import jsontext
 from adcp_http.jsontext import Json
 from adcp_http.signing import Key, generate_key, public_jwk
-from adcp_http.store.base import Check, Conflict, Put, Store
+from adcp_http.store import Check, Conflict, Put, Store
 
 KEYS = "webhooks/keys"
 # A receiver fetches keys at most every 30 s, and its refusal of an unknown key ends all retries.

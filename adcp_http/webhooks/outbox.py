@@ -20,7 +20,7 @@ import msgspec
 from adcp_http import jsontext
 from adcp_http.jsontext import Json
 from adcp_http.outbound.urls import BadUrl, parse_url
-from adcp_http.store.base import Notify, Operation, Put
+from adcp_http.store import Notify, Operation, Put
 
 CHANNEL = "webhooks"
 LETTERS = "webhooks/letter/"

@@ -16,8 +16,8 @@ from adcp_http.jsontext import Json
 from adcp_http.outbound.guard import Blocked, vet
 from adcp_http.signing.declarations import is_before_3_2
 from adcp_http.signing.message import WEBHOOK_TAG
-from adcp_http.store.base import Check, Conflict, Delete, Store
-from adcp_http.webhooks.dispatcher import PAGE, Dispatcher
+from adcp_http.store import Check, Conflict, Delete, Store, scan_all
+from adcp_http.webhooks.dispatcher import Dispatcher
 from adcp_http.webhooks.keyset import KeySet
 from adcp_http.webhooks.modes import legacy_mode
 from adcp_http.webhooks.options import WebhookOptions
@@ -77,10 +77,7 @@ class Webhooks:
 
     async def dead_letters(self) -> list[Json]:
         """The webhooks that were given up, oldest first, without their bodies or secrets."""
-        rows: list[tuple[str, bytes]] = []
-        while page := await self._store.scan(DEAD, after=rows[-1][0] if rows else None, limit=PAGE):
-            rows += page
-        letters = [jsontext.decode(value) for _, value in rows]
+        letters = [jsontext.decode(value) async for _, value in scan_all(self._store, DEAD)]
         return sorted(letters, key=lambda letter: letter["failed_at"])
 
     async def retry(self, id: str) -> bool:

@@ -1,5 +1,6 @@
 """A2A 1.0's `ListTasks`: a caller's kept tasks, the latest changed first."""
 
+from bisect import insort
 from datetime import datetime
 from typing import Annotated
 
@@ -35,16 +36,17 @@ async def list_tasks(records: Records, request: Request) -> bytes:
     owner, query, dialect = request.owner, _read_query(request.params), request.dialect
     total, size = 0, query.page_size
     latest: list[Task] = []
-    async for batch in records.batches(owner):
-        found = [task for task in batch if query.matches(task, dialect.state(task.state))]
-        total += len(found)
-        if query.page_token:
-            found = [task for task in found if _place(task) < query.page_token]
-        latest = sorted(latest + found, key=_place, reverse=True)[: size + 1]
+    async for task in records.each(owner):
+        if query.matches(task, dialect.state(task.state)):
+            total += 1
+            if not query.page_token or _place(task) < query.page_token:
+                insort(latest, task, key=_place)
+                del latest[: -size - 1]  # One more than a page shows that another follows.
+    latest.reverse()
     tasks = [dialect.task(task) for task in latest[:size]]
     if not query.include_artifacts:
-        for task in tasks:
-            task.pop("artifacts", None)
+        for fields in tasks:
+            fields.pop("artifacts", None)
     token = _place(latest[size - 1]) if len(latest) > size else ""
     return request.reply(
         {"tasks": tasks, "nextPageToken": token, "pageSize": size, "totalSize": total}

@@ -1,6 +1,5 @@
 """How A2A tasks lie in the store. The caller is part of the key, so no other can find them."""
 
-import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -10,7 +9,7 @@ import msgspec
 from adcp_http.core.errors import refusal_error
 from adcp_http.core.server import AdcpCore
 from adcp_http.jsontext import encode
-from adcp_http.store import Check, Conflict, Operation, Put, key_of
+from adcp_http.store import Check, Conflict, Operation, Put, key_of, scan_all
 from adcp_http.transports.a2a import names
 from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.tasks import Task
@@ -19,7 +18,6 @@ from adcp_http.transports.jsonrpc import RpcError
 Edit = Callable[[Task], Sequence[Operation] | None]
 """Changes a task in place. It may return more operations for the same commit."""
 
-_BATCH = 200
 _LOST = "The worker that ran this task has stopped. Send the request again, unchanged"
 _read = msgspec.json.Decoder(Task).decode
 
@@ -60,13 +58,10 @@ class Records:
     async def get(self, owner: str, id: str) -> Task:
         return _as_it_stands(await self._text(owner, id))
 
-    async def batches(self, owner: str) -> AsyncIterator[list[Task]]:
+    async def each(self, owner: str) -> AsyncIterator[Task]:
         """All of a caller's tasks, in no useful order."""
-        after = None
-        while rows := await self._core.store.scan(_key(owner, ""), after=after, limit=_BATCH):
-            yield [_as_it_stands(text) for _, text in rows]
-            after = rows[-1][0]
-            await asyncio.sleep(0)  # A store in memory never lets other calls in by itself.
+        async for _, text in scan_all(self._core.store, _key(owner, "")):
+            yield _as_it_stands(text)
 
     async def change(self, owner: str, id: str, edit: Edit, *, as_runner: bool = False) -> Task:
         """Only a task's runner knows better than to give it up when it has been silent."""
