@@ -54,4 +54,9 @@ def _serve_in_process(mode):
 
 
 if __name__ == "__main__":
-    _serve_in_process(sys.argv[1])
+    if sys.argv[1] == "uvicorn":
+        from benchmarks.peers import read_setup, run_uvicorn
+
+        run_uvicorn("adcp_http:app", read_setup())
+    else:
+        _serve_in_process(sys.argv[1])

@@ -31,15 +31,17 @@ class Setup:
     """SQLite for us and memory for a peer. Or redis, or postgresql."""
     workers: int = 1
     server: str = "benchmarks.agent:server"
+    plain_uvicorn: bool = False
+    """Starts ours as the Python peers are started, not with `adcp-http serve`."""
     apart: str = ""
     """Any name gets a process that other cases have not used."""
 
 
 def launch(contender, details):
     """The command and its variables. `details` is a `Setup`, with the port, the keys and so on."""
-    if contender == OURS:
-        return _our_command(details), _our_variables(details)
     variables = {"BENCH_SETUP": json.dumps(vars(details))}
+    if contender == OURS:
+        return _our_command(details), variables | _our_variables(details)
     if contender == TYPESCRIPT:
         return [program("node"), _typescript_program()], variables | {"NODE_ENV": "production"}
     module, venv = {
@@ -66,6 +68,8 @@ def _our_command(details):
         return [*serve, "--stdio"]
     if details.mode in PIPED:
         return [sys.executable, "-m", "benchmarks.agent", details.mode]
+    if details.plain_uvicorn:
+        return [sys.executable, "-m", "benchmarks.agent", "uvicorn"]
     return [*serve, "--port", str(details.port), "--workers", str(details.workers)]
 
 
