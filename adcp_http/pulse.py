@@ -5,6 +5,8 @@ from collections.abc import Coroutine
 from contextvars import Context
 from typing import Any, Protocol
 
+from adcp_http.jobs import Jobs
+
 
 class Ticking(Protocol):
     def tick(self, seconds: float) -> None:
@@ -16,7 +18,7 @@ class Pulse:
         self._seconds = seconds
         self._members: set[Ticking] = set()
         self._beating_on: asyncio.AbstractEventLoop | None = None
-        self._chores: set[asyncio.Task[Any]] = set()
+        self._chores = Jobs()
 
     def add(self, member: Ticking) -> None:
         self._members.add(member)
@@ -29,15 +31,11 @@ class Pulse:
 
     def spawn(self, chore: Coroutine[Any, Any, Any]) -> None:
         """Runs what a tick cannot await."""
-        task = asyncio.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+        self._chores.spawn(chore)
 
     async def close(self) -> None:
         self._members.clear()
-        loop = asyncio.get_running_loop()
-        if chores := [task for task in self._chores if task.get_loop() is loop]:
-            await asyncio.wait(chores)
+        await self._chores.finish()
 
     def _beat(self, loop: asyncio.AbstractEventLoop) -> None:
         if loop is not self._beating_on:

@@ -19,6 +19,14 @@ class ToolResponse(msgspec.Struct):
         return content
 
     @property
+    def handed_off_as(self) -> str | None:
+        """The id of the task that goes on with the work, if this is or replays a hand-off."""
+        if self.outcome not in ("submitted", "replayed"):
+            return None
+        content = self.structured_content
+        return content.get("task_id") if content.get("status") == "submitted" else None
+
+    @property
     def content(self) -> list[Json]:
         """The same JSON as MCP text content."""
         return [{"type": "text", "text": self.body.decode()}]

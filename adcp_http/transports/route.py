@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal, send_json
-from adcp_http.store.base import StoreUnavailable
+from adcp_http.store import StoreUnavailable
 from adcp_http.transports import jsonrpc
 
 Handler = Callable[[Exchange, Receive, Send], Awaitable[None]]

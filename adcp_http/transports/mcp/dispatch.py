@@ -8,7 +8,7 @@ from adcp_http.caller import AuthInfo
 from adcp_http.core.server import AdcpCore
 from adcp_http.exchange import Refusal
 from adcp_http.jsontext import Json, encode
-from adcp_http.store.base import StoreUnavailable
+from adcp_http.store import StoreUnavailable
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.jsonrpc import INVALID_PARAMS, Message, RpcError
 from adcp_http.transports.mcp.call import Call, Profile

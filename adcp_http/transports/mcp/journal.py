@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from adcp_http.core.server import AdcpCore
 from adcp_http.jsontext import decode, encode
-from adcp_http.store.base import Delete, Operation, Put, StoreUnavailable
+from adcp_http.store import Delete, Operation, Put, StoreUnavailable
 from adcp_http.transports.jsonrpc import INTERNAL_ERROR, Id, RpcError, error_message
 from adcp_http.transports.mcp.call import Call
 from adcp_http.transports.mcp.events import STANDALONE, EventsGone, Page, Recorder

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, quote
 from starlette.types import Receive, Send
 
 from adcp_http.exchange import Exchange, Refusal, send_status
-from adcp_http.store.base import StoreUnavailable
+from adcp_http.store import StoreUnavailable
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.mcp.call import LISTS, Call, Profile
 from adcp_http.transports.mcp.dispatch import Dispatcher
