@@ -12,6 +12,7 @@ import pytest
 from tests.conformance.storyboards import run_isolated, sdk_folder
 from tests.support.a2a import TOKENS, A2a, until
 from tests.support.a2a_agent import build
+from tests.support.official_client import official_client
 from tests.support.programs import program
 from tests.support.receiver import Receiver
 from tests.support.samples import ACCOUNT, buy_reply, buy_request, products_request
@@ -46,23 +47,7 @@ async def a2a_sdk(url):
 
 @asynccontextmanager
 async def python_sdk(url, version=None):
-    import adcp
-
-    async def call(tool, request):
-        model = getattr(adcp.types, tool.title().replace("_", "") + "Request")
-        result = await getattr(client, tool)(model.model_validate(request))
-        assert result.success, result.error
-        return result.data.model_dump(mode="json", exclude_none=True)
-
-    agent = adcp.AgentConfig(
-        id="seller",
-        agent_uri=url,
-        protocol="a2a",
-        auth_token="ann-token",
-        auth_type="bearer",
-        timeout=60,
-    )
-    async with adcp.ADCPClient(agent, force_a2a_version=version, account_policy="off") as client:
+    async with official_client(url, "a2a", "ann-token", force_a2a_version=version) as (_, call):
         yield call
 
 
