@@ -35,11 +35,12 @@ class Discovery:
             declared["request_signing"] = capability(self._options, release, listed)
         if "tasks/get" in server.tools:
             declared["webhook_signing"] = server.webhooks.capability(release)
-        # The schema allows only an https address here.
-        if ctx.http and ctx.http.scheme == "https":
+        # Since 3.1 the schema allows only https here. 3.0's is open, so a sandbox can do without.
+        may_be_plain = self._options.sandbox and release == "3.0"
+        if ctx.http and (ctx.http.scheme == "https" or may_be_plain):
             declared["identity"] = {
                 "brand_json_url": ctx.http.base_url + BRAND_PATH,
-                "key_origins": {"webhook_signing": f"https://{ctx.http.host}"},
+                "key_origins": {"webhook_signing": f"{ctx.http.scheme}://{ctx.http.host}"},
             }
         return declared
 

@@ -1,8 +1,9 @@
 import pytest
 
-from adcp_http import AdcpServer, AuthInfo, HttpTransportOptions, UnknownTool
+from adcp_http import AdcpServer, AuthInfo, HttpTransportOptions, UnknownTool, create_app
 from adcp_http.seller import Seller
 from tests.seller.buyer import SANDBOX_ACCOUNT, Buyer
+from tests.support.rpc import Rpc
 from tests.support.samples import buy_reply
 
 
@@ -133,3 +134,50 @@ async def test_a_sandbox_buy_with_a_signed_webhook_is_a_task_that_is_already_don
     assert (task["status"], polled["status"]) == ("submitted", "completed")
     assert (await tester.read(polled["result"]))["total_budget"] == 1000
     assert "media_buy_id" in await buyer.buy(**webhook)
+
+
+async def test_a_forced_arm_waits_for_its_account_and_for_a_brief(sandbox):
+    ours, other = (
+        Buyer(sandbox, account=SANDBOX_ACCOUNT | {"operator": o}) for o in ("a.ex", "b.ex")
+    )
+    await ours.control("force_get_products_arm", arm="submitted", task_id="task_forced")
+    assert await other.found("video") == ["video_preroll"]
+    assert len(await ours.found()) == 4
+    task = await ours.call("get_products", buying_mode="brief", brief="video")
+    assert task["task_id"] == "task_forced"
+
+
+async def test_an_arm_forced_with_no_account_named_is_for_any_sandbox_account(sandbox):
+    await Buyer(sandbox, "tester", {}, "3.0").control(
+        "force_create_media_buy_arm", arm="submitted", task_id="task_forced"
+    )
+    assert (await Buyer(sandbox, "tester").buy())["task_id"] == "task_forced"
+
+
+@pytest.mark.parametrize(
+    ("is_sandbox", "release", "named"),
+    [(True, "3.0", True), (True, "3.1", False), (False, "3.0", False)],
+)
+async def test_keys_on_plain_http_are_named_only_by_a_sandbox_on_3_0(
+    seller, is_sandbox, release, named
+):
+    app = create_app(seller, HttpTransportOptions(sandbox=is_sandbox))
+    async with Rpc(app=app) as rpc:
+        declared = await rpc.call("get_adcp_capabilities", {"adcp_version": release})
+        assert ("identity" in declared) == named
+        if named:
+            assert (await rpc.http.get(declared["identity"]["brand_json_url"])).json()["agents"]
+
+
+async def test_an_id_can_be_seeded_again_only_with_the_same_fixture(sandbox):
+    async def seed(name, release="3.1"):
+        fixture = {"name": name, "pricing_options": [{"pricing_option_id": "p", "fixed_price": 1}]}
+        tester = Buyer(sandbox, "tester", release=release)
+        return await tester.control("seed_product", product_id="seeded", fixture=fixture)
+
+    assert (await seed([]))["error"] == "INVALID_PARAMS"
+    assert (await seed("Alpha"))["success"] and (await seed("Alpha"))["success"]
+    refused = await seed("Beta")
+    assert refused["error"] == "INVALID_PARAMS" and "another name" in refused["error_detail"]
+    assert await Buyer(sandbox, "tester").found("alpha") == ["seeded"]
+    assert (await seed("Beta", "3.2"))["success"]

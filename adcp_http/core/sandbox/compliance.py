@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from adcp_http.core.data.records import DOCUMENTS, read_record
-from adcp_http.core.data.scans import scan_all
 from adcp_http.core.data.transaction import Transaction
 from adcp_http.core.idempotency.claims import CLAIMS, LEASES, REPLIES, SANDBOX, SPENT, read_claim
 from adcp_http.core.sandbox.controller import Controller
 from adcp_http.core.tools import as_handler
-from adcp_http.store import Delete
+from adcp_http.store import Delete, scan_all
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

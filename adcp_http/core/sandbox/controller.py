@@ -1,11 +1,13 @@
 """`comply_test_controller`: lets a buyer's tests set up state, in sandbox accounts only."""
 
 import asyncio
+import hashlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from adcp_http import jsontext
 from adcp_http.core import accounts, background
 from adcp_http.core.call import Call
 from adcp_http.core.context import Context
@@ -23,6 +25,8 @@ from adcp_http.core.tools import Handler, Tool
 from adcp_http.jsontext import Json
 
 _FORCED_ARMS = "adcp.forced_arms"
+_FIXTURES = "adcp.fixtures"
+_NO_ACCOUNT = accounts.account_id_of({"sandbox": True})
 _TOOLS_WITH_ARMS = ("create_media_buy", "get_products", "get_signals")
 
 
@@ -56,7 +60,10 @@ class Controller:
             return {"success": True, "scenarios": sorted(scenarios)}
         if name not in scenarios:
             raise AdcpError("UNSUPPORTED_FEATURE", "This seller does not have that scenario")
-        return {"success": True, **(await scenarios[name](request.get("params", {}), ctx) or {})}
+        params = request.get("params", {})
+        if name.startswith("seed_"):
+            await _refuse_another_fixture(name, params, ctx)
+        return {"success": True, **(await scenarios[name](params, ctx) or {})}
 
     async def steer(
         self, run: Callable[[Call], Awaitable[ToolResponse]], call: Call
@@ -75,8 +82,7 @@ class Controller:
             made.clear()
             if not (ctx.sandbox and ctx.auth_info and call.contract.can_hand_off):
                 return await tool.handler(request, ctx)
-            if forced := await ctx.store.get(_FORCED_ARMS, tool.name):
-                await ctx.store.delete(_FORCED_ARMS, tool.name)
+            if forced := await _take_forced_arm(tool.name, request, ctx):
                 return await ctx.submit(forced.get("message"), task_id=forced["task_id"])
             result = await tool.handler(request, ctx)
             wants_webhook = tool.mutating and _awaits_signed_webhook(request)
@@ -131,11 +137,38 @@ async def admit_to_sandbox(call: Call, resolver: Handler | None) -> None:
     call.transaction.sandbox = True
 
 
+async def _refuse_another_fixture(scenario: str, params: Json, ctx: Context) -> None:
+    """An id keeps its first fixture, within a release: each release's tests have their own."""
+    ids = {name: params[name] for name in sorted(params) if name.endswith("_id")}
+    if not ids or "fixture" not in params:
+        return
+    account = None if ctx.sandbox_caller else ctx.account_id
+    key = hashlib.sha256(jsontext.encode([scenario, ids, ctx.adcp_version, account])).hexdigest()
+    first, given = await ctx.store.get(_FIXTURES, key), params["fixture"]
+    if first is None:
+        await ctx.store.put(_FIXTURES, key, given)
+    elif fields := sorted(name for name in first | given if first.get(name) != given.get(name)):
+        message = f"That id was seeded with another {', '.join(fields)[:200]}: use a new id"
+        raise AdcpError("INVALID_REQUEST", message)
+
+
 async def _force_arm(tool: str, params: Json, ctx: Context) -> Json:
     if params["arm"] != "submitted":
         raise AdcpError("INVALID_REQUEST", "Only the submitted arm can be forced here")
-    await ctx.store.put(_FORCED_ARMS, tool, params)
+    await ctx.store.put(_FORCED_ARMS, f"{tool} {ctx.account_id}", params)
     return {"forced": {"arm": "submitted", "task_id": params["task_id"]}}
+
+
+async def _take_forced_arm(tool: str, request: Json, ctx: Context) -> Json | None:
+    """The arm forced for this account, else one forced with no account named."""
+    if "wholesale" in (request.get("buying_mode"), request.get("discovery_mode")):
+        return None
+    for key in (f"{tool} {ctx.account_id}", f"{tool} {_NO_ACCOUNT}"):
+        forced: Json | None = await ctx.store.get(_FORCED_ARMS, key)
+        if forced:
+            await ctx.store.delete(_FORCED_ARMS, key)
+            return forced
+    return None
 
 
 def _awaits_signed_webhook(request: Json) -> bool:
