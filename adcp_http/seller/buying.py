@@ -70,6 +70,9 @@ class Buying:
         check_flight(buy, may_start_in_past=self.approved is not None)
         added = await _add_packages(buy, request[listed_in], shelf, ctx, listed_in)
         _check_whole(buy, request)
+        if (ctx.account or {}).get("currency", buy["currency"]) != buy["currency"]:
+            message = f"These prices are in {buy['currency']}: use an account in that currency"
+            raise AdcpError("INVALID_REQUEST", message, field="account.currency")
 
         if actions.is_guaranteed(added) and self._must_wait(ctx):
             return await self._submit(ctx, shelf, added)

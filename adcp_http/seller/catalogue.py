@@ -23,6 +23,7 @@ class Catalogue:
         }
         self.properties = [{"publisher_domain": file.publisher.domain, "selection_type": "all"}]
         self.products = {each.product_id: self._product(each) for each in file.products}
+        self.countries = {each.product_id: each.countries for each in file.products}
         self.index = Index(
             (product, terms_of(product, entry.keywords, entry.countries))
             for product, entry in zip(self.products.values(), file.products, strict=True)

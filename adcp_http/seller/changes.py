@@ -56,6 +56,7 @@ class Changes:
             ended = cancellation("buyer", asked.get("cancellation_reason"))
             package |= {"canceled": True, "cancellation": ended}
             return
+        packages.check_purchase_is_kept(package, asked, field)
         flight = {name: self._buy[name] for name in ("start_time", "end_time")}
         changed = dict(package)
         packages.apply(changed, asked, field)

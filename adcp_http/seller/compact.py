@@ -35,12 +35,12 @@ class Compact:
     async def list_products(self, request: Json, ctx: Context) -> Json:
         shelf, criteria = await self._buying.shelf(ctx), request.get("criteria", {})
         refuse_unsupported(criteria, _UNSUPPORTED_CRITERIA, "criteria.")
-        check_targeting(criteria.get("targeting_overlay", {}), "criteria")
+        check_targeting(overlay := criteria.get("targeting_overlay", {}), "criteria.")
         feed = {"feed_version": shelf.version, "cache_scope": cache_scope(shelf, ctx)}
         if request.get("if_feed_version") == shelf.version:
             return feed | {"outcome": "unchanged"}
         wanted = criteria.get("offer_filters", {})
-        found = shelf.search(wanted, only=criteria.get("product_ids"))
+        found = shelf.search(wanted, overlay=overlay, only=criteria.get("product_ids"))
         page = paginate(
             found, limit=int(request.get("max_results", 25)), cursor=request.get("cursor")
         )

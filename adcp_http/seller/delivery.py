@@ -72,6 +72,9 @@ async def provide_performance_feedback(request: Json, ctx: Context) -> Json:
     buy = await buys.require(ctx, request["media_buy_id"])
     if "package_id" in request:
         buys.package_in(buy, request["package_id"], "package_id")
+    period, field = request["measurement_period"], "measurement_period"
+    if clock.in_utc(period["end"], field) < clock.in_utc(period["start"], field):
+        raise AdcpError("INVALID_REQUEST", "The period ends before it starts", field=field)
     feedback = {k: v for k, v in request.items() if k not in ("idempotency_key", "context")}
     id, index = clock.new_id("fb"), {"media_buy_id": buy["media_buy_id"]}
     await ctx.store.put(FEEDBACK, id, feedback, index=index, sandbox=buy["sandbox"])

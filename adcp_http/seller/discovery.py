@@ -4,6 +4,7 @@ from adcp_http import AdcpError, Context, Json, paginate, paging
 from adcp_http.seller import formats
 from adcp_http.seller.catalogue import Catalogue
 from adcp_http.seller.filters import with_passing_prices
+from adcp_http.seller.packages import check_targeting
 from adcp_http.seller.search import Results
 from adcp_http.seller.shelf import SEEDED_FORMATS, Shelf
 
@@ -14,16 +15,18 @@ class Discovery:
 
     async def get_products(self, request: Json, ctx: Context) -> Json:
         shelf, wanted = await Shelf.of(self._catalogue, ctx), request.get("filters", {})
+        overlay = request.get("targeting_overlay", {}) if ctx.adcp_version >= "3.2" else {}
+        check_targeting(overlay, "")
         reply: Json = {"cache_scope": cache_scope(shelf, ctx)}
         if request.get("buying_mode") == "wholesale":
             reply["wholesale_feed_version"] = shelf.version
             if request.get("if_wholesale_feed_version") == shelf.version:
                 return reply | {"unchanged": True}
         if changes := request.get("refine"):
-            found = _refine(shelf, wanted, changes)
+            found = _refine(shelf, wanted, overlay, changes)
             reply["refinement_applied"] = [_outcome(shelf, change) for change in changes]
         else:
-            found = shelf.search(wanted, request.get("brief", ""))
+            found = shelf.search(wanted, request.get("brief", ""), overlay=overlay)
 
         page = paginate(found, **paging(request))
         products = [with_passing_prices(each, wanted) for each in page] if wanted else page.items
@@ -47,7 +50,7 @@ def cache_scope(shelf: Shelf, ctx: Context) -> str:
     return "account" if shelf.extra and not ctx.sandbox_caller else "public"
 
 
-def _refine(shelf: Shelf, wanted: Json, changes: list[Json]) -> Results:
+def _refine(shelf: Shelf, wanted: Json, overlay: Json, changes: list[Json]) -> Results:
     chosen: dict[str, list[str]] = {"include": [], "omit": [], "more_like_this": []}
     asks = [change["ask"] for change in changes if change["scope"] == "request"]
     for change in changes:
@@ -62,7 +65,7 @@ def _refine(shelf: Shelf, wanted: Json, changes: list[Json]) -> Results:
                 asks += product.get("channels", ())
     widens = chosen["more_like_this"] or any(change["scope"] == "request" for change in changes)
     only = None if widens else chosen["include"] or None
-    return shelf.search(wanted, " ".join(asks), only=only, omit=chosen["omit"])
+    return shelf.search(wanted, " ".join(asks), overlay=overlay, only=only, omit=chosen["omit"])
 
 
 def _outcome(shelf: Shelf, change: Json) -> Json:

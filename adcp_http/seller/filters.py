@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from itertools import product as combinations
 
 from adcp_http import Json
-from adcp_http.seller.search import Index, Term, words_in
+from adcp_http.seller.places import EVERYWHERE, reaches
+from adcp_http.seller.search import Index, Term
+from adcp_http.seller.words import ALSO_CALLED, wanted_in, words_in
 
 FEATURES = {"inline_creative_management": True}
 
-_EVERYWHERE = "*"
 _ANY_OF = ("channels", "format_kinds")
 _BY_VALUE = ("delivery_type", "exclusivity")
 # A catalogue cannot promise these, so no product passes a filter that asks for one.
@@ -27,6 +28,7 @@ def terms_of(
     options, channels = product.get("format_options", ()), product.get("channels", ())
     kinds = [option["format_kind"] for option in options]
     topics = [product["name"], *keywords, *channels, *(kind.partition("_")[0] for kind in kinds)]
+    topics += [ALSO_CALLED.get(channel, "") for channel in channels]
     yield from (("topic", word) for word in words_in(" ".join(topics)))
     yield from (("word", word) for word in words_in(" ".join([*topics, product["description"]])))
     yield "product_id", product["product_id"]
@@ -36,7 +38,7 @@ def terms_of(
     yield from (("format_kinds", kind) for kind in kinds)
     yield from (("format_id", each["id"]) for each in product.get("format_ids", ()))
     yield from (("format_option", option.get("format_option_id")) for option in options)
-    yield from (("countries", country) for country in countries or [_EVERYWHERE])
+    yield from (("countries", country) for country in countries or [EVERYWHERE])
     for price in product["pricing_options"]:
         yield "price", _kind_of(price)
     reporting = product["reporting_capabilities"]
@@ -48,11 +50,12 @@ def terms_of(
 
 def terms_for(brief: str) -> Iterator[Term]:
     """A word scores once anywhere in a product, and again if it is one of its topics."""
-    return ((field, word) for word in words_in(brief) for field in ("word", "topic"))
+    return ((field, word) for word in wanted_in(brief) for field in ("word", "topic"))
 
 
-def passing(index: Index, filters: Json) -> int:
-    members = index.everything
+def passing(index: Index, filters: Json, overlay: Json) -> int:
+    reached = (country for country in index.values("countries") if reaches(overlay, country))
+    members = index.having_any(("countries", c) for c in reached) if overlay else index.everything
     for alternatives in _conditions(index, filters):
         members &= index.having_any(alternatives)
     return members
@@ -72,7 +75,7 @@ def _conditions(index: Index, filters: Json) -> Iterator[Sequence[Term]]:
         elif name in _ANY_OF:
             yield [(name, value) for value in wanted]
         elif name in ("countries", "regions"):
-            yield [("countries", place[:2]) for place in (*wanted, _EVERYWHERE)]
+            yield [("countries", place[:2]) for place in (*wanted, EVERYWHERE)]
         elif name == "format_ids":
             yield [("format_id", each["id"]) for each in wanted]
         elif name == "format_option_refs":

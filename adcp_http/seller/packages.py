@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from adcp_http import AdcpError, Json
 from adcp_http.seller import clock, formats
+from adcp_http.seller.places import EVERYWHERE, reaches
 from adcp_http.seller.shelf import Shelf, options_of
 
 LARGEST_BUDGET = 1e12
@@ -46,6 +47,7 @@ def new_package(asked: Json, buy: Json, shelf: Shelf, field: str) -> Json:
             "format_options": _chosen_formats(asked, options_of(product), field),
             "guaranteed": product["delivery_type"] == "guaranteed",
             "allowed_actions": product.get("allowed_actions"),
+            "countries": shelf.catalogue.countries.get(product["product_id"], []),
         },
     }
     if "floor_price" in price:
@@ -62,14 +64,23 @@ def apply(package: Json, asked: Json, field: str) -> None:
         if name in asked:
             package[name] = clock.in_utc(asked[name], f"{field}.{name}")
     if "targeting_overlay" in asked:
-        check_targeting(overlay := asked["targeting_overlay"], field)
+        check_targeting(overlay := asked["targeting_overlay"], f"{field}.")
+        _check_places(overlay, package["terms"]["countries"], f"{field}.targeting_overlay")
         package["targeting_overlay"] = {k: v for k, v in overlay.items() if v is not None}
     _check_budget(package, f"{field}.budget")
     _take_bid(package, asked, field)
 
 
-def check_targeting(overlay: Json, field: str) -> None:
-    refuse_unsupported(overlay, overlay.keys() - {*_TARGETING}, f"{field}.targeting_overlay.")
+def check_purchase_is_kept(package: Json, asked: Json, field: str) -> None:
+    """3.0's schema lets an update name these, though they cannot change."""
+    for name in ("product_id", "pricing_option_id"):
+        if asked.get(name, package.get(name)) != package.get(name):
+            message = f"{name} cannot be changed: cancel the package and add another"
+            raise AdcpError("INVALID_REQUEST", message, field=f"{field}.{name}")
+
+
+def check_targeting(overlay: Json, prefix: str) -> None:
+    refuse_unsupported(overlay, overlay.keys() - {*_TARGETING}, f"{prefix}targeting_overlay.")
 
 
 def check_dates(package: Json, buy: Json) -> None:
@@ -100,6 +111,12 @@ def _price(asked: Json, product: Json, field: str) -> Json:
         message = "That is not this pricing option's price: list the products again"
         raise AdcpError("TERMS_REJECTED", message, field=f"{field}.pricing")
     return price
+
+
+def _check_places(overlay: Json, countries: list[str], field: str) -> None:
+    if not any(reaches(overlay, country) for country in countries or [EVERYWHERE]):
+        where = f": the product runs only in {', '.join(countries)}" if countries else ""
+        raise AdcpError("INVALID_REQUEST", f"That targeting leaves no place{where}", field=field)
 
 
 def _check_budget(package: Json, field: str) -> None:

@@ -8,7 +8,7 @@ from adcp_http.seller.agent import Seller
 from adcp_http.seller.assignments import CREATIVES
 from adcp_http.seller.buying import QUOTES
 from adcp_http.seller.compact import Compact
-from adcp_http.seller.delivery import FEEDBACK
+from adcp_http.seller.delivery import FEEDBACK, rows_of, total
 
 _PLUMBING = ("idempotency_key", "push_notification_config", "governance_context", "context")
 
@@ -86,6 +86,12 @@ async def record_delivery(seller: Seller, package_id: str, date: str, figures: J
         store = work.store_for(principal)
         await store.hold(buys.BUYS, buy["media_buy_id"])
         await ad_server.record(store, buy, row)
+        spent = total(rows_of(package, await ad_server.recorded(store, buy)))["spend"]
+        if spent > package["budget"] and "spend" not in figures:
+            raise ValueError(
+                f"These figures would bring the spend to {spent:,.2f}, over the budget of "
+                f"{package['budget']:,.2f}: check them, or state the spend"
+            )
     return row
 
 

@@ -3,7 +3,6 @@
 A set of items is one integer, with a bit for each item, so filters are `&` and `|`.
 """
 
-import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -18,12 +17,6 @@ Term = tuple[Hashable, ...]
 """Something true of an item, such as ("channels", "olv")."""
 
 _MOST_RANKING_TERMS = 64
-_STOP_WORDS = {"a", "an", "and", "for", "in", "of", "on", "or", "the", "to", "with"}
-
-
-def words_in(text: str) -> list[str]:
-    words = (word for word in re.findall(r"[^\W_]+", text.casefold()) if word not in _STOP_WORDS)
-    return list(dict.fromkeys(word.removesuffix("s") if len(word) > 3 else word for word in words))
 
 
 class Index:

@@ -71,7 +71,7 @@ class Seeding:
                 "currency": fixture.get("currency", self._currency),
             }
             price = self._price({"currency": buy["currency"]})
-            terms = {"price": price, "format_options": [], "guaranteed": False}
+            terms = {"price": price, "format_options": [], "guaranteed": False, "countries": []}
             for package in fixture.get("packages", ()):
                 ctx.require_valid(package, "core/package.json")
                 ours = {"approvals": {}, "terms": terms | {"allowed_actions": None}}

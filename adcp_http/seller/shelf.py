@@ -56,17 +56,18 @@ class Shelf:
         wanted: Json,
         brief: str = "",
         *,
+        overlay: Json,
         only: list[str] | None = None,
         omit: Iterable[str] = (),
     ) -> Results:
-        """The products that pass the filters, and match the brief if any of them does."""
+        """The products that pass the filters and targeting, and match the brief if any does."""
         sources = [(self.catalogue.index, _ids([*omit, *self.extra]))]
         if self.extra:
             extra = Index((each, filters.terms_of(each)) for each in self.extra.values())
             sources.append((extra, _ids(omit)))
         tiers = []
         for index, hidden in sources:
-            members = filters.passing(index, wanted) & ~index.having_any(hidden)
+            members = filters.passing(index, wanted, overlay) & ~index.having_any(hidden)
             if only is not None:
                 members &= index.having_any(_ids(only))
             tiers += index.rank(members, filters.terms_for(brief))

@@ -10,6 +10,7 @@ from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
 from tests.seller.buyer import AUCTION, DISPLAY, GUARANTEED, OTHER_ACCOUNT, Buyer, banner, in_days
 from tests.support.clock import Clock
+from tests.support.samples import ACCOUNT
 
 DAY = 86_400
 
@@ -183,3 +184,17 @@ async def test_the_compact_tools_buy_and_control_the_same_buys(buyer):
     assert (await buyer.call("control_media_buy", **change))["revision"] == 2
     assert await buyer.refusal("control_media_buy", **change) == ("CONFLICT", "revision")
     assert (await buyer.read(bought))["total_budget"] == 2000
+
+
+async def test_an_account_buys_only_in_its_own_currency(seller):
+    dollars, euros = (Buyer(seller, account=ACCOUNT | {"currency": c}) for c in ("USD", "EUR"))
+    assert (await dollars.buy())["currency"] == "USD"
+    refused = await euros.refusal("create_media_buy", **euros.order())
+    assert refused == ("INVALID_REQUEST", "account.currency")
+
+
+async def test_an_update_cannot_swap_the_product(any_buyer):
+    buy = await any_buyer.buy()
+    swap = {"package_id": buy["packages"][0]["package_id"], "product_id": "video_preroll"}
+    refused = await any_buyer.update(buy, packages=[swap])
+    assert refused["adcp_error"]["field"].startswith("packages[0]")

@@ -1,8 +1,13 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from adcp_http.seller import Seller, SellerOptions
+from adcp_http.seller.agent import EXAMPLE_CATALOGUE
 from adcp_http.seller.search import Index, Results
+from tests.seller.buyer import DISPLAY, Buyer
 
 EVERYTHING = ["video_preroll", "display_run_of_site", "audio_podcast", "homepage_takeover"]
 
@@ -82,3 +87,58 @@ def test_any_slice_of_the_results_is_that_of_a_plain_sort(items, asked, start, s
     expected = sorted(range(len(items)), key=lambda n: -len(items[n] & asked))
     assert len(results) == len(items)
     assert [item["n"] for item in results[start : start + size]] == expected[start : start + size]
+
+
+@pytest.fixture
+async def shopper():
+    text = EXAMPLE_CATALOGUE.read_text().replace('["olv"]', '["ctv"]\ncountries = ["US"]')
+    Path("own.toml").write_text(text.replace("A spot in", "It is all that we have for you in"))
+    seller = Seller(SellerOptions(catalogue="own.toml"), store="memory://")
+    yield Buyer(seller)
+    await seller.close()
+
+
+@pytest.mark.parametrize(
+    ("brief", "expected"),
+    [
+        ("Connected TV", ["video_preroll"]),
+        ("preroll", ["video_preroll"]),
+        ("We want all the video that you have, if it is safe", ["video_preroll"]),
+        ("Podcasts, but no video", ["audio_podcast"]),
+    ],
+)
+async def test_a_brief_is_read_as_buyers_word_it(shopper, brief, expected):
+    assert await shopper.found(brief) == expected
+
+
+@pytest.mark.parametrize(
+    ("overlay", "runs"),
+    [
+        ({"geo_countries": ["US", "FR"]}, True),
+        ({"geo_regions": ["US-CA"]}, True),
+        ({"geo_countries": ["FR"]}, False),
+        ({"geo_regions": ["GB-SCT"]}, False),
+        ({"geo_countries_exclude": ["US"]}, False),
+    ],
+)
+async def test_a_product_is_offered_and_sold_only_where_it_runs(shopper, overlay, runs):
+    targeted, video = {"targeting_overlay": overlay}, DISPLAY | {"product_id": "video_preroll"}
+    expected = EVERYTHING if runs else EVERYTHING[1:]
+    listed = await shopper.call("list_products", criteria=targeted)
+    assert await shopper.found(**targeted) == expected
+    assert [each["product_id"] for each in listed["products"]] == expected
+
+    buy = await shopper.buy(video)
+    change = {"package_id": buy["packages"][0]["package_id"]} | targeted
+    replies = [
+        await shopper.send("create_media_buy", **shopper.order(video | targeted)),
+        await shopper.update(buy, packages=[change]),
+    ]
+    assert ["runs only in US" not in str(each) for each in replies] == [runs, runs]
+    assert ["adcp_error" not in each for each in replies] == [runs, runs]
+
+
+async def test_discovery_refuses_targeting_that_a_buy_would_refuse(buyer):
+    asked = {"buying_mode": "wholesale", "targeting_overlay": {"audience_include": ["a"]}}
+    refused = await buyer.refusal("get_products", **asked)
+    assert refused == ("UNSUPPORTED_FEATURE", "targeting_overlay.audience_include")

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from adcp_http import AdcpError
 from adcp_http.seller import Seller, SellerOptions, publishing
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
 from tests.seller.buyer import AUCTION, DISPLAY, GUARANTEED, SANDBOX_ACCOUNT, Buyer, in_days
@@ -104,3 +105,32 @@ async def test_feedback_reaches_the_publisher_with_the_order(seller, any_buyer):
     assert unknown[0] == "MEDIA_BUY_NOT_FOUND"
     assert order["feedback"][0]["performance_index"] == 1.2
     assert order["creatives"][0]["assets"]["image"]["url"] == "https://a.example/a.png"
+
+
+async def test_feedback_on_a_reversed_period_is_refused(buyer):
+    refused = await buyer.refusal(
+        "provide_performance_feedback",
+        media_buy_id=(await buyer.buy())["media_buy_id"],
+        measurement_period={"start": in_days(0), "end": in_days(-1)},
+        performance_index=1,
+    )
+    assert refused == ("INVALID_REQUEST", "measurement_period")
+
+
+async def test_spend_over_the_budget_is_recorded_only_if_stated(seller, buyer):
+    buy = await buyer.buy()
+    slot, figures = (buy["packages"][0]["package_id"], in_days(0)[:10]), {"impressions": 250_000}
+    with pytest.raises(ValueError, match=r"1,125\.00, over the budget of 1,000\.00"):
+        await publishing.record_delivery(seller, *slot, figures)
+    assert (await buyer.delivery(buy))["totals"] == {"impressions": 0, "spend": 0}
+    await publishing.record_delivery(seller, *slot, figures | {"spend": 1000})
+    assert (await buyer.delivery(buy))["totals"] == figures | {"spend": 1000}
+
+
+async def test_a_request_whose_dates_have_passed_cannot_be_approved(seller, buyer, monkeypatch):
+    task = await buyer.buy(GUARANTEED, end_time=in_days(1))
+    Clock(monkeypatch).advance(2 * 86_400)
+    with pytest.raises(AdcpError, match="end_time"):
+        await publishing.approve(seller, task["task_id"])
+    await publishing.reject(seller, task["task_id"], "Too late")
+    assert await buyer.listed(status_filter=["pending_creatives", "completed"]) == []
