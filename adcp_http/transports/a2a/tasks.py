@@ -66,10 +66,8 @@ class Task(msgspec.Struct):
         """A hand-off completes this task too: the AdCP task has a life of its own."""
         self.end("failed" if response.is_error else "completed")
         self.result = msgspec.Raw(response.body)
-        if response.outcome in ("submitted", "replayed") and not self.in_profile:
-            content = response.structured_content
-            if content.get("status") == "submitted":
-                self.handed_off_as = content.get("task_id")
+        if not self.in_profile:
+            self.handed_off_as = response.handed_off_as
 
     def end(self, state: State) -> None:
         self.state, self.timestamp, self.progress = (
