@@ -10,12 +10,13 @@ import httpx
 import pytest
 
 from tests.conformance.storyboards import run_isolated, sdk_folder
-from tests.support.a2a import TOKENS, A2a, until
+from tests.support.a2a import TOKENS, A2a
 from tests.support.a2a_agent import build
 from tests.support.official_client import official_client
 from tests.support.programs import program
 from tests.support.receiver import Receiver
 from tests.support.samples import ACCOUNT, buy_reply, buy_request, products_request
+from tests.support.stores import until
 from tests.support.worker import Worker
 
 # The SDKs block for seconds on their schemas, and then miss that an idle connection was closed.

@@ -45,12 +45,6 @@ def data_of(task):
     return task["artifacts"][0]["parts"][-1]["data"]
 
 
-async def until(condition):
-    with anyio.fail_after(60):
-        while not condition():
-            await anyio.sleep(0.01)
-
-
 class A2a:
     def __init__(self, http, version="1.0", caller="ann", *, profile=False):
         self.http, self.version, self.is_new = http, version, version == "1.0"

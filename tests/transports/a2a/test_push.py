@@ -1,9 +1,10 @@
 import pytest
 
 from adcp_http import AdcpError
-from tests.support.a2a import A2a, data_of, state_of, until
+from tests.support.a2a import A2a, data_of, state_of
 from tests.support.samples import buy_reply, buy_request, products_request
 from tests.support.signing import verify_webhook
+from tests.support.stores import until
 
 HAND_OFF = {"hand_off": 1}
 

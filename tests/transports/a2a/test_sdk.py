@@ -9,9 +9,10 @@ from a2a.client import A2ACardResolver, ClientConfig, ClientFactory
 from a2a.utils.errors import TaskNotFoundError
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from tests.support.a2a import A2a, until
+from tests.support.a2a import A2a
 from tests.support.receiver import Receiver
 from tests.support.samples import buy_request, products_request
+from tests.support.stores import until
 
 
 @asynccontextmanager

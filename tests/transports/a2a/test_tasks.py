@@ -2,8 +2,9 @@ import anyio
 import pytest
 
 from adcp_http.store import StoreUnavailable
-from tests.support.a2a import A2a, data_of, serving, state_of, until
+from tests.support.a2a import A2a, data_of, serving, state_of
 from tests.support.samples import buy_request, products_request
+from tests.support.stores import until
 
 
 async def stored(server):

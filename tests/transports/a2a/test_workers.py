@@ -6,9 +6,10 @@ from contextlib import asynccontextmanager
 import httpx2
 import pytest
 
-from tests.support.a2a import TOKENS, A2a, data_of, serving, state_of, until
+from tests.support.a2a import TOKENS, A2a, data_of, serving, state_of
 from tests.support.a2a_agent import build
 from tests.support.samples import buy_request, products_request
+from tests.support.stores import until
 from tests.support.worker import Worker
 
 
