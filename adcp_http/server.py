@@ -12,7 +12,7 @@ from adcp_http.jobs import Jobs
 from adcp_http.jsontext import Json, decode, encode
 from adcp_http.transports.jsonrpc import read_message
 from adcp_http.transports.mcp import revisions
-from adcp_http.transports.mcp.call import Call
+from adcp_http.transports.mcp.call import McpCall
 from adcp_http.transports.mcp.dispatch import Dispatcher
 from adcp_http.transports.mcp.duplex import DuplexPeer, Link
 
@@ -78,7 +78,7 @@ class AdcpServer(AdcpCore):
         """
         message = read_message(decode(encode({"jsonrpc": "2.0", "id": 0, **request})))
         modern = revisions.is_modern(message, None)
-        call = Call(message, revisions.MODERN if modern else revisions.HANDSHAKE[0], auth_info)
+        call = McpCall(message, revisions.MODERN if modern else revisions.HANDSHAKE[0], auth_info)
         result: Json = decode(await self.dispatcher.result(call))
         return result
 

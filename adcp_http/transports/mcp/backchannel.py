@@ -14,7 +14,7 @@ from mcp_types import REQUEST_TIMEOUT, ErrorData, LoggingLevel
 
 from adcp_http.jsontext import Json
 from adcp_http.transports.jsonrpc import request_message
-from adcp_http.transports.mcp.call import Call, Channel, Peer
+from adcp_http.transports.mcp.call import Channel, McpCall, Peer
 from adcp_http.transports.mcp.revisions import MODERN
 
 LOG_LEVELS: tuple[str, ...] = get_args(LoggingLevel)
@@ -59,7 +59,7 @@ class Outbound:
 
 
 class RequestContext(Outbound):
-    def __init__(self, call: Call, log_level: str) -> None:
+    def __init__(self, call: McpCall, log_level: str) -> None:
         super().__init__(call.channel, None if call.version == MODERN else call.peer, log_level)
         self.request_id = call.id
         self.progress_token = call.progress_token

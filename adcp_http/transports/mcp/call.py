@@ -43,7 +43,7 @@ class Peer(ABC):
     reaches_client = True
 
     def __init__(self) -> None:
-        self.calls: set[Call] = set()
+        self.calls: set[McpCall] = set()
 
     @abstractmethod
     async def profile(self) -> Profile: ...
@@ -73,7 +73,7 @@ class Peer(ABC):
         return bool(calls)
 
 
-class Call:
+class McpCall:
     """One request. A handler of `server.mcp` finds it at `ctx.request_context.request`."""
 
     __slots__ = (

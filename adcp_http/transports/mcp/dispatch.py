@@ -11,7 +11,7 @@ from adcp_http.jsontext import Json, encode
 from adcp_http.store import StoreUnavailable
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.jsonrpc import INVALID_PARAMS, Message, RpcError
-from adcp_http.transports.mcp.call import Call, Profile
+from adcp_http.transports.mcp.call import McpCall, Profile
 from adcp_http.transports.mcp.revisions import CANCELLED, MODERN, SERVER_KEY, SUPPORTED, negotiate
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Dispatcher:
         problem = "This call needs credentials: send Authorization: Bearer <token>"
         raise Refusal(401, "auth_missing", problem)
 
-    async def answer(self, call: Call) -> bytes:
+    async def answer(self, call: McpCall) -> bytes:
         """The response to a request, which runs in the current task until done or cancelled."""
         task = call.task = asyncio.current_task()
         if call.peer is not None:
@@ -88,7 +88,7 @@ class Dispatcher:
                 call.peer.calls.discard(call)
         return jsonrpc.error_message(call.id, call.failure)
 
-    async def result(self, call: Call) -> bytes:
+    async def result(self, call: McpCall) -> bytes:
         """The result as JSON, or `RpcError`."""
         if call.method != "tools/call":
             return await self._other_result(call)
@@ -113,7 +113,7 @@ class Dispatcher:
             self._modern_fields if call.version == MODERN else b"",
         )
 
-    async def take(self, call: Call) -> None:
+    async def take(self, call: McpCall) -> None:
         """Acts on a message that gets no answer: a notification, or the client's response."""
         if not call.method:
             if call.peer is not None and call.id is not None:
@@ -134,7 +134,7 @@ class Dispatcher:
             }
         )
 
-    async def _other_result(self, call: Call) -> bytes:
+    async def _other_result(self, call: McpCall) -> bytes:
         modern = call.version == MODERN
         match call.method:
             case "tools/list":
@@ -153,7 +153,7 @@ class Dispatcher:
         problem = f"Method not found in MCP {call.version}: {call.method[:100]}"
         raise RpcError(jsonrpc.METHOD_NOT_FOUND, problem)
 
-    async def _initialize(self, call: Call) -> bytes:
+    async def _initialize(self, call: McpCall) -> bytes:
         told = read_profile(call.params)
 
         def remember(profile: Profile) -> None:
@@ -164,7 +164,7 @@ class Dispatcher:
             await call.peer.change(remember)
         return self.welcome(told.version, reachable=call.peer is not None)
 
-    async def _list_tools(self, call: Call) -> bytes:
+    async def _list_tools(self, call: McpCall) -> bytes:
         tools = self.core.tools
         if self._listed[0] != len(tools):
             self._listed = len(tools), encode(self.core.tool_list())[1:-1]

@@ -11,7 +11,7 @@ from adcp_http.jsontext import Json
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.jsonrpc import Id, Message, RpcError
 from adcp_http.transports.mcp import revisions
-from adcp_http.transports.mcp.call import LISTS, Call, Channel, Peer, Profile
+from adcp_http.transports.mcp.call import LISTS, Channel, McpCall, Peer, Profile
 from adcp_http.transports.mcp.dispatch import Dispatcher
 
 Write = Callable[[bytes], Awaitable[None]]
@@ -76,14 +76,14 @@ class DuplexPeer(Peer):
             self._jobs.spawn(self._answer(call))
             await asyncio.sleep(0)  # it starts before the next message, which may cancel it
 
-    def _call_for(self, message: Message) -> Call:
+    def _call_for(self, message: Message) -> McpCall:
         if message.id is not None and message.method and revisions.is_modern(message, None):
             revisions.check_envelope(message, None)
-            return Call(message, revisions.MODERN, self._caller, None, self, self)
+            return McpCall(message, revisions.MODERN, self._caller, None, self, self)
         self._shook_hands = self._shook_hands or message.method == "initialize"
-        return Call(message, self._profile.version, self._caller, None, self, self)
+        return McpCall(message, self._profile.version, self._caller, None, self, self)
 
-    async def _answer(self, call: Call) -> None:
+    async def _answer(self, call: McpCall) -> None:
         response = await self._dispatcher.answer(call)
         if not call.cancelled:
             await self.send(response)

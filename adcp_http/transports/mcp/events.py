@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
 from adcp_http.exchange import Refusal
-from adcp_http.transports.mcp.call import Call
+from adcp_http.transports.mcp.call import McpCall
 from adcp_http.transports.mcp.revisions import PRIMED
 from adcp_http.transports.mcp.session import Session
-from adcp_http.transports.mcp.session_records import Record
+from adcp_http.transports.mcp.session_records import SessionRecord
 from adcp_http.transports.sse import event
 
 STANDALONE = "0"
@@ -20,7 +20,7 @@ class EventsGone(Refusal):
         super().__init__(410, "bad_request", problem)
 
 
-class Page(NamedTuple):
+class EventPage(NamedTuple):
     events: list[tuple[str, bytes]]
     """Each message with its position."""
     over: bool = False
@@ -38,7 +38,7 @@ def priming_event(stream: str, position: str) -> bytes:
 class Recorder(ABC):
     """Logs the stream of one request."""
 
-    def __init__(self, session: Session, call: Call, stream: str) -> None:
+    def __init__(self, session: Session, call: McpCall, stream: str) -> None:
         self.session = session
         self.stream = stream
         self.has_given_id = False
@@ -70,16 +70,16 @@ class Recorder(ABC):
 
 
 class EventLog(Protocol):
-    def recorder(self, session: Session, call: Call) -> Recorder: ...
+    def recorder(self, session: Session, call: McpCall) -> Recorder: ...
 
     async def push(self, session: Session, message: bytes) -> None:
         """Adds to the standalone stream, from any worker."""
 
-    async def start(self, session: Session, record: Record) -> str:
+    async def start(self, session: Session, record: SessionRecord) -> str:
         """The position at which a new standalone stream begins."""
 
-    async def after(self, session: Session, stream: str, position: str) -> Page:
+    async def after(self, session: Session, stream: str, position: str) -> EventPage:
         """The next events, if any, or `EventsGone`."""
 
-    def delivered(self, record: Record, position: str) -> None:
+    def delivered(self, record: SessionRecord, position: str) -> None:
         """Notes how far the standalone stream has come."""

@@ -8,14 +8,20 @@ from contextlib import contextmanager, suppress
 from starlette.types import Receive, Send
 
 from adcp_http.caller import AuthInfo
-from adcp_http.exchange import Refusal, send_status
+from adcp_http.exchange import Exchange, Refusal, send_status
 from adcp_http.store import Operation, StoreUnavailable
 from adcp_http.transports.mcp.call import LISTS
-from adcp_http.transports.mcp.events import STANDALONE, EventsGone, Page, event_id, priming_event
+from adcp_http.transports.mcp.events import (
+    STANDALONE,
+    EventPage,
+    EventsGone,
+    event_id,
+    priming_event,
+)
 from adcp_http.transports.mcp.revisions import PRIMED
 from adcp_http.transports.mcp.session import Session
-from adcp_http.transports.mcp.session_records import Record, SessionEnded, signal
-from adcp_http.transports.sse import KEEP_ALIVE, EventStream, Streams, event
+from adcp_http.transports.mcp.session_records import SessionEnded, SessionRecord, signal
+from adcp_http.transports.sse import KEEP_ALIVE, EventStream, Streams, event, read_accept
 
 _EVENT_ID = re.compile(r"(0|[0-9a-f]{16})\.([!-~]+)")
 _LOOK_AGAIN_SECONDS = 5
@@ -34,21 +40,21 @@ class Follower:
         """Set for a GET stream, which gives way to a later one."""
         self.log = session.sessions.log_of(session)
 
-    async def read(self) -> Page:
+    async def read(self) -> EventPage:
         page = await self.log.after(self.session, self.name, self.position)
         if page.events:
             self.position = page.events[-1][0]
         if self.listener is None:
             return page
 
-        def claim(record: Record) -> None:
+        def claim(record: SessionRecord) -> None:
             if record.listener == self.listener:
                 self.log.delivered(record, self.position)
 
         replaced = (await self.session.edit(claim)).listener != self.listener
-        return Page([], over=True) if replaced else page
+        return EventPage([], over=True) if replaced else page
 
-    async def follow(self, page: Page, woken: asyncio.Event) -> None:
+    async def follow(self, page: EventPage, woken: asyncio.Event) -> None:
         """Sends `page` and all that comes after it, until the stream or the session ends."""
         self.stream.on_end = woken.set
         patience = None if self.name == STANDALONE else _LOOK_AGAIN_SECONDS
@@ -70,14 +76,19 @@ class Follower:
                 page = await self._read_through_outage(woken)
         await self.stream.finish()
 
-    async def _read_through_outage(self, woken: asyncio.Event) -> Page:
+    async def _read_through_outage(self, woken: asyncio.Event) -> EventPage:
         position = self.position
         try:
             return await self.read()
         except StoreUnavailable:
             self.position = position
             asyncio.get_running_loop().call_later(1, woken.set)
-            return Page([])
+            return EventPage([])
+
+
+def require_sse(http: Exchange) -> None:
+    if not read_accept(http.fields.get(b"accept", b"")).sse:
+        raise Refusal(406, "bad_request", "A GET must accept text/event-stream")
 
 
 @contextmanager
@@ -128,7 +139,7 @@ async def _take_over(follower: Follower, caller: AuthInfo | None, lists_change: 
     """Makes this the session's one GET stream. The one before may be dead without our knowing."""
     session = follower.session
 
-    def take(record: Record) -> list[Operation]:
+    def take(record: SessionRecord) -> list[Operation]:
         if record.owner != (caller.principal if caller else None):
             raise SessionEnded
         record.listener += 1

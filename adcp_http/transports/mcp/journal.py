@@ -16,10 +16,10 @@ from adcp_http.core.server import AdcpCore
 from adcp_http.jsontext import decode, encode
 from adcp_http.store import Delete, Operation, Put, StoreUnavailable
 from adcp_http.transports.jsonrpc import INTERNAL_ERROR, Id, RpcError, error_message
-from adcp_http.transports.mcp.call import Call
-from adcp_http.transports.mcp.events import STANDALONE, EventsGone, Page, Recorder
+from adcp_http.transports.mcp.call import McpCall
+from adcp_http.transports.mcp.events import STANDALONE, EventPage, EventsGone, Recorder
 from adcp_http.transports.mcp.session import Session
-from adcp_http.transports.mcp.session_records import Record, signal
+from adcp_http.transports.mcp.session_records import SessionRecord, signal
 from adcp_http.transports.sse import MAX_BACKLOG, Streams
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class _Ledger:
 
 
 class _Recorder(Recorder):
-    def __init__(self, journal: "Journal", session: Session, call: Call) -> None:
+    def __init__(self, journal: "Journal", session: Session, call: McpCall) -> None:
         super().__init__(session, call, secrets.token_hex(8))
         self._journal = journal
         self._request_id = call.id
@@ -107,11 +107,11 @@ class Journal:
         self._gathering: asyncio.Task[None] | None = None
         self._latest: asyncio.Task[None] | None = None
 
-    def recorder(self, session: Session, call: Call) -> Recorder:
+    def recorder(self, session: Session, call: McpCall) -> Recorder:
         return _Recorder(self, session, call)
 
     async def push(self, session: Session, message: bytes) -> None:
-        def append(record: Record) -> list[Operation]:
+        def append(record: SessionRecord) -> list[Operation]:
             record.sent += 1
             entry = self.entry(session, _prefix(session, STANDALONE), record.sent, message)
             return [entry, signal("wake", session.id, STANDALONE)]
@@ -120,24 +120,24 @@ class Journal:
         if self._dropped:
             await asyncio.shield(self._next_batch())
 
-    async def start(self, session: Session, record: Record) -> str:
+    async def start(self, session: Session, record: SessionRecord) -> str:
         if record.delivered < record.sent and (
             rows := await self._rows(_prefix(session, STANDALONE), record.delivered + 1, 1)
         ):
             return str(int(rows[0][0]) - 1)
         return str(record.sent)
 
-    def delivered(self, record: Record, position: str) -> None:
+    def delivered(self, record: SessionRecord, position: str) -> None:
         record.delivered = max(record.delivered, int(position))
 
-    async def after(self, session: Session, stream: str, position: str) -> Page:
+    async def after(self, session: Session, stream: str, position: str) -> EventPage:
         if not (position.isascii() and position.isdigit() and len(position) <= 12):
             raise EventsGone
         prefix, seen = _prefix(session, stream), int(position)
         if stream != STANDALONE:
             return _read(await self._rows_once_saved(prefix, seen), seen)
         if (sent := (await session.profile()).sent) == seen:
-            return Page([])
+            return EventPage([])
         page = _read(await self._rows(prefix, seen + 1, _PAGE), seen)
         if sent < seen or not page.events:
             raise EventsGone
@@ -206,7 +206,7 @@ def _prefix(session: Session, stream: str) -> str:
     return f"mcp/event/{session.id}/{stream}/"
 
 
-def _read(rows: list[tuple[str, bytes]], seen: int) -> Page:
+def _read(rows: list[tuple[str, bytes]], seen: int) -> EventPage:
     events: list[tuple[str, bytes]] = []
     for name, value in rows:
         if name == _HEAD:
@@ -215,8 +215,8 @@ def _read(rows: list[tuple[str, bytes]], seen: int) -> Page:
                 raise EventsGone
             if head.alive_until is not None and head.alive_until < time.time():
                 failure = error_message(head.request_id, _INTERRUPTED)
-                return Page([*events, (str(seen + 1), failure)], over=True)
-            return Page(events, over=head.alive_until is None)
+                return EventPage([*events, (str(seen + 1), failure)], over=True)
+            return EventPage(events, over=head.alive_until is None)
         lines = value.removesuffix(b"\n").split(b"\n")
         first = int(name) - len(lines) + 1
         if first > seen + 1:
@@ -224,5 +224,5 @@ def _read(rows: list[tuple[str, bytes]], seen: int) -> Page:
         events += [(str(n), line) for n, line in enumerate(lines, first) if n > seen]
         seen = int(name)
         if value.endswith(b"\n"):
-            return Page(events, over=True)
-    return Page(events)
+            return EventPage(events, over=True)
+    return EventPage(events)

@@ -19,7 +19,7 @@ from adcp_http.jsontext import Json
 from adcp_http.store import Check, Conflict, Put
 from adcp_http.transports.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
 from adcp_http.transports.mcp.backchannel import Outbound, RequestContext
-from adcp_http.transports.mcp.call import LISTS, Call, Profile
+from adcp_http.transports.mcp.call import LISTS, McpCall, Profile
 from adcp_http.transports.mcp.changes import Changes
 from adcp_http.transports.mcp.dispatch import Dispatcher
 from adcp_http.transports.mcp.revisions import CAPABILITIES_KEY, CLIENT_KEY, MODERN
@@ -65,7 +65,7 @@ class Kernel:
             offer.resources.subscribe = reachable
         return offer.model_dump(mode="json", by_alias=True, exclude_none=True)
 
-    async def serve(self, call: Call) -> Json:
+    async def serve(self, call: McpCall) -> Json:
         # Our nginx configuration marks a POST that it sends again. Only AdCP tools are safe to.
         if call.method == "tools/call" and call.http and b"x-resent" in call.http.fields:
             problem = "The connection to a worker was lost, and this call may already have run"
@@ -84,14 +84,14 @@ class Kernel:
             where = ".".join(map(str, error.errors()[0]["loc"]))
             raise RpcError(INVALID_PARAMS, f"Invalid params: check {where[:200]}") from None
 
-    async def take(self, call: Call) -> None:
+    async def take(self, call: McpCall) -> None:
         if call.method != "notifications/initialized":
             connection, context = await self._connect(call)
             await ServerRunner(self._server, connection, {}).on_notify(
                 context, call.method, call.params
             )
 
-    async def _connect(self, call: Call) -> tuple[Connection, Any]:
+    async def _connect(self, call: McpCall) -> tuple[Connection, Any]:
         if call.peer is None or call.version == MODERN:
             meta = call.params.get("_meta") if call.version == MODERN else None
             meta = meta if type(meta) is dict else {}
@@ -105,7 +105,7 @@ class Kernel:
         )
         return connection, RequestContext(call, profile.log_level)
 
-    async def _prepare_modern(self, call: Call) -> None:
+    async def _prepare_modern(self, call: McpCall) -> None:
         if call.method == "subscriptions/listen":
             await self.changes.signals.start()
         elif call.method != "tools/list" and not self._has_shared_key:
@@ -132,8 +132,8 @@ class Kernel:
         return lookup(name) if lookup else None
 
 
-def _call_of(ctx: Context) -> Call:
-    assert isinstance(ctx.request, Call)
+def _call_of(ctx: Context) -> McpCall:
+    assert isinstance(ctx.request, McpCall)
     return ctx.request
 
 

@@ -10,15 +10,15 @@ from starlette.types import Receive, Send
 from adcp_http.exchange import Exchange, Refusal, send_status
 from adcp_http.store import StoreUnavailable
 from adcp_http.transports import jsonrpc
-from adcp_http.transports.mcp.call import LISTS, Call, Profile
+from adcp_http.transports.mcp.call import LISTS, McpCall, Profile
 from adcp_http.transports.mcp.dispatch import Dispatcher
-from adcp_http.transports.mcp.events import STANDALONE, Page
-from adcp_http.transports.mcp.following import Follower, listening_stream
+from adcp_http.transports.mcp.events import STANDALONE, EventPage
+from adcp_http.transports.mcp.following import Follower, listening_stream, require_sse
 from adcp_http.transports.mcp.revisions import HANDSHAKE
 from adcp_http.transports.mcp.session import Session
 from adcp_http.transports.mcp.session_records import SessionEnded
 from adcp_http.transports.mcp.sessions import Sessions
-from adcp_http.transports.sse import EventStream, Streams, event, read_accept
+from adcp_http.transports.sse import EventStream, Streams, event
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,7 @@ class LegacySse:
         self._streams = streams
 
     async def get(self, http: Exchange, receive: Receive, send: Send) -> None:
-        if not read_accept(http.fields.get(b"accept", b"")).sse:
-            raise Refusal(406, "bad_request", "A GET must accept text/event-stream")
+        require_sse(http)
         session: Session | None = None
 
         def drain() -> None:
@@ -51,7 +50,7 @@ class LegacySse:
             session.legacy_stream = stream
             try:
                 with session.waiting(STANDALONE) as woken:
-                    await Follower(session, stream, STANDALONE, "0").follow(Page([]), woken)
+                    await Follower(session, stream, STANDALONE, "0").follow(EventPage([]), woken)
             finally:
                 session.finish()
                 self._streams.pulse.spawn(self._end(session))
@@ -60,7 +59,7 @@ class LegacySse:
         message = jsonrpc.read_message(jsonrpc.read_body(http, self._streams.options.max_nesting))
         self._dispatcher.admit(message, http.auth_info)
         session = await self._sessions.find(_session_id(http), http, legacy=True)
-        call = Call(message, session.version, http.auth_info, http, session, session)
+        call = McpCall(message, session.version, http.auth_info, http, session, session)
         if message.id is None or message.method is None:
             await self._dispatcher.take(call)
             await send_status(send, 202)

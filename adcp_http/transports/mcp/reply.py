@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from starlette.types import Receive, Send
 
 from adcp_http.exchange import send_json
-from adcp_http.transports.mcp.call import Call
+from adcp_http.transports.mcp.call import McpCall
 from adcp_http.transports.mcp.events import Recorder
 from adcp_http.transports.mcp.revisions import MODERN
 from adcp_http.transports.mcp.session import Session
@@ -27,13 +27,13 @@ class Reply:
         self._send = send
         self._age = 0.0
         self._streaming = self._done = False
-        self._call: Call | None = None
+        self._call: McpCall | None = None
         self._session: Session | None = None
         self._stream: EventStream | None = None
         self._recorder: Recorder | None = None
         streams.pulse.add(self)
 
-    def carry(self, call: Call, session: Session | None) -> None:
+    def carry(self, call: McpCall, session: Session | None) -> None:
         """Makes this the reply to `call` alone."""
         self._session = session
         self._call, call.channel, call.pause_stream = call, self, self._pause

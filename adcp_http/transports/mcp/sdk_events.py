@@ -11,16 +11,16 @@ from mcp.server.streamable_http import EventMessage, EventStore
 from mcp_types import JSONRPCError, JSONRPCResponse, jsonrpc_message_adapter
 
 from adcp_http.store import StoreUnavailable
-from adcp_http.transports.mcp.call import Call
-from adcp_http.transports.mcp.events import STANDALONE, EventsGone, Page, Recorder
+from adcp_http.transports.mcp.call import McpCall
+from adcp_http.transports.mcp.events import STANDALONE, EventPage, EventsGone, Recorder
 from adcp_http.transports.mcp.session import Session
-from adcp_http.transports.mcp.session_records import Record, signal
+from adcp_http.transports.mcp.session_records import SessionRecord, signal
 
 log = logging.getLogger(__name__)
 
 
 class _Recorder(Recorder):
-    def __init__(self, events: "SdkEvents", session: Session, call: Call) -> None:
+    def __init__(self, events: "SdkEvents", session: Session, call: McpCall) -> None:
         super().__init__(session, call, secrets.token_hex(8))
         self._events = events
         self._in_order = asyncio.Lock()
@@ -41,7 +41,7 @@ class SdkEvents:
     def __init__(self, store: EventStore) -> None:
         self._store = store
 
-    def recorder(self, session: Session, call: Call) -> Recorder:
+    def recorder(self, session: Session, call: McpCall) -> Recorder:
         return _Recorder(self, session, call)
 
     async def append(self, session: Session, stream: str, message: bytes | None) -> str:
@@ -55,14 +55,14 @@ class SdkEvents:
     async def push(self, session: Session, message: bytes) -> None:
         await self.append(session, STANDALONE, message)
 
-    async def start(self, session: Session, record: Record) -> str:
+    async def start(self, session: Session, record: SessionRecord) -> str:
         with _as_outage():
             return await self.append(session, STANDALONE, None)
 
-    def delivered(self, record: Record, position: str) -> None:
+    def delivered(self, record: SessionRecord, position: str) -> None:
         """A new stream starts at the end of the log, so there is nothing to note."""
 
-    async def after(self, session: Session, stream: str, position: str) -> Page:
+    async def after(self, session: Session, stream: str, position: str) -> EventPage:
         replayed: list[EventMessage] = []
 
         async def collect(replay: EventMessage) -> None:
@@ -85,7 +85,7 @@ class SdkEvents:
             for each in replayed
         ]
         over = any(isinstance(each.message, JSONRPCResponse | JSONRPCError) for each in replayed)
-        return Page(events, over)
+        return EventPage(events, over)
 
 
 @contextmanager

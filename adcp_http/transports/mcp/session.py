@@ -9,7 +9,7 @@ from adcp_http.jsontext import Json, decode, encode
 from adcp_http.store import Check, Conflict, Delete, Operation, Put, key_of
 from adcp_http.transports.jsonrpc import Id
 from adcp_http.transports.mcp.call import Channel, Peer, Profile
-from adcp_http.transports.mcp.session_records import Edit, Record, SessionEnded, signal
+from adcp_http.transports.mcp.session_records import Edit, SessionEnded, SessionRecord, signal
 from adcp_http.transports.sse import EventStream, event
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Session(Peer):
     def busy(self) -> bool:
         return bool(self.calls or self._waiters)
 
-    def learn(self, record: Record) -> None:
+    def learn(self, record: SessionRecord) -> None:
         self.owner, self.version, self.legacy = record.owner, record.version, record.legacy
         self.fresh_until = record.renewed + self.sessions.records.fresh_seconds
 
@@ -75,17 +75,17 @@ class Session(Peer):
             if name in (None, awaited):
                 woken.set()
 
-    async def edit(self, edit: Edit) -> Record:
+    async def edit(self, edit: Edit) -> SessionRecord:
         # Taking turns here leaves only other workers to collide with in the store.
         self._lock = self._lock or asyncio.Lock()
         async with self._lock:
             return await self.sessions.records.change(self.id, edit)
 
-    async def profile(self) -> Record:
+    async def profile(self) -> SessionRecord:
         return await self.sessions.records.read(self.id)
 
     async def change(self, edit: Callable[[Profile], object]) -> None:
-        def apply(record: Record) -> list[Operation]:
+        def apply(record: SessionRecord) -> list[Operation]:
             version = record.version
             edit(record)
             return [signal("changed", self.id)] if record.version != version else []

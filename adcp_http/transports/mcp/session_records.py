@@ -20,7 +20,7 @@ from adcp_http.transports.options import TransportOptions
 CHANNEL = "mcp.sessions"
 
 
-class Record(Profile, omit_defaults=True, kw_only=True):
+class SessionRecord(Profile, omit_defaults=True, kw_only=True):
     owner: str | None
     address: str
     renewed: float
@@ -34,8 +34,8 @@ class Record(Profile, omit_defaults=True, kw_only=True):
     """Counts the GET streams; only the latest delivers."""
 
 
-Edit = Callable[[Record], Sequence[Operation] | None]
-_decode = msgspec.json.Decoder(Record).decode
+Edit = Callable[[SessionRecord], Sequence[Operation] | None]
+_decode = msgspec.json.Decoder(SessionRecord).decode
 
 
 class SessionEnded(Refusal):
@@ -68,7 +68,7 @@ class SessionRecords:
         self.fresh_seconds = options.session_idle_seconds / 4
         self._lifetime = options.session_idle_seconds + self.fresh_seconds
 
-    async def create(self, record: Record) -> str:
+    async def create(self, record: SessionRecord) -> str:
         id = secrets.token_hex(16)
         stored = Put(_key(id), encode(record), self._lifetime)
         operations = [stored, *self._tally(record, 1), *self._watches(id, record)]
@@ -79,10 +79,10 @@ class SessionRecords:
             raise
         return id
 
-    async def read(self, id: str) -> Record:
+    async def read(self, id: str) -> SessionRecord:
         return _decode(await self._stored(id))
 
-    async def change(self, id: str, edit: Edit) -> Record:
+    async def change(self, id: str, edit: Edit) -> SessionRecord:
         """Applies `edit`, in one commit with the operations that it returns, and renews if due."""
         while True:
             stored = await self._stored(id)
@@ -99,17 +99,17 @@ class SessionRecords:
             if await self._commit([Check(_key(id), stored), put, *operations]):
                 return new
 
-    async def adopt(self, id: str, principal: str, *, signed: bool) -> Record:
+    async def adopt(self, id: str, principal: str, *, signed: bool) -> SessionRecord:
         """Gives a session that has no owner yet to this caller."""
 
-        def take(record: Record) -> list[Operation]:
+        def take(record: SessionRecord) -> list[Operation]:
             if record.owner is not None:
                 return []
             record.owner, record.signed = principal, signed
             record.listener += 1  # a stream opened without credentials hears no more
             return [signal("changed", id)]
 
-        claim = Record(version="", owner=principal, address="", renewed=time.time())
+        claim = SessionRecord(version="", owner=principal, address="", renewed=time.time())
         counts = await self._core.store.commit(self._tally(claim, 0), durable=False)
         self._enforce_caps(claim, counts, to_come=1)
         return await self.change(id, take)
@@ -140,7 +140,7 @@ class SessionRecords:
             return False
         return True
 
-    def _caps(self, record: Record) -> tuple[_Cap, _Cap]:
+    def _caps(self, record: SessionRecord) -> tuple[_Cap, _Cap]:
         """The client's own cap, then the one it shares."""
         options = self._options
         if record.owner is None:
@@ -155,17 +155,17 @@ class SessionRecords:
             _Cap("all", options.max_sessions, "MCP_MAX_SESSIONS"),
         )
 
-    def _count(self, record: Record, amount: int, periods_ago: int = 0) -> list[Operation]:
+    def _count(self, record: SessionRecord, amount: int, periods_ago: int = 0) -> list[Operation]:
         period = int(record.renewed // self._lifetime) - periods_ago
         return [
             Add(f"mcp/count/{period}/{cap.group}", amount, 2 * self._lifetime)
             for cap in self._caps(record)
         ]
 
-    def _tally(self, record: Record, amount: int) -> list[Operation]:
+    def _tally(self, record: SessionRecord, amount: int) -> list[Operation]:
         return [*self._count(record, amount), *self._count(record, 0, periods_ago=1)]
 
-    def _enforce_caps(self, record: Record, tally: Sequence[int], to_come: int = 0) -> None:
+    def _enforce_caps(self, record: SessionRecord, tally: Sequence[int], to_come: int = 0) -> None:
         own, shared = self._caps(record)
         if tally[0] + tally[2] + to_come > own.limit:
             problem = f"You hold too many sessions: end some with DELETE ({own.setting})"
@@ -174,11 +174,11 @@ class SessionRecords:
             problem = f"The agent holds all the sessions it may ({shared.setting})"
             raise Refusal(503, "unavailable", problem, retry_after=60)
 
-    def _watches(self, id: str, record: Record) -> list[Operation]:
+    def _watches(self, id: str, record: SessionRecord) -> list[Operation]:
         topics = record.topics if record.owner is not None else ()
         return [Put(_watch_key(topic, id), b"1", self._lifetime) for topic in topics]
 
-    def _unlist(self, id: str, record: Record) -> list[Operation]:
+    def _unlist(self, id: str, record: SessionRecord) -> list[Operation]:
         watches = [Delete(_watch_key(topic, id)) for topic in record.topics]
         return [*self._count(record, -1), *watches]
 

@@ -14,7 +14,12 @@ from adcp_http.transports.mcp.call import Profile
 from adcp_http.transports.mcp.events import EventLog
 from adcp_http.transports.mcp.journal import Journal
 from adcp_http.transports.mcp.session import Session
-from adcp_http.transports.mcp.session_records import CHANNEL, Record, SessionEnded, SessionRecords
+from adcp_http.transports.mcp.session_records import (
+    CHANNEL,
+    SessionEnded,
+    SessionRecord,
+    SessionRecords,
+)
 from adcp_http.transports.mcp.signals import Signals
 from adcp_http.transports.sse import Streams
 
@@ -43,7 +48,7 @@ class Sessions:
 
     async def open(self, http: Exchange, profile: Profile, *, legacy: bool = False) -> Session:
         await self._listen()
-        record = Record(
+        record = SessionRecord(
             version=profile.version,
             client=profile.client,
             capabilities=profile.capabilities,
@@ -135,7 +140,7 @@ class Sessions:
 
     async def _refresh(
         self, session: Session, principal: str | None, legacy: bool, *, signed: bool = False
-    ) -> Record:
+    ) -> SessionRecord:
         doubts = session.doubts
         try:
             record = await session.profile()

@@ -10,9 +10,9 @@ from adcp_http.exchange import Exchange, Refusal, send_json, send_status
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.jsonrpc import INVALID_REQUEST, Message, RpcError
 from adcp_http.transports.mcp import revisions
-from adcp_http.transports.mcp.call import Call
+from adcp_http.transports.mcp.call import McpCall
 from adcp_http.transports.mcp.dispatch import Dispatcher, read_profile
-from adcp_http.transports.mcp.following import GetStreams
+from adcp_http.transports.mcp.following import GetStreams, require_sse
 from adcp_http.transports.mcp.reply import Reply
 from adcp_http.transports.mcp.revisions import HANDSHAKE_HEADERS, MODERN, UNSTATED
 from adcp_http.transports.mcp.session import Session
@@ -60,7 +60,7 @@ class StreamableHttp:
             if http.auth_info is None and session.owner is not None:
                 session = None  # answered like a stranger's, so it cannot touch the owner's calls
 
-        call = Call(message, version, http.auth_info, http, session)
+        call = McpCall(message, version, http.auth_info, http, session)
         if message.id is None or message.method is None:
             await self._dispatcher.take(call)
             return await send_status(send, 202)
@@ -77,8 +77,7 @@ class StreamableHttp:
             reply.release()
 
     async def get(self, http: Exchange, receive: Receive, send: Send) -> None:
-        if not read_accept(http.fields.get(b"accept", b"")).sse:
-            raise Refusal(406, "bad_request", "A GET must accept text/event-stream")
+        require_sse(http)
         await self._get_streams.serve(
             await self._session_of(http),
             http.auth_info,
@@ -114,7 +113,7 @@ class StreamableHttp:
         else:
             await EventStream(self._streams, receive, send, headers).finish(event(response))
 
-    async def _listen(self, call: Call, reply: Reply, accept: Accept) -> None:
+    async def _listen(self, call: McpCall, reply: Reply, accept: Accept) -> None:
         if not accept.sse:
             raise Refusal(406, "bad_request", "subscriptions/listen needs text/event-stream")
         held: AbstractContextManager[None] = nullcontext()
@@ -144,7 +143,9 @@ class StreamableHttp:
 
         reply = Reply(self._streams, accept, receive, send)
         try:
-            calls = [Call(each, version, http.auth_info, http, session, reply) for each in messages]
+            calls = [
+                McpCall(each, version, http.auth_info, http, session, reply) for each in messages
+            ]
             requests = [call for call in calls if call.id is not None and call.method]
             for call in calls:
                 if call not in requests:
@@ -178,7 +179,7 @@ def _session_id(http: Exchange) -> str:
     raise Refusal(400, "bad_request", problem)
 
 
-def _status_of(call: Call) -> int:
+def _status_of(call: McpCall) -> int:
     if call.failure is None or call.version != MODERN:
         return 200
     return revisions.MODERN_STATUS.get(call.failure.code, 200)
