@@ -2,7 +2,7 @@ import pytest
 
 from adcp_http import AdcpServer, AuthInfo, HttpTransportOptions, UnknownTool, create_app
 from adcp_http.seller import Seller
-from tests.seller.buyer import SANDBOX_ACCOUNT, Buyer
+from tests.seller.buyer import OTHER_ACCOUNT, SANDBOX_ACCOUNT, Buyer
 from tests.support.rpc import Rpc
 from tests.support.samples import buy_reply
 
@@ -147,11 +147,23 @@ async def test_a_forced_arm_waits_for_its_account_and_for_a_brief(sandbox):
     assert task["task_id"] == "task_forced"
 
 
-async def test_an_arm_forced_with_no_account_named_is_for_any_sandbox_account(sandbox):
-    await Buyer(sandbox, "tester", {}, "3.0").control(
+@pytest.mark.parametrize(("caller", "account"), [("ann", {}), ("tester", OTHER_ACCOUNT)])
+async def test_an_arm_with_no_account_or_with_test_credentials_is_for_any_sandbox_account(
+    caller, account
+):
+    server = AdcpServer("agent", "1", store="memory://")
+
+    @server.tool
+    async def create_media_buy(request):
+        return buy_reply()
+
+    server.configure(HttpTransportOptions(sandbox=True, sandbox_callers=["tester"]))
+    await Buyer(server, caller, account, "3.0").control(
         "force_create_media_buy_arm", arm="submitted", task_id="task_forced"
     )
-    assert (await Buyer(sandbox, "tester").buy())["task_id"] == "task_forced"
+    reply = await Buyer(server, caller, SANDBOX_ACCOUNT).buy()
+    await server.close()
+    assert reply["task_id"] == "task_forced"
 
 
 @pytest.mark.parametrize(

@@ -142,8 +142,8 @@ async def _refuse_another_fixture(scenario: str, params: Json, ctx: Context) -> 
     ids = {name: params[name] for name in sorted(params) if name.endswith("_id")}
     if not ids or "fixture" not in params:
         return
-    account = None if ctx.sandbox_caller else ctx.account_id
-    key = hashlib.sha256(jsontext.encode([scenario, ids, ctx.adcp_version, account])).hexdigest()
+    slot = [scenario, ids, ctx.adcp_version, _account_of(ctx)]
+    key = hashlib.sha256(jsontext.encode(slot)).hexdigest()
     first, given = await ctx.store.get(_FIXTURES, key), params["fixture"]
     if first is None:
         await ctx.store.put(_FIXTURES, key, given)
@@ -155,7 +155,7 @@ async def _refuse_another_fixture(scenario: str, params: Json, ctx: Context) -> 
 async def _force_arm(tool: str, params: Json, ctx: Context) -> Json:
     if params["arm"] != "submitted":
         raise AdcpError("INVALID_REQUEST", "Only the submitted arm can be forced here")
-    await ctx.store.put(_FORCED_ARMS, f"{tool} {ctx.account_id}", params)
+    await ctx.store.put(_FORCED_ARMS, f"{tool} {_account_of(ctx)}", params)
     return {"forced": {"arm": "submitted", "task_id": params["task_id"]}}
 
 
@@ -163,12 +163,17 @@ async def _take_forced_arm(tool: str, request: Json, ctx: Context) -> Json | Non
     """The arm forced for this account, else one forced with no account named."""
     if "wholesale" in (request.get("buying_mode"), request.get("discovery_mode")):
         return None
-    for key in (f"{tool} {ctx.account_id}", f"{tool} {_NO_ACCOUNT}"):
+    for key in (f"{tool} {_account_of(ctx)}", f"{tool} {_NO_ACCOUNT}"):
         forced: Json | None = await ctx.store.get(_FORCED_ARMS, key)
         if forced:
             await ctx.store.delete(_FORCED_ARMS, key)
             return forced
     return None
+
+
+def _account_of(ctx: Context) -> str | None:
+    """Test credentials see all their accounts as one."""
+    return None if ctx.sandbox_caller else ctx.account_id
 
 
 def _awaits_signed_webhook(request: Json) -> bool:
