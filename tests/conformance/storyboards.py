@@ -24,6 +24,7 @@ from tests.support.worker import Worker, free_port
 
 SUITES = {"3.0": "3.0.25", "3.1": "3.1.18", "3.2": "3.2.0-beta.5"}
 FLOORS = {"3.0": 150, "3.1": 250, "3.2": 100}
+NEED_NO_ADDITIONS = {"3.0"}
 TOKEN = "demo-acme-outdoor-v1"
 
 # Steps of the 3.2 beta that an agent which follows the released specification must, or may, fail.
@@ -69,7 +70,7 @@ def universal_storyboards(suite):
 
 
 def loopback_certificate(folder):
-    """Two steps follow `identity.brand_json_url`, which the schema allows only over https."""
+    """Two steps follow `identity.brand_json_url`, which since 3.1 must be https."""
     key, certificate = folder / "key.pem", folder / "certificate.pem"
     command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=agent"
     names = ("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate)
@@ -92,8 +93,12 @@ def complete_schemas(release, folder):
     return root
 
 
-def grade(release, folder, *, protocol="mcp", only=None, server=None, as_shipped=False):
-    """Runs one release's storyboards against a fresh agent, leaving the reports in `folder`."""
+def grade(release, folder, *, protocol="mcp", only=None, server=None, bare=False):
+    """Runs one release's storyboards against a fresh agent, leaving the reports in `folder`.
+
+    A bare run is the runner as it is shipped, over plain http. Others add TLS and a schema.
+    """
+    bare = bare or release in NEED_NO_ADDITIONS
     sdk, version = sdk_folder(), SUITES[release]
     suite = sdk / "compliance/cache" / version
     summary = folder / f"summary-{release}.json"
@@ -102,9 +107,9 @@ def grade(release, folder, *, protocol="mcp", only=None, server=None, as_shipped
         *("--protocol", protocol, "--allow-http", "--auth", TOKEN),
         *("--compliance-version", version, "--test-kit", suite / "test-kits/acme-outdoor.yaml"),
         *("--webhook-receiver", "--webhook-receiver-port", str(free_port())),
-        *("--timeout", "1200", "--json", "--summary-output", summary),
+        *("--timeout", "240" if bare else "1200", "--json", "--summary-output", summary),
     ]
-    if not as_shipped:
+    if not bare:
         flags += ["--schema-root", complete_schemas(release, folder)]
     if release == "3.2":
         # The beta's other storyboards make the runner itself fetch from the internet.
@@ -117,19 +122,19 @@ def grade(release, folder, *, protocol="mcp", only=None, server=None, as_shipped
         flags += ["--storyboards", ",".join(only)]
 
     settings = {"MCP_CONFIG_FILE": ROOT / "config/sandbox.toml", "MCP_SERVER": server or ""}
-    key, certificate = loopback_certificate(folder)
+    scheme, env = "http", {"HOME": folder, "ADCP_SKIP_VERSION_CHECK": "1"}
     # The runner reuses connections after compiling schemas, which can outlast uvicorn's 5 s.
-    serving = ("--ssl-keyfile", key, "--ssl-certfile", certificate, "--timeout-keep-alive", "600")
+    serving = ["--timeout-keep-alive", "600"]
+    if not bare:
+        key, certificate = loopback_certificate(folder)
+        scheme, env["NODE_EXTRA_CA_CERTS"] = "https", certificate
+        serving += ["--ssl-keyfile", key, "--ssl-certfile", certificate]
     agent = Worker(folder, flags=serving, **settings)
     with agent, (folder / f"report-{release}.json").open("w") as out:
-        url = f"https://127.0.0.1:{agent.port}/mcp"  # For A2A too: the card is also there.
+        url = f"{scheme}://127.0.0.1:{agent.port}/mcp"  # For A2A too: the card is also there.
         runner = subprocess.run(
             [program("node"), sdk / "bin/adcp.js", "storyboard", "run", url, *flags],
-            env={
-                "HOME": folder,
-                "NODE_EXTRA_CA_CERTS": certificate,
-                "ADCP_SKIP_VERSION_CHECK": "1",
-            },
+            env=env,
             stdout=out,
             stderr=subprocess.PIPE,
             text=True,
@@ -161,7 +166,7 @@ def main():
     parser.add_argument("--only", type=lambda ids: ids.split(","), help="storyboard ids")
     parser.add_argument("--server", help="module:attribute, if not the reference seller")
     parser.add_argument("--folder", type=Path, help="where the agent runs and reports are kept")
-    parser.add_argument("--as-shipped", action="store_true", help="add no schema to the runner's")
+    parser.add_argument("--bare", action="store_true", help="plain http, and no added schema")
     given = parser.parse_args()
     if unknown := set(given.releases) - set(SUITES):
         parser.error(f"there are no storyboards for {', '.join(unknown)}")
@@ -175,7 +180,7 @@ def main():
         folder = (given.folder or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         for release in given.releases or SUITES:
-            how = {name: vars(given)[name] for name in ("protocol", "only", "server", "as_shipped")}
+            how = {name: vars(given)[name] for name in ("protocol", "only", "server", "bare")}
             score = grade(release, folder, **how)
             report(release, score)
             floor = 1 if given.only or given.server else FLOORS[release]
