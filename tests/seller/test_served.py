@@ -11,6 +11,7 @@ import pytest
 from adcp_http import AdcpServer, create_app
 from tests.conformance.storyboards import sdk_folder
 from tests.seller.buyer import DISPLAY, GUARANTEED
+from tests.support.official_client import official_client
 from tests.support.programs import program
 from tests.support.rpc import Rpc, tool_call
 from tests.support.samples import ACCOUNT, buy_request, product, products_request
@@ -130,24 +131,8 @@ async def buy_and_report(call):
 @pytest.mark.slow
 @pytest.mark.parametrize("release", ["3.0", "3.1", "3.2"])
 async def test_the_official_python_client_goes_from_discovery_to_delivery(worker, release):
-    import adcp
-
-    async def call(tool, request):
-        model = getattr(adcp.types, tool.title().replace("_", "") + "Request")
-        result = await getattr(client, tool)(model.model_validate(request))
-        assert result.success, result.error
-        return result.data.model_dump(mode="json", exclude_none=True)
-
-    agent = adcp.AgentConfig(
-        id="seller",
-        agent_uri=f"{worker.url}/mcp",
-        protocol="mcp",
-        auth_token="ann-token",
-        auth_type="bearer",
-        auth_header="Authorization",
-        timeout=60,
-    )
-    async with adcp.ADCPClient(agent, adcp_version=release, account_policy="off") as client:
+    agent = f"{worker.url}/mcp", "mcp", "ann-token"
+    async with official_client(*agent, adcp_version=release) as (client, call):
         assert "create_media_buy" in await client.list_tools()
         await buy_and_report(call)
 
