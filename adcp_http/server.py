@@ -10,7 +10,7 @@ from adcp_http.caller import AuthInfo
 from adcp_http.core.server import AdcpCore
 from adcp_http.jobs import Jobs
 from adcp_http.jsontext import Json, decode, encode
-from adcp_http.transports.jsonrpc import read_message
+from adcp_http.transports.jsonrpc import read_message, result_message
 from adcp_http.transports.mcp import revisions
 from adcp_http.transports.mcp.call import McpCall
 from adcp_http.transports.mcp.dispatch import Dispatcher
@@ -79,7 +79,7 @@ class AdcpServer(AdcpCore):
         message = read_message(decode(encode({"jsonrpc": "2.0", "id": 0, **request})))
         modern = revisions.is_modern(message, None)
         call = McpCall(message, revisions.MODERN if modern else revisions.HANDSHAKE[0], auth_info)
-        result: Json = decode(await self.dispatcher.result(call))
+        result: Json = decode(result_message(0, await self.dispatcher.result(call)))["result"]
         return result
 
     async def close(self) -> None:

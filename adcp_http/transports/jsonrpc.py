@@ -3,6 +3,8 @@
 import codecs
 from typing import Any, NamedTuple
 
+from msgspec import Raw
+
 from adcp_http import jsontext
 from adcp_http.core.errors import refusal_error
 from adcp_http.exchange import Exchange, Refusal
@@ -76,9 +78,10 @@ def is_id(value: Any) -> bool:
     return type(value) is int or (type(value) is str and len(value) <= MAX_ID_LENGTH)
 
 
-def result_message(id: Id | None, result: bytes) -> bytes:
-    """A response around a result that is JSON already."""
-    return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (encode(id), result)
+def result_message(id: Id | None, result: bytes | Json) -> bytes:
+    """A response around a result, which is JSON already if it is bytes."""
+    shown = Raw(result) if type(result) is bytes else result
+    return encode({"jsonrpc": "2.0", "id": id, "result": shown})
 
 
 def error_message(id: Id | None, error: RpcError) -> bytes:

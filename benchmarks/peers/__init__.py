@@ -1,5 +1,6 @@
 """The other contenders. Each reads how to serve from `BENCH_SETUP`."""
 
+import gc
 import json
 import os
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ def run_uvicorn(app, setup):
     """With the settings that `adcp-http serve` gives it."""
     import uvicorn
 
+    gc.set_threshold(50_000)
     uvicorn.run(
         app,
         port=setup.port,

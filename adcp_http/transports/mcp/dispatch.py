@@ -4,6 +4,8 @@ import asyncio
 import logging
 from typing import TYPE_CHECKING
 
+from msgspec import Raw
+
 from adcp_http.caller import AuthInfo
 from adcp_http.core.server import AdcpCore
 from adcp_http.exchange import Refusal
@@ -46,8 +48,8 @@ class Dispatcher:
         self.can_listen = True
         """Whether clients can hold a stream open, to be told of changes."""
         self._identity = {"name": core.name, "version": core.version}
-        stamp = {"resultType": "complete", "_meta": {SERVER_KEY: self._identity}}
-        self._modern_fields = b"," + encode(stamp)[1:-1]
+        self._stamp = {"resultType": "complete", "_meta": {SERVER_KEY: self._identity}}
+        self._modern_fields = b"," + encode(self._stamp)[1:-1]
         self._listed: tuple[int, bytes] = (-1, b"")
 
     def admit(self, message: Message, caller: AuthInfo | None) -> None:
@@ -88,8 +90,8 @@ class Dispatcher:
                 call.peer.calls.discard(call)
         return jsonrpc.error_message(call.id, call.failure)
 
-    async def result(self, call: McpCall) -> bytes:
-        """The result as JSON, or `RpcError`."""
+    async def result(self, call: McpCall) -> bytes | Json:
+        """The result, as `result_message` takes it, or `RpcError`."""
         if call.method != "tools/call":
             return await self._other_result(call)
         name, arguments = call.params.get("name"), call.params.get("arguments")
@@ -100,18 +102,17 @@ class Dispatcher:
         if name not in self.core.tools:
             if self.kernel is None or not self.kernel.has_tool(name):
                 raise RpcError(INVALID_PARAMS, f"Unknown tool {name[:100]!r}: see tools/list")
-            return encode(await self.kernel.serve(call))
+            return await self.kernel.serve(call)
         progress = call.progress if "_meta" in call.params else None
         response = await self.core.invoke(
             name, arguments, call.auth_info, http=call.http, progress=progress
         )
-        body = response.body
-        return b'{"content":[{"type":"text","text":%b}],"structuredContent":%b,"isError":%b%b}' % (
-            encode(body.decode()),
-            body,
-            b"true" if response.is_error else b"false",
-            self._modern_fields if call.version == MODERN else b"",
-        )
+        result = {
+            "content": response.content,
+            "structuredContent": Raw(response.body),
+            "isError": response.is_error,
+        }
+        return result | self._stamp if call.version == MODERN else result
 
     async def take(self, call: McpCall) -> None:
         """Acts on a message that gets no answer: a notification, or the client's response."""
