@@ -1,7 +1,7 @@
 """What the edge hands to the layers inside it, and how they answer or turn a request away."""
 
-import asyncio
-from collections.abc import Awaitable, Iterable, Sequence
+import types
+from collections.abc import Generator, Iterable, Sequence
 from typing import Literal
 
 from starlette.datastructures import Headers
@@ -13,6 +13,9 @@ Header = tuple[bytes, bytes]
 Reason = Literal[
     "bad_request", "auth_missing", "auth_invalid", "forbidden", "rate_limited", "unavailable"
 ]
+
+SMALL_REPLY_BYTES = 32 * 1024
+"""Larger replies go out at once: keeping several in memory costs more than waiting saves."""
 
 EXCHANGE = "adcp_http.exchange"
 """The key of the `Exchange` in the ASGI scope."""
@@ -78,7 +81,8 @@ class Refusal(Exception):
 async def send_json(send: Send, status: int, body: bytes, headers: Iterable[Header] = ()) -> None:
     fields = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     fields += headers
-    await let_others_catch_up()
+    if len(body) < SMALL_REPLY_BYTES:
+        await let_others_catch_up()
     await send({"type": "http.response.start", "status": status, "headers": fields})
     await send({"type": "http.response.body", "body": body})
 
@@ -91,9 +95,10 @@ async def send_status(send: Send, status: int, headers: Iterable[Header] = ()) -
     await send({"type": "http.response.body", "body": b""})
 
 
-def let_others_catch_up() -> Awaitable[None]:
-    """Under load, the requests of one turn of the loop are all computed and then all sent.
+@types.coroutine
+def let_others_catch_up() -> Generator[None, None, None]:
+    """Parts one stage from the next, so that under load all requests go through a stage together.
 
-    That wakes the peer once instead of once a reply, and keeps the processor's caches warm.
+    That keeps the processor's caches warm, and wakes the peer once instead of once a reply.
     """
-    return asyncio.sleep(0)
+    yield  # what `asyncio.sleep(0)` does, without its two frames

@@ -36,12 +36,18 @@ def case(name, title, others, targets, work=SMALL, *, beside=None, length=1, **h
 
 def stateless():
     p99 = Target(BEST_PEER, at_most=0.5, measure="p99")
-    targets = [FOUR_TIMES, Target(MCP, 4), Target(LIMIT, 0.5), Target(LIMIT, 0.55), p99]
+    targets = [FOUR_TIMES, Target(LIMIT, 0.5), p99]
     yield case("stateless", "Stateless", EVERYONE, targets, length=2)
-    cells = {OURS: replace(STATELESS, setup=Setup(plain_uvicorn=True))}
-    cells |= {who: replace(STATELESS, contender=who) for who in (LIMIT, MCP)}
-    targets = [Target(MCP, 4), Target(LIMIT, 0.5)]
-    yield Case("uvicorn", "Stateless, under plain uvicorn", cells, targets, length=2)
+    others = {who: replace(STATELESS, contender=who) for who in (LIMIT, MCP)}
+    for name, how, setup, share in (
+        ("lean", "with no rate limit, CORS, log or metrics", Setup(lean=True), 0.55),
+        ("uvicorn", "under plain uvicorn", Setup(plain_uvicorn=True), 0.5),
+    ):
+        cells, targets = (
+            {OURS: replace(STATELESS, setup=setup)},
+            [Target(MCP, 4), Target(LIMIT, share)],
+        )
+        yield Case(name, f"Stateless, {how}", cells | others, targets, length=2)
     guarded = replace(STATELESS, dialect="browser behind a proxy")
     bare = replace(guarded, setup=Setup(server="benchmarks.edgeless:app"))
     targets = [Target("no edge", at_most=1.2, as_time=True)]

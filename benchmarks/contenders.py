@@ -33,6 +33,8 @@ class Setup:
     server: str = "benchmarks.agent:server"
     plain_uvicorn: bool = False
     """Starts ours as the Python peers are started, not with `adcp-http serve`."""
+    lean: bool = False
+    """Turns off our rate limit, CORS, call log and metrics."""
     apart: str = ""
     """Any name gets a process that other cases have not used."""
 
@@ -86,6 +88,9 @@ def _our_variables(details):
         "MCP_MAX_SESSIONS": OUT_OF_REACH,
         "MCP_MAX_SESSIONS_PER_CALLER": OUT_OF_REACH,
     }
+    if details.lean:
+        variables |= {"MCP_RATE_LIMIT_MAX": 0, "MCP_CORS_ORIGIN": ""}
+        variables |= {"MCP_CALL_LOG": False, "MCP_METRICS": False}
     if details.store_url:
         variables["MCP_STORE_URL"] = details.store_url
     if details.auth == "jwt":

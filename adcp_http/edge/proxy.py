@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable
+from functools import lru_cache
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -17,6 +18,7 @@ LOOPBACK = "127.0.0.1"
 
 _FOR, _PROTO, _HOST = b"x-forwarded-for", b"x-forwarded-proto", b"x-forwarded-host"
 _SCHEMES = {"http": "http", "https": "https", "ws": "http", "wss": "https"}
+_LONGEST_REMEMBERED = 256
 
 
 class Proxy:
@@ -25,6 +27,7 @@ class Proxy:
         self._trust = trust
         self._serverless = serverless
         self._warned = False
+        self._recall = lru_cache(4096)(self._judge)
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         exchange: Exchange = scope[EXCHANGE]
@@ -48,12 +51,12 @@ class Proxy:
             peer, scheme = _from_socket(scope, receive) or _from_adapter(scope)
         else:
             peer, scheme = _from_socket(scope, receive) or _without_socket(scope, fields, chain)
-        ip = self._trust.hop(peer).ip or peer
-        if self._trust.believes(ip):
+        proto, host = fields.get(_PROTO, b""), fields.get(_HOST, b"")
+        short = len(chain) + len(proto) + len(host) <= _LONGEST_REMEMBERED
+        ip, believed = (self._recall if short else self._judge)(peer, chain, proto, host)
+        if believed:
             scope[PROXIED] = True
-            ip = self._trust.client(ip, chain)
-            scheme = _SCHEMES.get(_leftmost(fields, _PROTO).lower(), scheme)
-            exchange.host = _leftmost(fields, _HOST) or exchange.host
+            scheme, exchange.host = believed[0] or scheme, believed[1] or exchange.host
         elif on_lambda or (self._serverless and ip in chain):
             pass  # The host's adapter has already put the client in the scope.
         elif not self._warned:
@@ -67,9 +70,19 @@ class Proxy:
         # The server's access log and Starlette's Request read these.
         scope["client"], scope["scheme"] = (ip, 0), scheme
 
+    def _judge(
+        self, peer: str, chain: str, proto: bytes, host: bytes
+    ) -> tuple[str, tuple[str | None, str] | None]:
+        """The client's address, and the forwarded scheme and host if the peer is believed."""
+        ip = self._trust.hop(peer).ip or peer
+        if not self._trust.believes(ip):
+            return ip, None
+        scheme = _SCHEMES.get(_leftmost(proto).lower())
+        return self._trust.client(ip, chain), (scheme, _leftmost(host))
 
-def _leftmost(fields: dict[bytes, bytes], name: bytes) -> str:
-    return fields.get(name, b"").partition(b",")[0].strip().decode("latin-1")
+
+def _leftmost(header: bytes) -> str:
+    return header.partition(b",")[0].strip().decode("latin-1")
 
 
 def _peer_in(scope: Scope) -> str:

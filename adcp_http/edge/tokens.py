@@ -6,7 +6,6 @@ import secrets
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from hashlib import blake2s
 from pathlib import Path
 from typing import Any
 
@@ -65,17 +64,15 @@ def _pairs(value: Any) -> list[tuple[Any, Any]]:
 
 
 class StaticTokens:
-    """Looks tokens up by digest, so the time taken says nothing of how close a guess was."""
+    """A dict compares a guess only once its SipHash has matched, so timing says nothing of it."""
 
     def __init__(self, tokens: Mapping[str, Sequence[str]], scopes: Sequence[str]) -> None:
         self._callers = {
-            blake2s(token.encode()).digest(): AuthInfo(name, scopes)
-            for name, own in tokens.items()
-            for token in own
+            token.encode(): AuthInfo(name, scopes) for name, own in tokens.items() for token in own
         }
 
     def caller_of(self, token: bytes) -> AuthInfo | None:
-        return self._callers.get(blake2s(token).digest())
+        return self._callers.get(token)
 
 
 def generated_token(path: Path) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adcp_http.exchange import EXCHANGE, Exchange, Refusal, send_json
+from adcp_http.exchange import EXCHANGE, Exchange, Refusal, let_others_catch_up, send_json
 from adcp_http.store import StoreUnavailable
 from adcp_http.transports import jsonrpc
 
@@ -17,6 +17,7 @@ def route(handlers: Mapping[str, Handler]) -> ASGIApp:
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         if (handler := handlers.get(scope["method"])) is None:
             raise not_allowed(", ".join(handlers))
+        await let_others_catch_up()
         try:
             await handler(scope[EXCHANGE], receive, send)
         except jsonrpc.RpcError as error:
