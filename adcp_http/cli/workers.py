@@ -6,9 +6,11 @@ import logging
 import os
 import socket
 import sys
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn import Config, Server
 from uvicorn.config import STARTUP_FAILURE
 
@@ -16,6 +18,7 @@ from adcp_http.cli.banner import banner
 from adcp_http.cli.common import Failure, with_store
 from adcp_http.cli.quick_heads import QuickHeads
 from adcp_http.cli.slow_clients import ImpatientProtocol
+from adcp_http.edge.proxy import AS_RECEIVED
 from adcp_http.factory import AdcpApp
 from adcp_http.loading import load_app
 from adcp_http.operations.probes import refuse_unfit
@@ -44,7 +47,7 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
     )
     protocol: Any = partial(ImpatientProtocol, patience=app.options.slow_client_seconds)
     config = Config(
-        f"{__name__}:worker_app" if reload or workers > 1 else lambda: QuickHeads(app),
+        f"{__name__}:worker_app" if reload or workers > 1 else lambda: _launched(app),
         factory=True,
         interface="asgi3",
         workers=workers,
@@ -66,12 +69,22 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
         return _run(config, listener)
 
 
-def worker_app() -> QuickHeads:
+def worker_app() -> ASGIApp:
     try:
-        return QuickHeads(_prepared(load_app(HttpTransportOptions())))
+        return _launched(_prepared(load_app(HttpTransportOptions())))
     except ConfigError as error:
         print(f"adcp-http: {error}", file=sys.stderr)
         raise SystemExit(STARTUP_FAILURE) from None
+
+
+def _launched(app: AdcpApp) -> ASGIApp:
+    quick = QuickHeads(app)
+
+    def launched(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        scope[AS_RECEIVED] = True  # since `proxy_headers` is off
+        return quick(scope, receive, send)
+
+    return launched
 
 
 def _prepared(app: AdcpApp) -> AdcpApp:

@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 PROXIED = "adcp_http.proxied"
 """Set in the scope when a trusted proxy forwarded the request."""
+AS_RECEIVED = "adcp_http.as_received"
+"""Set in the scope by a launcher whose server applies no forwarded header itself."""
 UNKNOWN = "unknown"
 LOOPBACK = "127.0.0.1"
 
@@ -45,7 +47,7 @@ class Proxy:
         fields = exchange.fields
         chain = fields.get(_FOR, b"").decode("latin-1")
         on_lambda = "aws.event" in scope
-        if on_lambda:
+        if on_lambda or AS_RECEIVED in scope:
             peer, scheme = _from_adapter(scope)
         elif self._serverless:
             peer, scheme = _from_socket(scope, receive) or _from_adapter(scope)
@@ -100,11 +102,11 @@ def _from_adapter(scope: Scope) -> tuple[str, str]:
 
 def _from_socket(scope: Scope, receive: Receive) -> tuple[str, str] | None:
     """uvicorn applies forwarded headers to the scope before we run; its socket still knows."""
-    transport = getattr(getattr(receive, "__self__", None), "transport", None)
-    if transport is None or not hasattr(transport, "get_extra_info"):
+    try:
+        about = receive.__self__.transport.get_extra_info  # type: ignore[attr-defined]
+    except AttributeError:
         return None
-    peer = transport.get_extra_info("peername")
-    scheme = "https" if transport.get_extra_info("sslcontext") else "http"
+    peer, scheme = about("peername"), "https" if about("sslcontext") else "http"
     if isinstance(peer, tuple):
         return peer[0], scheme
     # No address means a Unix socket, or a client that has already gone.

@@ -11,6 +11,7 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from adcp_http.edge import addresses
 from adcp_http.edge.addresses import Trust
+from adcp_http.edge.proxy import AS_RECEIVED
 from adcp_http.settings import ConfigError
 from tests.support.edge import call, make_edge
 from tests.support.programs import ROOT, missing
@@ -142,6 +143,17 @@ async def test_no_client_chooses_its_address_when_middleware_hides_the_socket(
     headers = {"x-forwarded-for": forwarded_for, "x-forwarded-proto": "https"}
     reply = await call(app, headers=headers, peer=peer)
     assert (reply["ip"], reply["scheme"]) == (ip, scheme)
+
+
+async def test_a_launcher_that_rewrites_nothing_is_taken_at_its_word():
+    edge = make_edge(trust_proxy="loopback")
+
+    async def launched(scope, receive, send):
+        await edge(scope | {AS_RECEIVED: True}, receive, send)
+
+    headers = {"x-forwarded-for": "203.0.113.7, 198.51.100.9:1", "x-forwarded-proto": "https"}
+    reply = await call(launched, headers=headers, peer="198.51.100.9")
+    assert (reply["ip"], reply["scheme"]) == ("198.51.100.9", "http")
 
 
 async def test_a_host_name_is_resolved_once_to_all_its_addresses(monkeypatch):
