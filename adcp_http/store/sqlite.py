@@ -10,13 +10,12 @@ from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, cast
 
 from msgspec import json
 
 from adcp_http.store import sqlite_sql as sql
 from adcp_http.store.backend import (
-    TIMEOUT,
     Backend,
     Connection,
     Outcome,
@@ -26,13 +25,11 @@ from adcp_http.store.backend import (
     split_values,
 )
 from adcp_http.store.base import StoreUnavailable
+from adcp_http.store.sqlite_checkpoints import Checkpoints
+from adcp_http.store.sqlite_locks import BUSY_SECONDS, patiently
 from adcp_http.store.thread import Thread
 
-T = TypeVar("T")
-
 POLL_SECONDS = 0.02
-# SQLite's own waits grow to 100 ms, which starves a worker. Short ones, repeated, are fairer.
-BUSY_SECONDS = 0.003
 
 # Closing any descriptor of a file drops the process's locks on it, so no thread may open the
 # database while another still has the descriptor that created it.
@@ -50,8 +47,8 @@ class _Database:
         self._db = sqlite3.connect(
             path or ":memory:", BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
-        self.close = weakref.finalize(self, self._db.close)
-        self.close.atexit = False
+        self._checkpoints = path and Checkpoints(path)
+        weakref.finalize(self, self._db.close).atexit = False
 
     def prepare(self) -> None:
         application, version, tables = self.row(sql.IDENTIFY)
@@ -61,13 +58,13 @@ class _Database:
         if self.row("PRAGMA journal_mode = WAL")[0] not in ("wal", "memory"):
             raise StoreRefused("its file system does not support WAL: use a local disk")
         if not tables:
-            _patiently(self._db.executescript, sql.LAY_OUT)
-        _patiently(self._db.executescript, sql.SET_UP)
+            patiently(self._db.executescript, sql.LAY_OUT)
+        patiently(self._db.executescript, sql.SET_UP)
 
     def row(self, query: str, *parameters: object) -> Any:
         with self._lock:
             self._require_in_place()
-            return _patiently(self._db.execute, query, parameters).fetchone()
+            return patiently(self._db.execute, query, parameters).fetchone()
 
     def apply(self, steps: str, plan: Plan) -> str:
         with self._lock:
@@ -76,25 +73,20 @@ class _Database:
                 self._db.execute(f"PRAGMA synchronous = {'FULL' if plan.durable else 'NORMAL'}")
                 self._durable = plan.durable
             parameters = {"steps": steps, "values": plan.values, "sweep": plan.sweep}
-            _patiently(self._db.execute, sql.APPLY, parameters)
+            patiently(self._db.execute, sql.APPLY, parameters)
+            if self._checkpoints:
+                self._checkpoints.keep_up()
             return cast(str, self._db.execute(sql.OUTCOME).fetchone()[0])
+
+    def close(self) -> None:
+        if self._checkpoints:
+            self._checkpoints.finish()
+        self._db.close()
 
     def _require_in_place(self) -> None:
         """SQLite would go on using a deleted file, and acknowledge writes that nobody can read."""
         if self._path and self._path.stat().st_ino != self._inode:
             raise StoreUnavailable("its file was replaced")
-
-
-def _patiently(call: Callable[..., T], *arguments: object) -> T:
-    """Waits for a lock. A statement that could not get it has done nothing."""
-    deadline = time.monotonic() + TIMEOUT * 0.75
-    while True:
-        try:
-            return call(*arguments)
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(BUSY_SECONDS / 10)
 
 
 class _Sqlite(Backend):

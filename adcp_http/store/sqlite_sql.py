@@ -8,6 +8,8 @@ triggers: no Python runs while the write lock is held.
 from adcp_http.store.backend import ADD, CHECK, DELETE, FORMAT, NOTIFY, PUT
 
 APPLICATION_ID = int.from_bytes(b"AdCP")
+LOG_BYTES = 64 * 2**20
+"""The log's file is cut back to this when the log restarts, so a larger one is due to be copied."""
 _NOW = "((julianday('now') - 2440587.5) * 86400)"
 _BEGIN, _SWEEP = -1, -2
 _BROADCAST_SECONDS = 10
@@ -33,8 +35,8 @@ _UNOPPOSED = "NOT EXISTS (SELECT 1 FROM conflicts WHERE number = new.number)"
 SET_UP = f"""
 PRAGMA temp_store = MEMORY;
 PRAGMA fullfsync = ON;
-PRAGMA wal_autocheckpoint = 4000;
-PRAGMA journal_size_limit = {64 * 2**20};
+PRAGMA wal_autocheckpoint = 0;
+PRAGMA journal_size_limit = {LOG_BYTES};
 
 CREATE TEMP TABLE conflicts (number INTEGER PRIMARY KEY, step INTEGER);
 CREATE TEMP TABLE totals (step INTEGER PRIMARY KEY, total INTEGER);
@@ -129,3 +131,8 @@ SELECT json_array(json_group_array(key), json_group_array(length(value))), {_JOI
 
 LAST_BROADCAST = "SELECT coalesce(max(id), 0) FROM broadcasts"
 BROADCASTS = "SELECT max(id), json_group_array(text) FROM broadcasts WHERE id > ?"
+
+SET_UP_COPIER = "PRAGMA fullfsync = ON; PRAGMA synchronous = FULL"
+HOLD_A_SNAPSHOT = "BEGIN; SELECT count(*) FROM sqlite_master"
+HOLD_OFF_WRITERS = "BEGIN IMMEDIATE"
+CHECKPOINT = "PRAGMA wal_checkpoint(PASSIVE)"
