@@ -1,6 +1,7 @@
 """A store that is lost, hung, read-only or full, and then is well again."""
 
 import asyncio
+import os
 import shutil
 import sqlite3
 import time
@@ -109,6 +110,20 @@ async def test_a_full_redis_writes_nothing_and_still_reads(own_redis, opened):
             redis.config_set("maxmemory", 0)
 
     assert await store.commit([Add("b", 1)]) == [1]
+
+
+async def test_a_full_disk_leaves_no_half_commit_in_postgresql(opened):
+    # The limit is on each file, and leaves room for a segment of the server's log.
+    with PostgresServer(file_size_limit=17 * 2**20) as server:
+        store, acknowledged = opened(server.url), 0
+        with pytest.raises(StoreUnavailable, match="could not extend file"):
+            while acknowledged < 100:
+                await store.commit([Add("n", 1), Put(f"k/{acknowledged}", os.urandom(2**20))])
+                acknowledged += 1
+
+        assert len(await store.scan("k/", limit=100)) == acknowledged > 0
+        assert await store.commit([Add("n", 0)]) == [acknowledged]
+        await store.close()
 
 
 async def test_a_read_only_postgresql_refuses_commits(own_postgresql, opened):

@@ -26,8 +26,9 @@ class _Server:
     user = None
     stop_signal = signal.SIGTERM
 
-    def __init__(self, **settings):
+    def __init__(self, file_size_limit=None, **settings):
         """`settings` override the server's own, with `_` for Redis's `-`."""
+        self._limits = ["prlimit", f"--fsize={file_size_limit}"] if file_size_limit else []
         self.settings = settings
         self.process = None
         self.port = free_port()
@@ -52,7 +53,11 @@ class _Server:
         log = self.folder / "log"
         with log.open("ab") as output:
             self.process = subprocess.Popen(
-                self._command(), cwd=self.folder, user=self.user, stdout=output, stderr=output
+                [*self._limits, *self._command()],
+                cwd=self.folder,
+                user=self.user,
+                stdout=output,
+                stderr=output,
             )
         deadline = time.monotonic() + 90
         while not self._answers():
