@@ -30,7 +30,7 @@ class Nonces:
         count_it = Add(self._counter, 1, MAX_LIFETIME + CLOCK_SKEW)
         try:
             [count] = await self._store.commit(
-                [Check(key, None), Put(key, b"1", seconds), count_it], durable=False
+                [Check(key, None), Put(key, b"1", seconds, listed=False), count_it], durable=False
             )
         except Conflict:
             raise failure("replayed", "the nonce has been used") from None

@@ -14,7 +14,7 @@ TIMEOUT = 4.0
 HEARTBEAT = 5.0
 """Seconds between tests of a connection that only listens."""
 
-CHECK, PUT, DELETE, ADD, NOTIFY = range(5)
+CHECK, PUT, DELETE, ADD, NOTIFY, PUT_UNLISTED = range(6)
 
 Step = tuple[int, int, str, int, int, float | None]
 """The commit's number, the kind, the key, the value's start and length, and the ttl.

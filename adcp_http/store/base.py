@@ -13,6 +13,8 @@ class Put(NamedTuple):
     key: str
     value: bytes
     ttl: float | None = None
+    listed: bool = True
+    """False lets `scan` leave the key out, which spares a store that keeps its order apart."""
 
 
 class Delete(NamedTuple):

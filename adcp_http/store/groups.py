@@ -6,7 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from adcp_http.store.backend import ADD, CHECK, DELETE, NOTIFY, PUT, TIMEOUT, Connection, Plan, Step
+from adcp_http.store.backend import (
+    ADD,
+    CHECK,
+    DELETE,
+    NOTIFY,
+    PUT,
+    PUT_UNLISTED,
+    TIMEOUT,
+    Connection,
+    Plan,
+    Step,
+)
 from adcp_http.store.base import Add, Check, Conflict, Delete, Notify, Operation, Put
 from adcp_http.store.listeners import Listeners
 from adcp_http.store.sweeping import Sweeper
@@ -112,7 +123,8 @@ class Commits(Group):
             if type(operation) is Check:
                 kind, (key, value) = CHECK, operation
             elif type(operation) is Put:
-                kind, (key, value, ttl) = PUT, operation
+                key, value, ttl, listed = operation
+                kind = PUT if listed else PUT_UNLISTED
                 _require_writable(key, value, ttl)
             elif type(operation) is Delete:
                 kind, key, value = DELETE, operation.key, None

@@ -5,7 +5,7 @@ holds a lock. Rows cannot lock absent keys, so the function takes an advisory lo
 at once and in order, which also rules out deadlocks.
 """
 
-from adcp_http.store.backend import ADD, CHECK, DELETE, FORMAT, NOTIFY, PUT
+from adcp_http.store.backend import ADD, CHECK, DELETE, FORMAT, NOTIFY, PUT, PUT_UNLISTED
 
 # A group with more keys locks the whole store, since the server's lock table is small.
 _MOST_LOCKS = 200
@@ -35,7 +35,10 @@ class Statements:
         self.channel = f"{namespace}_broadcasts"
         self.lay_out = _lay_out(namespace, records, _function(namespace, records, self.channel))
         self.format = f'SELECT version FROM "{namespace}".store_format'
-        self.apply = f'SELECT * FROM "{namespace}".store_apply($1, $2, $3, $4, $5, $6, $7, $8, $9)'
+        self.apply = f"""
+            SELECT * FROM "{namespace}".store_apply(
+                $1, array_replace($2::int[], {PUT_UNLISTED}, {PUT}), $3, $4, $5, $6, $7, $8, $9
+            )"""
         self.get = f"""
             SELECT ARRAY(
                 SELECT (SELECT value FROM {records} WHERE key = wanted AND {live})

@@ -1,10 +1,10 @@
 """The scripts of the Redis back end.
 
-A record is a string key that Redis itself expires. One sorted set orders the keys for `scan`, and
-another says when each is due to leave the first.
+A record is a string key that Redis itself expires. One sorted set orders the listed keys for
+`scan`, and another says when each is due to leave the first.
 """
 
-from adcp_http.store.backend import ADD, CHECK, DELETE, PUT
+from adcp_http.store.backend import ADD, CHECK, DELETE, PUT, PUT_UNLISTED
 
 _PREAMBLE = """
 local call, prefix = redis.call, ARGV[1] .. ':record:'
@@ -19,30 +19,35 @@ local time = call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local conflicts, totals, broadcasts, failed = {{}}, {{}}, {{}}, -1
 
-local function delete(key)
-    call('DEL', prefix .. key)
+local function unlist(key)
     call('ZREM', index, key)
     call('ZREM', expiry, key)
 end
 
-local function put(key, value, ttl)
+local function delete(key)
+    call('DEL', prefix .. key)
+    unlist(key)
+end
+
+local function put(key, value, ttl, listed)
+    local due
     if ttl == cjson.null then
         call('SET', prefix .. key, value)
-        call('ZREM', expiry, key)
     elseif ttl > 0 then
-        local due = string.format('%.0f', now + math.ceil(ttl * 1000))
+        due = string.format('%.0f', now + math.ceil(ttl * 1000))
         call('SET', prefix .. key, value, 'PXAT', due)
-        call('ZADD', expiry, due, key)
     else
         return delete(key)
     end
+    if not listed then return unlist(key) end
+    if due then call('ZADD', expiry, due, key) else call('ZREM', expiry, key) end
     call('ZADD', index, '0', key)
 end
 
 local function add(key, amount, ttl)
     local count = call('GET', prefix .. key)
     if not count then
-        put(key, amount, ttl)
+        put(key, amount, ttl, true)
         return amount
     end
     local digits = string.match(count, '^%-?([1-9]%d*)$')
@@ -59,7 +64,7 @@ for position, step in ipairs(steps) do
             if call('GET', prefix .. key) ~= value then
                 failed, conflicts[#conflicts + 1] = number, position - 1
             end
-        elseif kind == {PUT} then put(key, value, ttl)
+        elseif kind == {PUT} or kind == {PUT_UNLISTED} then put(key, value, ttl, kind == {PUT})
         elseif kind == {DELETE} then delete(key)
         elseif kind == {ADD} then totals[#totals + 1] = add(key, value, ttl)
         else broadcasts[#broadcasts + 1] = key

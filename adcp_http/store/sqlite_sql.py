@@ -5,7 +5,7 @@ get it back. So a read returns one row, and a group of commits is one statement,
 triggers: no Python runs while the write lock is held.
 """
 
-from adcp_http.store.backend import ADD, CHECK, DELETE, FORMAT, NOTIFY, PUT
+from adcp_http.store.backend import ADD, CHECK, DELETE, FORMAT, NOTIFY, PUT, PUT_UNLISTED
 
 APPLICATION_ID = int.from_bytes(b"AdCP")
 LOG_BYTES = 64 * 2**20
@@ -54,7 +54,8 @@ WHEN new.kind = {CHECK} AND new.value IS NOT (SELECT value FROM records WHERE {_
     INSERT OR IGNORE INTO conflicts VALUES (new.number, new.step);
 END;
 
-CREATE TEMP TRIGGER on_put INSTEAD OF INSERT ON steps WHEN new.kind = {PUT} AND {_UNOPPOSED} BEGIN
+CREATE TEMP TRIGGER on_put INSTEAD OF INSERT ON steps
+WHEN new.kind IN ({PUT}, {PUT_UNLISTED}) AND {_UNOPPOSED} BEGIN
     INSERT INTO records VALUES (new.key, new.now + new.ttl, new.value)
     ON CONFLICT (key) DO UPDATE SET expires = excluded.expires, value = excluded.value;
 END;

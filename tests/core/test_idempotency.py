@@ -205,19 +205,22 @@ async def test_the_declared_expiry_is_enforced_and_then_the_key_is_forgotten(on_
     await buy(server, buy_request(KEY))
     assert server.store.ttls["reply"] == declared["replay_ttl_seconds"] + 60 == 7260
     assert server.store.ttls["spent"] == 7260 + 7 * 86_400
-    await until(lambda: is_empty(server.store, "reply/"))
+    await until(lambda: has_expired(server.store, "reply"))
     assert code(await buy(server, buy_request(KEY))) == "IDEMPOTENCY_EXPIRED"
     assert len(await bookings(server)) == 1
 
     server.store.scale["spent"] = 1e-8
-    await buy(server, buy_request())
-    await until(lambda: only_one(server.store, "spent/"))
-    for prefix in ("reply/", "lease/", "claim/", "hold/"):
-        await until(lambda prefix=prefix: is_empty(server.store, prefix))
+    await buy(server, forgotten := buy_request())
+    for kind in "reply", "spent":
+        await until(lambda kind=kind: has_expired(server.store, kind))
+    for prefix in "lease/", "claim/", "hold/":
+        assert await is_empty(server.store, prefix)
+    assert not (await buy(server, forgotten)).get("replayed")
+    assert len(await bookings(server)) == 3
 
 
-async def only_one(store, prefix):
-    return len(await store.scan(prefix, limit=2)) == 1
+async def has_expired(store, kind):
+    return await store.get(store.expiring[kind]) == [None]
 
 
 async def test_the_downstream_key_is_stable_and_hides_the_buyers(on_sqlite):

@@ -8,7 +8,9 @@ from contextlib import closing
 import psutil
 import pytest
 
+from adcp_http import AdcpServer, AuthInfo
 from adcp_http.store import Add, Check, Delete, Put, open_store
+from tests.support.samples import buy_reply, buy_request
 from tests.support.stores import until
 
 
@@ -38,6 +40,34 @@ async def test_expired_records_are_removed_with_no_further_calls(store_url, foot
 
     await until(lambda: footprint() == 2)
     assert await store.scan("", limit=9) == [("k1", b"kept"), ("k2", b"later")]
+
+
+async def test_unlisted_records_expire_and_are_removed_too(store_url, footprint, opened):
+    store = opened(store_url)
+    await store.commit([Put("was listed", b"old", 0.001), Put("listed", b"old")])
+    brief = [Put(f"k{number}", b"", 0.001, listed=False) for number in range(600)]
+    await store.commit([*brief, Put("listed", b"", 0.001, listed=False)])
+    await store.commit([Put("was listed", b"kept", 600, listed=False)])
+
+    await until(lambda: footprint() == 1)
+    assert await store.get("was listed", "listed", "k1") == [b"kept", None, None]
+
+
+async def test_bookings_add_nothing_to_the_sorted_sets_of_redis(redis_url, redis_server):
+    server = AdcpServer("seller", "1", store=redis_url)
+
+    @server.tool
+    async def create_media_buy(request):
+        return buy_reply()
+
+    request = buy_request()
+    calls = [await server.invoke("create_media_buy", request, AuthInfo("buyer")) for _ in "12"]
+    await server.close()
+
+    assert [call.structured_content.get("replayed", False) for call in calls] == [False, True]
+    namespace = redis_url.rpartition("=")[2]
+    with redis_server.client() as redis:
+        assert redis.exists(f"{namespace}:index", f"{namespace}:expiry") == 0
 
 
 def test_expired_records_are_removed_with_no_lasting_event_loop(store_url, footprint):

@@ -23,6 +23,8 @@ class Faulty(Store):
         """Every ttl asked for, by the first step of its key."""
         self.scale = {}
         """What to multiply them by, likewise."""
+        self.expiring = {}
+        """The last key that was put with a ttl, likewise."""
         self.trips = self.keys_read = 0
         self._faults = []
 
@@ -65,7 +67,7 @@ class Faulty(Store):
         if type(operation) is not Put or operation.ttl is None:
             return operation
         kind = operation.key.partition("/")[0]
-        self.ttls[kind] = operation.ttl
+        self.ttls[kind], self.expiring[kind] = operation.ttl, operation.key
         return operation._replace(ttl=operation.ttl * self.scale.get(kind, 1))
 
 

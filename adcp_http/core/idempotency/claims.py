@@ -130,10 +130,12 @@ class KeySlot:
         call = self._call
         ttl = call.options.replay_ttl_seconds + _CLOCK_SKEW_SECONDS
         spent_ttl = ttl + _SPENT_SECONDS if call.tool.mutating else ttl
+        sandbox = call.transaction.sandbox
+        resettable = sandbox or not call.store.persistent
         return [
             *self.freeing(),
-            Put(REPLIES + self.id, self.fingerprint.encode() + body, ttl),
-            Put(SPENT + self.id, SANDBOX if call.transaction.sandbox else b"", spent_ttl),
+            Put(REPLIES + self.id, self.fingerprint.encode() + body, ttl, listed=False),
+            Put(SPENT + self.id, SANDBOX if sandbox else b"", spent_ttl, listed=resettable),
         ]
 
     def leaving_unknown(
