@@ -65,6 +65,9 @@ class Server(ExitStack):
         self.stage, self.contender, self.setup = stage, contender, setup
         self.port, self.is_warm = free_port(), False
         self.url = f"http://127.0.0.1:{self.port}"
+        self.store_url = (
+            None if setup.store == "default" else getattr(stage, setup.store).fresh_url()
+        )
         command, variables = launch(contender, self._details())
         # Beside the checkout, since /tmp may be in memory, where a commit would cost nothing.
         HOME.mkdir(parents=True, exist_ok=True)
@@ -88,12 +91,11 @@ class Server(ExitStack):
 
     def _details(self):
         setup, stage = self.setup, self.stage
-        store = None if setup.store == "default" else getattr(stage, setup.store)
         return SimpleNamespace(
             **asdict(setup),
             port=self.port,
             token=TOKEN,
-            store_url=store and store.fresh_url(),
+            store_url=self.store_url,
             issuer=stage.issuer.url if setup.auth == "jwt" else None,
             audience=AUDIENCE,
             public_key=public_jwk(stage.signing_key),

@@ -5,140 +5,111 @@ python -m benchmarks.store_scale [--store sqlite] [--records 1000000]
 
 import argparse
 import asyncio
-import os
-import sqlite3
 import statistics
-import tempfile
 import time
-from contextlib import ExitStack, closing
+from dataclasses import replace
 
-import psutil
-
-from adcp_http import AdcpServer, AuthInfo
-from adcp_http.store import Put
+from benchmarks import work
+from benchmarks.contenders import OURS, Setup
 from benchmarks.crashes import STORES
-from tests.support.samples import buy_reply, buy_request
-from tests.support.services import PostgresServer, RedisServer
+from benchmarks.stage import Stage
+from benchmarks.stock import Stock
+from benchmarks.targets import Cell
+from benchmarks.wrk import Wrk
 
-BUYER = AuthInfo("buyer")
-CALLERS = 16
-BATCH = 150
-"""Keys in one commit of the filling, which stays below PostgreSQL's limit for per-key locks."""
-
-
-def seller(url):
-    server = AdcpServer("scale", "1", store=url)
-
-    @server.tool(rerunnable=True)
-    async def create_media_buy(request, ctx):
-        reply = buy_reply()
-        await ctx.store.put("buys", reply["media_buy_id"], reply, index={"status": "active"})
-        return reply
-
-    return server
+BOOKING, WITH_DOCUMENT = work.booking(), work.booking(po_number="PO-1")
+CASES = {
+    "booking": (BOOKING, 16),
+    "replay": (replace(BOOKING, replayed=True), 16),
+    "document, alone": (WITH_DOCUMENT, 1),
+    "document": (WITH_DOCUMENT, 16),
+    "page": (work.media_buys(10), 16),
+}
+REPLAYED_KEYS = 200
+BRIEF_SECONDS = 8
 
 
-async def fill(store, records, ttl=None):
-    """Records of the kinds and sizes that bookings leave, among which new ones will fall."""
-    document = b'{"id":"mb","value":"%s"}' % (b"x" * 200)
-    kinds = [("reply/", b"x" * 300), ("spent/", b""), ("doc/caller:buyer/buys/mb_", document)]
-    for start in range(0, records, BATCH * CALLERS):
-        puts = [
-            Put(kinds[n % 3][0] + os.urandom(20).hex(), kinds[n % 3][1], ttl)
-            for n in range(start, min(start + BATCH * CALLERS, records))
-        ]
-        for first in range(0, len(puts), BATCH):
-            await store.commit(puts[first : first + BATCH], durable=False)
+class Side:
+    """An agent with a store, and a store's server, to itself."""
+
+    def __init__(self, stage, store, records):
+        service = STORES[store] and getattr(stage, store)
+        setup = Setup(store=store if service else "default", server="benchmarks.storing:server")
+        self.server = stage.server(OURS, setup).wait_until_listening()
+        url = self.server.store_url or f"sqlite:///{self.server.folder}/.adcp/store.db"
+        self.stock, self.stays_empty = Stock(url, service), not records
+        self._drivers = {
+            name: Wrk(self.server, Cell(OURS, setup, asked, connections=callers))
+            for name, (asked, callers) in CASES.items()
+        }
+        self._drivers["document"].check()
+        asyncio.run(self.stock.add_like_its_booking(records))
+
+    def run(self, name, seconds):
+        asked, _ = CASES[name]
+        books = asked is BOOKING or asked is WITH_DOCUMENT
+        if books and self.stays_empty:
+            self.stock.clear()
+        run = self._drivers[name].run(seconds, self._booked if asked.replayed else None)
+        self.server.settle()
+        if run["wrong"]:
+            raise work.Wrong(f"{run['wrong']} replies to a {name} were wrong: {run['example']}")
+        if books:
+            self._booked = run["serials"][:REPLAYED_KEYS]
+        return {"time": run["seconds"] / run["calls"] * 1e6, "p99": run["p99"]}
 
 
-def clocks(service):
-    """Seconds passed, and CPU seconds used here and by the store's server."""
-    family = [psutil.Process(service.process.pid)] if service else []
-    family += family[0].children() if family else []
-    served = sum(sum(member.cpu_times()[:2]) for member in family)
-    return time.perf_counter(), time.process_time() + served
+def seconds_to_remove(stock, count):
+    """Leaves records to expire beside an idle agent."""
+    asyncio.run(stock.add_expiring("brief/", count, BRIEF_SECONDS))
+    expired = time.monotonic() + BRIEF_SECONDS
+    if stock.count("brief/") != count:
+        raise work.Wrong("records were removed before they expired")
+    while stock.count("brief/"):
+        if time.monotonic() > expired + 120:
+            raise work.Wrong("expired records are not removed")
+        time.sleep(0.5)
+    return time.monotonic() - expired
 
 
-async def costs(server, service, calls):
-    """Microseconds a call, of each kind by each clock."""
-    requests = [buy_request() for _ in range(calls)]
-
-    async def book(request):
-        response = await server.invoke("create_media_buy", request, BUYER)
-        if response.is_error:
-            raise RuntimeError(response.body)
-
-    async def page(_):
-        await server.store_for("buyer").list("buys", where={"status": "active"}, limit=10)
-
-    async def caller(work, number):
-        for request in requests[number::CALLERS]:
-            await work(request)
-
-    found = {}
-    for kind, work in {"booking": book, "replay": book, "page": page}.items():
-        before = clocks(service)
-        await asyncio.gather(*(caller(work, number) for number in range(CALLERS)))
-        for clock, start, end in zip(("time", "CPU"), before, clocks(service), strict=True):
-            found[f"{kind} {clock}"] = (end - start) / calls * 1e6
-    return found
+def measure(store, records, seconds, rounds):
+    """Each case's pairs of runs, the records held, and how long a twentieth more took to go."""
+    with Stage() as one, Stage() as other:
+        empty, full = Side(one, store, 0), Side(other, store, records)
+        held, pairs = full.stock.count(), {name: [] for name in CASES}
+        for side in empty, full:
+            side.run("document", 6 * seconds)  # Files and logs grow to their working size.
+        for number in range(rounds):
+            for name in CASES:
+                order = (empty, full) if number % 2 else (full, empty)
+                runs = {side: side.run(name, seconds) for side in order}
+                pairs[name].append((runs[empty], runs[full]))
+        return pairs, held, seconds_to_remove(full.stock, records // 20)
 
 
-def records_held(service, folder):
-    """What the back end itself holds, expired or not."""
-    if isinstance(service, RedisServer):
-        with service.client() as redis:
-            return redis.zcard("adcp:index")
-    if isinstance(service, PostgresServer):
-        return int(service.sql("SELECT count(*) FROM adcp.store_records"))
-    with closing(sqlite3.connect(f"{folder}/store.db")) as database:
-        return database.execute("SELECT count(*) FROM records").fetchone()[0]
+def summary(pairs):
+    def both(average, figure):
+        return [average([pair[side][figure] for pair in pairs]) for side in (0, 1)]
 
-
-async def measure(store, records, calls, rounds):
-    """The two stores are timed in turn, so that other load on the machine falls on both."""
-    with ExitStack() as stack:
-        sides = []
-        for _ in "empty", "full":
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="adcp-scale-"))
-            service = STORES[store] and stack.enter_context(STORES[store]())
-            url = service.url if service else f"sqlite:///{folder}/store.db"
-            sides.append((seller(url), service))
-        try:
-            full = sides[1][0].store
-            await fill(full, records)
-            for side in sides:
-                await costs(*side, CALLERS)
-            timed = [[await costs(*side, calls) for side in sides] for _ in range(rounds)]
-
-            kept, expiring = records_held(service, folder), records // 20
-            await fill(full, expiring, ttl=0.001)
-            async with asyncio.timeout(600):
-                while records_held(service, folder) > kept:
-                    await asyncio.sleep(0.5)
-        finally:
-            for server, _ in sides:
-                await server.close()
-    medians = {
-        kind: [statistics.median(round_[side][kind] for round_ in timed) for side in (0, 1)]
-        for kind in timed[0][0]
-    }
-    return medians, kept, expiring
+    ratios = [full["time"] / empty["time"] for empty, full in pairs]
+    margin = 2 * statistics.stdev(ratios) / len(ratios) ** 0.5
+    empty, full = both(statistics.harmonic_mean, "time")
+    times = f"{empty:4.0f} → {full:4.0f} µs a call, {full / empty:.2f}x ± {margin:.2f}"
+    return times + "; p99 {:.1f} → {:.1f} ms".format(*both(statistics.median, "p99"))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--store", choices=STORES, action="append")
-    parser.add_argument("--records", type=int, default=1_000_000)
-    parser.add_argument("--calls", type=int, default=2000, help="of each kind, in each round")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--records", type=int, default=1_000_000, help="0 shows the noise")
+    parser.add_argument("--seconds", type=float, default=0.6, help="of each run")
+    parser.add_argument("--rounds", type=int, default=16)
     asked = parser.parse_args()
     for store in asked.store or STORES:
-        sizes = asked.records, asked.calls, asked.rounds
-        medians, kept, expired = asyncio.run(measure(store, *sizes))
-        print(f"{store}: {kept:,} records kept, {expired:,} expired ones removed")
-        for kind, (empty, full) in medians.items():
-            print(f"  {kind:12} empty {empty:5,.0f} µs a call, full {full:5,.0f}")
+        pairs, held, removal = measure(store, asked.records, asked.seconds, asked.rounds)
+        print(f"{store}: {held:,} records; a twentieth more went {removal:.0f} s after expiring")
+        for name in CASES:
+            print(f"  {name:18} {summary(pairs[name])}")
 
 
 if __name__ == "__main__":

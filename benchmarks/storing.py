@@ -1,0 +1,21 @@
+"""An agent that keeps its buys, under ids as scattered as the keys of its replies."""
+
+from adcp_http import AdcpServer
+from benchmarks import handlers
+
+server = AdcpServer("storing", "1.0.0")
+
+
+@server.tool(rerunnable=True)
+async def create_media_buy(request, ctx):
+    buy = handlers.create_media_buy(request)
+    if "po_number" in request:
+        await ctx.store.put("buys", buy["media_buy_id"], buy, index={"status": "active"})
+    return buy
+
+
+@server.tool
+async def get_media_buys(request, ctx):
+    size = request["pagination"]["max_results"]
+    page = await ctx.store.list("buys", where={"status": "active"}, limit=size)
+    return handlers.get_media_buys({"pagination": {"max_results": len(page.items)}})
