@@ -81,8 +81,7 @@ class Refusal(Exception):
 async def send_json(send: Send, status: int, body: bytes, headers: Iterable[Header] = ()) -> None:
     fields = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     fields += headers
-    if len(body) < SMALL_REPLY_BYTES:
-        await let_others_catch_up()
+    await let_others_catch_up(len(body))
     await send({"type": "http.response.start", "status": status, "headers": fields})
     await send({"type": "http.response.body", "body": body})
 
@@ -96,9 +95,10 @@ async def send_status(send: Send, status: int, headers: Iterable[Header] = ()) -
 
 
 @types.coroutine
-def let_others_catch_up() -> Generator[None, None, None]:
+def let_others_catch_up(holding_bytes: int = 0) -> Generator[None, None, None]:
     """Parts one stage from the next, so that under load all requests go through a stage together.
 
     That keeps the processor's caches warm, and wakes the peer once instead of once a reply.
     """
-    yield  # what `asyncio.sleep(0)` does, without its two frames
+    if holding_bytes < SMALL_REPLY_BYTES:
+        yield  # what `asyncio.sleep(0)` does, without its two frames

@@ -164,7 +164,7 @@ class EventStream:
             if (headers := self._headers) is not None:
                 self._headers = None
                 if self.ended:  # The whole reply is known, so it can go out in one piece.
-                    await let_others_catch_up()
+                    await let_others_catch_up(len(self._backlog))
                     headers.append((b"content-length", b"%d" % len(self._backlog)))
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             while not self._complete and (self._backlog or self.ended):
