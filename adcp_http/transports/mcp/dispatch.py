@@ -49,8 +49,7 @@ class Dispatcher:
         """Whether clients can hold a stream open, to be told of changes."""
         self._identity = {"name": core.name, "version": core.version}
         self._stamp = {"resultType": "complete", "_meta": {SERVER_KEY: self._identity}}
-        self._modern_fields = b"," + encode(self._stamp)[1:-1]
-        self._listed: tuple[int, bytes] = (-1, b"")
+        self._listed: tuple[int, list[Raw]] = (-1, [])
 
     def admit(self, message: Message, caller: AuthInfo | None) -> None:
         """Refuses a request that needs credentials, before anything else is revealed."""
@@ -90,8 +89,8 @@ class Dispatcher:
                 call.peer.calls.discard(call)
         return jsonrpc.error_message(call.id, call.failure)
 
-    async def result(self, call: McpCall) -> bytes | Json:
-        """The result, as `result_message` takes it, or `RpcError`."""
+    async def result(self, call: McpCall) -> Json:
+        """The result, parts of which may be JSON already, or `RpcError`."""
         if call.method != "tools/call":
             return await self._other_result(call)
         name, arguments = call.params.get("name"), call.params.get("arguments")
@@ -125,36 +124,34 @@ class Dispatcher:
         elif self.kernel is not None and call.auth_info is not None:
             await self.kernel.take(call)
 
-    def welcome(self, version: str, *, reachable: bool) -> bytes:
+    def welcome(self, version: str, *, reachable: bool) -> Json:
         """The result of `initialize`. Only a `reachable` client can be told of changes."""
-        return encode(
-            {
-                "protocolVersion": version,
-                "capabilities": self._capabilities(reachable=reachable),
-                "serverInfo": self._identity,
-            }
-        )
+        return {
+            "protocolVersion": version,
+            "capabilities": self._capabilities(reachable=reachable),
+            "serverInfo": self._identity,
+        }
 
-    async def _other_result(self, call: McpCall) -> bytes:
+    async def _other_result(self, call: McpCall) -> Json:
         modern = call.version == MODERN
         match call.method:
             case "tools/list":
                 return await self._list_tools(call)
             case "server/discover" if modern:
                 offer = {"capabilities": self._capabilities(reachable=True)}
-                return self._stamped(encode({"supportedVersions": SUPPORTED, **offer, **_UNCACHED}))
+                return {"supportedVersions": SUPPORTED, **offer, **_UNCACHED, **self._stamp}
             case "ping" if not modern:
-                return b"{}"
+                return {}
             case "initialize" if not modern:
                 return await self._initialize(call)
             case "subscriptions/listen" if not self.can_listen:
                 pass
             case method if self.kernel is not None and method not in OPEN_METHODS:
-                return encode(await self.kernel.serve(call))
+                return await self.kernel.serve(call)
         problem = f"Method not found in MCP {call.version}: {call.method[:100]}"
         raise RpcError(jsonrpc.METHOD_NOT_FOUND, problem)
 
-    async def _initialize(self, call: McpCall) -> bytes:
+    async def _initialize(self, call: McpCall) -> Json:
         told = read_profile(call.params)
 
         def remember(profile: Profile) -> None:
@@ -165,23 +162,17 @@ class Dispatcher:
             await call.peer.change(remember)
         return self.welcome(told.version, reachable=call.peer is not None)
 
-    async def _list_tools(self, call: McpCall) -> bytes:
+    async def _list_tools(self, call: McpCall) -> Json:
         tools = self.core.tools
         if self._listed[0] != len(tools):
-            self._listed = len(tools), encode(self.core.tool_list())[1:-1]
-        listed = self._listed[1]
+            self._listed = len(tools), [Raw(encode(tool)) for tool in self.core.tool_list()]
+        result = {"tools": self._listed[1]}
         if self.kernel is not None:
             plain = (await self.kernel.serve(call))["tools"]
-            entries = [encode(tool) for tool in plain if tool["name"] not in tools]
-            listed = b",".join(filter(None, [listed, *entries]))
-        if call.version != MODERN:
-            return b'{"tools":[%b]}' % listed
-        return b'{"tools":[%b],%b%b}' % (listed, encode(_UNCACHED)[1:-1], self._modern_fields)
+            result["tools"] = [*result["tools"], *(t for t in plain if t["name"] not in tools)]
+        return result | _UNCACHED | self._stamp if call.version == MODERN else result
 
     def _capabilities(self, *, reachable: bool) -> Json:
         if self.kernel is None:
             return {"tools": {}}
         return self.kernel.capabilities(reachable and self.can_listen)
-
-    def _stamped(self, result: bytes) -> bytes:
-        return result[:-1] + self._modern_fields + b"}"
