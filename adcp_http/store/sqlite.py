@@ -30,6 +30,7 @@ from adcp_http.store.sqlite_locks import BUSY_SECONDS, patiently
 from adcp_http.store.thread import Thread
 
 POLL_SECONDS = 0.02
+NO_ROOM = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR
 
 # Closing any descriptor of a file drops the process's locks on it, so no thread may open the
 # database while another still has the descriptor that created it.
@@ -73,7 +74,12 @@ class _Database:
                 self._db.execute(f"PRAGMA synchronous = {'FULL' if plan.durable else 'NORMAL'}")
                 self._durable = plan.durable
             parameters = {"steps": steps, "values": plan.values, "sweep": plan.sweep}
-            patiently(self._db.execute, sql.APPLY, parameters)
+            try:
+                patiently(self._db.execute, sql.APPLY, parameters)
+            except sqlite3.OperationalError as error:
+                if self._checkpoints and error.sqlite_errorcode & 0xFF in NO_ROOM:
+                    self._checkpoints.make_room()
+                raise
             if self._checkpoints:
                 self._checkpoints.keep_up()
             return cast(str, self._db.execute(sql.OUTCOME).fetchone()[0])

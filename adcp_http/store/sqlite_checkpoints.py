@@ -1,27 +1,27 @@
-"""Copies SQLite's write-ahead log into its database, while commits go on.
+"""Decides when SQLite's write-ahead log is copied into its database, and by which worker.
 
 SQLite would do this inside a commit. In a large store every random key is on a page of its own, so
 that would hold up every writer while thousands of scattered pages reach the disk.
 """
 
 import fcntl
-import functools
 import logging
-import os
 import sqlite3
 import threading
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from adcp_http.store import sqlite_sql as sql
-from adcp_http.store.sqlite_locks import BUSY_SECONDS, patiently
+from adcp_http.store.sqlite_copying import copy_log
+from adcp_http.store.sqlite_sql import LOG_BYTES
 
 log = logging.getLogger(__name__)
 
-ROUNDS = 3
-"""Of copying beside the writers. Each has only what they added during the one before."""
 BRAKE_SECONDS = 0.05
+STALLED_SECONDS = 5.0
+"""A copy that has written nothing for this long is not merely slow."""
+TURN_SECONDS = 0.1
 RETRY_SECONDS = 1.0
 
 
@@ -31,68 +31,59 @@ class Checkpoints:
         self._log = Path(f"{self._file}-wal")
         self._thread: threading.Thread | None = None
         self._not_before = 0.0
+        self._warned = False
 
     def keep_up(self) -> None:
         """Follows each commit. It waits only if commits are outrunning the disk."""
         size = self._log.stat().st_size
-        if size <= sql.LOG_BYTES:
+        if size <= LOG_BYTES:
+            self._warned = False
             return
-        if self._thread and self._thread.is_alive():
-            if size > 2 * sql.LOG_BYTES:
-                self._thread.join(BRAKE_SECONDS)
-        elif time.monotonic() >= self._not_before:
+        if time.monotonic() >= self._not_before and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._run, name="adcp-checkpoint", daemon=True)
             self._thread.start()
+        if size > 2 * LOG_BYTES:
+            if time.time() - self._file.stat().st_mtime < STALLED_SECONDS:
+                time.sleep(BRAKE_SECONDS)
+            else:
+                self._warn("a long read or a frozen worker is in the way")
+
+    def make_room(self) -> None:
+        """Follows a commit that the disk refused. A log that restarts needs no new space."""
+        self.finish()
+        with suppress(OSError, sqlite3.Error), self._turn() as ours:
+            if ours:
+                copy_log(self._file)
 
     def finish(self) -> None:
         if self._thread:
             self._thread.join()
 
     def _run(self) -> None:
+        pause = RETRY_SECONDS
         try:
-            with self._log.open("rb") as turn:
-                fcntl.flock(turn, fcntl.LOCK_EX)
-                try:
-                    if self._copy_all():
-                        return
-                finally:
-                    fcntl.flock(turn, fcntl.LOCK_UN)  # A forked child would keep it.
+            with self._turn() as ours:
+                if not ours or self._log.stat().st_size <= LOG_BYTES or copy_log(self._file):
+                    pause = TURN_SECONDS
         except (OSError, sqlite3.Error) as error:
-            log.warning("Cannot copy the log into the store %s: %s", self._file, error)
-        self._not_before = time.monotonic() + RETRY_SECONDS
+            self._warn(str(error))
+        self._not_before = time.monotonic() + pause
 
-    def _copy_all(self) -> bool:
-        """If it succeeds, the next commit starts the log afresh. A long read can prevent that."""
-        with self._connect() as guard, self._connect() as copier:
-            patiently(copier.executescript, sql.SET_UP_COPIER)
-            for _ in range(ROUNDS):
-                if self._log.stat().st_size <= sql.LOG_BYTES:
-                    return True
-                _copy(guard, sql.HOLD_A_SNAPSHOT, copier)
-                # SQLite syncs the file only once nothing is left, which is when writers wait.
-                os.fsync(_descriptor(self._file, self._file.stat().st_ino))
-            return _copy(guard, sql.HOLD_OFF_WRITERS, copier)
+    @contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """SQLite keeps no lock of its own on the log's file, so that may be opened and closed."""
+        with self._log.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                yield False
+                return
+            try:
+                yield True
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # A forked child would keep it.
 
-    def _connect(self) -> closing[sqlite3.Connection]:
-        existing = f"{self._file.as_uri()}?mode=rw"
-        return closing(sqlite3.connect(existing, BUSY_SECONDS, isolation_level=None, uri=True))
-
-
-def _copy(guard: sqlite3.Connection, hold: str, copier: sqlite3.Connection) -> bool:
-    """Whether the whole log is now in the database.
-
-    Before 3.51.3, SQLite loses commits if a writer restarts the log just as a checkpoint begins
-    (its "WAL-reset bug"). While `guard` is in a transaction, the two cannot both go ahead.
-    """
-    patiently(guard.executescript, hold)
-    try:
-        busy, logged, copied = copier.execute(sql.CHECKPOINT).fetchone()
-    finally:
-        guard.rollback()
-    return not busy and logged == copied
-
-
-@functools.cache
-def _descriptor(file: Path, _inode: int) -> int:
-    """Never closed, since that would drop every lock that this process holds on the file."""
-    return os.open(file, os.O_RDONLY)
+    def _warn(self, cause: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning("Cannot copy the log into the store %s: %s", self._file, cause)

@@ -2,7 +2,7 @@
 
 Each call into `sqlite3` gives up the GIL, and beside a busy event loop it can take milliseconds to
 get it back. So a read returns one row, and a group of commits is one statement, carried out by
-triggers: no Python runs while the write lock is held.
+triggers: no Python runs while a commit holds the write lock.
 """
 
 from adcp_http.store.backend import ADD, CHECK, DELETE, FORMAT, NOTIFY, PUT, PUT_UNLISTED

@@ -1,8 +1,11 @@
 """SQLite's write-ahead log is copied into the database beside the writers, and loses nothing."""
 
 import asyncio
+import errno
+import fcntl
 import os
 import random
+import shutil
 import sqlite3
 import threading
 from contextlib import closing, suppress
@@ -10,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from adcp_http.store import Add, Put
+from adcp_http.store import Add, Put, sqlite_checkpoints
 from adcp_http.store.sqlite_sql import CHECKPOINT, LOG_BYTES
 from tests.support.stores import python, until
 
@@ -196,6 +199,94 @@ async def test_a_copy_leaves_the_workers_locks_in_place(sqlite_url, file, opened
 
     assert log_size(file) > 0
     assert await store.commit([Add("passer-by", 1)]) == [2]
+
+
+async def test_pages_that_a_failed_sync_lost_are_copied_again(
+    sqlite_url, file, opened, before_each_checkpoint, monkeypatch, caplog
+):
+    before_each_checkpoint(write_if_allowed)  # so that SQLite leaves the syncing to us
+    store, real_fsync = opened(sqlite_url), os.fsync
+
+    def lose_all_but_the_first_page(descriptor):
+        monkeypatch.setattr(os, "fsync", real_fsync)
+        os.pwrite(descriptor, bytes(os.fstat(descriptor).st_size - 4096), 4096)
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", lose_all_but_the_first_page)
+    await store.commit([Put("booking", b"kept" * 5000)])
+    while log_size(file) <= LOG_BYTES:
+        await write(store, 1)
+    await until(lambda: "Input/output error" in caplog.text)
+    await until_the_log_restarts(store, file)
+    await store.close()
+
+    assert await store.get("booking") == [b"kept" * 5000]
+    with connect(file) as database:
+        assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+async def test_a_worker_frozen_in_its_turn_to_copy_holds_up_nobody(
+    sqlite_url, file, opened, monkeypatch, caplog
+):
+    monkeypatch.setattr(sqlite_checkpoints, "STALLED_SECONDS", 0)
+    monkeypatch.setattr(sqlite_checkpoints, "BRAKE_SECONDS", 3600)
+    store, watcher = opened(sqlite_url), opened(sqlite_url)
+    await watcher.get("keeps the log from being deleted")
+    with Path(f"{file}-wal").open("rb") as frozen:
+        fcntl.flock(frozen, fcntl.LOCK_EX)
+        await write(store, 2 * A_FULL_LOG + 2)
+        await store.close()
+
+    assert caplog.text.count("a frozen worker is in the way") == 1
+    await until_the_log_restarts(store, file)
+
+
+async def test_a_deleted_store_is_let_go_at_the_next_copy(sqlite_url, file, opened):
+    store = opened(sqlite_url)
+    for _ in range(3):
+        shutil.rmtree(file.parent, ignore_errors=True)
+        await write(store, A_FULL_LOG)
+        await store.close()
+
+    held = [path.resolve() for path in Path("/proc/self/fd").iterdir()]
+    assert [path for path in held if path.parent == file.parent] == [file]
+
+
+async def test_the_documented_backup_ends_although_a_worker_is_writing(sqlite_url, file, opened):
+    with python(WRITER, sqlite_url, "a", 10_000) as worker:
+        lines = [worker.stdout.readline() for _ in range(A_FULL_LOG)]
+        with connect(file) as database:
+            database.execute("VACUUM INTO 'copy.db'")
+        worker.kill()
+
+    copy = opened("sqlite:///copy.db")
+    (count,) = map(int, await copy.get("a"))
+    assert count >= len(lines)
+    await require_whole(copy, "a", count)
+
+
+CRAMPED = """
+import os, resource
+
+async def main():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8 * 2**20, resource.RLIM_INFINITY))
+    for _ in range(40):
+        try:
+            print(*await store.commit([Add("n", 1), Put("k", os.urandom(2**20))]))
+        except StoreUnavailable:
+            pass
+
+asyncio.run(main())
+"""
+
+
+async def test_a_log_with_no_room_to_fill_is_copied_sooner(sqlite_url, opened):
+    await opened(sqlite_url).get("keeps the log from being deleted")
+    output, _ = python(CRAMPED, sqlite_url).communicate(timeout=60)
+
+    totals = list(map(int, output.split()))
+    assert totals == list(range(1, len(totals) + 1))
+    assert len(totals) > 30
 
 
 FILL = """
