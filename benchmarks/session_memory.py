@@ -32,7 +32,6 @@ WARM_UP = 50
 class Usage(NamedTuple):
     resident: int
     blocks: int
-    connections: int
 
 
 class Cost(NamedTuple):
@@ -47,10 +46,7 @@ class Cost(NamedTuple):
 def measured_app():
     async def usage(_):
         gc.collect()
-        process = psutil.Process()
-        return JSONResponse(
-            [process.memory_info().rss, sys.getallocatedblocks(), process.num_fds()]
-        )
+        return JSONResponse([psutil.Process().memory_info().rss, sys.getallocatedblocks()])
 
     app = create_app(AdcpServer(name="session-memory", version="1"))
     app.add_route("/usage", usage)
@@ -58,9 +54,9 @@ def measured_app():
 
 
 class Client:
-    def __init__(self, port):
-        self.port = port
-        self.connection = HTTPConnection("127.0.0.1", port, timeout=60)
+    def __init__(self, worker):
+        self.port, self.worker = worker.port, psutil.Process(worker.process.pid)
+        self.connection = HTTPConnection("127.0.0.1", worker.port, timeout=60)
 
     def close(self):
         self.connection.close()
@@ -76,6 +72,9 @@ class Client:
 
     def usage(self):
         return Usage(*json.loads(self.send("GET", path="/usage")[1]))
+
+    def connections(self):
+        return len(self.worker.net_connections("tcp"))
 
     def open_session(self):
         session = self.send("POST", initialize())[0]["mcp-session-id"]
@@ -93,7 +92,7 @@ class Client:
 
     def hold(self, count, *, streams):
         """The usage before, with, and after `count` sessions, each with or without a stream."""
-        before = self.usage()
+        before, connections = self.usage(), self.connections()
         with ExitStack() as held:
             for _ in range(count):
                 session = self.open_session()
@@ -101,7 +100,7 @@ class Client:
                 if streams:
                     held.enter_context(self.open_stream(session))
             during = self.usage()
-        wait_for(lambda: self.usage().connections <= before.connections, "the streams to end")
+        wait_for(lambda: self.connections() <= connections, "the streams to end")
         return before, during, self.usage()
 
 
@@ -118,13 +117,12 @@ def measure(count, *, streams):
     with (
         tempfile.TemporaryDirectory() as folder,
         Worker(folder, app, flags=[*flags, "--timeout-keep-alive", "60"], **settings) as worker,
-        closing(Client(worker.port)) as client,
+        closing(Client(worker)) as client,
+        client.open_stream(client.open_session()),
     ):
-        client.open_session()  # opens the store, whose files count as connections
-        with client.open_stream(client.open_session()):
-            client.hold(WARM_UP, streams=streams)
-            before, during, after = client.hold(count, streams=streams)
-            _, again, _ = client.hold(count, streams=streams)
+        client.hold(WARM_UP, streams=streams)
+        before, during, after = client.hold(count, streams=streams)
+        _, again, _ = client.hold(count, streams=streams)
     return Cost(
         kib_each=(during.resident - before.resident) / count / 1024,
         blocks_left=(after.blocks - before.blocks) / (during.blocks - before.blocks),

@@ -43,6 +43,11 @@ def log_size(file):
     return Path(f"{file}-wal").stat().st_size
 
 
+def descriptors_beside(file):
+    held = (path.resolve() for path in Path("/proc/self/fd").iterdir())
+    return sorted(path for path in held if path.parent == file.parent)
+
+
 def connect(file):
     return closing(sqlite3.connect(file, timeout=0, isolation_level=None))
 
@@ -248,8 +253,18 @@ async def test_a_deleted_store_is_let_go_at_the_next_copy(sqlite_url, file, open
         await write(store, A_FULL_LOG)
         await store.close()
 
-    held = [path.resolve() for path in Path("/proc/self/fd").iterdir()]
-    assert [path for path in held if path.parent == file.parent] == [file]
+    assert descriptors_beside(file) == [file]
+
+
+async def test_later_copies_reuse_the_descriptors_of_the_first(sqlite_url, file, opened):
+    store, held = opened(sqlite_url), []
+    for _ in range(3):
+        await write(store, A_FULL_LOG)
+        await until_the_log_restarts(store, file)
+        await until(lambda: all(each.name != "adcp-checkpoint" for each in threading.enumerate()))
+        held.append(descriptors_beside(file))
+
+    assert held[0] == held[-1]
 
 
 async def test_the_documented_backup_ends_although_a_worker_is_writing(sqlite_url, file, opened):
