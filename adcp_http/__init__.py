@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from adcp_http.core.errors import AdcpError as AdcpError
     from adcp_http.core.errors import UnknownTool as UnknownTool
     from adcp_http.core.idempotency.attempts import NO_EFFECT as NO_EFFECT
+    from adcp_http.core.ids import new_id as new_id
     from adcp_http.core.paging import Page as Page
     from adcp_http.core.paging import paginate as paginate
     from adcp_http.core.paging import paging as paging
@@ -73,6 +74,7 @@ _HOMES = {
     "beside_file": "settings",
     "create_app": "factory",
     "nearest": "settings",
+    "new_id": "core.ids",
     "option": "settings",
     "paginate": "core.paging",
     "paging": "core.paging",

@@ -14,9 +14,9 @@ import time
 import tomllib
 from pathlib import Path
 
-from adcp_http import AdcpServer, AuthInfo, HttpTransportOptions, Json
+from adcp_http import AdcpServer, AuthInfo, HttpTransportOptions, Json, new_id
 from adcp_http.core.paging import cursor_at
-from adcp_http.seller import Seller, SellerOptions, buys, clock
+from adcp_http.seller import Seller, SellerOptions, buys
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
 from tests.support.samples import ACCOUNT, buy_request
 
@@ -47,7 +47,7 @@ async def add_buys(seller: Seller, size: int) -> str:
     package = {"product_id": "product_0", "pricing_option_id": "cpm", "budget": 1000}
     made = await call(seller, "create_media_buy", buy_request(packages=[package]))
     model = await seller.store_for(BUYER.principal).get(buys.BUYS, made["media_buy_id"])
-    ids = [clock.new_id("mb") for _ in range(size - 1)]
+    ids = [new_id("mb") for _ in range(size - 1)]
     for first in range(0, len(ids), 1000):
         async with seller.transaction() as work:
             for number, id in enumerate(ids[first : first + 1000]):

@@ -17,12 +17,14 @@ from benchmarks.stock import Stock
 from benchmarks.targets import Cell
 from benchmarks.wrk import Wrk
 
-BOOKING, WITH_DOCUMENT = work.booking(), work.booking(po_number="PO-1")
+BOOKING = work.booking()
+ORDERED_ID, RANDOM_ID = work.booking(po_number="ordered"), work.booking(po_number="random")
 CASES = {
     "booking": (BOOKING, 16),
     "replay": (replace(BOOKING, replayed=True), 16),
-    "document, alone": (WITH_DOCUMENT, 1),
-    "document": (WITH_DOCUMENT, 16),
+    "ordered id": (ORDERED_ID, 16),
+    "random id, alone": (RANDOM_ID, 1),
+    "random id": (RANDOM_ID, 16),
     "page": (work.media_buys(10), 16),
 }
 REPLAYED_KEYS = 200
@@ -42,12 +44,12 @@ class Side:
             name: Wrk(self.server, Cell(OURS, setup, asked, connections=callers))
             for name, (asked, callers) in CASES.items()
         }
-        self._drivers["document"].check()
+        self._drivers["random id"].check()
         asyncio.run(self.stock.add_like_its_booking(records))
 
     def run(self, name, seconds):
         asked, _ = CASES[name]
-        books = asked is BOOKING or asked is WITH_DOCUMENT
+        books = asked in (BOOKING, ORDERED_ID, RANDOM_ID)
         if books and self.stays_empty:
             self.stock.clear()
         run = self._drivers[name].run(seconds, self._booked if asked.replayed else None)
@@ -78,7 +80,7 @@ def measure(store, records, seconds, rounds):
         empty, full = Side(one, store, 0), Side(other, store, records)
         held, pairs = full.stock.count(), {name: [] for name in CASES}
         for side in empty, full:
-            side.run("document", 6 * seconds)  # Files and logs grow to their working size.
+            side.run("random id", 6 * seconds)  # Files and logs grow to their working size.
         for number in range(rounds):
             for name in CASES:
                 order = (empty, full) if number % 2 else (full, empty)
@@ -103,7 +105,7 @@ def main():
     parser.add_argument("--store", choices=STORES, action="append")
     parser.add_argument("--records", type=int, default=1_000_000, help="0 shows the noise")
     parser.add_argument("--seconds", type=float, default=0.6, help="of each run")
-    parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=24)
     asked = parser.parse_args()
     for store in asked.store or STORES:
         pairs, held, removal = measure(store, asked.records, asked.seconds, asked.rounds)

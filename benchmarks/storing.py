@@ -1,6 +1,6 @@
-"""An agent that keeps its buys, under ids as scattered as the keys of its replies."""
+"""An agent that keeps a buy if it has a `po_number`, which says what kind of id it gets."""
 
-from adcp_http import AdcpServer
+from adcp_http import AdcpServer, new_id
 from benchmarks import handlers
 
 server = AdcpServer("storing", "1.0.0")
@@ -9,6 +9,8 @@ server = AdcpServer("storing", "1.0.0")
 @server.tool(rerunnable=True)
 async def create_media_buy(request, ctx):
     buy = handlers.create_media_buy(request)
+    if request.get("po_number") == "ordered":
+        buy["media_buy_id"] = new_id("mb")
     if "po_number" in request:
         await ctx.store.put("buys", buy["media_buy_id"], buy, index={"status": "active"})
     return buy

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from adcp_http import AccountBook, AdcpError, Context, Json, require_changeable
+from adcp_http import AccountBook, AdcpError, Context, Json, new_id, require_changeable
 from adcp_http.seller import actions, assignments, buys, clock, library, packages, views
 from adcp_http.seller.catalogue import Catalogue
 from adcp_http.seller.changes import Changes, check_flight
@@ -141,7 +141,7 @@ class Buying:
 def new_buy(request: Json, ctx: Context) -> Json:
     moment = clock.now()
     return {name: request[name] for name in _AS_GIVEN if name in request} | {
-        "media_buy_id": clock.new_id("mb"),
+        "media_buy_id": new_id("mb"),
         "account_id": ctx.account_id,
         "sandbox": ctx.sandbox,
         "status": "pending_creatives",

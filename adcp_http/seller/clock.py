@@ -1,6 +1,5 @@
 """Times as UTC text of one width, which therefore sorts and compares as time does."""
 
-import secrets
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -18,11 +17,6 @@ def in_utc(moment: str, field: str) -> str:
         return _text(datetime.fromisoformat(moment.upper()).astimezone(UTC))
     except (ValueError, OverflowError):
         raise AdcpError("INVALID_REQUEST", "There is no such time", field=field) from None
-
-
-def new_id(prefix: str) -> str:
-    """Ids sort by time, so that lists come in the order things were made."""
-    return f"{prefix}_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
 
 
 def _text(moment: datetime) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import date
 from itertools import groupby
 
-from adcp_http import AdcpError, Context, Json
+from adcp_http import AdcpError, Context, Json, new_id
 from adcp_http.seller import buys, clock, views
 from adcp_http.seller.ad_server import AdServer, RecordedDelivery
 
@@ -76,7 +76,7 @@ async def provide_performance_feedback(request: Json, ctx: Context) -> Json:
     if clock.in_utc(period["end"], field) < clock.in_utc(period["start"], field):
         raise AdcpError("INVALID_REQUEST", "The period ends before it starts", field=field)
     feedback = {k: v for k, v in request.items() if k not in ("idempotency_key", "context")}
-    id, index = clock.new_id("fb"), {"media_buy_id": buy["media_buy_id"]}
+    id, index = new_id("fb"), {"media_buy_id": buy["media_buy_id"]}
     await ctx.store.put(FEEDBACK, id, feedback, index=index, sandbox=buy["sandbox"])
     return {"success": True, "feedback_id": id, "sandbox": buy["sandbox"]}
 

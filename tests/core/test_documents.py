@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adcp_http import AdcpError, DocumentChanged
+from adcp_http import AdcpError, DocumentChanged, new_id
 from tests.support.bookings import BOB, bookings, buy, code, servers_at
 from tests.support.samples import buy_reply, buy_request
 from tests.support.stores import until
@@ -30,6 +30,20 @@ async def test_a_document_comes_back_as_it_was_put(on_each_store):
     assert await on_each_store().store_for("alice").get("things", "one") == value
     await documents.delete("things", "one")
     assert await documents.get("things", "one") is None
+
+
+async def test_documents_with_new_ids_are_listed_oldest_first(on_each_store):
+    documents = on_each_store().store_for("alice")
+    for number in range(30):
+        await documents.put("things", new_id("thing"), number)
+    assert await everything(documents, "things", limit=7) == list(range(30))
+
+
+def test_new_ids_of_one_instant_differ_and_begin_with_it(monkeypatch):
+    monkeypatch.setattr("time.time_ns", lambda: 0xABC * 1000)
+    ids = {new_id("mb") for _ in range(1000)}
+    assert len(ids) == 1000
+    assert {(id[:17], len(id)) for id in ids} == {("mb_00000000000abc", 37)}
 
 
 async def test_no_name_can_pass_for_another(on_each_store):

@@ -1,7 +1,5 @@
 """How a task lies in the store: a small summary to list and poll, and the call behind it."""
 
-import secrets
-import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -10,6 +8,7 @@ import msgspec
 from adcp_http.core.call import Call
 from adcp_http.core.data.documents import Documents
 from adcp_http.core.data.transaction import Transaction
+from adcp_http.core.ids import new_id
 from adcp_http.core.snapshots import Snapshot, snapshot_of
 from adcp_http.jsontext import Json
 
@@ -48,8 +47,7 @@ async def open_task(call: Call, message: str | None, task_id: str | None) -> Jso
         raise RuntimeError("ctx.submit() was already called, and a call has one task")
     documents = task_documents(call.transaction)
     if task_id is None:
-        # The time comes first so that tasks are listed in the order they came.
-        task_id = f"task_{time.time_ns() // 1000:014x}{secrets.token_hex(10)}"
+        task_id = new_id("task")
     elif taken := await documents.get(SUMMARIES, task_id):
         # A conformance run names its tasks, and must be able to run twice.
         if taken["owner"] != call.principal or not call.transaction.sandbox:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from adcp_http.jsontext import Json, encode
-from adcp_http.transports.a2a.tasks import Hook, Task, new_id
+from adcp_http.transports.a2a.tasks import Hook, Task, random_id
 
 
 class Dialect(ABC):
@@ -100,7 +100,7 @@ class Dialect(ABC):
         status: Json = {"state": self.state(task.state), "timestamp": task.timestamp}
         if task.progress is not None:
             message = {
-                "messageId": new_id(),
+                "messageId": random_id(),
                 "taskId": task.id,
                 "contextId": task.context_id,
                 "role": self.agent_role,

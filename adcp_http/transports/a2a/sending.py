@@ -16,7 +16,7 @@ from adcp_http.transports.a2a import names, push
 from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.requests import Request, read_id, read_invocation
 from adcp_http.transports.a2a.running import Keeper, settle
-from adcp_http.transports.a2a.tasks import Task, new_id
+from adcp_http.transports.a2a.tasks import Task, random_id
 from adcp_http.transports.jsonrpc import INVALID_PARAMS, RpcError, result_message
 from adcp_http.transports.sse import EventStream, event
 
@@ -85,7 +85,7 @@ class Sending:
             raise RpcError(INVALID_PARAMS, f"Unknown tool {skill[:100]!r}: see the card's skills")
         if "taskId" in message and read_id(message, "taskId"):
             return None
-        id = new_id()
+        id = random_id()
         task = Task(id, read_id(message, "contextId") or id, request.in_profile, not tool.mutating)
         configuration = request.params.get("configuration")
         at_once = bool(configuration) and _configure(task, configuration, request)

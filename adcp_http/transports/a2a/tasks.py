@@ -83,5 +83,5 @@ def _now_at(millisecond: int) -> str:
     return now()
 
 
-def new_id() -> str:
+def random_id() -> str:
     return os.urandom(16).hex()
