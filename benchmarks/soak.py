@@ -1,6 +1,6 @@
 """Mixed traffic for ten minutes, to show that a worker's memory and descriptors stay flat.
 
-python -m benchmarks.soak [--seconds 600] [--rate 20]
+python -m benchmarks.soak [--seconds 600] [--rate 150]
 """
 
 import argparse
@@ -125,7 +125,7 @@ async def soak(worker, receiver, seconds, rate):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--rate", type=float, default=20, help="visits a second")
+    parser.add_argument("--rate", type=float, default=150, help="visits a second")
     chosen = parser.parse_args()
     random.seed(0)
     settings = SETTINGS | LIVES | {"MCP_METRICS_TOKEN": METRICS_TOKEN, "MCP_RATE_LIMIT_MAX": 10**7}
@@ -137,7 +137,7 @@ def main():
     ):
         made, failed, stretches = asyncio.run(soak(worker, receiver, chosen.seconds, chosen.rate))
         calls, tracebacks = worker.log.count('{"time"'), worker.log.count("Traceback")
-    # The first stretches load code and fill caches.
+    # Memory settles over the first 10,000 visits or so, which must fit in the stretches left out.
     memory, descriptors = (b - a for a, b in zip(stretches[2], stretches[-1], strict=True))
     print(f"{made.total()} visits, {calls} AdCP calls, {len(receiver.accepted)} webhooks")
     print(f"{failed.total()} failures {dict(failed.most_common(5))}, {tracebacks} tracebacks")
