@@ -30,7 +30,7 @@ def handler(event: Json, context: Any) -> Json:
     """Answers a gateway's request. A scheduled event sends the webhooks that are due."""
     asyncio.set_event_loop(_loop())
     if event.get("detail-type") == "Scheduled Event":
-        return _loop().run_until_complete(_app().server.webhooks.drain())
+        return _loop().run_until_complete(_app().runtime.webhooks.drain())
     # A load balancer's events have no client address but one that the client can write.
     if not {"http", "identity"} & event.get("requestContext", {}).keys():
         raise ValueError("This handler takes API Gateway, function URL and scheduled events only")

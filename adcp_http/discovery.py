@@ -17,7 +17,6 @@ BRAND_PATH = "/.well-known/brand.json"
 class Discovery:
     def __init__(self, server: AdcpCore, options: HttpTransportOptions) -> None:
         self._server = server
-        self._options = options
         # A2A buyers are often given the bare address, and look that up to verify a webhook.
         self._paths = ["/mcp", "/a2a", "/"] if options.a2a_enabled else ["/mcp"]
 
@@ -25,27 +24,28 @@ class Discovery:
     def routes(self) -> dict[str, ASGIApp]:
         return {"/.well-known/jwks.json": document(self._keys), BRAND_PATH: document(self._brand)}
 
-    def declare(self, ctx: Context) -> Json:
-        server, release = self._server, ctx.adcp_version
-        declared: Json = {}
-        if self._options.oauth_enabled and release >= "3.2":
-            declared["oauth"] = {"supported": True}
-        if self._options.signing_enabled:
-            listed = [name for name in server.tools if name not in UNLISTED_TOOLS]
-            declared["request_signing"] = capability(self._options, release, listed)
-        if "tasks/get" in server.tools:
-            declared["webhook_signing"] = server.webhooks.capability(release)
-        # Since 3.1 the schema allows only https here. 3.0's is open, so a sandbox can do without.
-        may_be_plain = self._options.sandbox and release == "3.0"
-        if ctx.http and (ctx.http.scheme == "https" or may_be_plain):
-            declared["identity"] = {
-                "brand_json_url": ctx.http.base_url + BRAND_PATH,
-                "key_origins": {"webhook_signing": f"{ctx.http.scheme}://{ctx.http.host}"},
-            }
-        return declared
-
     async def _keys(self, exchange: Exchange) -> Json:
         return await self._server.webhooks.jwks()
 
     async def _brand(self, exchange: Exchange) -> Json:
         return brand_json(exchange.base_url, self._server.name, self._paths)
+
+
+def app_capabilities(options: HttpTransportOptions, server: AdcpCore, ctx: Context) -> Json:
+    release = ctx.adcp_version
+    declared: Json = {}
+    if options.oauth_enabled and release >= "3.2":
+        declared["oauth"] = {"supported": True}
+    if options.signing_enabled:
+        listed = [name for name in server.tools if name not in UNLISTED_TOOLS]
+        declared["request_signing"] = capability(options, release, listed)
+    if "tasks/get" in server.tools:
+        declared["webhook_signing"] = server.webhooks.capability(release)
+    # Since 3.1 the schema allows only https here. 3.0's is open, so a sandbox can do without.
+    may_be_plain = options.sandbox and release == "3.0"
+    if ctx.http and (ctx.http.scheme == "https" or may_be_plain):
+        declared["identity"] = {
+            "brand_json_url": ctx.http.base_url + BRAND_PATH,
+            "key_origins": {"webhook_signing": f"{ctx.http.scheme}://{ctx.http.host}"},
+        }
+    return declared

@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adcp_http.discovery import Discovery
+from adcp_http.discovery import Discovery, app_capabilities
 from adcp_http.edge.auth import Authenticate
 from adcp_http.edge.stack import Edge
 from adcp_http.edge.tokens import generated_token
@@ -20,6 +21,7 @@ from adcp_http.operations.request_ids import RequestIds
 from adcp_http.operations.serverless import NoStore
 from adcp_http.options import HttpTransportOptions
 from adcp_http.routing import Routes, document, not_found, page
+from adcp_http.runtime import Runtime
 from adcp_http.server import AdcpServer
 from adcp_http.settings import ConfigError
 from adcp_http.store import Store
@@ -44,25 +46,26 @@ class AdcpApp(Starlette):
     def __init__(
         self, server: AdcpServer, options: HttpTransportOptions, authenticate: Authenticate | None
     ) -> None:
-        super().__init__(lifespan=self._lifespan)
+        super().__init__(lifespan=self.lifespan)
         self.router.default = not_found
         self.server, self.options = server, options
 
         store = _store_for(server, options)
         metrics = metrics_for(options, store, server.name)
         self._observer = Observer(metrics, logs=options.call_log, serverless=options.serverless)
-        discovery = Discovery(server, options)
-        server.configure(
-            options, store=store, declare=discovery.declare, observe=self._observer.observe
+        declare = partial(app_capabilities, options)
+        self.runtime = runtime = server.bind(
+            options, store=store, declare=declare, observe=self._observer.observe
         )
+        discovery = Discovery(runtime, options)
 
         secured, serverless = options.auth != "none", options.serverless
-        mcp = McpEndpoints(server, options, serverless=serverless)
-        a2a = A2aEndpoints(server, options, mcp.streams, secured=secured, serverless=serverless)
+        mcp = McpEndpoints(runtime.dispatcher, options, serverless=serverless)
+        a2a = A2aEndpoints(runtime, options, mcp.streams, secured=secured, serverless=serverless)
         endpoints = discovery.routes | mcp.routes | a2a.routes
         routes = Routes(endpoints, self._other_routes)
         self.edge = Edge(
-            RequestIds(_verifying_signatures(routes, server, options)),
+            RequestIds(_verifying_signatures(routes, runtime, options)),
             options,
             store=store,
             word_refusal=self._word_refusal,
@@ -71,11 +74,11 @@ class AdcpApp(Starlette):
             bind_host=options.host,
             other_credentials=options.signing_enabled,
         )
-        self.lifecycle = AppLifecycle(self.edge, server, mcp, self._observer, options)
+        self.lifecycle = AppLifecycle(self.edge, runtime, mcp, self._observer, options)
         endpoints |= self._probes(metrics)
 
     async def close(self) -> None:
-        """What the end of the lifespan does. A mounted app gets none, so its host may call this."""
+        """What the end of the lifespan does."""
         await self.lifecycle.close()
 
     def build_middleware_stack(self) -> ASGIApp:
@@ -91,7 +94,7 @@ class AdcpApp(Starlette):
         return app
 
     def _probes(self, metrics: Metrics | None) -> dict[str, ASGIApp]:
-        ready = Readiness(self.server.store, lambda: self.lifecycle.stopping)
+        ready = Readiness(self.runtime.store, lambda: self.lifecycle.stopping)
         probes = {"/health": document(health), "/ready": document(ready)}
         if metrics is not None:
             token, token_file = self.options.metrics_token, self.edge.token_file
@@ -108,29 +111,29 @@ class AdcpApp(Starlette):
         await ExceptionMiddleware(self.router, self.exception_handlers)(scope, receive, send)
 
     @asynccontextmanager
-    async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """Starts and stops the agent. For an outer app: `Starlette(lifespan=agent.lifespan)`."""
         try:
             if not self.options.serverless:  # where a lifespan may come with every request
-                await refuse_unfit(self.server.store)
+                await refuse_unfit(self.runtime.store)
+            self.lifecycle.start()
             yield
         finally:
             await self.close()
 
 
 def _store_for(server: AdcpServer, options: HttpTransportOptions) -> Store:
-    server.configure(options)
-    dies_with_instance = options.serverless and not server.store.shared_between_hosts
-    return NoStore() if dies_with_instance else server.store
+    store = server.store_under(options)
+    dies_with_instance = options.serverless and not store.shared_between_hosts
+    return NoStore() if dies_with_instance else store
 
 
-def _verifying_signatures(
-    app: ASGIApp, server: AdcpServer, options: HttpTransportOptions
-) -> ASGIApp:
+def _verifying_signatures(app: ASGIApp, runtime: Runtime, options: HttpTransportOptions) -> ASGIApp:
     if not options.signing_enabled:
         return app
     from adcp_http.transports.signed import SignedRequests  # brings cryptography
 
-    release = server.get_adcp_version()
+    release = runtime.get_adcp_version()
     return SignedRequests(
-        app, options, store=server.store, release=release, operations=server.tools
+        app, options, store=runtime.store, release=release, operations=runtime.tools
     )

@@ -8,12 +8,12 @@ from contextlib import suppress
 from starlette.types import Receive, Scope, Send
 
 from adcp_http.core import background
-from adcp_http.core.server import AdcpCore
 from adcp_http.edge.stack import Edge
 from adcp_http.exchange import EXCHANGE, Refusal, send_json
 from adcp_http.operations.observer import Observer
 from adcp_http.operations.options import SERVERLESS_MARKS, OperationsOptions
 from adcp_http.operations.shutdown import RELEASE_SECONDS, Shutdown
+from adcp_http.runtime import Runtime, serving
 from adcp_http.transports.jsonrpc import word_refusal
 from adcp_http.transports.mcp.endpoints import McpEndpoints
 
@@ -29,14 +29,14 @@ class AppLifecycle:
     def __init__(
         self,
         edge: Edge,
-        server: AdcpCore,
+        runtime: Runtime,
         mcp: McpEndpoints,
         observer: Observer,
         options: OperationsOptions,
     ) -> None:
         self.token_announced = edge.token_file is None
         self._edge = edge
-        self._server = server
+        self._runtime = runtime
         self._mcp = mcp
         self._observer = observer
         self._options = options
@@ -54,21 +54,24 @@ class AppLifecycle:
         return self._shutdown is not None and self._shutdown.begun
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        shutdown = self._shutdown
-        if shutdown is None or shutdown.loop is not asyncio.get_running_loop():
-            shutdown = self._start()
-        if scope["type"] != "http":
-            shutdown.owns_server |= scope["type"] == "lifespan"
-            return await self._edge(scope, receive, send)
+        shutdown = self.start()
         task = asyncio.current_task(shutdown.loop)
-        shutdown.requests.add(task)
+        if scope["type"] == "http":
+            shutdown.requests.add(task)
+        elif scope["type"] == "lifespan":
+            shutdown.owns_server = True
+            return await self._edge(scope, receive, send)
+        outer = serving.set(self._runtime)
         try:
             await self._edge(scope, receive, send)
         except asyncio.CancelledError:
-            if not (shutdown.overdue and task and task.uncancel() == 0):
+            if not (
+                shutdown.overdue and task in shutdown.requests and task and task.uncancel() == 0
+            ):
                 raise
             await _say_cut_short(scope, send)
         finally:
+            serving.reset(outer)
             shutdown.requests.discard(task)
 
     async def close(self) -> None:
@@ -96,17 +99,20 @@ class AppLifecycle:
                 await self._observer.close()
         await self._mcp.close()
         await self._edge.close()
-        await self._server.close()
+        await self._runtime.close()
 
-    def _start(self) -> Shutdown:
+    def start(self) -> Shutdown:
+        """Does nothing if the app has already started on this loop."""
         options = self._options
         if self._shutdown is not None:
+            if self._shutdown.loop is asyncio.get_running_loop():
+                return self._shutdown
             self._shutdown.stop_listening()
         seconds = options.shutdown_delay_seconds + options.shutdown_grace_seconds
         self._shutdown = Shutdown(seconds, self._drain)
         self._shutdown.listen()
         if not options.serverless:
-            self._server.webhooks.start()
+            self._runtime.webhooks.start()
         if not self.token_announced:
             self.token_announced = True
             notice = f"no auth is set up, so the bearer token is in {self._edge.token_file}"

@@ -20,7 +20,10 @@ def load_app(options: HttpTransportOptions) -> AdcpApp:
 def load_server(options: HttpTransportOptions) -> AdcpServer:
     """For work that takes no HTTP request, and so needs no auth."""
     found = _load(options)
-    return found.server if isinstance(found, AdcpApp) else found
+    if isinstance(found, AdcpApp):
+        found.server.runtime = found.runtime
+        return found.server
+    return found
 
 
 def default_app() -> AdcpApp:

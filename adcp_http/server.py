@@ -1,73 +1,172 @@
-"""The server that a publisher builds: the AdCP core, with MCP in front of it."""
+"""The server that a publisher builds: what they declare, and their way to its runtime."""
 
-import asyncio
-import logging
-from collections.abc import Mapping
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+from weakref import WeakSet
 
 from adcp_http.caller import AuthInfo
-from adcp_http.core.server import AdcpCore
-from adcp_http.jobs import Jobs
+from adcp_http.core.call import Call, HttpInfo, Progress
+from adcp_http.core.data.documents import SHARED, Documents, private
+from adcp_http.core.data.transaction import Transaction
+from adcp_http.core.data.workspace import Workspace, committing
+from adcp_http.core.idempotency.unsettled import Unsettled
+from adcp_http.core.options import CoreOptions
+from adcp_http.core.pipeline import Run
+from adcp_http.core.protocol.schemas import RELEASES
+from adcp_http.core.protocol.versions import Versions
+from adcp_http.core.registry import Registry
+from adcp_http.core.response import ToolResponse
+from adcp_http.core.sandbox.compliance import Compliance
+from adcp_http.core.server import Declaration
+from adcp_http.core.snapshots import Snapshot
+from adcp_http.core.tasks.completion import Tasks
+from adcp_http.core.tools import Tool, as_handler
 from adcp_http.jsontext import Json, decode, encode
+from adcp_http.runtime import Runtime, serving
+from adcp_http.store import Store, open_store
 from adcp_http.transports.jsonrpc import read_message, result_message
 from adcp_http.transports.mcp import revisions
 from adcp_http.transports.mcp.call import McpCall
-from adcp_http.transports.mcp.dispatch import Dispatcher
-from adcp_http.transports.mcp.duplex import DuplexPeer, Link
+from adcp_http.transports.mcp.duplex import Link
+from adcp_http.webhooks import Webhooks
 
 if TYPE_CHECKING:
     from mcp.server.mcpserver import MCPServer
 
+    from adcp_http.transports.mcp.kernel import Kernel
     from adcp_http.transports.mcp.sdk_link import Transport
 
-log = logging.getLogger(__name__)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 LOCAL = AuthInfo("local")
 
 
-class AdcpServer(AdcpCore):
+class AdcpServer:
     """An AdCP agent. Register its tools with `@server.tool`, and serve it with `create_app`."""
 
-    @cached_property
-    def dispatcher(self) -> Dispatcher:
-        """What every MCP transport hands its requests to."""
-        return Dispatcher(self)
+    def __init__(
+        self,
+        name: str,
+        version: str,
+        *,
+        adcp_version: str = RELEASES[-1],
+        resolve_account: Callable[..., Any] | None = None,
+        capabilities: Mapping[str, Any] | None = None,
+        store: str | Store | None = None,
+    ) -> None:
+        self.name = name
+        self.version = version
+        resolver = as_handler(resolve_account) if resolve_account else None
+        self._registry = Registry(
+            name, version, Versions(adcp_version), resolver, capabilities or {}
+        )
+        self._own_store = open_store(store) if isinstance(store, str) else store
+        self._stores: dict[str, Store] = {}
+        self._kernel: Kernel | None = None
+        self._runtimes = WeakSet[Runtime]()
+        self._default_runtime: Runtime | None = None
 
-    @cached_property
+    @overload
+    def tool(self, function: Function, /) -> Function: ...
+
+    @overload
+    def tool(
+        self,
+        /,
+        *,
+        public: bool = False,
+        rerunnable: bool = False,
+        reconcile: Callable[..., Any] | None = None,
+    ) -> Callable[[Function], Function]: ...
+
+    def tool(
+        self,
+        function: Any = None,
+        /,
+        *,
+        public: bool = False,
+        rerunnable: bool = False,
+        reconcile: Callable[..., Any] | None = None,
+    ) -> Any:
+        """Registers the AdCP tool that has the function's name.
+
+        `public` lets it answer without credentials. `rerunnable` promises that its only effects
+        are in `ctx.store` and `ctx.shared`. `reconcile` finds out what became of a call whose
+        outcome is unknown.
+        """
+        traits: Json = {"public": public, "rerunnable": rerunnable, "reconcile": reconcile}
+        if function is None:
+            return lambda function: self.tool(function, **traits)
+        self._registry.register(function, **traits)
+        return function
+
+    @property
     def mcp(self) -> "MCPServer[Any]":
         """Registers plain MCP tools, resources and prompts. First use imports the `mcp` SDK."""
-        from adcp_http.transports.mcp.kernel import Kernel
+        if self._kernel is None:
+            from adcp_http.transports.mcp.kernel import Kernel
 
-        kernel = self.dispatcher.kernel = Kernel(self.dispatcher)
-        return kernel.mcp
+            self._kernel = Kernel(self.name, self.version, lambda: self.runtime.dispatcher)
+        return self._kernel.mcp
 
-    @cached_property
-    def _connections(self) -> Jobs:
-        return Jobs()
+    @property
+    def compliance(self) -> Compliance:
+        return Compliance(self._begin, self._registry.scenarios, lambda: self.options.sandbox)
 
-    async def connect(self, transport: "Transport", auth_info: AuthInfo | None = None) -> None:
-        """Takes over a transport of the `mcp` SDK, such as `stdio_server()`.
+    def store_under(self, options: CoreOptions) -> Store:
+        """Runtimes that name one URL share a store, so that `memory://` is one place too."""
+        url = options.store_url
+        if self._own_store is None and url not in self._stores:
+            self._stores[url] = open_store(url)
+        return self._own_store or self._stores[url]
 
-        Returns once serving. The caller is `local` unless `auth_info` names another.
-        """
-        from adcp_http.transports.mcp.sdk_link import sdk_link
+    def bind(
+        self,
+        options: CoreOptions,
+        *,
+        store: Store | None = None,
+        declare: Declaration | None = None,
+        observe: Callable[[Run], Run] | None = None,
+    ) -> Runtime:
+        """A new runtime, which becomes the default. Those made before stay as they are."""
+        self.runtime = runtime = Runtime(
+            self._registry,
+            options,
+            store or self.store_under(options),
+            kernel=lambda: self._kernel,
+            declare=declare,
+            observe=observe,
+        )
+        self._runtimes.add(runtime)
+        return runtime
 
-        await self.connect_link(sdk_link(transport), auth_info)
+    @property
+    def runtime(self) -> Runtime:
+        """The one that is serving this request, else the newest, else one from the environment."""
+        runtime = serving.get()
+        if runtime is not None and runtime.registry is self._registry:
+            return runtime
+        return self._default_runtime or self.bind(CoreOptions())
 
-    async def connect_link(self, link: Link, auth_info: AuthInfo | None = None) -> None:
-        serving = asyncio.Event()
-        peer = DuplexPeer(self.dispatcher, auth_info or LOCAL)
-        connection = self._connections.spawn(peer.serve(link, serving))
-        connection.add_done_callback(lambda _: serving.set())
-        await serving.wait()
-        if connection.done():
-            connection.result()
-        connection.add_done_callback(_log_failure)
+    @runtime.setter
+    def runtime(self, default: Runtime) -> None:
+        self._default_runtime = default
 
-    async def wait_closed(self) -> None:
-        """Returns when every transport given to `connect` has ended."""
-        await self._connections.finish()
+    async def invoke(
+        self,
+        tool_name: str,
+        args: Json | None = None,
+        auth_info: AuthInfo | None = None,
+        *,
+        http: HttpInfo | None = None,
+        progress: Progress | None = None,
+        push: Json | None = None,
+    ) -> ToolResponse:
+        """Runs the whole pipeline. It trusts `auth_info`: authenticate before you call it."""
+        return await self.runtime.invoke(
+            tool_name, args, auth_info, http=http, progress=progress, push=push
+        )
 
     async def dispatch_test_request(
         self, request: Mapping[str, Any], auth_info: AuthInfo | None = None
@@ -79,21 +178,77 @@ class AdcpServer(AdcpCore):
         message = read_message(decode(encode({"jsonrpc": "2.0", "id": 0, **request})))
         modern = revisions.is_modern(message, None)
         call = McpCall(message, revisions.MODERN if modern else revisions.HANDSHAKE[0], auth_info)
-        result: Json = decode(result_message(0, await self.dispatcher.result(call)))["result"]
+        answer = result_message(0, await self.runtime.dispatcher.result(call))
+        result: Json = decode(answer)["result"]
         return result
 
+    async def connect(self, transport: "Transport", auth_info: AuthInfo | None = None) -> None:
+        """Takes over a transport of the `mcp` SDK, such as `stdio_server()`.
+
+        Returns once serving. The caller is `local` unless `auth_info` names another.
+        """
+        from adcp_http.transports.mcp.sdk_link import sdk_link
+
+        await self.connect_link(sdk_link(transport), auth_info)
+
+    async def connect_link(self, link: Link, auth_info: AuthInfo | None = None) -> None:
+        await self.runtime.connect(link, auth_info or LOCAL)
+
+    async def wait_closed(self) -> None:
+        """Returns when every transport given to `connect` has ended."""
+        for runtime in list(self._runtimes):
+            await runtime.connections.finish()
+
     async def close(self) -> None:
-        """Ends the connections, and releases everything else."""
-        self._connections.cancel()
-        await self.wait_closed()
-        if (kernel := self.dispatcher.kernel) is not None:
-            kernel.changes.end_listening()
-            kernel.changes.signals.stop()
-        if self.dispatcher.sessions is not None:
-            self.dispatcher.sessions.close()
-        await super().close()
+        """Ends the connections, lets running mutations finish, then releases everything."""
+        for runtime in list(self._runtimes):
+            await runtime.close()
 
+    def get_adcp_version(self) -> str:
+        """The highest AdCP release served."""
+        return self.runtime.get_adcp_version()
 
-def _log_failure(connection: asyncio.Task[None]) -> None:
-    if not connection.cancelled() and (error := connection.exception()):
-        log.error("An MCP connection failed", exc_info=error)
+    def tool_list(self) -> list[Json]:
+        return self.runtime.tool_list()
+
+    def store_for(self, principal: str) -> Documents:
+        """A caller's documents, for code outside a call. Each write lands at once."""
+        return Documents(private(principal), self._begin, at_once=True)
+
+    @property
+    def shared(self) -> Documents:
+        return Documents(SHARED, self._begin, at_once=True)
+
+    def transaction(self) -> AbstractAsyncContextManager[Workspace]:
+        """Commits at the end of the block, or raises `DocumentChanged` and writes nothing."""
+        return committing(self._begin())
+
+    @property
+    def tasks(self) -> Tasks:
+        return Tasks(self._begin, self._restore)
+
+    @property
+    def unsettled(self) -> Unsettled:
+        return Unsettled(self.store, self._restore)
+
+    @property
+    def webhooks(self) -> Webhooks:
+        return self.runtime.webhooks
+
+    @property
+    def tools(self) -> dict[str, Tool]:
+        return self.runtime.tools
+
+    @property
+    def options(self) -> CoreOptions:
+        return self.runtime.options
+
+    @property
+    def store(self) -> Store:
+        return self.runtime.store
+
+    def _begin(self) -> Transaction:
+        return self.runtime.begin()
+
+    def _restore(self, snapshot: Snapshot) -> Call:
+        return self.runtime.restore(snapshot)

@@ -63,7 +63,7 @@ async def prepare(folder: Path, products: int, media_buys: int) -> tuple[Seller,
     folder.mkdir()
     write_catalogue(folder / "catalogue.json", products)
     seller = Seller(SellerOptions(catalogue=folder / "catalogue.json"))
-    seller.configure(HttpTransportOptions(store_url=f"sqlite:///{folder}/store.db"))
+    seller.bind(HttpTransportOptions(store_url=f"sqlite:///{folder}/store.db"))
     middle = await add_buys(seller, media_buys)
     brief = {"buying_mode": "brief", "brief": "video about sport and travel"}
     deep = {"buying_mode": "wholesale", "pagination": {"cursor": cursor_at(str(products // 2))}}

@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
 from starlette.routing import Mount
 
-from adcp_http import AdcpServer, ConfigError, HttpTransportOptions, create_app
+from adcp_http import AdcpServer, AuthInfo, ConfigError, HttpTransportOptions, create_app
 from adcp_http.loading import load_app
 from adcp_http.operations.options import SERVERLESS_MARKS
 from tests.operations import agent
@@ -51,6 +51,46 @@ async def test_mounted_with_no_lifespan_it_serves_ten_first_requests_at_once(ope
         return (await rpc.call("create_media_buy", buy_request()))["media_buy_id"]
 
     assert len(set(await asyncio.gather(*(buy() for _ in range(10))))) == 10
+
+
+async def test_a_second_app_changes_nothing_in_the_first():
+    server, booked = AdcpServer("acme-sales", "1"), []
+
+    @server.tool
+    async def create_media_buy(request, ctx):
+        booked.append(server.store.file.name)
+        return buy_reply()
+
+    def app_on(file, **options):
+        url, tokens = f"sqlite:///{file}", {"acme": TOKEN}
+        return create_app(
+            server, HttpTransportOptions(store_url=url, auth_tokens=tokens, **options)
+        )
+
+    first, buy = Rpc(app=app_on("a.db"), token=TOKEN), buy_request()
+    await first.call("create_media_buy", buy)
+    second = Rpc(app=app_on("b.db", adcp_version="3.0"), token=TOKEN)
+    assert (await first.call("create_media_buy", buy))["replayed"]
+    await first.call("create_media_buy", buy_request(adcp_version="3.2"))
+    refused = await second.call("create_media_buy", buy_request(adcp_version="4.0"))
+    assert refused["adcp_error"]["details"]["supported_versions"] == ["3.0"]
+    await second.call("create_media_buy", buy_request())
+    assert booked == ["a.db", "a.db", "b.db"]
+    await server.close()
+
+
+async def test_an_outer_apps_lifespan_starts_delivery_before_any_request(opened, sqlite_url):
+    paused = opened(sqlite_url, outbound_loopback_only=True)
+    with Receiver() as receiver:
+        hook = {"url": receiver.url, "operation_id": "op"}
+        buy = buy_request(push_notification_config=hook, ext={"hand_off": True})
+        task = await paused.server.invoke("create_media_buy", buy, AuthInfo("acme"))
+        await paused.server.tasks.complete(task.structured_content["task_id"], buy_reply())
+        mounted = opened(sqlite_url, outbound_loopback_only=True)
+        host = Starlette(routes=[Mount("/agent", mounted)], lifespan=mounted.lifespan)
+        async with host.router.lifespan_context(host):
+            [received] = await asyncio.to_thread(receiver.wait)
+    assert received.json["status"] == "completed"
 
 
 async def test_webhooks_go_out_with_no_lifespan(opened):

@@ -14,8 +14,8 @@ PACKAGE = ROOT / "adcp_http"
 BASICS = {"jsontext", "caller", "settings", "exchange", "jobs"}
 LOWEST_FIRST = [
     "jsontext", "caller", "settings", "exchange", "jobs", "pulse", "store", "outbound", "signing",
-    "webhooks", "core", "edge", "transports", "server", "routing", "operations", "options",
-    "discovery", "lifecycle", "factory", "loading", "aws", "cli", "__main__",
+    "webhooks", "core", "edge", "transports", "runtime", "server", "routing", "operations",
+    "options", "discovery", "lifecycle", "factory", "loading", "aws", "cli", "__main__",
 ]  # fmt: skip
 BLIND_TO = {"core": {"exchange"}, "transports": {"edge"}}
 

@@ -17,7 +17,7 @@ def banner(app: AdcpApp, host: str, port: int) -> str:
     lines = [f"Serving {app.server.name} {app.server.version} at {url}{everywhere}"]
     token_file, is_open = app.edge.token_file, app.options.auth == "none"
     call = ["get_adcp_capabilities"]
-    if "get_products" in app.server.tools and (token_file or is_open):
+    if "get_products" in app.runtime.tools and (token_file or is_open):
         call = ["get_products", '{"buying_mode": "brief", "brief": "video"}']
     if token_file:
         lines.append(f"No auth is set up, so the bearer token is in {token_file}")

@@ -62,18 +62,18 @@ def _warnings(app: "AdcpApp") -> Iterator[str]:
             yield f"{name} is not a setting: did you mean {meant}?"
     if app.options.auth == "none":
         yield "MCP_AUTH is none, so every tool is open to everyone"
-    if not app.server.store.persistent:
+    if not app.runtime.store.persistent:
         yield NO_STORE if app.options.serverless else "memory:// loses every booking at exit"
 
 
 async def _try_agent(app: "AdcpApp") -> None:
     from adcp_http.store import Put
 
-    server, store = app.server, app.server.store
+    server, store = app.server, app.runtime.store
     if store.persistent:
         await store.commit([Put("check", b"ok", ttl=60)])
         print(f"{store!r} can be reached and written to")
-    server.configure(app.options)  # This call belongs in no log and no count.
+    server.bind(app.options)  # This call belongs in no log and no count.
     reply = await server.invoke("get_adcp_capabilities")
     if reply.is_error:
         raise Failure("The agent cannot answer get_adcp_capabilities: the cause is logged above")

@@ -50,7 +50,7 @@ def _serve_stdio(chosen: Namespace) -> int:
     with redirect_stdout(sys.stderr):  # stdout is the wire
         server = load_server(options)
     observer = Observer(None, logs=options.call_log, serverless=False)
-    server.configure(server.options, observe=observer.observe)
+    server.bind(server.options, observe=observer.observe)
 
     async def serve() -> None:
         try:

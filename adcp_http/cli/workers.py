@@ -38,9 +38,9 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
         if options.origin_of(name) in ("the command line", "PORT"):
             os.environ[variable] = str(getattr(options, name))
     app = _prepared(load_app(options))
-    if workers > 1 and not (app.server.store.persistent or app.options.serverless):
+    if workers > 1 and not (app.runtime.store.persistent or app.options.serverless):
         raise ConfigError("Workers cannot share memory://: change MCP_STORE_URL, or run one worker")
-    asyncio.run(with_store(app.server.store, refuse_unfit(app.server.store)))
+    asyncio.run(with_store(app.runtime.store, refuse_unfit(app.runtime.store)))
     host, port = (
         getattr(options if options.origin_of(name) == "the command line" else app.options, name)
         for name in ("host", "port")

@@ -1,17 +1,15 @@
 """`get_adcp_capabilities`: derived from what is registered and configured, then extended."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from adcp_http import jsontext
-from adcp_http.core.context import Context
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.protocol import schemas
 from adcp_http.core.protocol.versions import MAJOR, Versions
 from adcp_http.core.tools import Tool
 from adcp_http.jsontext import Json
 
-Declaration = Callable[[Context], Json]
 """Gives the capabilities that a layer outside the core provides."""
 
 _PROTOCOLS = {

@@ -1,100 +1,57 @@
-"""The agent: its tools, its state, and `invoke`, which every transport calls."""
+"""An agent bound to its options and its store, and `invoke`, which every transport calls."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import Any, TypeVar, overload
 
 from adcp_http.caller import AuthInfo
 from adcp_http.core import background, capabilities
 from adcp_http.core.call import Call, HttpInfo, Progress
-from adcp_http.core.capabilities import Declaration
 from adcp_http.core.context import Context
-from adcp_http.core.data.documents import SHARED, Documents, private
 from adcp_http.core.data.transaction import Transaction
-from adcp_http.core.data.workspace import Workspace, committing
 from adcp_http.core.errors import UnknownTool
-from adcp_http.core.idempotency.unsettled import Unsettled
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Pipeline, Run
 from adcp_http.core.protocol import tool_list
 from adcp_http.core.protocol.dialects import CONTROLLER
-from adcp_http.core.protocol.schemas import RELEASES, UNLISTED_TOOLS
+from adcp_http.core.protocol.schemas import RELEASES, UNLISTED_TOOLS, contracts
 from adcp_http.core.protocol.versions import Versions
 from adcp_http.core.registry import CAPABILITIES, Registry
 from adcp_http.core.response import ToolResponse
-from adcp_http.core.sandbox.compliance import Compliance
 from adcp_http.core.sandbox.controller import Controller
 from adcp_http.core.snapshots import Snapshot
-from adcp_http.core.tasks.completion import Tasks
 from adcp_http.core.tasks.polling import TaskTools
-from adcp_http.core.tools import Tool, as_handler
+from adcp_http.core.tools import Tool, define_tool
 from adcp_http.jsontext import Json
-from adcp_http.store import Store, open_store
+from adcp_http.store import Store
 from adcp_http.webhooks import Webhooks
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Declaration = Callable[["AdcpCore", Context], Json]
 
 
 class AdcpCore:
     def __init__(
         self,
-        name: str,
-        version: str,
+        registry: Registry,
+        options: CoreOptions,
+        store: Store,
         *,
-        adcp_version: str = RELEASES[-1],
-        resolve_account: Callable[..., Any] | None = None,
-        capabilities: Mapping[str, Any] | None = None,
-        store: str | Store | None = None,
+        declare: Declaration | None = None,
+        observe: Callable[[Run], Run] | None = None,
     ) -> None:
-        self.name = name
-        self.version = version
-        self._written_for = Versions(adcp_version)
-        self._resolver = as_handler(resolve_account) if resolve_account else None
-        self._declared = capabilities or {}
-        self._own_store = open_store(store) if isinstance(store, str) else store
-        self._declare: Declaration | None = None
-        self._observe: Callable[[Run], Run] | None = None
-
-        task_tools = TaskTools(self._begin).by_name()
-        self._registry = Registry(name, self._written_for.releases, task_tools)
-        self._controller = Controller(self._registry.tools, self._begin, self._restore)
-        self._registry.add(CONTROLLER, self._controller.handle, rerunnable=True)
-        self._registry.add(CAPABILITIES, self._capabilities, public=True, replays=False)
-
-    @overload
-    def tool(self, function: Function, /) -> Function: ...
-
-    @overload
-    def tool(
-        self,
-        /,
-        *,
-        public: bool = False,
-        rerunnable: bool = False,
-        reconcile: Callable[..., Any] | None = None,
-    ) -> Callable[[Function], Function]: ...
-
-    def tool(
-        self,
-        function: Any = None,
-        /,
-        *,
-        public: bool = False,
-        rerunnable: bool = False,
-        reconcile: Callable[..., Any] | None = None,
-    ) -> Any:
-        """Registers the AdCP tool that has the function's name.
-
-        `public` lets it answer without credentials. `rerunnable` promises that its only effects
-        are in `ctx.store` and `ctx.shared`. `reconcile` finds out what became of a call whose
-        outcome is unknown.
-        """
-        traits: Json = {"public": public, "rerunnable": rerunnable, "reconcile": reconcile}
-        if function is None:
-            return lambda function: self.tool(function, **traits)
-        self._registry.register(function, **traits)
-        return function
+        """`declare` adds an app's own capabilities, and `observe` wraps each call."""
+        self.registry, self.options, self.store = registry, options, store
+        self.name, self.version = registry.name, registry.version
+        self.tools: dict[str, Tool] = {}
+        """What is served. The test controller exists only where `MCP_SANDBOX` is set."""
+        self._declare = declare
+        self._observe = observe
+        highest = registry.written_for.highest
+        self._versions = Versions(
+            min(highest, options.adcp_version or highest), options.prereleases
+        )
+        self._controller = Controller(self.tools, registry.scenarios, self.begin, self.restore)
+        self.tools_changed()
+        registry.watchers.add(self)
 
     async def invoke(
         self,
@@ -106,7 +63,6 @@ class AdcpCore:
         progress: Progress | None = None,
         push: Json | None = None,
     ) -> ToolResponse:
-        """Runs the whole pipeline. It trusts `auth_info`: authenticate before you call it."""
         tool = self.tools.get(tool_name)
         if tool is None:
             raise UnknownTool(tool_name)
@@ -115,7 +71,6 @@ class AdcpCore:
         return await self._run(call)
 
     def get_adcp_version(self) -> str:
-        """The highest AdCP release served."""
         return self._versions.highest
 
     def tool_list(self) -> list[Json]:
@@ -125,94 +80,52 @@ class AdcpCore:
             if name not in UNLISTED_TOOLS
         ]
 
-    def store_for(self, principal: str) -> Documents:
-        """A caller's documents, for code outside a call. Each write lands at once."""
-        return Documents(private(principal), self._begin, at_once=True)
-
-    @property
-    def shared(self) -> Documents:
-        return Documents(SHARED, self._begin, at_once=True)
-
-    def transaction(self) -> AbstractAsyncContextManager[Workspace]:
-        """Commits at the end of the block, or raises `DocumentChanged` and writes nothing."""
-        return committing(self._begin())
-
-    @property
-    def tasks(self) -> Tasks:
-        return Tasks(self._begin, self._restore)
-
-    @property
-    def unsettled(self) -> Unsettled:
-        return Unsettled(self.store, self._restore)
-
-    @property
-    def compliance(self) -> Compliance:
-        return Compliance(self._begin, self._controller, lambda: self.options.sandbox)
-
-    @cached_property
-    def tools(self) -> dict[str, Tool]:
-        """What is served. The test controller exists only where `MCP_SANDBOX` is set."""
-        return self._registry.serve(self._versions.releases, sandbox=self.options.sandbox)
-
-    @cached_property
-    def options(self) -> CoreOptions:
-        return CoreOptions()
-
-    @cached_property
-    def store(self) -> Store:
-        return self._own_store or open_store(self.options.store_url)
-
     @cached_property
     def webhooks(self) -> Webhooks:
         return Webhooks(self.store, self.options)
 
-    def configure(
-        self,
-        options: CoreOptions,
-        *,
-        store: Store | None = None,
-        declare: Declaration | None = None,
-        observe: Callable[[Run], Run] | None = None,
-    ) -> None:
-        """How an app gives the core its options, its capabilities and its view of each call."""
-        derived = ["_run", "_versions", "tools", "webhooks"]
-        if "options" in vars(self) and self.options.store_url != options.store_url:
-            derived.append("store")
-        for name in derived:
-            vars(self).pop(name, None)
-        self.options, self._declare, self._observe = options, declare, observe
-        if store is not None:
-            self.store = store
+    def begin(self) -> Transaction:
+        return Transaction(self.store, self.options.lease_seconds)
+
+    def restore(self, snapshot: Snapshot) -> Call:
+        if snapshot.tool not in self.tools:
+            raise LookupError(f"That call was to {snapshot.tool}, which {self.name} does not have")
+        return snapshot.restore(self.tools, self.store, self.options)
+
+    def tools_changed(self) -> None:
+        for tool in self._built_in_and_declared_tools():
+            if min(tool.contracts) in self._versions.releases:
+                self.tools[tool.name] = tool
 
     async def close(self) -> None:
         """Lets running mutations finish, then releases everything."""
         await background.finish()
         if "webhooks" in vars(self):
             await self.webhooks.close()
-        if "store" in vars(self):
-            await self.store.close()
+        await self.store.close()
 
-    @cached_property
-    def _versions(self) -> Versions:
-        highest = self._written_for.highest
-        return Versions(
-            min(highest, self.options.adcp_version or highest), self.options.prereleases
-        )
+    def _built_in_and_declared_tools(self) -> Iterator[Tool]:
+        declared, releases = self.registry.tools, self.registry.written_for.releases
+        yield define_tool(CAPABILITIES, self._capabilities, releases, public=True, replays=False)
+        own = [tool for name, tool in declared.items() if name != CONTROLLER]
+        yield from own
+        if any(contract.can_hand_off for tool in own for contract in tool.contracts.values()):
+            for name, function in TaskTools(self.begin).by_name().items():
+                if name not in declared and min(contracts(name)) in releases:
+                    yield define_tool(name, function, releases, replays=False)
+        if self.options.sandbox:
+            handle = self._controller.handle
+            yield declared.get(CONTROLLER) or define_tool(
+                CONTROLLER, handle, RELEASES, rerunnable=True
+            )
 
     @cached_property
     def _run(self) -> Run:
-        run: Run = Pipeline(self._versions, self._resolver, self.webhooks, self.options).run
+        resolver = self.registry.resolve_account
+        run: Run = Pipeline(self._versions, resolver, self.webhooks, self.options).run
         if self.options.sandbox:
             run = partial(self._controller.steer, run)
         return self._observe(run) if self._observe else run
-
-    def _begin(self) -> Transaction:
-        return Transaction(self.store, self.options.lease_seconds)
-
-    def _restore(self, snapshot: Snapshot) -> Call:
-        if snapshot.tool not in self.tools:
-            raise LookupError(f"That call was to {snapshot.tool}, which {self.name} does not have")
-        return snapshot.restore(self.tools, self.store, self.options)
 
     async def _capabilities(self, request: Json, ctx: Context) -> Json:
         reply = capabilities.derive(self.tools, ctx.adcp_version, self._versions, self.options)
@@ -220,8 +133,8 @@ class AdcpCore:
             scenarios = self._controller.scenarios(ctx.adcp_version)
             reply |= capabilities.compliance_testing(scenarios, ctx.adcp_version)
         if self._declare:
-            reply = capabilities.merge(reply, self._declare(ctx))
-        reply = capabilities.merge(reply, self._declared)
-        if extend := self._registry.extend_capabilities:
+            reply = capabilities.merge(reply, self._declare(self, ctx))
+        reply = capabilities.merge(reply, self.registry.capabilities)
+        if extend := self.registry.extend_capabilities:
             reply = capabilities.merge(reply, await extend(request, ctx))
         return reply

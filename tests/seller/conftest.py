@@ -14,7 +14,7 @@ async def seller():
 
 @pytest.fixture
 def sandbox(seller):
-    seller.configure(
+    seller.bind(
         HttpTransportOptions(sandbox=True, sandbox_callers=["tester"], outbound_loopback_only=True)
     )
     return seller

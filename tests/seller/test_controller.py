@@ -101,7 +101,7 @@ async def test_a_fixture_that_would_break_discovery_is_refused(sandbox, fixture)
 
 async def test_reset_forgets_the_sandbox_and_keeps_the_rest():
     seller = Seller()
-    seller.configure(HttpTransportOptions(sandbox=True))
+    seller.bind(HttpTransportOptions(sandbox=True))
     live, test = Buyer(seller), Buyer(seller, account=SANDBOX_ACCOUNT)
     kept, gone = await live.running_buy(), await test.running_buy()
     await seller.compliance.reset()
@@ -113,7 +113,7 @@ async def test_reset_forgets_the_sandbox_and_keeps_the_rest():
 
 async def test_any_agents_scenario_sees_only_sandbox_documents():
     server = AdcpServer("agent", "1", store="memory://")
-    server.configure(HttpTransportOptions(sandbox=True))
+    server.bind(HttpTransportOptions(sandbox=True))
 
     @server.compliance.scenario
     async def peek(params, ctx):
@@ -157,7 +157,7 @@ async def test_an_arm_with_no_account_or_with_test_credentials_is_for_any_sandbo
     async def create_media_buy(request):
         return buy_reply()
 
-    server.configure(HttpTransportOptions(sandbox=True, sandbox_callers=["tester"]))
+    server.bind(HttpTransportOptions(sandbox=True, sandbox_callers=["tester"]))
     await Buyer(server, caller, account, "3.0").control(
         "force_create_media_buy_arm", arm="submitted", task_id="task_forced"
     )

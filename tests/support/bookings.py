@@ -78,7 +78,7 @@ async def servers_at(url):
 
     def server_with(handler=None, *, tool="create_media_buy", options=None, **traits):
         server = AdcpServer("bookings", "1", store=Faulty(url))
-        server.configure(CoreOptions(**options or {}))
+        server.bind(CoreOptions(**options or {}))
         if handler:
             server.tool(**traits)(_named(tool, handler))
         made.append(server)

@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 from adcp_http.core.data.records import DOCUMENTS, read_record
 from adcp_http.core.data.transaction import Transaction
 from adcp_http.core.idempotency.claims import CLAIMS, LEASES, REPLIES, SANDBOX, SPENT, read_claim
-from adcp_http.core.sandbox.controller import Controller
-from adcp_http.core.tools import as_handler
+from adcp_http.core.tools import Handler, as_handler
 from adcp_http.store import Delete, scan_all
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -15,10 +14,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class Compliance:
     def __init__(
-        self, begin: Callable[[], Transaction], controller: Controller, sandbox: Callable[[], bool]
+        self,
+        begin: Callable[[], Transaction],
+        scenarios: dict[str, Handler],
+        sandbox: Callable[[], bool],
     ) -> None:
         self._begin = begin
-        self._controller = controller
+        self._scenarios = scenarios
         self._sandbox = sandbox
 
     def scenario(self, function: Function) -> Function:
@@ -27,7 +29,7 @@ class Compliance:
         It gets the request's `params` and a `ctx` whose documents are only those that sandbox
         accounts wrote. It returns the reply's fields, or raises `AdcpError`.
         """
-        self._controller.registered[function.__name__] = as_handler(function)
+        self._scenarios[function.__name__] = as_handler(function)
         return function
 
     async def reset(self) -> None:

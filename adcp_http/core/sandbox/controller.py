@@ -34,10 +34,11 @@ class Controller:
     def __init__(
         self,
         tools: Mapping[str, Tool],
+        registered: Mapping[str, Handler],
         begin: Callable[[], Transaction],
         restore: Callable[[Snapshot], Call],
     ) -> None:
-        self.registered: dict[str, Handler] = {}
+        self._registered = registered
         self._tools = tools
         self._begin = begin
         self._restore = restore
@@ -49,7 +50,7 @@ class Controller:
             found[f"force_{name}_arm"] = partial(_force_arm, name)
         if "tasks/get" in self._tools:
             found["force_task_completion"] = self._force_task_completion
-        found |= self.registered
+        found |= self._registered
         request = schemas.load(release, "compliance/comply-test-controller-request.json")
         known = request["properties"]["scenario"].get("enum", found)
         return {name: handler for name, handler in found.items() if name in known}

@@ -11,7 +11,7 @@ from mcp.shared.subscriptions import (
 )
 
 from adcp_http.jsontext import decode
-from adcp_http.store import Notify
+from adcp_http.store import Notify, Store
 from adcp_http.transports.jsonrpc import request_message
 from adcp_http.transports.mcp.call import LISTS
 from adcp_http.transports.mcp.dispatch import Dispatcher
@@ -31,19 +31,32 @@ def notice_of(event: ServerEvent) -> tuple[str, bytes]:
 class Changes:
     """The SDK's `SubscriptionBus`, on the store."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self.signals = Signals(dispatcher.core, CHANNEL, self._hear)
+    def __init__(self, dispatcher: Callable[[], Dispatcher]) -> None:
+        self._signals: dict[Store, Signals] = {}
         # The transports cap streams, for each caller.
         self.listen = ListenHandler(self, max_subscriptions=2**31)
         self._dispatcher = dispatcher
         self._listeners: dict[object, Callable[[ServerEvent], None]] = {}
         self._has_new_listeners = False
 
+    @property
+    def signals(self) -> Signals:
+        core = self._dispatcher().core
+        if core.store not in self._signals:
+            self._signals[core.store] = Signals(core, CHANNEL, self._hear)
+        return self._signals[core.store]
+
+    def close(self, store: Store) -> None:
+        self.end_listening()
+        if signals := self._signals.pop(store, None):
+            signals.stop()
+
     async def publish(self, event: ServerEvent) -> None:
         topic, notice = notice_of(event)
-        await self._dispatcher.core.store.commit([Notify(CHANNEL, notice.decode())], durable=False)
-        if self._dispatcher.sessions is not None:
-            await self._dispatcher.sessions.announce(topic, notice)
+        dispatcher = self._dispatcher()
+        await dispatcher.core.store.commit([Notify(CHANNEL, notice.decode())], durable=False)
+        if dispatcher.sessions is not None:
+            await dispatcher.sessions.announce(topic, notice)
 
     def subscribe(self, listener: Callable[[ServerEvent], None]) -> Callable[[], None]:
         token = object()

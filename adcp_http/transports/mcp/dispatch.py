@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec import Raw
@@ -41,15 +42,20 @@ def read_profile(params: Json) -> Profile:
 class Dispatcher:
     """Serves AdCP tools, the handshake and discovery itself, and the rest through `kernel`."""
 
-    def __init__(self, core: AdcpCore) -> None:
+    def __init__(self, core: AdcpCore, kernel: "Callable[[], Kernel | None]") -> None:
         self.core = core
-        self.kernel: Kernel | None = None
+        self._kernel = kernel
         self.sessions: Sessions | None = None
         self.can_listen = True
         """Whether clients can hold a stream open, to be told of changes."""
         self._identity = {"name": core.name, "version": core.version}
         self._stamp = {"resultType": "complete", "_meta": {SERVER_KEY: self._identity}}
         self._listed: tuple[int, list[Raw]] = (-1, [])
+
+    @property
+    def kernel(self) -> "Kernel | None":
+        """There is one once the user has touched `server.mcp`."""
+        return self._kernel()
 
     def admit(self, message: Message, caller: AuthInfo | None) -> None:
         """Refuses a request that needs credentials, before anything else is revealed."""

@@ -1,7 +1,5 @@
 """The HTTP routes of MCP."""
 
-from typing import Protocol
-
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.exchange import Exchange, Refusal
@@ -15,11 +13,6 @@ from adcp_http.transports.route import Handler, not_allowed, route
 from adcp_http.transports.sse import Streams
 
 
-class Dispatching(Protocol):
-    @property
-    def dispatcher(self) -> Dispatcher: ...
-
-
 async def _legacy_is_off(scope: Scope, receive: Receive, send: Send) -> None:
     problem = "Legacy SSE is off: use Streamable HTTP at /mcp, or set MCP_LEGACY_SSE_ENABLED"
     raise Refusal(404, "bad_request", problem)
@@ -27,10 +20,9 @@ async def _legacy_is_off(scope: Scope, receive: Receive, send: Send) -> None:
 
 class McpEndpoints:
     def __init__(
-        self, server: Dispatching, options: TransportOptions, *, serverless: bool = False
+        self, dispatcher: Dispatcher, options: TransportOptions, *, serverless: bool = False
     ) -> None:
         """A `serverless` host sends a reply only once it has ended, so nobody can listen."""
-        dispatcher = server.dispatcher
         dispatcher.can_listen = not serverless
         self.streams = Streams(options)
         self.sessions = dispatcher.sessions = Sessions(dispatcher.core, self.streams)

@@ -1,6 +1,7 @@
 """Plain MCP tools, resources and prompts, served by the `mcp` SDK. Imported on first need."""
 
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -32,16 +33,16 @@ Context = ServerRequestContext[Any, Any]
 
 
 class Kernel:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._core = dispatcher.core
+    def __init__(self, name: str, version: str, dispatcher: Callable[[], Dispatcher]) -> None:
+        self._dispatcher = dispatcher
         self.changes = Changes(dispatcher)
         self._security = RequestStateSecurity(
             keys=[secrets.token_bytes(32)], bind_principal=_principal
         )
         self._has_shared_key = False
         self.mcp = MCPServer(
-            self._core.name,
-            version=self._core.version,
+            name,
+            version=version,
             log_level=None,
             subscriptions=self.changes,
             request_state_security=self._security,
@@ -118,7 +119,7 @@ class Kernel:
 
     async def _share_key(self) -> None:
         """`requestState` is sealed by one worker and may come back to any other."""
-        store = self._core.store
+        store = self._dispatcher().core.store
         while (key := (await store.get(_STATE_KEY))[0]) is None:
             with suppress(Conflict):
                 await store.commit(

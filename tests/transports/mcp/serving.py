@@ -29,7 +29,7 @@ def app_of(server=None, **changes):
 async def serving_endpoints(server, *, serverless=False, **changes):
     """Yields the URL and the endpoints of an app with nothing else behind its edge."""
     settings = options(**changes)
-    endpoints = McpEndpoints(server, settings, serverless=serverless)
+    endpoints = McpEndpoints(server.runtime.dispatcher, settings, serverless=serverless)
     routes = Routes(endpoints.routes, not_found)
     app = Edge(routes, settings, store=server.store, word_refusal=word_refusal)
     async with listening(app, lifespan="off") as url:
