@@ -15,22 +15,23 @@ from adcp_http.signing.message import SignatureError, failure
 
 MAX_FIELD_LENGTH = 8192
 
+# Repeated groups are atomic, not possessive: Python matches those wrongly before 3.11.5.
 _NAME = r"[a-z*][a-z0-9_.*-]*+"
-_STRING = r'"(?:[ !#-\[\]-~]++|\\["\\])*+"'
+_STRING = r'"(?>(?:[ !#-\[\]-~]++|\\["\\])*)"'
 _BYTES = r":[A-Za-z0-9+/=_-]*+:"
 _NUMBER = r"-?[0-9]{1,15}(?:\.[0-9]{1,3})?"
 _TOKEN = r"[A-Za-z*][\w!#$%&'*+.^`|~:/-]*+"
 _ITEM = rf"{_STRING}|{_NUMBER}|{_TOKEN}|{_BYTES}|\?[01]"
-_PARAMS = rf"(?:; *+{_NAME}(?:=(?:{_ITEM}))?)*+"
-_LIST = rf"\( *+(?:(?:{_ITEM}){_PARAMS}(?: ++|(?=\))))*+\)"
+_PARAMS = rf"(?>(?:; *+{_NAME}(?:=(?:{_ITEM}))?)*)"
+_LIST = rf"\( *+(?>(?:(?:{_ITEM}){_PARAMS}(?: ++|(?=\))))*)\)"
 _MEMBER = re.compile(
     rf"({_NAME})(?:=({_LIST}|{_ITEM}))?({_PARAMS})(?:[ \t]*+,[ \t]*+(?!\Z)|\Z)", re.ASCII
 )
 _PARAM = re.compile(rf"; *({_NAME})(?:=({_ITEM}))?", re.ASCII)
-_COMPONENTS = re.compile(r'\( *+(?:"@?[a-z0-9!#$%&\'*+.^_`|~-]++" *+)*+\)')
+_COMPONENTS = re.compile(r'\( *+(?>(?:"@?[a-z0-9!#$%&\'*+.^_`|~-]++" *+)*)\)')
 _INTEGER = re.compile(r"-?[0-9]+")
 _ESCAPED = re.compile(r"\\(.)")
-_SECOND_VALUE = re.compile(rf'(?:[^",]++|{_STRING})*+,')
+_SECOND_VALUE = re.compile(rf'(?>(?:[^",]++|{_STRING})*),')
 _BASE64 = re.compile(r"[A-Za-z0-9+/]*={0,2}")
 _BASE64URL = re.compile(r"[A-Za-z0-9_-]*")
 _NONCE = re.compile(r"[A-Za-z0-9_-]{22,256}")

@@ -134,7 +134,8 @@ class _LoopState:
 
 
 _open_states: set[_LoopState] = set()
-os.register_at_fork(after_in_child=_open_states.clear)
+if hasattr(os, "register_at_fork"):  # Windows does not fork.
+    os.register_at_fork(after_in_child=_open_states.clear)
 
 
 @atexit.register

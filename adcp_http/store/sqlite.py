@@ -46,7 +46,7 @@ class _Database:
         self._lock = threading.Lock()
         self._durable: bool | None = None
         self._db = sqlite3.connect(
-            path or ":memory:", BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            path or ":memory:", timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
         self._checkpoints = path and Checkpoints(path)
         weakref.finalize(self, self._db.close).atexit = False

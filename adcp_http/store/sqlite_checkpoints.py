@@ -4,16 +4,15 @@ SQLite would do this inside a commit. In a large store every random key is on a 
 that would hold up every writer while thousands of scattered pages reach the disk.
 """
 
-import fcntl
 import logging
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from adcp_http.store.sqlite_copying import copy_log
+from adcp_http.store.sqlite_locks import turn_at
 from adcp_http.store.sqlite_sql import LOG_BYTES
 
 log = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ class Checkpoints:
     def make_room(self) -> None:
         """Follows a commit that the disk refused. A log that restarts needs no new space."""
         self.finish()
-        with suppress(OSError, sqlite3.Error), self._turn() as ours:
+        with suppress(OSError, sqlite3.Error), turn_at(self._log) as ours:
             if ours:
                 copy_log(self._file)
 
@@ -62,26 +61,12 @@ class Checkpoints:
     def _run(self) -> None:
         pause = RETRY_SECONDS
         try:
-            with self._turn() as ours:
+            with turn_at(self._log) as ours:
                 if not ours or self._log.stat().st_size <= LOG_BYTES or copy_log(self._file):
                     pause = TURN_SECONDS
         except (OSError, sqlite3.Error) as error:
             self._warn(str(error))
         self._not_before = time.monotonic() + pause
-
-    @contextmanager
-    def _turn(self) -> Iterator[bool]:
-        """SQLite keeps no lock of its own on the log's file, so that may be opened and closed."""
-        with self._log.open("rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                yield False
-                return
-            try:
-                yield True
-            finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # A forked child would keep it.
 
     def _warn(self, cause: str) -> None:
         if not self._warned:

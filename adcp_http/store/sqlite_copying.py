@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from adcp_http.store import sqlite_sql as sql
-from adcp_http.store.sqlite_locks import BUSY_SECONDS, patiently
+from adcp_http.store.sqlite_locks import BUSY_SECONDS, CAN_TAKE_TURNS, patiently
 
 ROUNDS = 3
 """Of copying beside the writers. Each has only what they added during the one before."""
@@ -22,6 +22,8 @@ def copy_log(file: Path) -> bool:
     """If it succeeds, the next commit starts the log afresh. A long read can prevent that."""
     with _connect(file) as guard, _connect(file) as copier:
         patiently(copier.executescript, sql.SET_UP_COPIER)
+        if not CAN_TAKE_TURNS:  # Then the write lock keeps the other workers out.
+            return _copy(guard, sql.HOLD_OFF_WRITERS, copier)
         database = _descriptor(file)
         try:
             for _ in range(ROUNDS):
@@ -38,7 +40,7 @@ def copy_log(file: Path) -> bool:
 
 def _connect(file: Path) -> closing[sqlite3.Connection]:
     existing = f"{file.as_uri()}?mode=rw"
-    return closing(sqlite3.connect(existing, BUSY_SECONDS, isolation_level=None, uri=True))
+    return closing(sqlite3.connect(existing, timeout=BUSY_SECONDS, isolation_level=None, uri=True))
 
 
 def _copy(guard: sqlite3.Connection, hold: str, copier: sqlite3.Connection) -> bool:

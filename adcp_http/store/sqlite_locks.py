@@ -1,11 +1,20 @@
-"""Waiting for SQLite's locks."""
+"""Waiting for SQLite's locks, and taking turns at its log."""
 
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 from adcp_http.store.backend import TIMEOUT
+
+try:
+    import fcntl
+except ImportError:  # Windows
+    CAN_TAKE_TURNS = False
+else:
+    CAN_TAKE_TURNS = True
 
 T = TypeVar("T")
 
@@ -23,3 +32,21 @@ def patiently(call: Callable[..., T], *arguments: object) -> T:
             if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(BUSY_SECONDS / 10)
+
+
+@contextmanager
+def turn_at(log: Path) -> Iterator[bool]:
+    """SQLite keeps no lock of its own on the log's file, so that may be opened and closed."""
+    if not CAN_TAKE_TURNS:
+        yield True
+        return
+    with log.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+            return
+        try:
+            yield True
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # A forked child would keep it.

@@ -8,7 +8,7 @@ from adcp_http.settings import ConfigError
 from adcp_http.store.backend import StoreRefused
 
 # Greedy, so that a password with a stray `@`, `/` or `&` in it is hidden whole.
-_USER_PASSWORD = re.compile(r"^((?:[^:@]*:/+)?+[^:]*:).*@", re.DOTALL)
+_USER_PASSWORD = re.compile(r"^((?>[^:@]*://|)[^:]*:).*@", re.DOTALL)
 _REDIS_PASSWORD = re.compile(r"^(rediss?://)[^:]*@", re.IGNORECASE)
 _NAMED_PASSWORD = re.compile(r"((?:password|pwd)\s*=).*", re.DOTALL | re.IGNORECASE)
 _NAMESPACE = re.compile(r"[a-z][a-z0-9_]{0,39}")

@@ -143,7 +143,7 @@ def before_each_checkpoint(file, monkeypatch):
     class Raced(sqlite3.Connection):
         def execute(self, statement, *parameters):
             if statement == CHECKPOINT:
-                with closing(real_connect(file, 0, isolation_level=None)) as rival:
+                with closing(real_connect(file, timeout=0, isolation_level=None)) as rival:
                     hooks[0](rival, super())
             return super().execute(statement, *parameters)
 
