@@ -1,0 +1,51 @@
+"""What the first release stored for the reference seller opens, whole, on every store."""
+
+import pytest
+
+from adcp_http.seller import Seller, SellerOptions, publishing
+from tests.seller.buyer import Buyer
+from tests.stored.conftest import RELEASE
+
+
+@pytest.fixture
+async def seller(upgrade):
+    return await upgrade("seller", Seller(SellerOptions(catalogue=RELEASE / "catalogue.toml")))
+
+
+async def test_changes_replay_and_reads_give_what_they_gave(seller):
+    changes = ["account", "creatives", "running", "feedback", "cancel", "with countries"]
+    for name in [*changes, "approved", "waiting change", "waiting order"]:
+        assert await seller.repeat(name) == seller.reply(name) | {"replayed": True}
+    await seller.read_as_before("get_media_buys", but=["available_actions", "valid_actions"])
+    await seller.read_as_before("get_media_buy_delivery", but=["reporting_period"])
+    await seller.read_as_before("list_creatives")
+    await seller.read_as_before("list_accounts")
+    [order] = [each async for each in publishing.orders(seller.server, ["active"])]
+    assert order["media_buy_id"] == seller.reply("running")["media_buy_id"]
+    assert [each["creative_id"] for each in order["creatives"]] == ["banner"]
+    assert [each["performance_index"] for each in order["feedback"]] == [1.2]
+
+
+async def test_what_waited_for_approval_can_be_approved(seller, receiver):
+    tasks = [seller.reply(name)["task_id"] for name in ("waiting change", "waiting order")]
+    assert [each["task_id"] for each in await publishing.pending(seller.server)] == tasks
+    buys = [await publishing.approve(seller.server, task) for task in tasks]
+    buyer = Buyer(seller.server)
+    assert [(await buyer.read(buy))["total_budget"] for buy in buys] == [20000, 9000]
+    await seller.server.webhooks.drain()
+    assert receiver.wait()[0].json["result"]["media_buy_id"] == buys[1]["media_buy_id"]
+
+
+async def test_buys_go_on_changing_delivering_and_ending(seller):
+    buyer, buy = Buyer(seller.server), seller.reply("running")
+    assert await buyer.listed(status_filter=["active"]) == [buy["media_buy_id"]]
+    seller.clock.advance(86_400)
+    package = buy["packages"][0]["package_id"]
+    await publishing.record_delivery(seller.server, package, "2027-01-03", {"impressions": 1000})
+    totals = (await buyer.delivery(buy))["totals"]
+    assert (totals["impressions"], totals["spend"]) == (3000, 13.5)
+    await publishing.review_creative(seller.server, buy["media_buy_id"], "bad", "approved", None)
+    assert (await buyer.read(seller.reply("later")))["status"] == "pending_start"
+    assert (await buyer.update(buy, revision=1, paused=True))["revision"] == 2
+    seller.clock.advance(73 * 365 * 86_400)
+    assert buy["media_buy_id"] in await buyer.listed(status_filter=["completed"])
