@@ -2,6 +2,7 @@
 
 from starlette.types import ASGIApp
 
+from adcp_http.core.capabilities import agent_type
 from adcp_http.core.context import Context
 from adcp_http.core.protocol.schemas import UNLISTED_TOOLS
 from adcp_http.core.server import AdcpCore
@@ -28,7 +29,9 @@ class Discovery:
         return await self._server.webhooks.jwks()
 
     async def _brand(self, exchange: Exchange) -> Json:
-        return brand_json(exchange.base_url, self._server.name, self._paths)
+        server = self._server
+        role = agent_type(server.tools, server.get_adcp_version(), server.registry.capabilities)
+        return brand_json(exchange.base_url, server.name, role, self._paths)
 
 
 def app_capabilities(options: HttpTransportOptions, server: AdcpCore, ctx: Context) -> Json:

@@ -29,6 +29,15 @@ _AS_ARRAYS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
+def on_one_line(text: bytes) -> bytes:
+    """Escapes the characters that JSON allows raw but that some readers take for a line's end."""
+    if text.isascii():
+        return text
+    for mark in "\x85\u2028\u2029":
+        text = text.replace(mark.encode(), b"\\u%04x" % ord(mark))
+    return text
+
+
 def encode_exactly(value: Any) -> bytes:
     """Like `encode`, but refuses NaN and infinity, which would silently turn into null."""
     text = encode(value)

@@ -29,6 +29,30 @@ _LIFECYCLE_TOOLS = (
     "list_products", "request_proposals", "refine_proposals", "decline_proposals", "buy_products",
     "accept_proposal", "control_media_buy",
 )  # fmt: skip
+_EXPERIMENTAL = "experimental_features"
+_EXPERIMENTAL_TOOLS = {
+    "account.change_feed": ("list_account_changes",),
+    "brand.rights_lifecycle": ("search_brands", "get_rights", "acquire_rights", "update_rights"),
+    "governance.campaign": (
+        "sync_plans", "check_governance", "report_plan_outcome", "report_plan_adjustment",
+        "get_plan_audit_logs",
+    ),
+    "media_buy.reporting_delivery": (
+        "get_reporting_status", "sync_reporting_status", "sync_reporting_receipts",
+    ),
+    "protocol.principal": ("get_principal", "sync_principal"),
+    "sponsored_intelligence.core": (
+        "si_get_offering", "si_initiate_session", "si_send_message", "si_terminate_session",
+    ),
+    "trusted_match.core": ("context_match", "identity_match"),
+}  # fmt: skip
+_AGENT_TYPES = {
+    "media_buy": "sales",
+    "signals": "signals",
+    "creative": "creative",
+    "governance": "governance",
+    "measurement": "measurement",
+}
 
 
 def derive(
@@ -49,7 +73,18 @@ def derive(
         derived["account"] = {"supported_billing": ["operator"]}
     if lifecycle := [name for name in _LIFECYCLE_TOOLS if name in served]:
         derived["media_buy"] = {"lifecycle_tools": lifecycle}
+    if features := [id for id, names in _EXPERIMENTAL_TOOLS.items() if served.keys() & names]:
+        derived[_EXPERIMENTAL] = features
     return derived
+
+
+def agent_type(tools: Mapping[str, Tool], release: str, declared: Mapping[str, Any]) -> str:
+    """The agent's role in `brand.json`. It has one: a URL that is listed twice is ambiguous."""
+    served = {name: tool for name, tool in tools.items() if release in tool.contracts}
+    protocols = declared.get("supported_protocols") or _protocols(served, release)
+    licenses_only = "get_rights" in served and "get_brand_identity" not in served
+    types = (type for protocol, type in _AGENT_TYPES.items() if protocol in protocols)
+    return next(types, "rights" if licenses_only else "brand")
 
 
 def compliance_testing(scenarios: Iterable[str], release: str) -> Json:
@@ -61,9 +96,11 @@ def compliance_testing(scenarios: Iterable[str], release: str) -> Json:
 
 
 def merge(base: Json, extension: Any) -> Json:
-    """Objects merge, key by key. Anything else replaces."""
+    """Objects merge, key by key, and experimental features add up. Anything else replaces."""
     merged = dict(base)
     for name, value in jsontext.decode(jsontext.encode(extension)).items():
+        if name == _EXPERIMENTAL and isinstance(value, list):
+            value = [*value, *(id for id in merged.get(name, ()) if id not in value)]
         both = isinstance(value, dict) and isinstance(merged.get(name), dict)
         merged[name] = merge(merged[name], value) if both else value
     return merged

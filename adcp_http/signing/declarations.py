@@ -40,13 +40,13 @@ def _lists(
     }
 
 
-def brand_json(base_url: str, name: str, paths: Iterable[str] = ("/mcp",)) -> Json:
+def brand_json(base_url: str, name: str, agent_type: str, paths: Iterable[str]) -> Json:
     """The least `brand.json` that leads a buyer from an endpoint's URL to the agent's keys."""
     stem = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")[:80] or "agent"
     return {
         "agents": [
             {
-                "type": "sales",
+                "type": agent_type,
                 "id": f"{stem}_{path.strip('/')}",
                 "url": f"{base_url}{path}",
                 "jwks_uri": f"{base_url}/.well-known/jwks.json",

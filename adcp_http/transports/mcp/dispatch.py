@@ -26,6 +26,11 @@ log = logging.getLogger(__name__)
 OPEN_METHODS = frozenset({"initialize", "server/discover", "ping", "tools/list"})
 MAX_CAPABILITIES_BYTES = 4096
 _UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
+_LIST_FIELDS = {
+    "resources/list": "resources",
+    "resources/templates/list": "resourceTemplates",
+    "prompts/list": "prompts",
+}
 
 
 def read_profile(params: Json) -> Profile:
@@ -154,6 +159,10 @@ class Dispatcher:
                 pass
             case method if self.kernel is not None and method not in OPEN_METHODS:
                 return await self.kernel.serve(call)
+            case method if method in _LIST_FIELDS:
+                # Some clients ask whatever is declared, and drop a server that answers an error.
+                empty: Json = {_LIST_FIELDS[method]: []}
+                return empty | _UNCACHED | self._stamp if modern else empty
         problem = f"Method not found in MCP {call.version}: {call.method[:100]}"
         raise RpcError(jsonrpc.METHOD_NOT_FOUND, problem)
 

@@ -46,7 +46,7 @@ async def stdio_link(max_nesting: int) -> AsyncIterator[tuple[AsyncIterator[Any]
 
 def _write_line(sink: BinaryIO, message: bytes) -> None:
     with suppress(BrokenPipeError):  # The client has left, and its end of stdin will say so.
-        sink.write(message + b"\n")
+        sink.write(jsontext.on_one_line(message) + b"\n")
         sink.flush()
 
 

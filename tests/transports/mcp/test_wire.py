@@ -53,6 +53,20 @@ async def test_a_call_returns_the_same_json_as_structure_and_as_text(post, versi
     assert json.loads(result["content"][0]["text"]) == result["structuredContent"]
 
 
+@pytest.mark.parametrize(
+    ("method", "field"),
+    [
+        ("resources/list", "resources"),
+        ("resources/templates/list", "resourceTemplates"),
+        ("prompts/list", "prompts"),
+    ],
+)
+async def test_an_agent_with_only_tools_lists_nothing_else(post, method, field):
+    assert (await post(request(method))).json()["result"] == {field: []}
+    result = (await post(*modern(request(method)))).json()["result"]
+    assert (result[field], result["resultType"], result["ttlMs"]) == ([], "complete", 0)
+
+
 async def test_an_adcp_error_is_a_result(post):
     result = (await post(tool_call("get_products", {"buying_mode": 7}))).json()["result"]
     assert result["isError"] is True
@@ -108,7 +122,7 @@ async def test_an_id_comes_back_as_sent(post, id):
         (b"", (400, -32700)),
         ({"a": 1}, (400, -32600)),
         (request("nope/nope"), (200, -32601)),
-        (request("resources/list"), (200, -32601)),
+        (request("resources/read"), (200, -32601)),
         (request("tools/call"), (200, -32602)),
         (tool_call("get_product"), (200, -32602)),
         (tool_call("get_products", ["brief"]), (200, -32602)),
