@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from adcp_http.factory import create_app as create_app
     from adcp_http.jsontext import Json as Json
     from adcp_http.options import HttpTransportOptions as HttpTransportOptions
+    from adcp_http.routing import public as public
     from adcp_http.server import AdcpServer as AdcpServer
     from adcp_http.settings import ConfigError as ConfigError
     from adcp_http.settings import Settings as Settings
@@ -78,6 +79,7 @@ _HOMES = {
     "option": "settings",
     "paginate": "core.paging",
     "paging": "core.paging",
+    "public": "routing",
     "read_text": "settings",
     "require_changeable": "core.selling.lifecycles",
     "terms_digest": "core.selling.terms",

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from adcp_http.edge.discovery import WELL_KNOWN
 from adcp_http.exchange import Refusal, send_json
 from adcp_http.factory import AdcpApp
 from adcp_http.jsontext import Json
@@ -58,9 +59,11 @@ def _app() -> AdcpApp:
     return app
 
 
-def _below_prefix(app: ASGIApp) -> ASGIApp:
+def _below_prefix(app: AdcpApp) -> ASGIApp:
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         public, prefix = _public_path(scope["aws.event"])
+        if (base := app.options.base_path) and not f"{prefix}/".startswith(f"{base}/"):
+            public, prefix = base + public.removeprefix(prefix), base  # in the stage's place
         scope.update(path=unquote(public), raw_path=public.encode(), root_path=unquote(prefix))
         await app(scope, receive, send)
 
@@ -72,10 +75,13 @@ def _public_path(event: Json) -> tuple[str, str]:
     request = event["requestContext"]
     routed: str = event.get("rawPath") or event.get("path") or "/"
     public: str = request.get("path") or routed
+    stage = f"/{request.get('stage')}"
+    if public.startswith(f"{WELL_KNOWN}{stage}/"):  # RFC 9728's place for an endpoint in a stage
+        return public, stage
     if proxied := (event.get("pathParameters") or {}).get("proxy"):
         routed = f"/{proxied}"
-    elif "rawPath" in event and routed.startswith(f"/{request.get('stage')}/"):
-        routed = routed.removeprefix(f"/{request['stage']}")
+    elif "rawPath" in event and routed.startswith(f"{stage}/"):
+        routed = routed.removeprefix(stage)
     whole, routed = public.rstrip("/"), routed.rstrip("/")
     return public, whole.removesuffix(routed) if whole.endswith(routed) else ""
 

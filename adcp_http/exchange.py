@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Generator, Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from starlette.datastructures import Headers
 from starlette.types import Send
@@ -69,13 +69,16 @@ class Refusal(Exception):
         *,
         retry_after: int | None = None,
         headers: Sequence[Header] = (),
+        error: dict[str, Any] | None = None,
     ) -> None:
+        """`error` is the user's own wording, to send in place of the one for `reason`."""
         super().__init__(message)
         self.status = status
         self.reason = reason
         self.message = message
         self.retry_after = retry_after
         self.headers = headers
+        self.error = error
 
 
 async def send_json(send: Send, status: int, body: bytes, headers: Iterable[Header] = ()) -> None:

@@ -8,6 +8,7 @@ from starlette.applications import Starlette
 from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from adcp_http.core.registry import CAPABILITIES
 from adcp_http.discovery import Discovery, app_capabilities
 from adcp_http.edge.auth import Authenticate
 from adcp_http.edge.stack import Edge
@@ -20,13 +21,13 @@ from adcp_http.operations.probes import METRICS_TYPE, Readiness, Scrape, health,
 from adcp_http.operations.request_ids import RequestIds
 from adcp_http.operations.serverless import NoStore
 from adcp_http.options import HttpTransportOptions
-from adcp_http.routing import Routes, document, not_found, page
+from adcp_http.routing import Routes, UserRoutes, document, not_found, page
 from adcp_http.runtime import Runtime
 from adcp_http.server import AdcpServer
 from adcp_http.settings import ConfigError
 from adcp_http.store import Store
 from adcp_http.transports.a2a.endpoints import A2aEndpoints
-from adcp_http.transports.jsonrpc import word_refusal
+from adcp_http.transports.jsonrpc import refusal_for, word_refusal
 from adcp_http.transports.mcp.endpoints import McpEndpoints
 
 
@@ -62,8 +63,12 @@ class AdcpApp(Starlette):
         secured, serverless = options.auth != "none", options.serverless
         mcp = McpEndpoints(runtime.dispatcher, options, serverless=serverless)
         a2a = A2aEndpoints(runtime, options, mcp.streams, secured=secured, serverless=serverless)
+        runtime.dispatcher.challenges_handshake = partial(
+            _challenges_handshake, runtime, options, authenticate
+        )
         endpoints = discovery.routes | mcp.routes | a2a.routes
         routes = Routes(endpoints, self._other_routes)
+        probes: dict[str, ASGIApp] = {}
         self.edge = Edge(
             RequestIds(_verifying_signatures(routes, runtime, options)),
             options,
@@ -73,9 +78,12 @@ class AdcpApp(Starlette):
             serverless=serverless,
             bind_host=options.host,
             other_credentials=options.signing_enabled,
+            probes=probes,
+            read_error=refusal_for,
         )
         self.lifecycle = AppLifecycle(self.edge, runtime, mcp, self._observer, options)
-        endpoints |= self._probes(metrics)
+        probes |= self._probes(metrics)
+        endpoints |= probes
 
     async def close(self) -> None:
         """What the end of the lifespan does."""
@@ -108,7 +116,8 @@ class AdcpApp(Starlette):
         return word_refusal(refusal)
 
     async def _other_routes(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await ExceptionMiddleware(self.router, self.exception_handlers)(scope, receive, send)
+        routes = ExceptionMiddleware(UserRoutes(self.router), self.exception_handlers)
+        await routes(scope, receive, send)
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
@@ -126,6 +135,17 @@ def _store_for(server: AdcpServer, options: HttpTransportOptions) -> Store:
     store = server.store_under(options)
     dies_with_instance = options.serverless and not store.shared_between_hosts
     return NoStore() if dies_with_instance else store
+
+
+def _challenges_handshake(
+    runtime: Runtime, options: HttpTransportOptions, authenticate: Authenticate | None
+) -> bool:
+    """Some connectors start a login only if their first request gets a 401."""
+    if options.auth_challenge_handshake is not None:
+        return options.auth_challenge_handshake
+    if not options.oauth_enabled or options.auth_tokens or options.signing_enabled or authenticate:
+        return False
+    return not any(tool.public for name, tool in runtime.tools.items() if name != CAPABILITIES)
 
 
 def _verifying_signatures(app: ASGIApp, runtime: Runtime, options: HttpTransportOptions) -> ASGIApp:

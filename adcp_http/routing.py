@@ -1,13 +1,19 @@
 """Sends a request that has passed the edge to its endpoint."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from starlette.responses import Response
+from starlette.routing import BaseRoute, Match, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http import jsontext
+from adcp_http.edge.expiry import serve_until_expiry
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
 from adcp_http.jsontext import Json
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 
 class Routes:
@@ -21,6 +27,60 @@ class Routes:
         if scope["type"] != "http":
             return self._others(scope, receive, send)
         return self._endpoints.get(scope[EXCHANGE].path, self._others)(scope, receive, send)
+
+
+class UserRoutes:
+    """What the user added to the app. It needs a caller, unless it is marked `public`."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        router = self._router
+        if scope["type"] == "lifespan":
+            return await router(scope, receive, send)
+        caller = scope[EXCHANGE].auth_info
+        if caller is not None:
+            return await serve_until_expiry(router, caller, scope, receive, send)
+        is_public = _is_public(router.routes, scope)
+        if is_public is None:
+            is_public = router.default is not_found or isinstance(router.default, _Public)
+        if not is_public:
+            problem = (
+                "This route needs credentials: send Authorization: Bearer <token>. "
+                "Its owner can open it with adcp_http.public"
+            )
+            raise Refusal(401, "auth_missing", problem)
+        return await router(scope, receive, send)
+
+
+class _Public(partial[Any]):
+    """A partial, because Starlette looks through one to tell a function from an app."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name)
+
+
+def public(endpoint: Endpoint) -> Endpoint:
+    """The same endpoint or ASGI app, for a route or mount that needs no credentials."""
+    if not callable(endpoint) or isinstance(endpoint, BaseRoute):
+        raise TypeError('public takes an endpoint or an app, as in Route("/path", public(page))')
+    return cast(Endpoint, _Public(endpoint))
+
+
+def _is_public(routes: Iterable[BaseRoute], scope: Scope) -> bool | None:
+    """Of the route that Starlette will choose. None if there is none."""
+    by_path = None
+    for route in routes:
+        match, found = route.matches(scope)
+        if match is Match.NONE:
+            continue
+        marked = isinstance(found.get("endpoint"), _Public)
+        if match is Match.FULL:
+            return marked or bool(_is_public(getattr(route, "routes", ()), {**scope, **found}))
+        if by_path is None:
+            by_path = marked
+    return by_path
 
 
 def document(content: Callable[[Exchange], Awaitable[Json]]) -> ASGIApp:

@@ -163,7 +163,8 @@ async def test_a_users_own_route_reads_its_body_behind_the_edge(opened):
 
     app = opened()
     app.add_route("/echo", echo, ["POST"])
-    response = await Rpc(app=app).http.post("http://localhost/echo", content="hello")
+    rpc = Rpc(app=app, token=TOKEN)
+    response = await rpc.http.post("http://localhost/echo", content="hello", headers=rpc.headers)
     assert (response.text, response.headers["x-frame-options"]) == ("hello", "DENY")
 
 

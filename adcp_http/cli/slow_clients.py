@@ -1,9 +1,10 @@
-"""Limits that uvicorn lacks: on the time that a client may take, and on the size of its headers."""
+"""uvicorn's HTTP, with limits on a client's time and headers, and with upgrades declined."""
 
 import asyncio
 from contextvars import Context
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -12,6 +13,7 @@ LOOKS = 4
 """A connection is looked at this often within its patience, so that a request needs no timer."""
 
 _TOO_SLOW = b"408 Request Timeout", b"The request took too long to arrive (MCP_SLOW_CLIENT_SECONDS)"
+_MALFORMED = "Invalid HTTP request received."
 _TOO_LARGE = b"431 Request Header Fields Too Large", b"The headers are over 64 KiB"
 
 
@@ -41,7 +43,37 @@ class ImpatientProtocol(HttpToolsProtocol):
             self._refuse(*_TOO_LARGE)
             return
         self._head_bytes += len(data)
-        super().data_received(data)
+        if self.timeout_keep_alive_task is not None:
+            self.timeout_keep_alive_task.cancel()
+            self.timeout_keep_alive_task = None
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as offer:
+                data = self._decline_upgrade(data[offer.args[0] :])
+            except httptools.HttpParserError:
+                self.send_400_response(_MALFORMED)
+                return
+
+    def on_headers_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            HttpToolsProtocol.on_headers_complete(self)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            HttpToolsProtocol.on_message_complete(self)
+
+    def _decline_upgrade(self, rest: bytes) -> bytes:
+        """The request again without its offer, since the parser stops short of the body."""
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        if method == b"CONNECT":
+            self.send_400_response(_MALFORMED)
+            return b""
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+        lines = b"".join(b"%b: %b\r\n" % line for line in self.headers if line[0] != b"upgrade")
+        return b"%b %b HTTP/%b\r\n%b\r\n%b" % (method, self.url, version, lines, rest)
 
     def shutdown(self) -> None:
         """uvicorn would close at once on a client that has only just connected or begun to send."""

@@ -1,6 +1,5 @@
 """Verifies JWT access tokens."""
 
-from collections.abc import Mapping
 from hashlib import sha256
 from time import time
 from typing import Any, NamedTuple
@@ -8,17 +7,19 @@ from typing import Any, NamedTuple
 import jwt
 
 from adcp_http.caller import AuthInfo
+from adcp_http.edge.claims import Claims, audiences_of, client_of, is_access_token, scopes_of
 from adcp_http.edge.issuer_keys import IssuerKeys, KeySet
 from adcp_http.edge.options import EdgeOptions
 from adcp_http.exchange import Refusal
 
 LONGEST_TOKEN = 16_384
 REMEMBERED_TOKENS = 2048
+LATEST_EXPIRY = 2**40
+"""Far enough off, and a timer can still be set for it."""
 
 _PROBLEMS: dict[type[Exception], str] = {
     jwt.ExpiredSignatureError: "has expired",
     jwt.ImmatureSignatureError: "is not valid yet",
-    jwt.InvalidAudienceError: "is for another audience",
 }
 
 
@@ -49,6 +50,7 @@ class AccessTokens:
             claims = self._claims(token, algorithm, key_id, keys)
         if claims is None:
             raise _invalid("is not signed by a key of the issuer")
+        self._check_recipient(claims)
         caller = self._caller(claims)
         if len(self._verified) >= REMEMBERED_TOKENS:
             del self._verified[next(iter(self._verified))]
@@ -71,6 +73,9 @@ class AccessTokens:
             raise _invalid(f"must be signed with {', '.join(self._options.jwt_algorithms)}")
         if unverified["payload"].get("iss") != self._issuer:
             raise _invalid(f"is not from {self._issuer}")
+        if not is_access_token(header, unverified["payload"]):
+            problem = "This is an ID token or the like: send the access token of the same login"
+            raise Refusal(401, "auth_invalid", problem)
         return header["alg"], header.get("kid")
 
     def _claims(
@@ -83,10 +88,9 @@ class AccessTokens:
                     token,
                     key,
                     algorithms=[algorithm],
-                    audience=self._options.jwt_audience,
                     issuer=self._issuer,
                     leeway=self._options.jwt_leeway_seconds,
-                    options={"require": ["exp", "sub"]},
+                    options={"require": ["exp", "sub"], "verify_aud": False},
                 )
             except (jwt.InvalidSignatureError, jwt.InvalidKeyError):
                 continue
@@ -96,19 +100,23 @@ class AccessTokens:
                 raise _invalid(_PROBLEMS.get(type(error), "has a malformed claim")) from None
         return None
 
-    def _caller(self, claims: dict[str, Any]) -> AuthInfo:
+    def _check_recipient(self, claims: Claims) -> None:
+        audiences, clients = audiences_of(claims), self._options.jwt_client_ids
+        if clients and client_of(claims) not in clients:
+            raise _invalid("was issued to another client")
+        if not (audiences or clients):
+            raise _invalid("has no aud claim: name its client in MCP_AUTH_JWT_CLIENT_IDS")
+        if audiences and not any(each in self._options.jwt_audience for each in audiences):
+            raise _invalid("is for another audience")
+
+    def _caller(self, claims: Claims) -> AuthInfo:
         subject = claims["sub"]
         if not subject or not subject.isprintable() or len(subject) > 255:
             raise _invalid("needs a sub claim of 1 to 255 printable characters")
         principal = self._options.jwt_principals.get(subject, f"jwt:{self._issuer}#{subject}")
-        return AuthInfo(principal, _scopes(claims), claims)
-
-
-def _scopes(claims: Mapping[str, Any]) -> tuple[str, ...]:
-    granted = claims.get("scope", claims.get("scp"))
-    if isinstance(granted, list):
-        return tuple(scope for scope in granted if isinstance(scope, str))
-    return tuple(granted.split()) if isinstance(granted, str) else ()
+        scopes = scopes_of(claims, self._options.jwt_scope_claims)
+        expires_at = min(int(claims["exp"]), LATEST_EXPIRY) + self._options.jwt_leeway_seconds
+        return AuthInfo(principal, scopes, claims, expires_at)
 
 
 def _invalid(problem: str) -> Refusal:

@@ -8,7 +8,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_add
 from threading import Thread
 from typing import NamedTuple
 
-from adcp_http.settings import ConfigError
+from adcp_http.settings import ConfigError, ascii_host
 
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
@@ -43,7 +43,7 @@ class TrustSetting(NamedTuple):
 
 def parse_trust(text: str) -> TrustSetting:
     """Reads `trust_proxy`. Raises ValueError."""
-    entries = [entry.strip() for entry in text.lower().split(",") if entry.strip()]
+    entries = [ascii_host(entry.strip()).lower() for entry in text.split(",") if entry.strip()]
     if len(entries) == 1 and re.fullmatch("[1-9][0-9]{0,2}", entries[0]):
         return TrustSetting(hops=int(entries[0]))
     if "true" in entries or "*" in entries:

@@ -75,6 +75,8 @@ class Auth:
             caller = await _call(self._authenticate, exchange)
         if caller is None and token is not None:
             raise refusal or Refusal(401, "auth_invalid", "The credentials are not valid")
+        if caller is not None and caller.expired:
+            raise Refusal(401, "auth_invalid", "The credentials have expired")
         if caller is not None and not self._required_scopes.issubset(caller.scopes):
             missing = " ".join(sorted(self._required_scopes.difference(caller.scopes)))
             header = challenge(exchange, self._options, "insufficient_scope")

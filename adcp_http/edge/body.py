@@ -30,6 +30,8 @@ class BodyLimit:
             body = await self._read_in_time(message, receive, limit)
         if len(body) > limit:
             raise self._too_large(len(body))
+        if not body and b"upgrade" in exchange.fields:
+            _refuse_if_lost(exchange.fields)
         exchange.body = body
         unread = True
 
@@ -76,3 +78,13 @@ class BodyLimit:
         return Refusal(
             413, "bad_request", f"The body is over {self._limit:,} bytes (MCP_BODY_SIZE_LIMIT)"
         )
+
+
+def _refuse_if_lost(fields: dict[bytes, bytes]) -> None:
+    """uvicorn's default parser drops the body of a request that offers an upgrade."""
+    if fields.get(b"content-length", b"").strip(b"0") or b"transfer-encoding" in fields:
+        problem = (
+            "The server dropped the body because of the Upgrade header: send plain HTTP/1.1, or "
+            "run the agent with adcp-http serve or uvicorn --http h11"
+        )
+        raise Refusal(400, "bad_request", problem, headers=[(b"connection", b"close")])

@@ -11,7 +11,6 @@ from adcp_http.exchange import EXCHANGE, Exchange, Header, Refusal, send_json
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 ENDPOINTS = ("/mcp", "/sse", "/a2a")
-_DOCUMENTS = {WELL_KNOWN: "/mcp"} | {WELL_KNOWN + endpoint: endpoint for endpoint in ENDPOINTS}
 
 
 class ResourceMetadata:
@@ -21,18 +20,24 @@ class ResourceMetadata:
             "authorization_servers": [options.jwt_issuer],
             "bearer_methods_supported": ["header"],
         }
-        if options.required_scopes:
-            self._document["scopes_supported"] = options.required_scopes
+        if options.scopes_to_request:
+            self._document["scopes_supported"] = options.scopes_to_request
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         exchange: Exchange = scope[EXCHANGE]
-        if exchange.path not in _DOCUMENTS:
+        if not (exchange.path.startswith(WELL_KNOWN) and (endpoint := _described(exchange))):
             return self.app(scope, receive, send)
         if scope["method"] not in ("GET", "HEAD"):
             allow = (b"allow", b"GET, HEAD")
             raise Refusal(405, "bad_request", "Fetch this document with GET", headers=[allow])
-        resource = _url(exchange, _DOCUMENTS[exchange.path])
+        resource = _url(exchange, endpoint)
         return send_json(send, 200, jsontext.encode({"resource": resource, **self._document}))
+
+
+def _described(exchange: Exchange) -> str | None:
+    """RFC 9728 puts the endpoint's whole path last, so that may have the prefix in it."""
+    named = exchange.path.removeprefix(WELL_KNOWN) or "/mcp"
+    return next((each for each in ENDPOINTS if named in (each, exchange.prefix + each)), None)
 
 
 def challenge(exchange: Exchange, options: EdgeOptions, error: str | None) -> Header:
@@ -41,7 +46,7 @@ def challenge(exchange: Exchange, options: EdgeOptions, error: str | None) -> He
     parameters = {
         "realm": _url(exchange, endpoint),
         "error": error,
-        "scope": " ".join(options.required_scopes),
+        "scope": " ".join(options.scopes_to_request),
         "resource_metadata": options.resource_metadata_url or own_metadata,
     }
     written = ", ".join(f'{name}="{value}"' for name, value in parameters.items() if value)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from adcp_http.edge.addresses import parse_address
+from adcp_http.settings import ascii_host
 
 LONGEST_NAME = 300
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
@@ -41,8 +42,8 @@ def parse_authority(text: str) -> Authority | None:
 
 def parse_origin(text: str) -> str | None:
     """Gives an origin as browsers write it, or None if it is not one."""
-    scheme, _, rest = text.strip().lower().partition("://")
-    authority = _typed_authority(rest.rstrip("/"))
+    scheme, _, rest = text.strip().partition("://")
+    scheme, authority = scheme.lower(), _typed_authority(rest.rstrip("/"))
     return authority.origin(scheme) if authority and _SCHEME.fullmatch(scheme) else None
 
 
@@ -72,10 +73,8 @@ def check_secure_url(url: str) -> str:
 
 
 def _typed_authority(text: str) -> Authority | None:
-    if not text.isascii():
-        name, colon, port = text.partition(":")
-        try:
-            text = name.encode("idna").decode() + colon + port
-        except UnicodeError:
-            return None
-    return parse_authority(text)
+    name, colon, port = text.partition(":")
+    try:
+        return parse_authority(ascii_host(name) + colon + port)
+    except ValueError:
+        return None

@@ -16,6 +16,7 @@ Algorithm = Literal[
     "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"
 ]
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,15})?) *(?:([kmg])i?)?b?")
+_PATH = re.compile(r"(?:/(?!\.+(?:/|$))[\w.~!$&'()*+,;=@-]+)*", re.ASCII)
 _SCOPE = re.compile(r"[!#-\[\]-~]+")
 
 
@@ -45,6 +46,13 @@ def _hosts(entries: tuple[str, ...]) -> tuple[str, ...]:
 
 def _not_host(entry: str) -> str:
     raise ValueError(f"{entry!r} is not a host: write a name, name:port, *.name or *")
+
+
+def _base_path(text: str) -> str:
+    path = f"/{text.strip().strip('/')}".rstrip("/")
+    if not _PATH.fullmatch(path):
+        raise ValueError("write a path such as /sales, with no host and no query")
+    return path
 
 
 def _trust(value: Any) -> str | None:
@@ -95,6 +103,7 @@ def _table(value: Any) -> Any:
 
 
 Algorithms = Annotated[tuple[Algorithm, ...], BeforeValidator(_algorithms)]
+BasePath = Annotated[str, AfterValidator(_base_path)]
 Framing = Annotated[Literal["DENY", "SAMEORIGIN", "false"], BeforeValidator(_framing)]
 Hosts = Annotated[TextList, AfterValidator(_hosts)]
 Origins = Annotated[TextList, AfterValidator(_origins)]

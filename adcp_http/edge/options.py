@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from adcp_http.edge.option_types import (
     Algorithms,
+    BasePath,
     Framing,
     Hosts,
     Origins,
@@ -20,11 +21,20 @@ from adcp_http.edge.option_types import (
 from adcp_http.settings import AnyCase, ConfigError, Settings, TextList, option, spelling_of
 
 _NEEDS = {
-    "jwt_issuer": "jwt_audience",
     "jwt_audience": "jwt_issuer",
+    "jwt_client_ids": "jwt_issuer",
     "jwt_jwks_url": "jwt_issuer",
     "jwt_principals": "jwt_issuer",
 }
+
+_NEED_AUTH = (
+    "auth_tokens",
+    "auth_challenge_handshake",
+    "jwt_issuer",
+    "required_scopes",
+    "advertised_scopes",
+    "resource_metadata_url",
+)
 
 
 class EdgeOptions(Settings):
@@ -41,6 +51,13 @@ class EdgeOptions(Settings):
         "security.trust_proxy",
         "Whose `X-Forwarded-*` headers to believe: a hop count, or a list of `loopback`, "
         "`linklocal`, `uniquelocal`, IPs, CIDRs and host names, which are resolved at start.",
+    )
+    base_path: BasePath = option(
+        "",
+        "MCP_BASE_PATH",
+        "security.base_path",
+        "The start of the public path, such as `/sales`, if a gateway takes it off. Advertised "
+        "URLs and signature checks include it.",
     )
     body_size_limit: Size = option(
         16 * 1024 * 1024,
@@ -127,7 +144,7 @@ class EdgeOptions(Settings):
         15_552_000,
         "MCP_HELMET_HSTS_MAX_AGE",
         "security.helmet_hsts_max_age",
-        "How many seconds browsers remember `helmet_hsts`.",
+        "How many seconds browsers remember `helmet_hsts`. AdCP asks for a year, `31536000`.",
         ge=0,
     )
     auth: Annotated[Literal["required", "none"], AnyCase] = option(
@@ -144,6 +161,13 @@ class EdgeOptions(Settings):
         "principal. With no auth configured, a token is generated into `.adcp/token`.",
         secret=True,
     )
+    auth_challenge_handshake: bool | None = option(
+        None,
+        "MCP_AUTH_CHALLENGE_HANDSHAKE",
+        "auth.challenge_handshake",
+        "Answers an MCP handshake without credentials with 401, so that connectors start a login. "
+        "Unset: on when OAuth is the only credential and no tool is public.",
+    )
     jwt_issuer: SecureUrl | None = option(
         None,
         "MCP_AUTH_JWT_ISSUER",
@@ -154,7 +178,21 @@ class EdgeOptions(Settings):
         (),
         "MCP_AUTH_JWT_AUDIENCE",
         "auth.jwt_audience",
-        "The `aud` values to accept, usually the public URL of `/mcp`. Needed with `jwt_issuer`.",
+        "The `aud` values to accept, usually the public URL of `/mcp`.",
+    )
+    jwt_client_ids: TextList = option(
+        (),
+        "MCP_AUTH_JWT_CLIENT_IDS",
+        "auth.jwt_client_ids",
+        "Accepts only tokens issued to these OAuth clients, even with no `aud`, as Cognito's are. "
+        "`jwt_issuer` needs this or `jwt_audience`.",
+    )
+    jwt_scope_claims: TextList = option(
+        ("scope", "scp"),
+        "MCP_AUTH_JWT_SCOPE_CLAIMS",
+        "auth.jwt_scope_claims",
+        "The claims that hold a token's scopes, such as `roles` or `realm_access.roles`.",
+        min_length=1,
     )
     jwt_jwks_url: SecureUrl | None = option(
         None,
@@ -190,6 +228,12 @@ class EdgeOptions(Settings):
         "auth.required_scopes",
         "Scopes that a JWT, or a caller from `authenticate`, must all have.",
     )
+    advertised_scopes: Scopes = option(
+        (),
+        "MCP_AUTH_ADVERTISED_SCOPES",
+        "auth.advertised_scopes",
+        "The scopes that clients are told to request. Unset: `required_scopes`.",
+    )
     resource_metadata_url: SecureUrl | None = option(
         None,
         "MCP_AUTH_RESOURCE_METADATA_URL",
@@ -201,6 +245,10 @@ class EdgeOptions(Settings):
     def oauth_enabled(self) -> bool:
         return self.jwt_issuer is not None
 
+    @property
+    def scopes_to_request(self) -> tuple[str, ...]:
+        return self.advertised_scopes or self.required_scopes
+
     @model_validator(mode="after")
     def _check_edge_options(self) -> Self:
         if self.cors_credentials and "*" in self.cors_origin:
@@ -209,10 +257,13 @@ class EdgeOptions(Settings):
                 "cors_credentials",
                 "cors_origin",
             )
+        if self.jwt_issuer and not (self.jwt_audience or self.jwt_client_ids):
+            problem = "{} needs {}, or {} if its tokens have no aud"
+            raise _conflict(problem, "jwt_issuer", "jwt_audience", "jwt_client_ids")
         for name, needed in _NEEDS.items():
             if getattr(self, name) and not getattr(self, needed):
                 raise _conflict("{} needs {}: set both or neither", name, needed)
-        for name in ("auth_tokens", "jwt_issuer", "required_scopes", "resource_metadata_url"):
+        for name in _NEED_AUTH:
             if self.auth == "none" and getattr(self, name):
                 raise _conflict("{} is none, so {} would have no effect: remove one", "auth", name)
         return self

@@ -28,6 +28,17 @@ def open_exchange(scope: Scope) -> Exchange:
     return exchange
 
 
+def restore_base_path(scope: Scope, base: str) -> None:
+    """Puts back what a gateway took off, as `uvicorn --root-path` does, unless it is there."""
+    for name in ("root_path", "app_root_path") if "app_root_path" in scope else ("root_path",):
+        if not f"{scope.get(name, '')}/".startswith(f"{base}/"):
+            scope[name] = base + scope.get(name, "")
+    if not scope["path"].startswith(f"{base}/"):
+        scope["path"] = base + scope["path"]
+        if scope.get("raw_path"):
+            scope["raw_path"] = base.encode() + scope["raw_path"]
+
+
 def _join_repeats(lines: Iterable[Header]) -> dict[bytes, bytes]:
     values = defaultdict(list)
     for name, value in lines:

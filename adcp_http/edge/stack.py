@@ -1,12 +1,13 @@
 """The edge as one ASGI app, and the order of its layers."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -15,15 +16,16 @@ from adcp_http.edge.auth import Auth, Authenticate, NoAuth
 from adcp_http.edge.body import BodyLimit
 from adcp_http.edge.cors import Cors
 from adcp_http.edge.discovery import ResourceMetadata, challenge
+from adcp_http.edge.handshakes import HandshakeScheme, as_denial
 from adcp_http.edge.hosts import HostAndOrigin
 from adcp_http.edge.options import EdgeOptions
 from adcp_http.edge.proxy import Proxy
 from adcp_http.edge.rate_limit import RateLimit
-from adcp_http.edge.scopes import open_exchange
+from adcp_http.edge.scopes import open_exchange, restore_base_path
 from adcp_http.edge.security_headers import SecurityHeaders
 from adcp_http.edge.shared_counts import SharedCounts
 from adcp_http.edge.tokens import GENERATED_NAME, TOKEN_FILE, StaticTokens, generated_token
-from adcp_http.exchange import EXCHANGE, Exchange, Refusal, send_json
+from adcp_http.exchange import EXCHANGE, Exchange, Reason, Refusal, send_json
 from adcp_http.settings import ConfigError
 from adcp_http.store import Store, StoreUnavailable
 
@@ -33,7 +35,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 PROBES = frozenset({"/health", "/ready", "/metrics"})
-"""Asked by machines that know only an address: any Host, no count, no caller, no body."""
+_HEADS = frozenset({"http.response.start", "websocket.accept", "websocket.http.response.start"})
+_REASONS: dict[int, Reason] = {401: "auth_invalid", 403: "forbidden", 429: "rate_limited"}
 Layer = Callable[[ASGIApp], ASGIApp]
 
 
@@ -51,8 +54,16 @@ class Edge:
         serverless: bool = False,
         bind_host: str = "127.0.0.1",
         other_credentials: bool = False,
+        probes: Container[str] = PROBES,
+        read_error: Callable[[Exception], Refusal | None] = lambda error: None,
     ) -> None:
+        """`probes` are asked by machines that know only an address, so they pass any Host, with
+        no count, caller or body. `read_error` knows the errors that are meant for the caller.
+        """
         self.app = app
+        self._probes = probes
+        self._read_error = read_error
+        self._base_path = options.base_path
         self._options = options
         self._word_refusal = word_refusal
         self._shared_counts = None if serverless else SharedCounts(store)
@@ -71,6 +82,7 @@ class Edge:
         hosts = partial(HostAndOrigin, options=options, bind_host=bind_host, serverless=serverless)
         cors = partial(Cors, origins=origins, credentials=options.cors_credentials)
         rate_limit = partial(RateLimit, options=options, shared=self._shared_counts)
+        auth = NoAuth if options.auth == "none" else self._auth_layer(authenticate)
         self._guarded = _wrap(
             app,
             proxy,
@@ -79,8 +91,17 @@ class Edge:
             cors if origins else None,
             rate_limit if options.rate_limit_max else None,
             partial(ResourceMetadata, options=options) if options.oauth_enabled else None,
-            NoAuth if options.auth == "none" else self._auth_layer(authenticate),
+            auth,
             partial(BodyLimit, options=options, signatures_count=other_credentials),
+        )
+        self._handshake = _wrap(
+            app,
+            proxy,
+            HandshakeScheme,
+            headers,
+            hosts,
+            rate_limit if options.rate_limit_max else None,
+            auth,
         )
         self._probed = _wrap(app, proxy, headers, cors if origins else None)
 
@@ -97,21 +118,27 @@ class Edge:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        is_http = scope["type"] == "http"
+        if not is_http and scope["type"] != "websocket":
             await self.app(scope, receive, send)
             return
+        if self._base_path:
+            restore_base_path(scope, self._base_path)
         exchange = scope[EXCHANGE] = open_exchange(scope)
         started = False
 
         def send_with_headers(message: Message) -> Awaitable[None]:
             nonlocal started
-            if message["type"] == "http.response.start":
+            if message["type"] in _HEADS:
                 started = True
                 message = {**message}  # the app may send the same one again
                 message["headers"] = [*message.get("headers", ()), *exchange.reply_headers]
             return send(message)
 
-        layers = self._probed if exchange.path in PROBES else self._guarded
+        if is_http:
+            layers = self._probed if exchange.path in self._probes else self._guarded
+        else:
+            layers = self._handshake
         try:
             await layers(scope, receive, send_with_headers)
         except ClientDisconnect:
@@ -119,9 +146,10 @@ class Edge:
         except Exception as error:
             if started:
                 raise  # Only the server can break off a reply that is under way.
-            refusal = _as_refusal(error, scope)
+            refusal = self._read_error(error) or _as_refusal(error, scope)
+            reply = send_with_headers if is_http else as_denial(scope, send_with_headers)
             with suppress(OSError):  # how a server may say that the client has gone
-                await self._refuse(exchange, refusal, send_with_headers)
+                await self._refuse(exchange, refusal, reply)
 
     def _refuse(self, exchange: Exchange, refusal: Refusal, send: Send) -> Awaitable[None]:
         headers = [(b"cache-control", b"no-store"), *refusal.headers]
@@ -178,8 +206,13 @@ def _check_one_host(store: Store, serverless: bool) -> None:
 def _as_refusal(error: Exception, scope: Scope) -> Refusal:
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, HTTPException):  # from `authenticate`
+        status = error.status_code
+        reason = _REASONS.get(status, "bad_request" if status < 500 else "unavailable")
+        headers = [(k.lower().encode(), v.encode()) for k, v in (error.headers or {}).items()]
+        return Refusal(status, reason, str(error.detail), headers=headers)
     if isinstance(error, StoreUnavailable):
         log.error("The store is unavailable: %s", error)
         return Refusal(503, "unavailable", "The server's store is unavailable", retry_after=1)
-    log.error("Failed to serve %s %r", scope["method"], scope["path"], exc_info=error)
+    log.error("Failed to serve %s %r", scope.get("method", "GET"), scope["path"], exc_info=error)
     return Refusal(500, "unavailable", "The server failed to handle the request")

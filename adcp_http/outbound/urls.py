@@ -6,6 +6,8 @@ from ipaddress import IPv6Address
 from typing import NamedTuple
 from urllib.parse import quote
 
+from adcp_http.settings import ascii_host
+
 DEFAULT_PORTS = {"http": 80, "https": 443}
 _PARTS = re.compile(
     r"(?P<scheme>https?)://(?P<userinfo>[^/?#@\\]*@)?(?P<host>\[[0-9a-f:.]+\]|[^/?#:@\[\]]+)"
@@ -65,10 +67,7 @@ def _host(written: str) -> str:
         if written.startswith("["):
             IPv6Address(written[1:-1])
             return written.lower()
-        if not written.isascii():
-            import idna
-
-            written = idna.encode(written, uts46=True, std3_rules=True).decode()
+        written = ascii_host(written)
     except ValueError:
         raise BadUrl("its host is not valid") from None
     name = written.lower().removesuffix(".")

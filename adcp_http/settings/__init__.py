@@ -4,6 +4,7 @@ from adcp_http.settings.base import Settings
 from adcp_http.settings.fields import (
     AnyCase,
     TextList,
+    ascii_host,
     beside_file,
     declared_variables,
     option,
@@ -19,6 +20,7 @@ __all__ = [
     "Given",
     "Settings",
     "TextList",
+    "ascii_host",
     "beside_file",
     "declared_variables",
     "nearest",

@@ -63,5 +63,17 @@ def split_list(value: Any) -> Any:
     return [item.strip() for item in value.split(",") if item.strip()]
 
 
+def ascii_host(name: str) -> str:
+    """A host name as browsers encode it (UTS 46). Raises ValueError.
+
+    The `idna` codec, which `socket` also uses, would turn `straße` into another domain, `strasse`.
+    """
+    if name.isascii():
+        return name
+    import idna
+
+    return idna.encode(name, uts46=True, std3_rules=True).decode()
+
+
 TextList = Annotated[tuple[str, ...], BeforeValidator(split_list)]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)

@@ -1,13 +1,14 @@
 """JSON-RPC 2.0 messages, read from an HTTP request and written as bytes."""
 
 import codecs
+import re
 from typing import Any, NamedTuple
 
 from msgspec import Raw
 
 from adcp_http import jsontext
-from adcp_http.core.errors import refusal_error
-from adcp_http.exchange import Exchange, Refusal
+from adcp_http.core.errors import AdcpError, refusal_error
+from adcp_http.exchange import Exchange, Reason, Refusal
 from adcp_http.jsontext import Json, encode
 
 PARSE_ERROR = -32700
@@ -19,6 +20,8 @@ INTERNAL_ERROR = -32603
 MAX_ID_LENGTH = 256
 JSON_TYPE = b"application/json"
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_GZIP_MARK = b"\x1f\x8b"
+_OTHER_CHARSET = re.compile(rb'charset="?(?!utf-?8)([\w-]{1,40})')
 
 Id = str | int
 
@@ -49,9 +52,23 @@ def read_body(http: Exchange, max_nesting: int) -> Any:
     try:
         return jsontext.parse(http.body, max_nesting)
     except jsontext.InvalidJson as error:
+        _refuse_encoded(http)
         marked = http.body.startswith(_BYTE_ORDER_MARKS)
         problem = "The body starts with a byte order mark: send UTF-8 without one"
         raise RpcError(PARSE_ERROR, problem if marked else str(error)) from None
+
+
+def _refuse_encoded(http: Exchange) -> None:
+    """Names the encoding of a body that could not be read, if that is the cause."""
+    coding = http.fields.get(b"content-encoding", b"identity").lower()
+    if http.body.startswith(_GZIP_MARK):
+        coding = b"gzip"
+    if coding not in (b"", b"identity", b"utf-8"):
+        problem = f"The body has Content-Encoding {coding[:40].decode('latin-1')}: send it plain"
+        raise Refusal(415, "bad_request", problem, headers=[(b"accept-encoding", b"identity")])
+    charset = _OTHER_CHARSET.search(http.fields[b"content-type"].lower())
+    if charset and (b"\0" in http.body or not http.body.isascii()):
+        raise Refusal(415, "bad_request", f"The body's charset is {charset[1].decode()}: use UTF-8")
 
 
 def read_message(value: Any) -> Message:
@@ -99,7 +116,25 @@ def request_message(method: str, params: Any, id: Id | None = None) -> bytes:
 
 def as_rpc_error(refusal: Refusal) -> RpcError:
     code, adcp_error = refusal_error(refusal.reason, refusal.message, refusal.retry_after)
-    return RpcError(code, refusal.message, {"adcp_error": adcp_error})
+    return RpcError(code, refusal.message, {"adcp_error": refusal.error or adcp_error})
+
+
+def refusal_for(error: Exception) -> Refusal | None:
+    """What to answer when the user's code raises an `AdcpError` outside a call."""
+    if not isinstance(error, AdcpError):
+        return None
+    status: int
+    reason: Reason
+    if error.code.startswith("AUTH_"):
+        status, reason = 401, "auth_invalid" if error.code == "AUTH_INVALID" else "auth_missing"
+    elif error.code == "RATE_LIMITED":
+        status, reason = 429, "rate_limited"
+    elif error.recovery == "transient":
+        status, reason = 503, "unavailable"
+    else:
+        status, reason = 403, "forbidden"
+    wait = int(error.retry_after) if error.retry_after else None
+    return Refusal(status, reason, error.message, retry_after=wait, error=error.to_json())
 
 
 def word_refusal(refusal: Refusal) -> bytes:

@@ -2,16 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import field_validator
+from pydantic import AfterValidator, field_validator
 
-from adcp_http.settings import AnyCase, Settings, option
+from adcp_http.settings import AnyCase, Settings, ascii_host, option
 
 
 class TransportOptions(Settings):
     mode: Annotated[Literal["http"], AnyCase] = option(
         "http", "MCP_TRANSPORT", "transport.mode", "Always `http`: TLS is the proxy's job."
     )
-    host: str = option(
+    host: Annotated[str, AfterValidator(ascii_host)] = option(
         "127.0.0.1", "MCP_BIND_HOST", "transport.host", "The address to listen on.", min_length=1
     )
     port: int = option(8000, "MCP_PORT", "transport.port", "The port to listen on.", ge=1, le=65535)

@@ -52,7 +52,8 @@ class SignedRequests:
         await self._app(scope, receive, send)
 
     async def _verify(self, exchange: Exchange, scope: Scope) -> None:
-        message = Message(scope["method"], _url(exchange, scope), exchange.fields, exchange.body)
+        method = scope.get("method", "GET")  # A WebSocket's scope has none.
+        message = Message(method, _url(exchange, scope), exchange.fields, exchange.body)
         other = _other(exchange)
         try:
             signer = await self._verifier.verify(message)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from starlette.types import Receive, Send
 
-from adcp_http.caller import AuthInfo
+from adcp_http.caller import AuthInfo, on_expiry
 from adcp_http.exchange import Header, Refusal, let_others_catch_up
 from adcp_http.pulse import Pulse
 from adcp_http.transports.options import TransportOptions
@@ -202,8 +202,16 @@ class Streams:
         return len(self._held)
 
     @contextmanager
-    def hold(self, caller: AuthInfo | None, end: Callable[[], object]) -> Iterator[None]:
-        """Admits a stream that has no end of its own. `end` is called at shutdown."""
+    def hold(
+        self,
+        caller: AuthInfo | None,
+        end: Callable[[], object],
+        expire: Callable[[], object] | None = None,
+    ) -> Iterator[None]:
+        """Admits a stream that has no end of its own.
+
+        `end` is called at shutdown, and `expire`, or else `end`, when the credentials expire.
+        """
         principal = caller.principal if caller else None
         if self.draining:
             raise Refusal(503, "unavailable", "This worker is stopping: retry", retry_after=1)
@@ -216,7 +224,8 @@ class Streams:
         self._held[place := object()] = end
         self._callers[principal] += 1
         try:
-            yield
+            with on_expiry(caller, expire or end):
+                yield
         finally:
             del self._held[place]
             self._callers[principal] -= 1

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from tests.support.rpc import Rpc, tool_call
 from tests.support.samples import products_request
 
 PAGE = "docs/authentication.md"
-TOKENS, OAUTH, JOINED = examples(PAGE, "toml")
+TOKENS, OAUTH, JOINED, ENTRA, COGNITO = examples(PAGE, "toml")
 
 
 def configured_edge():
@@ -38,6 +39,22 @@ async def test_oauth(joined):
         token = issuer.token(aud="https://ads.example.com/mcp", scope="adcp")
         reply = await call(configured_edge(), headers={"authorization": f"Bearer {token}"})
     assert reply["principal"] == ("acme" if joined else f"jwt:{issuer.url}#buyer-1")
+
+
+@pytest.mark.parametrize(
+    ("settings", "claims"),
+    [
+        (ENTRA, {"aud": "APP-ID", "azp": "buyer", "scp": "adcp"}),
+        (ENTRA, {"aud": "APP-ID", "azp": "buyer", "roles": ["adcp"]}),
+        (COGNITO, {"client_id": "CLIENT-ID", "token_use": "access"}),
+    ],
+)
+async def test_providers(settings, claims):
+    with Issuer() as issuer:
+        Path("config.toml").write_text(re.sub('https://[^"]+', issuer.url, settings))
+        token = issuer.token(**claims)
+        reply = await call(configured_edge(), headers={"authorization": f"Bearer {token}"})
+    assert reply["principal"] == f"jwt:{issuer.url}#buyer-1"
 
 
 async def test_the_callback():

@@ -13,7 +13,7 @@ from mcp.client.oauth import BrowserAuth
 from mcp.client.streamable_http import streamable_http_client
 from starlette.responses import Response
 
-from adcp_http import AdcpServer, HttpTransportOptions, create_app
+from adcp_http import AdcpServer, HttpTransportOptions, create_app, public
 from adcp_http.store import StoreUnavailable
 from tests.support.edge import http_scope
 from tests.support.issuer import Issuer
@@ -256,7 +256,7 @@ async def test_the_guards_cover_every_route(server, path):
 
     options = HttpTransportOptions(body_size_limit=1024, rate_limit_max=2, legacy_sse_enabled=True)
     app = create_app(server, options)
-    app.add_route("/mine", mine, ["POST"])
+    app.add_route("/mine", public(mine), ["POST"])
     async with Rpc(app=app) as rpc:
         url = f"http://localhost{path}"
         fits, large, late = [await rpc.http.post(url, content=b" " * n) for n in (1024, 1025, 1)]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from starlette.responses import Response
 
-from adcp_http import AdcpError, AdcpServer, create_app
+from adcp_http import AdcpError, AdcpServer, create_app, public
 from tests.support import samples
 
 NAME = "tests.operations.agent:server"
@@ -79,5 +79,5 @@ server = build()
 def large_pages():
     """An app with a reply that no socket's buffers can hold."""
     app = create_app(server)
-    app.add_route("/large", lambda request: Response(bytes(30_000_000)))
+    app.add_route("/large", public(lambda request: Response(bytes(30_000_000))))
     return app

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from adcp_http.caller import on_expiry
 from adcp_http.core import background
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.server import AdcpCore
@@ -65,7 +66,8 @@ class Sending:
         if owner and (task.hooks or not work.done()) and await self._keeper.keep(owner, task):
             ending = background.spawn(self._keeper.see_through(owner, task, work))
             feed.open()
-            await asyncio.shield(ending)
+            with on_expiry(request.http.auth_info, stream.end):
+                await asyncio.shield(ending)
         else:
             if not work.done():
                 stream.on_end = work.cancel

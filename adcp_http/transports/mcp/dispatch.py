@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 OPEN_METHODS = frozenset({"initialize", "server/discover", "ping", "tools/list"})
 MAX_CAPABILITIES_BYTES = 4096
+_NEEDS_CREDENTIALS = "This call needs credentials: send Authorization: Bearer <token>"
 _UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
 _LIST_FIELDS = {
     "resources/list": "resources",
@@ -53,6 +54,7 @@ class Dispatcher:
         self.sessions: Sessions | None = None
         self.can_listen = True
         """Whether clients can hold a stream open, to be told of changes."""
+        self.challenges_handshake: Callable[[], bool] = lambda: False
         self._identity = {"name": core.name, "version": core.version}
         self._stamp = {"resultType": "complete", "_meta": {SERVER_KEY: self._identity}}
         self._listed: tuple[int, list[Raw]] = (-1, [])
@@ -64,15 +66,21 @@ class Dispatcher:
 
     def admit(self, message: Message, caller: AuthInfo | None) -> None:
         """Refuses a request that needs credentials, before anything else is revealed."""
-        if caller is not None or message.id is None or message.method in (None, *OPEN_METHODS):
+        if caller is not None or message.id is None or message.method in (None, "ping"):
+            return
+        if message.method in OPEN_METHODS:
+            self.admit_handshake(caller)
             return
         name = message.params.get("name")
         if message.method == "tools/call" and type(name) is str:
             tool = self.core.tools.get(name)
             if tool is not None and tool.public:
                 return
-        problem = "This call needs credentials: send Authorization: Bearer <token>"
-        raise Refusal(401, "auth_missing", problem)
+        raise Refusal(401, "auth_missing", _NEEDS_CREDENTIALS)
+
+    def admit_handshake(self, caller: AuthInfo | None) -> None:
+        if caller is None and self.challenges_handshake():
+            raise Refusal(401, "auth_missing", _NEEDS_CREDENTIALS)
 
     async def answer(self, call: McpCall) -> bytes:
         """The response to a request, which runs in the current task until done or cancelled."""

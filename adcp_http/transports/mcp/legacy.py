@@ -32,6 +32,7 @@ class LegacySse:
         self._streams = streams
 
     async def get(self, http: Exchange, receive: Receive, send: Send) -> None:
+        self._dispatcher.admit_handshake(http.auth_info)
         require_sse(http)
         session: Session | None = None
 

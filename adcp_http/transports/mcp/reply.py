@@ -81,6 +81,9 @@ class Reply:
             return
         if self._recorder is not None:
             self._recorder.tick()
+            caller = self._call and self._call.auth_info
+            if caller and caller.expired and self._recorder.has_given_id:
+                self._open().end()  # The client resumes it with fresh credentials.
         if self._streaming:
             return
         if self._call is not None and self._call.version == MODERN:

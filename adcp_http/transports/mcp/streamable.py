@@ -21,6 +21,7 @@ from adcp_http.transports.sse import Accept, EventStream, Streams, event, read_a
 
 SESSION_HEADER = b"mcp-session-id"
 VERSION_HEADER = b"mcp-protocol-version"
+SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
 
 
 class StreamableHttp:
@@ -119,9 +120,12 @@ class StreamableHttp:
         held: AbstractContextManager[None] = nullcontext()
         if (kernel := self._dispatcher.kernel) is not None:
             await kernel.changes.signals.start()  # first, so that no shutdown slips in between
-            held = self._streams.hold(call.auth_info, kernel.changes.end_listening)
+            held = self._streams.hold(call.auth_info, kernel.changes.end_listening, call.cancel)
         with held:
             response = await self._dispatcher.answer(call)
+        if call.cancelled:  # A result tells the client that the end was meant.
+            result = {"resultType": "complete", "_meta": {SUBSCRIPTION_KEY: call.id}}
+            response = jsonrpc.result_message(call.id, result)
         await reply.finish(response, _status_of(call))
 
     async def _batch(
