@@ -1,7 +1,7 @@
 """What a back end provides. Grouping, time-outs, reconnection and listeners are built on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -36,6 +36,8 @@ class Plan(NamedTuple):
     durable: bool
     sweep: int
     """How many expired keys to remove afterwards, at most."""
+    required: Mapping[str, str] = {}
+    """Unless each of these keys holds its text, nothing is applied. They are not locked."""
 
 
 class Outcome(NamedTuple):
@@ -53,6 +55,9 @@ class Connection(ABC):
     async def prepare(self) -> None:
         """Connects, vets the store, and lays it out if it is empty."""
 
+    async def vet(self) -> None:  # noqa: B027
+        """Raises `StoreRefused` if the server's settings, which can change, could lose a commit."""
+
     async def is_lost(self) -> bool:
         """Whether the other end is known to have hung up."""
         return False
@@ -65,7 +70,8 @@ class Connection(ABC):
         """The first keys that lie strictly below `below`, from `above` inclusive."""
 
     @abstractmethod
-    async def apply(self, plan: Plan) -> Outcome: ...
+    async def apply(self, plan: Plan) -> Outcome | None:
+        """None if what the plan requires is not so."""
 
     @abstractmethod
     async def watch(self, ready: Callable[[], None], hear: Callable[[str], None]) -> NoReturn:
@@ -84,6 +90,16 @@ class Backend(ABC):
 
     @abstractmethod
     def connection(self) -> Connection: ...
+
+    def forget(self) -> None:  # noqa: B027
+        """The store was closed, so its next use may find another in its place."""
+
+
+def store_lost(sign: str) -> StoreRefused:
+    return StoreRefused(
+        f"{sign}, so a retry could book twice. Put the store back, and service resumes. To go on"
+        " without the buys and keys that were lost, restart every worker"
+    )
 
 
 def require_format(found: int) -> None:

@@ -2,9 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
+
+import msgspec
 
 
 class Put(NamedTuple):
@@ -59,6 +62,27 @@ class StoreUnavailable(Exception):
     """The store is out of reach or full. A commit that raises this may still have landed."""
 
 
+class Identity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What a store says of itself. A field that a later release adds stops this one's workers."""
+
+    id: str
+    agent: str | None = None
+    has_data: bool = False
+
+
+@dataclass
+class Owner:
+    """Whose store a process takes it to be."""
+
+    name: str | None
+    """None accepts any agent's."""
+    store_id: str | None = None
+    serving: bool = False
+    """Only a process that serves calls writes its name into the store."""
+    takes_over: bool = False
+    """Writes it even over the name of an agent that has data there."""
+
+
 def key_of(*parts: str) -> str:
     """Joins parts into a key. No text in one part can pass for another part."""
     return "/".join([quote(part, safe="", errors="surrogatepass") for part in parts])
@@ -77,6 +101,23 @@ class Store(ABC):
     """Whether it outlives the process."""
     file: Path | None = None
     """Where it is, if it is a file of this machine. Its first use creates that."""
+
+    @property
+    def is_new(self) -> bool:
+        """Whether this process made it."""
+        return False
+
+    def belong_to(self, owner: Owner) -> Owner:
+        """From now on, refuses a store that is another agent's or is lost while in use.
+
+        Returns the owner that counts: all of one agent's apps share the first.
+        """
+        return owner
+
+    async def probe(self) -> Identity | None:
+        """Raises `StoreUnavailable` unless a commit would work now."""
+        await self.get("probe")
+        return None
 
     @abstractmethod
     async def get(self, *keys: str) -> list[bytes | None]:

@@ -7,12 +7,17 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextvars import Context
 
+from adcp_http.settings import ConfigError
 from adcp_http.store import sweeping
 from adcp_http.store.backend import Backend
-from adcp_http.store.base import Listener, Operation, Store
+from adcp_http.store.base import Identity, Listener, Operation, Owner, Put, Store
 from adcp_http.store.groups import Commits, Gets, Scan
+from adcp_http.store.identity import IdentityCheck, Writer, not_pinned_store
 from adcp_http.store.lane import Lane
 from adcp_http.store.listeners import Listeners
+
+PROBE_BYTES = 64 * 2**10
+"""After a failure. A full disk may have room for a few bytes, and none for a booking."""
 
 
 class GroupedStore(Store):
@@ -22,7 +27,21 @@ class GroupedStore(Store):
         self.file = backend.file
         self._backend = backend
         self._sweeper = sweeping.Sweeper()
+        self._identity = IdentityCheck()
         self._states: dict[asyncio.AbstractEventLoop, _LoopState] = {}
+
+    @property
+    def is_new(self) -> bool:
+        return self._identity.made_store
+
+    def belong_to(self, owner: Owner) -> Owner:
+        if not self.persistent:
+            return owner
+        first = self._identity.owner = self._identity.owner or owner
+        if first.name not in (None, owner.name):
+            raise ConfigError(f"{first.name} and {owner.name} cannot share {self!r}: open one each")
+        first.store_id = first.store_id or owner.store_id
+        return first
 
     def __repr__(self) -> str:
         return f"<Store {self._backend.name}>"
@@ -31,7 +50,7 @@ class GroupedStore(Store):
         if not keys:
             return []
         lane = (self._state() or await self._open()).gets
-        group = lane.open_group() or Gets()
+        group = lane.open_group() or Gets(self._identity)
         group.add(keys)
         values: list[bytes | None] = await lane.answer(group)
         return values
@@ -42,7 +61,9 @@ class GroupedStore(Store):
         if limit <= 0:
             return []
         lane = (self._state() or await self._open()).scans
-        page: list[tuple[str, bytes]] = await lane.answer(Scan(prefix, after, limit))
+        page: list[tuple[str, bytes]] = await lane.answer(
+            Scan(self._identity, prefix, after, limit)
+        )
         return page
 
     async def commit(self, operations: Sequence[Operation], *, durable: bool = True) -> list[int]:
@@ -51,6 +72,19 @@ class GroupedStore(Store):
     async def listen(self, channel: str, listener: Listener) -> Callable[[], None]:
         return await (self._state() or await self._open()).listeners.add(channel, listener)
 
+    async def probe(self) -> Identity | None:
+        owner = self._identity.owner
+        if owner and owner.store_id and self.file and not self.file.exists():
+            raise not_pinned_store(owner.store_id, f"there is no store at {self.file}")
+        state = self._state() or await self._open()
+        large = state.writer.has_failed
+        # Random, so that it is neither compressed nor found unchanged.
+        test = Put("probe", os.urandom(PROBE_BYTES if large else 8), ttl=60, listed=False)
+        await state.commit([test], durable=False)
+        if large:
+            state.writer.has_failed = False
+        return self._identity.known
+
     async def close(self) -> None:
         here = asyncio.get_running_loop()
         for loop, state in list(self._states.items()):
@@ -58,6 +92,8 @@ class GroupedStore(Store):
                 await state.close()
             elif loop.is_running():
                 asyncio.run_coroutine_threadsafe(state.close(), loop)
+        self._identity.forget()
+        self._backend.forget()
 
     def _state(self) -> "_LoopState | None":
         state = self._states.get(asyncio.get_running_loop())
@@ -67,7 +103,7 @@ class GroupedStore(Store):
         for loop in list(self._states):
             if loop.is_closed() and (ended := self._states.pop(loop, None)):
                 _open_states.discard(ended)
-        state = _LoopState(self, self._backend, self._sweeper)
+        state = _LoopState(self, self._backend, self._sweeper, Writer(self._identity))
         self._states[state.loop] = state
         await anext(state.lifetime)
         return state
@@ -76,7 +112,10 @@ class GroupedStore(Store):
 class _LoopState:
     """A store as one event loop uses it."""
 
-    def __init__(self, store: Store, backend: Backend, sweeper: sweeping.Sweeper) -> None:
+    def __init__(
+        self, store: Store, backend: Backend, sweeper: sweeping.Sweeper, writer: Writer
+    ) -> None:
+        self.writer = writer
         self.loop = asyncio.get_running_loop()
         self.gets = Lane[Gets](backend, self.loop)
         self.scans = Lane[Scan](backend, self.loop)
@@ -92,7 +131,7 @@ class _LoopState:
 
     def commit(self, operations: Sequence[Operation], durable: bool) -> asyncio.Future[list[int]]:
         self._writes = True
-        group = self._commits.open_group() or Commits(self.listeners, self._sweeper)
+        group = self._commits.open_group() or Commits(self.writer, self.listeners, self._sweeper)
         group.add(operations, durable)
         return self._commits.answer(group)
 

@@ -19,6 +19,7 @@ from adcp_http.store.backend import (
     Step,
 )
 from adcp_http.store.base import Add, Check, Conflict, Delete, Notify, Operation, Put
+from adcp_http.store.identity import IdentityCheck, Writer
 from adcp_http.store.listeners import Listeners
 from adcp_http.store.sweeping import Sweeper
 
@@ -63,8 +64,9 @@ class Group(ABC):
 
 
 class Gets(Group):
-    def __init__(self) -> None:
+    def __init__(self, identity: IdentityCheck) -> None:
         super().__init__()
+        self._identity = identity
         self._keys: list[str] = []
         self._spans: list[slice] = []
 
@@ -76,13 +78,14 @@ class Gets(Group):
         self.full = len(self._keys) >= FULL_STEPS
 
     async def send(self, connection: Connection) -> Sequence[object]:
-        values = await connection.get(self._keys)
+        values = await self._identity.get(connection, self._keys)
         return [values[span] for span in self._spans]
 
 
 class Scan(Group):
-    def __init__(self, prefix: str, after: str | None, limit: int) -> None:
+    def __init__(self, identity: IdentityCheck, prefix: str, after: str | None, limit: int) -> None:
         super().__init__()
+        self._identity = identity
         _require_ascii(prefix + (after or ""))
         # No key holds a NUL, so the first possible key above `after` ends in \x01.
         above = prefix if after is None else max(prefix, after + "\x01")
@@ -90,12 +93,15 @@ class Scan(Group):
         self.full = True
 
     async def send(self, connection: Connection) -> Sequence[object]:
-        return [await connection.scan(*self._range)]
+        page = await connection.scan(*self._range)
+        await self._identity.vouch_for(connection, page)
+        return [page]
 
 
 class Commits(Group):
-    def __init__(self, listeners: Listeners, sweeper: Sweeper) -> None:
+    def __init__(self, writer: Writer, listeners: Listeners, sweeper: Sweeper) -> None:
         super().__init__()
+        self._writer = writer
         self._listeners = listeners
         self._sweeper = sweeper
         self._steps: list[Step] = []
@@ -156,7 +162,7 @@ class Commits(Group):
     async def send(self, connection: Connection) -> Sequence[object]:
         sweep = self._sweeper.take()
         plan = Plan(self._steps, b"".join(self._values), self._durable, sweep)
-        outcome = await connection.apply(plan)
+        outcome = await self._writer.apply(connection, plan)
         if sweep:
             self._sweeper.report(outcome.swept)
 
@@ -172,6 +178,7 @@ class Commits(Group):
 
     def fail(self, error: Exception) -> None:
         super().fail(error)
+        self._writer.has_failed = True
         for channel in {notice.channel for _, notice in self._notices}:
             self._listeners.wake(channel, None)  # The commit may have landed.
 

@@ -2,13 +2,14 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 from adcp_http.settings import ConfigError
 from adcp_http.store.backend import Backend
 from adcp_http.store.base import Store
 from adcp_http.store.grouped import GroupedStore
 from adcp_http.store.sqlite import SqliteFile, SqliteMemory
-from adcp_http.store.urls import bad_url
+from adcp_http.store.urls import DEFAULT_NAMESPACE, bad_url, take_namespace
 
 
 def open_store(url: str) -> Store:
@@ -37,11 +38,18 @@ def _backend(url: str) -> Backend:
 
 
 def _path(url: str, rest: str) -> Path:
+    rest, _, query = rest.partition("?")
+    parameters = dict(parse_qsl(query, keep_blank_values=True))
+    namespace = take_namespace(url, parameters)
+    if parameters:
+        raise bad_url(url, "its only parameter is namespace")
     if rest == "/:memory:":
         raise bad_url(url, "write memory:// for a store in memory")
-    if not rest.startswith("/") or rest.endswith("/") or "?" in rest:
-        raise bad_url(url, "write sqlite:///relative/file or sqlite:////absolute/file, with no ?")
-    return Path(rest[1:]).expanduser().absolute()
+    if not rest.startswith("/") or rest.endswith("/"):
+        raise bad_url(url, "write sqlite:///relative/file or sqlite:////absolute/file")
+    path = Path(rest[1:]).expanduser().absolute()
+    # A file of its own, so that agents share no write lock.
+    return path if namespace == DEFAULT_NAMESPACE else path.with_stem(f"{path.stem}.{namespace}")
 
 
 def _require(module: str, *, extra: str) -> None:

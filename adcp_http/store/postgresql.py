@@ -14,6 +14,7 @@ from adcp_http.store.backend import (
     Connection,
     Outcome,
     Plan,
+    StoreRefused,
     require_format,
 )
 from adcp_http.store.postgresql_sql import SET_UP, Statements
@@ -46,10 +47,13 @@ class _PostgresqlConnection(Connection):
         self._server = await asyncpg.connect(
             self._url.for_driver(), max_cached_statement_lifetime=0
         )
-        self._url.vet({"fsync": await self._server.fetchval("SHOW fsync")}, SAFE_SETTINGS)
+        await self.vet()
         await self._server.execute(SET_UP)
         await self._server.execute(self._sql.lay_out)
         require_format(await self._server.fetchval(self._sql.format))
+
+    async def vet(self) -> None:
+        self._url.vet({"fsync": await self._server.fetchval("SHOW fsync")}, SAFE_SETTINGS)
 
     async def is_lost(self) -> bool:
         return self._server.is_closed()
@@ -62,13 +66,21 @@ class _PostgresqlConnection(Connection):
         rows = await self._server.fetch(self._sql.scan, above, below, limit)
         return [(key, value) for key, value in rows]
 
-    async def apply(self, plan: Plan) -> Outcome:
+    async def apply(self, plan: Plan) -> Outcome | None:
         columns = zip(*plan.steps, strict=True) if plan.steps else [()] * 6
-        # `fetch` reads on to the end of the transaction, where it becomes durable.
-        (row,) = await self._server.fetch(
-            self._sql.apply, *columns, plan.values, plan.durable, plan.sweep
-        )
-        return Outcome(*row)
+        required = list(plan.required), [text.encode() for text in plan.required.values()]
+        try:
+            # `fetch` reads on to the end of the transaction, where it becomes durable.
+            rows = await self._server.fetch(
+                self._sql.apply, *columns, plan.values, plan.durable, plan.sweep, *required
+            )
+        except (asyncpg.UndefinedTableError, asyncpg.InvalidSchemaNameError):
+            raise StoreRefused(
+                "its table has been dropped, so a retry could book twice. Restore it, and service"
+                " resumes. To go on without the buys and keys that were lost, drop the schema"
+                f" {self._url.namespace} and restart every worker"
+            ) from None
+        return Outcome(*rows[0]) if rows else None
 
     async def watch(self, ready: Callable[[], None], hear: Callable[[str], None]) -> NoReturn:
         lost = asyncio.Event()

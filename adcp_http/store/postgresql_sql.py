@@ -21,8 +21,9 @@ SET enable_mergejoin = off;
 SET jit = off;
 SET plan_cache_mode = force_generic_plan;
 SET lock_timeout = '3s';
-SELECT set_config('synchronous_commit', 'on', false)
-WHERE current_setting('synchronous_commit') = 'off';
+-- Set even if it is right, so that a reload of the server's settings cannot turn it off.
+SELECT set_config('synchronous_commit', CASE mode WHEN 'off' THEN 'on' ELSE mode END, false)
+FROM current_setting('synchronous_commit') AS mode;
 """
 
 
@@ -36,9 +37,14 @@ class Statements:
         self.lay_out = _lay_out(namespace, records, _function(namespace, records, self.channel))
         self.format = f'SELECT version FROM "{namespace}".store_format'
         self.apply = f"""
-            SELECT * FROM "{namespace}".store_apply(
-                $1, array_replace($2::int[], {PUT_UNLISTED}, {PUT}), $3, $4, $5, $6, $7, $8, $9
-            )"""
+            WITH applied AS MATERIALIZED (
+                SELECT "{namespace}".store_apply(
+                    $1, array_replace($2::int[], {PUT_UNLISTED}, {PUT}), $3, $4, $5, $6, $7, $8, $9
+                ) AS outcome WHERE $11::bytea[] = ARRAY(
+                    SELECT (SELECT value FROM {records} WHERE key = required)
+                    FROM unnest($10::text[]) AS required
+                )
+            ) SELECT (outcome).* FROM applied"""
         self.get = f"""
             SELECT ARRAY(
                 SELECT (SELECT value FROM {records} WHERE key = wanted AND {live})

@@ -68,7 +68,7 @@ class _RedisConnection(Connection):
     async def prepare(self) -> None:
         key = f"{self._url.namespace}:format"
         found = await self._call("GET", key)
-        await self._vet()
+        await self.vet()
         if found is None and not await self._call("SET", key, FORMAT, "NX"):
             found = await self._call("GET", key)
         require_format(int(found or FORMAT))
@@ -95,10 +95,15 @@ class _RedisConnection(Connection):
                 return page[:limit]
             above, batch = keys[-1] + "\x01", min(batch * 2, SCAN_BATCH)
 
-    async def apply(self, plan: Plan) -> Outcome:
-        steps = json.encode(plan.steps)
-        outcome = await self._run(lua.APPLY, steps, plan.values, plan.sweep, self._channel)
-        return Outcome(*json.decode(outcome))
+    async def apply(self, plan: Plan) -> Outcome | None:
+        steps, required = json.encode(plan.steps), json.encode(plan.required)
+        # Eviction loses keys at once, so it cannot wait for the next `vet`.
+        no_eviction = int("maxmemory-policy" not in self._url.waived)
+        arguments = steps, plan.values, plan.sweep, self._channel, required, no_eviction
+        outcome = (await self._run(lua.APPLY, *arguments)).decode()
+        if outcome == lua.MAY_EVICT:
+            await self.vet()
+        return None if outcome in (lua.UNMET, lua.MAY_EVICT) else Outcome(*json.decode(outcome))
 
     async def watch(self, ready: Callable[[], None], hear: Callable[[str], None]) -> NoReturn:
         await self._call("SUBSCRIBE", self._channel)
@@ -123,7 +128,7 @@ class _RedisConnection(Connection):
     async def _run(self, script: str, *arguments: str | bytes | int) -> Any:
         return await self._call("EVAL", script, 0, self._url.namespace, *arguments)
 
-    async def _vet(self) -> None:
+    async def vet(self) -> None:
         info: dict[str, str] = {}
         with suppress(ResponseError):
             lines = (await self._call("INFO")).decode().splitlines()

@@ -6,6 +6,9 @@ A record is a string key that Redis itself expires. One sorted set orders the li
 
 from adcp_http.store.backend import ADD, CHECK, DELETE, PUT, PUT_UNLISTED
 
+UNMET, MAY_EVICT = "unmet", "may evict"
+"""What `APPLY` returns instead of an outcome, having done nothing."""
+
 _PREAMBLE = """
 local call, prefix = redis.call, ARGV[1] .. ':record:'
 local index, expiry = ARGV[1] .. ':index', ARGV[1] .. ':expiry'
@@ -14,6 +17,15 @@ local index, expiry = ARGV[1] .. ':index', ARGV[1] .. ':expiry'
 # Redis does not roll a script back. It refuses one that is out of memory or disk at its first
 # write or not at all, and no later command here can fail.
 APPLY = f"""{_PREAMBLE}
+for key, text in pairs(cjson.decode(ARGV[6])) do
+    if call('GET', prefix .. key) ~= text then return '{UNMET}' end
+end
+if ARGV[7] == '1' then
+    local memory = redis.pcall('INFO', 'memory')
+    local policy = type(memory) == 'string' and string.match(memory, 'maxmemory_policy:(%S+)')
+    if policy and policy ~= 'noeviction' then return '{MAY_EVICT}' end
+end
+
 local steps, values, sweep, channel = cjson.decode(ARGV[2]), ARGV[3], ARGV[4], ARGV[5]
 local time = call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)

@@ -32,9 +32,8 @@ class Checkpoints:
         self._not_before = 0.0
         self._warned = False
 
-    def keep_up(self) -> None:
-        """Follows each commit. It waits only if commits are outrunning the disk."""
-        size = self._log.stat().st_size
+    def keep_up(self, size: int) -> None:
+        """Follows each commit, with the log's size. It waits only if commits outrun the disk."""
         if size <= LOG_BYTES:
             self._warned = False
             return

@@ -11,7 +11,8 @@ APPLICATION_ID = int.from_bytes(b"AdCP")
 LOG_BYTES = 64 * 2**20
 """The log's file is cut back to this when the log restarts, so a larger one is due to be copied."""
 _NOW = "((julianday('now') - 2440587.5) * 86400)"
-_BEGIN, _SWEEP = -1, -2
+_BEGIN, _SWEEP, _REQUIRE = -1, -2, -3
+UNMET = "unmet"
 _BROADCAST_SECONDS = 10
 
 IDENTIFY = """
@@ -47,6 +48,12 @@ CREATE TEMP TRIGGER on_begin INSTEAD OF INSERT ON steps WHEN new.kind = {_BEGIN}
     DELETE FROM conflicts;
     DELETE FROM totals;
     DELETE FROM swept;
+END;
+
+CREATE TEMP TRIGGER on_require INSTEAD OF INSERT ON steps
+WHEN new.kind = {_REQUIRE} AND new.value IS NOT (SELECT value FROM records WHERE key = new.key)
+BEGIN
+    SELECT RAISE(ABORT, '{UNMET}');
 END;
 
 CREATE TEMP TRIGGER on_check INSTEAD OF INSERT ON steps
@@ -99,6 +106,8 @@ _NUMBER, _KIND, _KEY, _START, _LENGTH, _TTL = (f"json_extract(value, '$[{n}]')" 
 APPLY = f"""
 INSERT INTO steps
 SELECT NULL, NULL, {_BEGIN}, NULL, NULL, NULL, NULL
+UNION ALL
+SELECT NULL, NULL, {_REQUIRE}, key, CAST(value AS BLOB), NULL, NULL FROM json_each(:required)
 UNION ALL
 SELECT key, {_NUMBER}, {_KIND}, {_KEY},
     CASE {_LENGTH} WHEN -1 THEN NULL WHEN 0 THEN x'' ELSE substr(:values, {_START}, {_LENGTH}) END,

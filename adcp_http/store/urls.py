@@ -7,6 +7,8 @@ from urllib.parse import SplitResult, parse_qsl, urlencode, urlsplit
 from adcp_http.settings import ConfigError
 from adcp_http.store.backend import StoreRefused
 
+DEFAULT_NAMESPACE = "adcp"
+
 # Greedy, so that a password with a stray `@`, `/` or `&` in it is hidden whole.
 _USER_PASSWORD = re.compile(r"^((?>[^:@]*://|)[^:]*:).*@", re.DOTALL)
 _REDIS_PASSWORD = re.compile(r"^(rediss?://)[^:]*@", re.IGNORECASE)
@@ -32,6 +34,13 @@ def bad_url(url: str, fix: str) -> ConfigError:
     return ConfigError(f"Bad store URL {hide_password(url)!r} (MCP_STORE_URL): {fix}")
 
 
+def take_namespace(url: str, parameters: dict[str, str]) -> str:
+    namespace = parameters.pop("namespace", DEFAULT_NAMESPACE)
+    if not _NAMESPACE.fullmatch(namespace):
+        raise bad_url(url, "a namespace is up to 40 of a-z, 0-9 and _, and starts with a-z")
+    return namespace
+
+
 class ServerUrl:
     """The URL of a database server: our parameters, and the rest for its driver."""
 
@@ -40,12 +49,10 @@ class ServerUrl:
         self.shown = hide_password(url)
         self.parts = _split(url)
         self.parameters = dict(parse_qsl(self.parts.query, keep_blank_values=True))
-        self.namespace = self.parameters.pop("namespace", "adcp")
-        if not _NAMESPACE.fullmatch(self.namespace):
-            raise bad_url(url, "a namespace is up to 40 of a-z, 0-9 and _, and starts with a-z")
+        self.namespace = take_namespace(url, self.parameters)
         waived = self.parameters.pop("dangerously_ignore", "").lower().replace(",", " ")
-        self._waived = set(waived.split())
-        if self._waived - set(vetted):
+        self.waived = set(waived.split())
+        if self.waived - set(vetted):
             raise bad_url(url, f"dangerously_ignore takes a list from {', '.join(vetted)}")
 
     def for_driver(self) -> str:
@@ -56,10 +63,10 @@ class ServerUrl:
     def vet(self, found: Mapping[str, str], safe: Mapping[str, str]) -> None:
         """Refuses a server whose settings could lose what it has acknowledged."""
         unsafe = [name for name in safe if found.get(name) != safe[name]]
-        if unsafe := [name for name in unsafe if name not in self._waived]:
+        if unsafe := [name for name in unsafe if name not in self.waived]:
             faults = " and ".join(f"{name} is {found.get(name, 'hidden')}" for name in unsafe)
             fixes = " and ".join(f"{name} to {safe[name]}" for name in unsafe)
-            waiver = ",".join(sorted(self._waived.union(unsafe)))
+            waiver = ",".join(sorted(self.waived.union(unsafe)))
             raise StoreRefused(
                 f"{faults}, so it could lose a booking: set {fixes} on the server,"
                 f" or accept the risk with ?dangerously_ignore={waiver} in the URL"

@@ -185,8 +185,10 @@ async def test_nothing_is_acknowledged_into_a_deleted_sqlite_file(opened):
     await store.commit([Add("n", 1)])
     shutil.rmtree("data")
 
-    await all_unavailable(store.commit([Add("n", 1)]))
-    assert await store.commit([Add("n", 1)]) == [1]
+    for _ in range(3):
+        with pytest.raises(StoreUnavailable, match="deleted, moved or replaced"):
+            await store.commit([Add("n", 1)])
+    assert not Path("data").exists()
 
 
 async def test_a_file_that_is_no_database_is_left_alone(opened):
