@@ -15,5 +15,5 @@ WORKDIR /data
 VOLUME /data
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=15s CMD python -c \
-    "import http.client as h; c = h.HTTPConnection('127.0.0.1:${MCP_PORT:-${PORT:-8000}}'); c.request('GET', '/ready'); exit(c.getresponse().status != 200)"
+    "import http.client as h; p = '$MCP_PORT'; c = h.HTTPConnection('127.0.0.1', int(p if p.isdigit() else '${PORT:-8000}')); c.request('GET', '/ready'); exit(c.getresponse().status != 200)"
 CMD ["adcp-http", "serve"]

@@ -7,13 +7,16 @@ folder. Prose is left out, apart from the top-level descriptions that `tools/lis
 import json
 import posixpath
 import re
+import subprocess
+import sys
 import zipfile
-from importlib.metadata import distribution
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+SOURCE = "adcp==9.3.0"
 ARCHIVE = "adcp_http/core/protocol/schemas.zip"
 RELEASES = ("3.0", "3.1", "3.2")
 DERIVED_FOLDERS = {"bundled", "mcp"}
@@ -81,11 +84,22 @@ def pack_release(archive: zipfile.ZipFile, folder: Path) -> None:
     write("manifest.json", {"tools": manifest["tools"], "recoveries": recoveries})
 
 
+def fetch_schemas(folder: Path) -> None:
+    """Only files are needed. The distribution's dependencies do not install on every Python."""
+    alone = ["--no-deps", "--only-binary", ":all:", "--ignore-requires-python"]
+    download = [sys.executable, "-m", "pip", "download", "--quiet", *alone, "--dest", folder]
+    subprocess.run([*download, SOURCE], check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wanted = re.compile(rf"adcp/_schemas/({'|'.join(RELEASES)})/|.*-info/licenses/")
+        wheel.extractall(folder, filter(wanted.match, wheel.namelist()))
+
+
 class SchemaHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        source = distribution("adcp")
-        with zipfile.ZipFile(Path(self.root, ARCHIVE), "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr("LICENSE", source.read_text("licenses/LICENSE"))
-            for release in RELEASES:
-                pack_release(archive, Path(source.locate_file(f"adcp/_schemas/{release}")))
+        with TemporaryDirectory() as name:
+            fetch_schemas(source := Path(name))
+            with zipfile.ZipFile(Path(self.root, ARCHIVE), "w", zipfile.ZIP_DEFLATED) as archive:
+                archive.write(next(source.glob("*-info/licenses/LICENSE")), "LICENSE")
+                for release in RELEASES:
+                    pack_release(archive, source / "adcp/_schemas" / release)
         build_data["artifacts"].append(ARCHIVE)

@@ -3,7 +3,10 @@
 Names load on first use, so importing the package does nothing and costs nothing.
 """
 
+import sys
+from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -42,6 +45,7 @@ if TYPE_CHECKING:
     from adcp_http.settings import nearest as nearest
     from adcp_http.settings import option as option
     from adcp_http.settings import read_text as read_text
+    from adcp_http.settings import syntax_problem as syntax_problem
     from adcp_http.store import StoreUnavailable as StoreUnavailable
     from adcp_http.transports.jsonrpc import RpcError as RpcError
 
@@ -82,14 +86,13 @@ _HOMES = {
     "public": "routing",
     "read_text": "settings",
     "require_changeable": "core.selling.lifecycles",
+    "syntax_problem": "settings",
     "terms_digest": "core.selling.terms",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "app":
-        value = import_module("adcp_http.loading").default_app()
-    elif name == "__all__":
+    if name == "__all__":
         value = list(_HOMES)
     elif name in _HOMES:
         value = getattr(import_module(f"adcp_http.{_HOMES[name]}"), name)
@@ -97,3 +100,25 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'adcp_http' has no attribute {name!r}")
     globals()[name] = value
     return value
+
+
+@cache
+def _default_app() -> Any:
+    return import_module("adcp_http.loading").default_app()
+
+
+async def _serve_default_app(scope: Any, receive: Any, send: Any) -> None:
+    await _default_app()(scope, receive, send)
+
+
+class _Package(ModuleType):
+    """`app` is built when it is asked for. Hypercorn asks `vars(module)`, and gets a stand-in."""
+
+    app = property(lambda _: _default_app())
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name != "app"]  # so `help` builds no app
+
+
+globals()["app"] = _serve_default_app
+sys.modules[__name__].__class__ = _Package

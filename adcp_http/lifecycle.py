@@ -11,8 +11,9 @@ from adcp_http.core import background
 from adcp_http.edge.stack import Edge
 from adcp_http.exchange import EXCHANGE, Refusal, send_json
 from adcp_http.operations.observer import Observer
-from adcp_http.operations.options import SERVERLESS_MARKS, OperationsOptions
+from adcp_http.operations.options import SERVERLESS_MARKS
 from adcp_http.operations.shutdown import RELEASE_SECONDS, Shutdown
+from adcp_http.options import HttpTransportOptions
 from adcp_http.runtime import Runtime, serving
 from adcp_http.transports.jsonrpc import word_refusal
 from adcp_http.transports.mcp.endpoints import McpEndpoints
@@ -32,7 +33,7 @@ class AppLifecycle:
         runtime: Runtime,
         mcp: McpEndpoints,
         observer: Observer,
-        options: OperationsOptions,
+        options: HttpTransportOptions,
     ) -> None:
         self.token_announced = edge.token_file is None
         self._edge = edge
@@ -41,6 +42,8 @@ class AppLifecycle:
         self._observer = observer
         self._options = options
         self._shutdown: Shutdown | None = None
+        if unread := options.unread_file:
+            log.warning("%s", unread)
         if (mark := options.origin_of("serverless")) in SERVERLESS_MARKS:
             log.warning(
                 "Serverless mode is on because %s is set: bookings need PostgreSQL or Redis, and "

@@ -7,7 +7,7 @@ from pydantic import ModelWrapValidatorHandler, model_validator
 from adcp_http.core.options import CoreOptions
 from adcp_http.edge.options import EdgeOptions
 from adcp_http.operations.options import OperationsOptions, serverless_mark
-from adcp_http.settings import ConfigError, Given, option
+from adcp_http.settings import ConfigError, Given, option, unread_file
 from adcp_http.signing.options import SigningOptions
 from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.options import TransportOptions
@@ -26,6 +26,10 @@ class HttpTransportOptions(
         "`module:attribute`: an `AdcpServer`, or an app from `create_app`. Unset: the reference "
         "seller.",
     )
+
+    @property
+    def unread_file(self) -> str | None:
+        return unread_file(self.config_file, (self.server or "").partition(":")[0])
 
     @model_validator(mode="after")
     def _limit_new_keys_like_requests(self) -> Self:

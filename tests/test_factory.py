@@ -2,6 +2,8 @@
 
 import asyncio
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -21,7 +23,7 @@ from tests.support.receiver import Receiver
 from tests.support.rpc import Rpc, request, tool_call
 from tests.support.samples import buy_reply, buy_request, products_request
 from tests.support.stores import until
-from tests.support.worker import free_port
+from tests.support.worker import Worker, free_port
 
 
 def app_for(store="memory://", **options):
@@ -253,6 +255,19 @@ def test_a_wrong_server_name_is_explained(target, problem, monkeypatch):
     monkeypatch.setenv("MCP_SERVER", target)
     with pytest.raises(ConfigError, match=f"from MCP_SERVER: .*{problem}"):
         load_app(HttpTransportOptions())
+
+
+async def test_hypercorn_finds_the_default_app(tmp_path):
+    worker = Worker(tmp_path, MCP_SERVER=agent.NAME, MCP_AUTH_TOKENS=f"acme:{TOKEN}")
+    address = f"127.0.0.1:{worker.port}"
+    worker.command = [sys.executable, "-m", "hypercorn", "-w", "0", "-b", address, "adcp_http:app"]
+    with worker:
+        async with Rpc(worker.url, token=TOKEN) as rpc:
+            await rpc.initialize()
+            assert (await rpc.call("create_media_buy", buy_request()))["media_buy_id"]
+    worker.environment["MCP_SERVER"] = "nowhere:server"
+    ran = subprocess.run(worker.command, env=worker.environment, capture_output=True, timeout=60)
+    assert ran.returncode != 0 and b"there is no module nowhere" in ran.stderr
 
 
 def test_mcp_server_may_name_an_app(monkeypatch):

@@ -4,10 +4,11 @@ import subprocess
 import sys
 import zipfile
 
-import httpx2
 import pytest
 
-from tests.support.programs import ROOT, program
+from tests.support.programs import CACHE, ROOT, program
+from tests.support.rpc import Rpc
+from tests.support.samples import buy_request
 from tests.support.worker import Worker
 
 pytestmark = pytest.mark.slow
@@ -28,11 +29,25 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_a_new_environment_serves_products(tmp_path, source):
+def newest_python():
+    """The newest that conda-forge has."""
+    home = CACHE / "python-newest"
+    if not (home / "bin/python").exists():
+        install = [program("micromamba"), "create", "-qyp", home, "-c", "conda-forge", "python"]
+        subprocess.run(install, check=True, capture_output=True)
+    return home / "bin/python"
+
+
+@pytest.mark.parametrize(
+    ("source", "base"),
+    [(built_wheel, lambda: sys.executable), (git_url, newest_python)],
+    ids=["wheel", "git-url-on-the-newest-python"],
+)
+async def test_a_new_environment_serves_products_and_books_once(tmp_path, source, base):
     python = tmp_path / "venv/bin/python"
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    install = [python, "-m", "pip", "install", "--quiet", "--no-compile", source(tmp_path)]
+    subprocess.run([base(), "-m", "venv", tmp_path / "venv"], check=True)
+    no_compiler = ["--no-compile", "--only-binary", "pydantic-core,msgspec,jsonschema-rs"]
+    install = [python, "-m", "pip", "install", "--quiet", *no_compiler, source(tmp_path)]
     subprocess.run(install, check=True, capture_output=True)
     assert subprocess.run([python, "-c", "import adcp"], capture_output=True).returncode == 1
 
@@ -40,10 +55,15 @@ def test_a_new_environment_serves_products(tmp_path, source):
     worker.command[0] = python
     with worker:
         token = (tmp_path / ".adcp/token").read_text().strip()
-        call = {"name": "get_products", "arguments": {"buying_mode": "brief", "brief": "video"}}
-        reply = httpx2.post(
-            f"{worker.url}/mcp",
-            json={"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call},
-            headers={"Authorization": f"Bearer {token}"},
-        )
-    assert reply.json()["result"]["structuredContent"]["products"]
+        async with Rpc(worker.url, token=token) as rpc:
+            found = await rpc.call("get_products", {"buying_mode": "brief", "brief": "video"})
+            product = found["products"][0]
+            package = {
+                "product_id": product["product_id"],
+                "pricing_option_id": product["pricing_options"][0]["pricing_option_id"],
+                "budget": 9000,
+            }
+            account = {"brand": {"domain": "buyer.example"}, "operator": "buyer.example"}
+            request = buy_request(account=account, packages=[package])
+            first = await rpc.call("create_media_buy", request)
+            assert await rpc.call("create_media_buy", request) == first | {"replayed": True}

@@ -120,3 +120,31 @@ def test_secrets_stay_out_of_errors_and_reprs(monkeypatch):
     with pytest.raises(ConfigError, match="Bad port 'abc', from MCP_PORT") as caught:
         HttpTransportOptions()
     assert "marker-42" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_variables_that_kubernetes_sets_for_a_service_are_not_settings(monkeypatch):
+    links = {
+        "MCP_PORT": "tcp://10.0.0.5:8000",
+        "MCP_PORT_8000_TCP_PORT": "8000",
+        "MCP_SERVICE_HOST": "10.0.0.5",
+        "MCP_SERVICE_PORT": "80",
+        "MCP_AUTH_JWT_LEEWAY_SECONDS_PORT": "udp://10.0.0.6:53",
+    }
+    for name, value in links.items():
+        monkeypatch.setenv(name, value)
+    assert HttpTransportOptions().port == 8000
+    write_config("[transport]\nport = 1001")
+    assert HttpTransportOptions().port == 1001
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("port\u00a0= 1", "Line 2, column 5 has a no-break space (U+00A0)"),
+        ("\u200bport = 1", "Line 2, column 1 has a zero width space (U+200B)"),
+        ("host = \u201c::1\u201d", "column 8 has a left double quotation mark (U+201C)"),
+    ],
+)
+def test_a_character_that_looks_right_in_an_editor_is_named(line, named):
+    write_config(f"[transport]\r\n{line}\r\n")
+    assert named in refusal()

@@ -1,6 +1,5 @@
 """`adcp-http check`."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -54,12 +53,14 @@ def _describe(options: "Settings") -> Iterator[tuple[str, str, str]]:
 
 def _warnings(app: "AdcpApp") -> Iterator[str]:
     from adcp_http.operations.serverless import NO_STORE
-    from adcp_http.settings import declared_variables, nearest
+    from adcp_http.settings import declared_variables, nearest, variables
 
-    for name in sorted(map(str.upper, os.environ)):
+    for name in sorted(variables()):
         unknown = name.startswith("MCP_") and name not in declared_variables
         if unknown and (meant := nearest(name, declared_variables, 0.8)):
             yield f"{name} is not a setting: did you mean {meant}?"
+    if unread := app.options.unread_file:
+        yield unread
     if app.options.auth == "none":
         yield "MCP_AUTH is none, so every tool is open to everyone"
     if not app.runtime.store.persistent:

@@ -1,7 +1,6 @@
 """What the commands share."""
 
 import json
-import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -30,10 +29,10 @@ def add_server_argument(parser: ArgumentParser, name: str = "server") -> None:
 def read_options(chosen: Namespace) -> "HttpTransportOptions":
     """The options, with those on the command line first."""
     from adcp_http.options import HttpTransportOptions
-    from adcp_http.settings import Given
+    from adcp_http.settings import Given, variables
 
     given: dict[str, Any] = {}
-    if (port := os.environ.get("PORT", "").strip()) and not os.environ.get("MCP_PORT", "").strip():
+    if (port := variables().get("PORT")) and "MCP_PORT" not in variables():
         given["port"] = Given(port, "PORT")
     for name in "server", "host", "port":
         if (value := getattr(chosen, name, None)) is not None:

@@ -65,13 +65,15 @@ async def _settle(settling: Awaitable[None]) -> None:
 
 
 def _read_reply(path: Path) -> Any:
-    from adcp_http import jsontext
-    from adcp_http.settings import read_text
+    import json
 
+    from adcp_http.settings import read_text, syntax_problem
+
+    text = read_text(path)
     try:
-        reply = jsontext.decode(read_text(path))
+        reply = json.loads(text)
     except ValueError as error:
-        raise Failure(f"{path} is not valid JSON: {error}") from None
+        raise Failure(f"{path} is not valid JSON: {syntax_problem(text, error)}") from None
     if not isinstance(reply, dict):
         raise Failure(f"{path} must hold a JSON object: the tool's response")
     return reply

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from adcp_http import ConfigError, Json, nearest, read_text
+from adcp_http import ConfigError, Json, nearest, read_text, syntax_problem
 from adcp_http.seller.catalogue_fields import KNOWN_FIELDS, CatalogueFile
 
 _LISTS = {
@@ -37,7 +37,8 @@ def _parse(path: Path) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_object) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}") from None
+        kind = "JSON" if is_json else "TOML"
+        raise ConfigError(f"{path} is not valid {kind}: {syntax_problem(text, error)}") from None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Json:

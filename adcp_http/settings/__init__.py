@@ -11,8 +11,8 @@ from adcp_http.settings.fields import (
     spelling_of,
     split_list,
 )
-from adcp_http.settings.problems import ConfigError, nearest
-from adcp_http.settings.sources import Given, read_text
+from adcp_http.settings.problems import ConfigError, nearest, syntax_problem
+from adcp_http.settings.sources import Given, read_text, unread_file, variables
 
 __all__ = [
     "AnyCase",
@@ -28,4 +28,7 @@ __all__ = [
     "read_text",
     "spelling_of",
     "split_list",
+    "syntax_problem",
+    "unread_file",
+    "variables",
 ]

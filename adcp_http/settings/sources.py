@@ -1,5 +1,8 @@
 """Reads values from the environment and the TOML file, and refuses slips in their names."""
 
+import os
+import re
+import sys
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +13,10 @@ from pydantic_settings import (
 )
 
 from adcp_http.settings.fields import declared_variables, spelling_of
-from adcp_http.settings.problems import ConfigError, nearest, unknown_setting
+from adcp_http.settings.problems import ConfigError, nearest, syntax_problem, unknown_setting
 
 DEFAULT_FILE = Path("config.toml")
+_SERVICE_LINK = re.compile(r"\w+_(PORT=(tcp|udp|sctp)://|PORT_\d+_|SERVICE_(HOST|PORT))")
 
 
 class Given(NamedTuple):
@@ -30,22 +34,42 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
 
 
+def variables() -> dict[str, str]:
+    """The variables that are set, but for those that Kubernetes sets for a Service named `mcp…`."""
+    found = {name.upper(): value.strip() for name, value in os.environ.items()}
+    return {
+        name: value
+        for name, value in found.items()
+        if value and not (name.startswith("MCP_") and _SERVICE_LINK.match(f"{name}={value}"))
+    }
+
+
+def unread_file(config_file: Path | None, module: str) -> str | None:
+    """Says so if a `config.toml` lies where the agent was imported from, and no file is read."""
+    beside = getattr(sys.modules.get(module), "__file__", None)
+    folders = [*sys.path, str(Path(beside).parent)] if beside else sys.path
+    for path in () if config_file else (Path(folder, DEFAULT_FILE) for folder in folders):
+        if os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises for a closed folder)
+            return f"{path} is not read, as it is not in {Path.cwd()}: set MCP_CONFIG_FILE={path}"
+    return None
+
+
 class Environment(EnvSettingsSource):
     def __call__(self) -> dict[str, Any]:
         fields = self.settings_cls.model_fields
         names = {env: name for name, field in fields.items() if (env := spelling_of(field).env)}
-        self._refuse_slips(set(names))
-        found = {}
-        for env, name in names.items():
-            if value := (self.env_vars.get(env.lower()) or "").strip():
-                found[name] = Given(value, env)
-        return found
+        given = variables()
+        self._refuse_slips(given, set(names))
+        return {
+            name: Given(value, env)
+            for env, name in names.items()
+            if (value := given.get(env.upper()))
+        }
 
-    def _refuse_slips(self, known: set[str]) -> None:
+    def _refuse_slips(self, given: dict[str, str], known: set[str]) -> None:
         """Other programs have `MCP_` variables too, so only a near miss of ours is refused."""
-        for written, value in self.env_vars.items():
-            name = written.upper()
-            unknown = value and name.startswith("MCP_") and name not in declared_variables
+        for name in given:
+            unknown = name.startswith("MCP_") and name not in declared_variables
             if unknown and (meant := nearest(name, known, 0.92)):
                 raise ConfigError(unknown_setting(name, "in the environment", known, meant))
 
@@ -57,9 +81,9 @@ class TomlFile(EnvSettingsSource):
             return {}
         path = Path(named.value if isinstance(named, Given) else named or DEFAULT_FILE)
         try:
-            tables = tomllib.loads(read_text(path))
+            tables = tomllib.loads(text := read_text(path))
         except tomllib.TOMLDecodeError as error:
-            raise ConfigError(f"{path} is not valid TOML: {error}") from None
+            raise ConfigError(f"{path} is not valid TOML: {syntax_problem(text, error)}") from None
 
         fields = self.settings_cls.model_fields
         names = {key: name for name, field in fields.items() if (key := spelling_of(field).toml)}

@@ -64,3 +64,20 @@ def test_what_works_but_is_probably_not_meant_is_a_warning(check):
     assert status == 0
     assert "MCP_TRUST_PROXIES is not a setting: did you mean MCP_TRUST_PROXY?" in out
     assert out.count("Warning: ") == 3
+
+
+def test_port_is_followed_beside_a_kubernetes_service_named_mcp(check):
+    status, out, _ = check(MCP_PORT="tcp://10.0.0.5:8000", MCP_SERVICE_PORT=8000, PORT=9001)
+    assert (status, rows(out)["port"]) == (0, ["9001", "PORT"])
+    assert "MCP_SERVICE_PORT" not in out
+
+
+def test_a_file_beside_the_agent_that_is_not_read_is_named(check, monkeypatch, caplog):
+    file = Path("app/config.toml").absolute()
+    file.parent.mkdir()
+    file.write_text("[security]\nrate_limit_max = 7")
+    monkeypatch.syspath_prepend(file.parent)
+    assert f"set MCP_CONFIG_FILE={file}" in check()[1]
+    assert f"{file} is not read" in caplog.text
+    out = check(MCP_CONFIG_FILE=file)[1]
+    assert rows(out)["rate_limit_max"][0] == "7" and "is not read" not in out

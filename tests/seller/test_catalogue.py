@@ -80,3 +80,12 @@ def test_whatever_the_file_allows_is_valid_adcp(release):
     reply = {"status": "completed", "cache_scope": "public"}
     reply["products"] = list(load(text).products.values())
     schemas.contracts("get_products")[release].response("completed").validate(reply)
+
+
+@pytest.mark.parametrize(("text", "name"), [(TOML, "catalogue.toml"), (JSON, "catalogue.json")])
+def test_a_no_break_space_is_named(text, name):
+    with pytest.raises(ConfigError, match=r"column \d+ has a no-break space"):
+        load(
+            text.replace("domain = ", "domain\u00a0= ").replace('"domain": ', '"domain":\u00a0'),
+            name,
+        )
