@@ -6,11 +6,13 @@ from functools import partial
 
 from starlette.applications import Starlette
 from starlette.middleware.exceptions import ExceptionMiddleware
+from starlette.routing import BaseRoute, Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.core.registry import CAPABILITIES
 from adcp_http.discovery import Discovery, app_capabilities
 from adcp_http.edge.auth import Authenticate
+from adcp_http.edge.discovery import ENDPOINTS, WELL_KNOWN
 from adcp_http.edge.stack import Edge
 from adcp_http.edge.tokens import generated_token
 from adcp_http.exchange import Refusal
@@ -21,7 +23,7 @@ from adcp_http.operations.probes import METRICS_TYPE, Readiness, Scrape, health,
 from adcp_http.operations.request_ids import RequestIds
 from adcp_http.operations.serverless import NoStore
 from adcp_http.options import HttpTransportOptions
-from adcp_http.routing import Routes, UserRoutes, document, not_found, page
+from adcp_http.routing import AsIfMounted, Routes, UserRoutes, document, not_found, page
 from adcp_http.runtime import Runtime
 from adcp_http.server import AdcpServer
 from adcp_http.settings import ConfigError
@@ -84,6 +86,15 @@ class AdcpApp(Starlette):
         self.lifecycle = AppLifecycle(self.edge, runtime, mcp, self._observer, options)
         probes |= self._probes(metrics)
         endpoints |= probes
+        self._well_known = [path for path in endpoints if path.startswith("/.well-known/")]
+
+    def mounted_at(self, prefix: str) -> list[BaseRoute]:
+        """Routes for an outer app: this one below `prefix`, and its documents at the root."""
+        mount = Mount(prefix, self)
+        paths = list(self._well_known)
+        if self.options.oauth_enabled:
+            paths += [WELL_KNOWN, *(WELL_KNOWN + mount.path + endpoint for endpoint in ENDPOINTS)]
+        return [*(Route(path, AsIfMounted(self, mount.path)) for path in paths), mount]
 
     async def close(self) -> None:
         """What the end of the lifespan does."""

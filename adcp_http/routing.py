@@ -83,6 +83,20 @@ def _is_public(routes: Iterable[BaseRoute], scope: Scope) -> bool | None:
     return by_path
 
 
+class AsIfMounted:
+    """Passes a request to an app as though it had been sent below the app's prefix."""
+
+    def __init__(self, app: ASGIApp, prefix: str) -> None:
+        self._app = app
+        self._prefix = prefix
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        root = scope.get("root_path", "")
+        prefix = root + self._prefix
+        below = {"root_path": prefix, "path": prefix + scope["path"].removeprefix(root)}
+        await self._app({**scope, **below}, receive, send)
+
+
 def document(content: Callable[[Exchange], Awaitable[Json]]) -> ASGIApp:
     """An endpoint that answers GET with JSON."""
 

@@ -13,9 +13,10 @@ import pytest
 import yaml
 
 from adcp_http import HttpTransportOptions
+from tests.support.docs import examples
 from tests.support.programs import CACHE, ROOT, program
 from tests.support.rpc import Rpc
-from tests.support.samples import products_request
+from tests.support.samples import buy_request, products_request
 from tests.support.worker import Worker, environment, free_port, wait_for
 
 COMPOSE = ROOT / "deploy/compose.yaml"
@@ -137,3 +138,20 @@ async def test_the_dockerfiles_steps_give_a_healthy_agent(tmp_path):
         assert httpx2.get(f"{worker.url}/health").status_code == 200
     assert (kept / "store.db").exists()
     assert str(image.root) in worker.log.partition("Try it:")[2].split()[0]
+
+    app = Path(image.variables["PYTHONPATH"])
+    app.mkdir(exist_ok=True)
+    (app / "seller.py").write_text(examples("README.md", "python")[0])
+    (app / "config.toml").write_text('[auth.tokens]\nacme = "a-token-from-the-file"')
+    shutil.copy(ROOT / "examples/products.json", app)
+    shutil.rmtree(kept)
+    worker.environment["MCP_SERVER"] = "seller:server"
+    with worker:
+        assert f"set MCP_CONFIG_FILE={app / 'config.toml'}" in worker.log
+    worker.environment["MCP_CONFIG_FILE"] = str(app / "config.toml")
+    with worker:
+        linked = {"PORT": port, "MCP_PORT": "tcp://10.0.0.5:8000"}
+        wait_for(lambda: image.shell(health_check, **linked).returncode == 0, "health")
+        async with Rpc(worker.url, token="a-token-from-the-file") as rpc:
+            assert (await rpc.call("get_products", products_request()))["products"]
+            assert (await rpc.call("create_media_buy", buy_request()))["media_buy_id"]

@@ -14,7 +14,8 @@ win in that order. [config/example.toml](../config/example.toml) is a file to st
 
 - The file is `MCP_CONFIG_FILE`, else `./config.toml` if there is one. It is UTF-8, and paths in it
   are relative to it. Other programs' sections may share it.
-- A list in a variable is separated by commas, or is a JSON array. An empty variable is unset.
+- A list in a variable is separated by commas, or is a JSON array. An empty variable is unset,
+  and so is one that Kubernetes sets for a Service, such as `MCP_PORT=tcp://…`.
 - A bad value, an unknown key, or a near miss of a section's or a variable's name stops start-up,
   with one line that names it. `adcp-http check` prints every value and where it came from.
 - `[seller]` is read by the [reference seller](seller.md) alone, so it has no keywords.

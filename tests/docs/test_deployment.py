@@ -47,6 +47,26 @@ async def test_each_app_serves(tmp_path, code, prefix, host):
             assert (await rpc.call("get_products", products_request()))["products"]
 
 
+async def test_a_mounted_agents_documents_are_at_the_hosts_root(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "seller", raising=False)
+    monkeypatch.setenv("MCP_AUTH_JWT_ISSUER", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("MCP_AUTH_JWT_AUDIENCE", "http://localhost/agent/mcp")
+    exec(MOUNTED, example := {})
+    del sys.modules["seller"]
+
+    async def document(name):
+        reply = await Rpc(app=example["app"]).http.get(f"http://localhost/.well-known/{name}")
+        return reply.raise_for_status().json()
+
+    async with example["agent"].lifespan():
+        for name in "oauth-protected-resource/agent/mcp", "oauth-protected-resource":
+            assert (await document(name))["resource"] == "http://localhost/agent/mcp"
+        assert (await document("agent-card.json"))["url"] == "http://localhost/agent/a2a"
+        assert (await document("jwks.json"))["keys"]
+        assert (await document("brand.json"))["agents"][0]["url"] == "http://localhost/agent/mcp"
+
+
 def test_the_env_file_sets_what_compose_reads():
     [text], compose = examples(PAGE, "ini"), (ROOT / "deploy/compose.yaml").read_text()
     assert all(f"${{{line.partition('=')[0]}:" in compose for line in text.splitlines())
