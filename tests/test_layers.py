@@ -11,11 +11,12 @@ from tests.support.programs import ROOT
 from tests.support.worker import environment
 
 PACKAGE = ROOT / "adcp_http"
-BASICS = {"jsontext", "caller", "settings", "exchange", "jobs"}
+BASICS = {"jsontext", "caller", "settings", "exchange", "jobs", "threads"}
 LOWEST_FIRST = [
-    "jsontext", "caller", "settings", "exchange", "jobs", "pulse", "store", "outbound", "signing",
-    "webhooks", "core", "edge", "transports", "runtime", "server", "routing", "operations",
-    "options", "discovery", "lifecycle", "factory", "loading", "aws", "cli", "__main__",
+    "jsontext", "caller", "settings", "exchange", "jobs", "threads", "pulse", "store", "outbound",
+    "signing", "webhooks", "core", "edge", "transports", "runtime", "server", "routing",
+    "operations", "options", "discovery", "lifecycle", "factory", "loading", "aws", "cli",
+    "__main__",
 ]  # fmt: skip
 BLIND_TO = {"core": {"exchange"}, "transports": {"edge"}}
 

@@ -10,6 +10,7 @@ from adcp_http.core.protocol.schemas import Contract
 from adcp_http.core.tools import Tool
 from adcp_http.jsontext import Json
 from adcp_http.store import Store
+from adcp_http.threads import ThreadPool
 
 Progress = Callable[[float, float | None, str | None], Awaitable[None]]
 
@@ -43,6 +44,8 @@ class Call:
     http: HttpInfo | None = None
     push: Json | None = None
     """A transport's own registration for news of a task."""
+    reserved_thread: ThreadPool | None = None
+    """The pool that keeps a place for this call's next plain function."""
 
     def __init__(
         self,

@@ -86,6 +86,12 @@ def _standard_recovery(code: str) -> str:
     return str(schemas.manifest(schemas.RELEASES[-1])["recoveries"].get(code, "terminal"))
 
 
+def busy(why: str) -> AdcpError:
+    """For a call that was turned away before its function began."""
+    message = f"{why}. Send the request again, unchanged, shortly"
+    return AdcpError("SERVICE_UNAVAILABLE", message, retry_after=2, no_effect=True)
+
+
 def refusal_error(reason: str, message: str, retry_after: int | None = None) -> tuple[int, Json]:
     """The JSON-RPC code and the AdCP error for a request turned away before dispatch."""
     rpc_code, code = _REFUSALS[reason]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from adcp_http.settings import TextList, option
+from adcp_http.settings.fields import Size
 from adcp_http.webhooks.options import WebhookOptions
 
 _SQLITE = "sqlite:///"
@@ -70,6 +71,36 @@ class CoreOptions(WebhookOptions):
         "New idempotency keys that a worker takes from one caller and account; 0 for no limit. "
         "Unset: the rate that `rate_limit_max` allows one address.",
         ge=0,
+    )
+    new_keys_per_caller_per_minute: int | None = option(
+        None,
+        "MCP_NEW_KEYS_PER_CALLER_PER_MINUTE",
+        "adcp.new_keys_per_caller_per_minute",
+        "The same, over all of a caller's accounts; 0 for no limit. Unset: twice "
+        "`new_keys_per_minute`.",
+        ge=0,
+    )
+    max_stored_per_caller: Size = option(
+        4 * 2**30,
+        "MCP_MAX_STORED_PER_CALLER",
+        "adcp.max_stored_per_caller",
+        "The size of one caller's stored replies and unknown outcomes, over all workers, at which "
+        "its new keys are refused; 0 for no limit.",
+        ge=0,
+    )
+    turn_wait_seconds: float = option(
+        30,
+        "MCP_TURN_WAIT_SECONDS",
+        "adcp.turn_wait_seconds",
+        "How long a mutation waits for earlier ones that name the same media buy, or the like.",
+        gt=0,
+    )
+    handler_threads: int = option(
+        40,
+        "MCP_HANDLER_THREADS",
+        "adcp.handler_threads",
+        "Plain `def` functions that a worker runs at once for mutations, and as many for reads.",
+        ge=1,
     )
     task_ttl_seconds: int = option(
         30 * 86_400,

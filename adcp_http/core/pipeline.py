@@ -11,10 +11,12 @@ from adcp_http.core.idempotency.once import Idempotency
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.protocol.dialects import CONTROLLER
 from adcp_http.core.protocol.versions import Versions
+from adcp_http.core.queueing import ready_to_run
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.sandbox import controller
 from adcp_http.core.tasks import webhooks as task_webhooks
 from adcp_http.core.tools import Handler
+from adcp_http.core.turns import names_in
 from adcp_http.webhooks import Webhooks
 
 Run = Callable[[Call], Awaitable[ToolResponse]]
@@ -31,7 +33,7 @@ class Pipeline:
         self._versions = versions
         self._resolver = resolver
         self._webhooks = webhooks
-        self._idempotency = Idempotency(options.new_keys_per_minute)
+        self._idempotency = Idempotency(options)
 
     async def run(self, call: Call) -> ToolResponse:
         """Every failure comes back as a response."""
@@ -52,9 +54,13 @@ class Pipeline:
                 await controller.admit_to_sandbox(call, self._resolver)
             elif "account" in call.arguments and "account" in call.contract.request_fields:
                 await accounts.resolve(call, call.arguments["account"], self._resolver)
-            if key is None:
-                return await execute(call, call.tool.handler, rerunnable=call.tool.rerunnable)
-            return await self._idempotency.run_once(call, key)
+            tool = call.tool
+            if key is not None:
+                return await self._idempotency.run_once(call, key)
+            if not tool.mutating:
+                return await execute(call, tool.handler, rerunnable=tool.rerunnable)
+            async with ready_to_run(call, names_in(call), needs_thread=tool.handler_is_plain):
+                return await execute(call, tool.handler, rerunnable=tool.rerunnable)
         except Exception as error:
             return replies.failure(call, error)
         finally:

@@ -48,7 +48,7 @@ class Snapshot(msgspec.Struct):
         return call
 
 
-def snapshot_of(call: Call) -> Snapshot:
+def snapshot_of(call: Call, arguments: bytes | None = None) -> Snapshot:
     return Snapshot(
         call.tool.name,
         str(call.version),
@@ -56,7 +56,7 @@ def snapshot_of(call: Call) -> Snapshot:
         call.account_id,
         call.transaction.sandbox,
         call.downstream_key,
-        call.text.decode(),
+        (arguments or call.text).decode(),
     )
 
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import anyio.to_thread
 from pydantic import BaseModel, ValidationError
 
-from adcp_http.core.blocking import Blocking
+from adcp_http.core.blocking import run_in_thread
 from adcp_http.core.protocol import schemas
 from adcp_http.core.protocol.violations import Violation, schema_error
 from adcp_http.jsontext import Json
@@ -31,6 +30,8 @@ class Tool:
     reconcile: Handler | None
     replays: bool
     """Whether a call that carries an idempotency key is answered from its first reply."""
+    handler_is_plain: bool
+    reconcile_is_plain: bool
 
     @property
     def description(self) -> str:
@@ -75,7 +76,14 @@ def define_tool(
         rerunnable,
         as_handler(reconcile) if reconcile else None,
         replays,
+        is_plain(function),
+        reconcile is not None and is_plain(reconcile),
     )
+
+
+def is_plain(function: Callable[..., Any]) -> bool:
+    """Whether it needs a thread."""
+    return not inspect.iscoroutinefunction(function)
 
 
 def _why_unknown(name: str, contracts: dict[str, schemas.Contract]) -> str:
@@ -95,18 +103,15 @@ def as_handler(function: Callable[..., Any]) -> Handler:
     if count is None:
         raise TypeError(f"{function.__name__} must take (request, ctx) or (request)")
     model = _model_of(function, next(iter(signature.parameters.values())).annotation)
-    is_async = inspect.iscoroutinefunction(function)
+    is_async = not is_plain(function)
     if is_async and count == 2 and model is None:
         return function
 
     async def handler(request: Json, context: Any) -> Any:
-        arguments = (
-            request if model is None else _as_model(model, request),
-            context if is_async else Blocking(context),
-        )[:count]
+        given = request if model is None else _as_model(model, request)
         if is_async:
-            return await function(*arguments)
-        result = await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True)
+            return await function(*(given, context)[:count])
+        result = await run_in_thread(function, given, context, count)
         if inspect.isawaitable(result):
             # A plain wrapper around an `async def`: the rest of it runs on the loop.
             return await result

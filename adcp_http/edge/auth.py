@@ -5,7 +5,6 @@ from base64 import b64decode
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.caller import AuthInfo
@@ -13,6 +12,7 @@ from adcp_http.edge.discovery import challenge
 from adcp_http.edge.options import EdgeOptions
 from adcp_http.edge.tokens import StaticTokens
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
+from adcp_http.threads import PoolFull, pool_for
 
 if TYPE_CHECKING:
     from adcp_http.edge.access_tokens import AccessTokens
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 Authenticate = Callable[[Exchange], Awaitable[AuthInfo | None] | AuthInfo | None]
 
 ANONYMOUS = AuthInfo("anonymous")
+
+AUTHENTICATE_THREADS = 40
 
 
 class NoAuth:
@@ -110,7 +112,13 @@ async def _call(authenticate: Authenticate, exchange: Exchange) -> AuthInfo | No
     if inspect.iscoroutinefunction(authenticate):
         result: object = authenticate(exchange)
     else:
-        result = await run_in_threadpool(authenticate, exchange)
+        pool = pool_for(id(authenticate), AUTHENTICATE_THREADS)
+        try:
+            await pool.reserve()
+        except PoolFull:
+            problem = "Credentials cannot be checked just now. Try again shortly"
+            raise Refusal(503, "unavailable", problem, retry_after=2) from None
+        result = await pool.run(authenticate, exchange)
     if inspect.isawaitable(result):
         result = await result
     if result is None or isinstance(result, AuthInfo):

@@ -15,17 +15,8 @@ from adcp_http.settings import TextList, split_list
 Algorithm = Literal[
     "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"
 ]
-_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,15})?) *(?:([kmg])i?)?b?")
 _PATH = re.compile(r"(?:/(?!\.+(?:/|$))[\w.~!$&'()*+,;=@-]+)*", re.ASCII)
 _SCOPE = re.compile(r"[!#-\[\]-~]+")
-
-
-def _size(value: Any) -> Any:
-    if not isinstance(value, str | bool):
-        return value
-    if not (found := _SIZE.fullmatch(str(value).strip().lower())):
-        raise ValueError("write a number of bytes, or a size such as 512kb or 16mb")
-    return int(float(found[1]) * 1024 ** " kmg".index(found[2] or " "))
 
 
 def _origins(entries: tuple[str, ...]) -> tuple[str, ...]:
@@ -111,6 +102,5 @@ Policy = Annotated[str | None, BeforeValidator(_policy)]
 Principals = Annotated[dict[str, str], BeforeValidator(_table), AfterValidator(_principals)]
 Scopes = Annotated[TextList, AfterValidator(_scopes)]
 SecureUrl = Annotated[str, AfterValidator(check_secure_url)]
-Size = Annotated[int, BeforeValidator(_size)]
 Tokens = Annotated[dict[str, tuple[str, ...]], BeforeValidator(parse_tokens)]
 TrustProxy = Annotated[str | None, BeforeValidator(_trust)]

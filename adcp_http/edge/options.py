@@ -14,11 +14,11 @@ from adcp_http.edge.option_types import (
     Principals,
     Scopes,
     SecureUrl,
-    Size,
     Tokens,
     TrustProxy,
 )
 from adcp_http.settings import AnyCase, ConfigError, Settings, TextList, option, spelling_of
+from adcp_http.settings.fields import Size
 
 _NEEDS = {
     "jwt_audience": "jwt_issuer",

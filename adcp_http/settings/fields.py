@@ -1,5 +1,6 @@
 """Declares an option, and the types that read what people type."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 from adcp_http import jsontext
+
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,15})?) *(?:([kmg])i?)?b?")
 
 declared_variables: set[str] = set()
 """Those of every group of options that is loaded, an agent's own included."""
@@ -75,5 +78,14 @@ def ascii_host(name: str) -> str:
     return idna.encode(name, uts46=True, std3_rules=True).decode()
 
 
+def _size(value: Any) -> Any:
+    if not isinstance(value, str | bool):
+        return value
+    if not (found := _SIZE.fullmatch(str(value).strip().lower())):
+        raise ValueError("write a number of bytes, or a size such as 512kb or 16mb")
+    return int(float(found[1]) * 1024 ** " kmg".index(found[2] or " "))
+
+
+Size = Annotated[int, BeforeValidator(_size)]
 TextList = Annotated[tuple[str, ...], BeforeValidator(split_list)]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)

@@ -1,6 +1,5 @@
 import asyncio
 
-import anyio.to_thread
 import pytest
 
 from adcp_http import AdcpError, DocumentChanged
@@ -64,7 +63,7 @@ async def test_plain_functions_that_wait_for_a_hold_leave_threads_for_others(on_
         return buy_reply()
 
     server = on_sqlite(handler)
-    more_than_threads = int(anyio.to_thread.current_default_thread_limiter().total_tokens) + 5
+    more_than_threads = server.options.handler_threads + 5
     async with server.transaction() as work:
         await work.shared.hold("totals", "sold")
         calls = asyncio.gather(*(buy(server, buy_request()) for _ in range(more_than_threads)))

@@ -5,7 +5,7 @@ import enum
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from adcp_http import jsontext
@@ -15,7 +15,9 @@ from adcp_http.core.data.backoff import pauses
 from adcp_http.core.data.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute, had_no_effect
+from adcp_http.core.idempotency.backlog import Backlog
 from adcp_http.core.idempotency.claims import KeySlot, read_claim
+from adcp_http.core.idempotency.quota import USAGE
 from adcp_http.core.replies import InvalidReply, public_error
 from adcp_http.core.response import ToolResponse
 from adcp_http.jsontext import Json
@@ -43,24 +45,32 @@ class _KeyPassedOn(Exception):
 
 
 class Attempt:
-    def __init__(self, call: Call, slot: KeySlot) -> None:
+    def __init__(self, call: Call, slot: KeySlot, backlog: Backlog) -> None:
         self.started = False
         self.produced: ToolResponse | None = None
         """The handler's valid reply, whether or not it could be stored."""
         self._call = call
         self._slot = slot
+        self._backlog = backlog
 
-    async def take(self) -> bool:
-        slot = self._slot
+    async def take(self, *, check_usage: bool = True) -> bool:
+        """False means that the key is in use, or that the caller has no room for it."""
+        call, slot = self._call, self._slot
         taking = slot.taking()
+        checks = slot.usage.checks() if check_usage else []
         try:
             # Only a claim must survive a crash of the store. A lost lease fails the last commit.
-            await self._call.store.commit(taking, durable=slot.claim is not None)
-        except Conflict:
-            return False
+            await call.store.commit(taking + checks, durable=slot.claim is not None)
+        except Conflict as conflict:
+            if not conflict.key.startswith(USAGE):
+                return False
+            await slot.usage.refresh(call.store)
+            return not slot.usage.is_full(call) and await self.take(check_usage=False)
         except StoreUnavailable:
             background.spawn(self._record(slot.freeing()))  # It may have landed all the same.
             raise
+        if checks:
+            slot.usage.checks_passed()
         return True
 
     async def run(self) -> ToolResponse | None:
@@ -84,7 +94,10 @@ class Attempt:
                 await self._record(self._slot.freeing())
                 raise
             error = public_error(call, cause)
-            await self._leave_unknown(cause)
+            if self.produced and isinstance(cause, StoreUnavailable):
+                self._backlog.add(partial(self._finish_late, self.produced.body))
+            else:
+                await self._record(self._leaving_unknown(cause))
             raise _unknown_outcome(error) from None
         finally:
             self._slot.lease.stop()
@@ -150,22 +163,33 @@ class Attempt:
         durable = call.tool.mutating or bool(call.transaction.writes)
         return call.transaction.commit(finishing, durable=durable)
 
-    async def _leave_unknown(self, cause: Exception) -> None:
+    async def _finish_late(self, body: bytes) -> None:
+        try:
+            await self._call.transaction.commit(self._slot.finishing(body))
+        except (DocumentChanged, AdcpError) as cause:
+            await self._call.store.commit(self._leaving_unknown(cause))
+
+    def _leaving_unknown(self, cause: Exception) -> list[Operation]:
         call, slot, reason = self._call, self._slot, _reason(cause)
         log.error("The outcome of %s call %s is unknown, as %s", call.tool.name, slot.id, reason)
         # A thread cannot be stopped, and an ad server may still serve a request that failed here.
         may_act_until = time.time() + call.options.call_timeout_seconds
         body = self.produced.body if self.produced else None
-        await self._record(slot.leaving_unknown(reason, body, may_act_until))
+        return slot.leaving_unknown(reason, body, may_act_until)
 
     async def _record(self, operations: list[Operation]) -> None:
-        """If this fails, a lease lapses and a claim stays unknown: both are safe."""
+        """Until this lands, a lease may lapse and a claim stays unknown: both are safe."""
         store = self._call.store
-        with suppress(Conflict, StoreUnavailable):
+        try:
             if self._slot.claim is None:
                 await store.commit(operations, durable=False)
             else:
                 await self._persist(lambda: store.commit(operations))
+        except Conflict:
+            pass
+        except StoreUnavailable:
+            if self._slot.claim is not None:
+                self._backlog.add(lambda: store.commit(operations))
 
     async def _persist(self, commit: Callable[[], Awaitable[object]]) -> None:
         """Outlasts a short outage, since only this worker knows the outcome.

@@ -20,6 +20,7 @@ from adcp_http.core.call import Call
 from adcp_http.core.data.leases import Lease
 from adcp_http.core.data.transaction import Write
 from adcp_http.core.errors import AdcpError
+from adcp_http.core.idempotency.quota import Usage, counting_unknown
 from adcp_http.core.snapshots import Snapshot, snapshot_of
 from adcp_http.store import Check, Delete, Operation, Put
 
@@ -43,9 +44,15 @@ class Claim(msgspec.Struct):
     reason: str = "its worker stopped"
     writes: dict[str, Write | None] = {}
     reply: str | None = None
+    counted: int | msgspec.UnsetType = msgspec.UNSET
+    """What it has added to its caller's usage, which settling it takes off again."""
+
+    def uncounting(self) -> list[Operation]:
+        return [counting_unknown(self.call.principal, -self.counted)] if self.counted else []
 
 
 read_claim = msgspec.json.Decoder(Claim).decode
+_read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def fingerprint_of(tool: str, arguments: bytes) -> str:
@@ -77,11 +84,13 @@ def split_record(stored: bytes) -> tuple[str, bytes]:
 class KeySlot:
     """One call's attempt on a key. Each method gives the operations of one step."""
 
-    def __init__(self, call: Call, id: str, fingerprint: str) -> None:
+    def __init__(self, call: Call, id: str, fingerprint: str, usage: Usage) -> None:
+        self.usage = usage
         self.id = id
         self.fingerprint = fingerprint
         self.claim: bytes | None = None
         """The stored claim while it is ours. Checking it fences off a worker that was paused."""
+        self._uncounting: list[Operation] = []
         self._call = call
         self._token = os.urandom(12).hex()
         token = (fingerprint + self._token).encode()
@@ -102,8 +111,9 @@ class KeySlot:
         if not call.tool.rerunnable:
             now = time.time()
             deadline = now + call.options.call_timeout_seconds
-            claim = Claim(self._token, self.fingerprint, now, deadline, snapshot_of(call))
-            self.claim = jsontext.encode(claim)
+            snapshot = snapshot_of(call, self._without_context(call.text))
+            claim = Claim(self._token, self.fingerprint, now, deadline, snapshot)
+            self.claim, self._uncounting = jsontext.encode(claim), []
             taking.append(Put(CLAIMS + self.id, self.claim))
         return taking
 
@@ -113,7 +123,7 @@ class KeySlot:
         The claim stays as it is. If its worker was only slow, the first outcome to be committed
         stands, and the other fails its check.
         """
-        self.claim = stored
+        self.claim, self._uncounting = stored, read_claim(stored).uncounting()
         return [Check(CLAIMS + self.id, stored), *self.lease.taking()]
 
     def keep(self) -> None:
@@ -124,10 +134,10 @@ class KeySlot:
         if self.claim is None:
             return self.lease.releasing()
         key = CLAIMS + self.id
-        return [Check(key, self.claim), Delete(key), Delete(self.lease.key)]
+        return [Check(key, self.claim), Delete(key), Delete(self.lease.key), *self._uncounting]
 
     def finishing(self, body: bytes) -> list[Operation]:
-        call = self._call
+        call, body = self._call, self._without_context(body)
         ttl = call.options.replay_ttl_seconds + _CLOCK_SKEW_SECONDS
         spent_ttl = ttl + _SPENT_SECONDS if call.tool.mutating else ttl
         sandbox = call.transaction.sandbox
@@ -136,6 +146,7 @@ class KeySlot:
             *self.freeing(),
             Put(REPLIES + self.id, self.fingerprint.encode() + body, ttl, listed=False),
             Put(SPENT + self.id, SANDBOX if sandbox else b"", spent_ttl, listed=resettable),
+            *self.usage.adding_reply(len(body), ttl),
         ]
 
     def leaving_unknown(
@@ -145,6 +156,21 @@ class KeySlot:
         assert self.claim is not None
         claim = read_claim(self.claim)
         claim.reason, claim.writes = reason, self._call.transaction.writes
-        claim.reply, claim.may_act_until = body.decode() if body else None, may_act_until
+        claim.reply = self._without_context(body).decode() if body else None
+        claim.may_act_until = may_act_until
+        claim.counted = size = len(jsontext.encode(claim))
         key = CLAIMS + self.id
-        return [Check(key, self.claim), Put(key, jsontext.encode(claim)), Delete(self.lease.key)]
+        return [
+            Check(key, self.claim),
+            Put(key, jsontext.encode(claim)),
+            Delete(self.lease.key),
+            self.usage.adding_unknown(size),
+        ]
+
+    def _without_context(self, message: bytes) -> bytes:
+        """Every retry brings its own, so there is no use in storing one."""
+        if self._call.context is None:
+            return message
+        fields = _read_fields(message)
+        fields.pop("context", None)
+        return jsontext.encode(fields)

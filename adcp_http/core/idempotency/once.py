@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import AbstractAsyncContextManager
 
 from adcp_http.core import replies
 from adcp_http.core.call import Call
@@ -9,6 +10,7 @@ from adcp_http.core.data.backoff import pauses
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute
 from adcp_http.core.idempotency.attempts import Attempt, in_flight
+from adcp_http.core.idempotency.backlog import Backlog
 from adcp_http.core.idempotency.claims import (
     KeySlot,
     fingerprint_of,
@@ -17,23 +19,30 @@ from adcp_http.core.idempotency.claims import (
     split_record,
 )
 from adcp_http.core.idempotency.new_keys import NewKeyLimit
+from adcp_http.core.idempotency.quota import Usages
+from adcp_http.core.options import CoreOptions
+from adcp_http.core.queueing import must_wait, ready_to_run
 from adcp_http.core.response import ToolResponse
+from adcp_http.core.turns import Name, names_in
 from adcp_http.store import StoreUnavailable
 
 _RECENT_KEYS = 10_000
-_LOOKS_WITHOUT_A_PAUSE = 3
+_LOOKS_WITHOUT_A_PAUSE = 4
 
 
 class Idempotency:
-    def __init__(self, new_keys_per_minute: int | None) -> None:
-        self._limit = NewKeyLimit(new_keys_per_minute)
+    def __init__(self, options: CoreOptions) -> None:
+        self._limit = NewKeyLimit(options)
+        self._usages = Usages(options)
+        self._backlog = Backlog()
         # Only a hint, which saves a trip: a key seen here is looked up first, any other is taken.
         self._recent: set[str] = set()
 
     async def run_once(self, call: Call, key: str) -> ToolResponse:
-        slot = KeySlot(call, slot_of(call, key), fingerprint_of(call.tool.name, call.text))
+        fingerprint = fingerprint_of(call.tool.name, call.text)
+        slot = KeySlot(call, slot_of(call, key), fingerprint, self._usages[call.principal])
         call.downstream_key = slot.downstream_key
-        attempt = Attempt(call, slot)
+        attempt = Attempt(call, slot, self._backlog)
         try:
             return await self._run_or_answer(call, slot, attempt)
         except StoreUnavailable:
@@ -49,13 +58,23 @@ class Idempotency:
     async def _run_or_answer(self, call: Call, slot: KeySlot, attempt: Attempt) -> ToolResponse:
         give_up_at = time.monotonic() + call.options.in_flight_wait_seconds
         waits, spare_looks = pauses(), _LOOKS_WITHOUT_A_PAUSE
+        names, is_plain = names_in(call), call.tool.handler_is_plain
         looks_free = self._first_sight(slot.id)
+        if queues := bool(names) or is_plain:
+            # A replay waits in no queue, so the key is looked up before joining one.
+            looks_free &= not must_wait(call, names, needs_thread=is_plain)
         while True:
-            over_limit = looks_free and not self._limit.take(call)
-            if looks_free and not over_limit:
-                if not await attempt.take():
+            no_room = looks_free and slot.usage.is_full(call)
+            too_many = looks_free and not no_room and not self._limit.take(call)
+            if looks_free and not (no_room or too_many):
+                if queues:
+                    response = await self._queue_and_run(call, slot, attempt, names)
+                elif await attempt.take():
+                    response = await attempt.run()
+                else:
+                    response = None
                     self._limit.give_back(call)
-                elif response := await attempt.run():
+                if response:
                     return response
 
             reply, spent, claim, lease = await call.store.get(*slot.keys)
@@ -72,9 +91,15 @@ class Idempotency:
                 _require_same_request(slot, read_claim(claim).fingerprint)
                 if call.tool.reconcile is None:
                     raise in_flight("is being checked by the seller")
-                await attempt.reconcile(claim)
-            elif over_limit:
+                async with _queue(call, slot, names, call.tool.reconcile_is_plain, claim) as ready:
+                    if ready:
+                        await attempt.reconcile(claim)
+            elif too_many:
                 raise self._limit.error()
+            elif no_room:
+                await slot.usage.refresh(call.store)
+                if slot.usage.is_full(call):
+                    raise slot.usage.error()
 
             if lease is None and spare_looks:
                 spare_looks -= 1
@@ -83,6 +108,18 @@ class Idempotency:
             else:
                 await asyncio.sleep(next(waits))
 
+    async def _queue_and_run(
+        self, call: Call, slot: KeySlot, attempt: Attempt, names: list[Name]
+    ) -> ToolResponse | None:
+        taken = False
+        try:
+            async with _queue(call, slot, names, call.tool.handler_is_plain, None) as ready:
+                taken = ready and await attempt.take()
+                return await attempt.run() if taken else None
+        finally:
+            if not taken:
+                self._limit.give_back(call)
+
     def _first_sight(self, slot_id: str) -> bool:
         if slot_id in self._recent:
             return False
@@ -90,6 +127,15 @@ class Idempotency:
             self._recent.clear()
         self._recent.add(slot_id)
         return True
+
+
+def _queue(
+    call: Call, slot: KeySlot, names: list[Name], needs_thread: bool, claim: bytes | None
+) -> AbstractAsyncContextManager[bool]:
+    async def key_has_moved_on() -> bool:
+        return await call.store.get(*slot.keys) != [None, None, claim, None]
+
+    return ready_to_run(call, names, needs_thread=needs_thread, unless=key_has_moved_on)
 
 
 def _require_same_request(slot: KeySlot, fingerprint: str) -> None:

@@ -9,8 +9,11 @@ from typing import Any
 from adcp_http import jsontext
 from adcp_http.core.call import Call
 from adcp_http.core.idempotency.claims import CLAIMS, LEASES, Claim, KeySlot, read_claim
+from adcp_http.core.idempotency.quota import Usage
+from adcp_http.core.queueing import ready_to_run
 from adcp_http.core.replies import narrow
 from adcp_http.core.snapshots import Snapshot
+from adcp_http.core.turns import names_in
 from adcp_http.jsontext import Json
 from adcp_http.store import Conflict, Store, scan_all
 
@@ -59,7 +62,8 @@ class Unsettled:
                 raise ValueError(f"Call {id} produced no reply: give the one that the buyer gets")
             if keep_writes:
                 call.transaction.writes.update(claim.writes)
-            await call.transaction.commit(slot.finishing(body))
+            async with ready_to_run(call, names_in(call), needs_thread=False):
+                await call.transaction.commit(slot.finishing(body))
 
     async def release(self, id: str) -> None:
         """The call had no effect: frees its key, so that a retry runs the handler again."""
@@ -73,7 +77,7 @@ class Unsettled:
             raise LookupError(f"No call with an unknown outcome has the id {id!r}")
         claim = read_claim(stored)
         call = self._restore(claim.call)
-        slot = KeySlot(call, id, claim.fingerprint)
+        slot = KeySlot(call, id, claim.fingerprint, Usage(call.principal, call.options))
         try:
             await self._store.commit(slot.taking_over(stored), durable=False)
         except Conflict:

@@ -51,8 +51,9 @@ class Compliance:
             if everything or stored == SANDBOX:
                 await store.commit([Delete(key), Delete(REPLIES + key.removeprefix(SPENT))])
         async for key, stored in scan_all(store, CLAIMS):
-            if everything or read_claim(stored).call.sandbox:
-                await store.commit([Delete(key), Delete(LEASES + key.removeprefix(CLAIMS))])
+            claim, lease = read_claim(stored), LEASES + key.removeprefix(CLAIMS)
+            if everything or claim.call.sandbox:
+                await store.commit([Delete(key), Delete(lease), *claim.uncounting()])
 
     async def _forget_document(self, key: str, even_if_live: bool) -> None:
         transaction = self._begin()

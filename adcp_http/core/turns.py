@@ -1,0 +1,178 @@
+"""One caller's mutations that name the same thing run one at a time, across workers."""
+
+import asyncio
+import hashlib
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from itertools import islice
+from typing import Any, NamedTuple, Self
+from weakref import WeakValueDictionary
+
+from adcp_http import jsontext
+from adcp_http.core import background
+from adcp_http.core.accounts import account_id_of
+from adcp_http.core.call import Call
+from adcp_http.core.data.backoff import pauses
+from adcp_http.core.data.leases import Lease
+from adcp_http.jsontext import Json
+from adcp_http.store import Conflict, Store
+
+Name = tuple[str, str]
+"""A kind of id, such as "media_buy_id", and the id."""
+
+MOST_NAMES = 500
+"""Past this many in one request, the rest take no turn."""
+
+# Where each tool names what it changes, media buys first. A path goes through any list on its way.
+# What a request only refers to, such as a product or an assigned creative, takes no turn.
+NAMED_AT = {
+    "accept_proposal": "proposal_id",
+    "acquire_rights": "rights_id",
+    "activate_signal": "signal_agent_segment_id",
+    "build_creative": "media_buy_id package_id creative_id",
+    "calibrate_content": "standards_id",
+    "comply_test_controller": "params.media_buy_id params.creative_id params.account_id",
+    "control_media_buy": "media_buy_id packages.package_id",
+    "create_media_buy": "proposal_id packages.creatives.creative_id",
+    "creative_approval": "rights_id creative_id",
+    "decline_proposals": "declines.proposal_id",
+    "delete_collection_list": "list_id",
+    "delete_property_list": "list_id",
+    "provide_performance_feedback": "media_buy_id package_id",
+    "refine_proposals": "refinements.proposal_id",
+    "report_plan_adjustment": "plan_id",
+    "report_plan_outcome": "seller_response.planned_delivery.media_buy_id plan_id",
+    "report_usage": "usage.media_buy_id",
+    "si_initiate_session": "media_buy_id",
+    "si_send_message": "session_id",
+    "si_terminate_session": "session_id",
+    "sync_accounts": "accounts.reporting_delivery_configs.scope.media_buy_ids accounts",
+    "sync_audiences": "audiences.audience_id",
+    "sync_catalogs": "catalogs.catalog_id item_availability_updates.catalog_id",
+    "sync_creatives": "creatives.creative_id assignments.package_id assignments.creative_id "
+    "assignment_operations.package_id assignment_operations.creative_id",
+    "sync_event_sources": "event_sources.event_source_id",
+    "sync_governance": "accounts",
+    "sync_plans": "plans.plan_id",
+    "update_collection_list": "list_id",
+    "update_content_standards": "standards_id",
+    "update_media_buy": "media_buy_id packages.package_id packages.creatives.creative_id "
+    "new_packages.creatives.creative_id",
+    "update_property_list": "list_id",
+    "update_rights": "rights_id",
+}
+_KIND_OF_FIELD = {"accounts": "account_id", "media_buy_ids": "media_buy_id"}
+
+
+class _Place(NamedTuple):
+    path: list[str]
+    kind: str
+    field: bytes
+
+    @classmethod
+    def at(cls, dotted: str) -> Self:
+        path = dotted.split(".")
+        return cls(path, _KIND_OF_FIELD.get(path[-1], path[-1]), path[-1].encode())
+
+
+_PLACES = {tool: [*map(_Place.at, paths.split())] for tool, paths in NAMED_AT.items()}
+_KINDS = {place.kind for places in _PLACES.values() for place in places}
+_PREFIX = "turn/"
+
+# Calls in one worker queue here, in order, so that only the first of them polls the store.
+_queues: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
+_enclosing: ContextVar[tuple["Turn", ...]] = ContextVar("turns", default=())
+
+
+def names_in(call: Call) -> list[Name]:
+    names: dict[Name, None] = {}
+    for path, kind, field in _PLACES.get(call.tool.name, ()):
+        if field in call.text:  # Far quicker than the walk, which a plain booking is spared.
+            names |= dict.fromkeys((kind, id) for id in _ids_at(path, call.arguments))
+    return list(islice(names, MOST_NAMES)) if names else []
+
+
+def names_given(ids: Mapping[str, str | Iterable[str]]) -> list[Name]:
+    if not ids or not ids.keys() <= _KINDS:
+        raise TypeError(f"A turn is for one or more of: {', '.join(sorted(_KINDS))}")
+    return [
+        (kind, id)
+        for kind, given in ids.items()
+        for id in ([given] if isinstance(given, str) else given)
+    ]
+
+
+def _ids_at(path: list[str], request: Json) -> list[str]:
+    found: list[Any] = [request]
+    for step in path:
+        parents, found = found, []
+        for parent in parents:
+            if type(parent) is dict and step in parent:
+                found += child if type(child := parent[step]) is list else [child]
+    if path == ["accounts"]:
+        return [account_id_of(entry.get("account", entry)) for entry in found]
+    return [id for id in found if isinstance(id, str)]
+
+
+class Turn:
+    """All its names are taken in one commit, or none, so no two turns wait for each other."""
+
+    def __init__(
+        self, store: Store, lease_seconds: float, principal: str, names: Iterable[Name]
+    ) -> None:
+        self._store = store
+        self._lease_seconds = lease_seconds
+        self._keys = {_key(principal, name) for name in names}
+        self._locks: list[asyncio.Lock] = []
+        self._leases: list[Lease] = []
+
+    def enclose(self) -> None:
+        """Until `release`, code that this task runs does not wait for this turn's names."""
+        _enclosing.set((*_enclosing.get(), self))
+
+    async def take(self) -> None:
+        """Follow it with `release`, however it ends."""
+        store, loop, token = self._store, asyncio.get_running_loop(), secrets.token_hex(12)
+        keys = sorted(self._keys.difference(self._held_by_enclosing()))
+        for key in keys:
+            lock = _queues.setdefault((loop, store, key), asyncio.Lock())
+            await lock.acquire()
+            self._locks.append(lock)
+        self._leases = [Lease(store, key, token.encode(), self._lease_seconds) for key in keys]
+        taking = [operation for lease in self._leases for operation in lease.taking()]
+        busy = None
+        for pause in pauses(longest=0.05) if taking else ():
+            try:
+                if busy is None or await store.get(busy) == [None]:
+                    await store.commit(taking, durable=False)
+                    break
+            except Conflict as conflict:
+                busy = conflict.key
+            await asyncio.sleep(pause)
+        for lease in self._leases:
+            lease.keep()
+
+    async def release(self) -> None:
+        _enclosing.set(tuple(turn for turn in _enclosing.get() if turn is not self))
+        leases, locks, self._leases, self._locks = self._leases, self._locks, [], []
+        if locks:
+            # In a task of its own, so that the next in line is let in even if this is cancelled.
+            await asyncio.shield(background.spawn(_release(leases, locks)))
+
+    def _held_by_enclosing(self) -> Iterator[str]:
+        for turn in _enclosing.get():
+            if turn._store is self._store:
+                yield from (lease.key for lease in turn._leases)
+
+
+def _key(principal: str, name: Name) -> str:
+    return _PREFIX + hashlib.sha256(jsontext.encode([principal, *name])).hexdigest()[:32]
+
+
+async def _release(leases: list[Lease], locks: list[asyncio.Lock]) -> None:
+    try:
+        await asyncio.gather(*(lease.release() for lease in leases))
+    finally:
+        for lock in locks:
+            lock.release()
