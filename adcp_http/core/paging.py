@@ -1,19 +1,22 @@
 """AdCP's cursor pagination."""
 
 import base64
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Generic, TypedDict, TypeVar
 
 from adcp_http.core.errors import AdcpError
-from adcp_http.jsontext import Json
+from adcp_http.jsontext import Json, encode
 
 Item = TypeVar("Item")
 
 DEFAULT_PAGE_SIZE = 50
+MAX_PAGE_BYTES = 1024 * 1024
+"""A page ends before the item that would take its JSON past this, unless that is its first."""
 
 _MARK = "after:"
-_LONGEST_CURSOR = 600
+_LONGEST_CURSOR = 1200
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,46 @@ class Page(Generic[Item]):
         return {"has_more": self.cursor is not None, **block}
 
 
+@dataclass(frozen=True)
+class Slice(Page[Item]):
+    """A page of a sequence."""
+
+    start: int = field(default=0, repr=False)
+    max_bytes: int = field(default=MAX_PAGE_BYTES, repr=False)
+
+    async def shown(self, show: Callable[[Item], Awaitable[Any]]) -> Page[Any]:
+        """The page with each item as `show` gives it, ended early if that makes it large."""
+        filler = PageFiller(len(self) or 1, self.max_bytes)
+        for item in self:
+            if not filler.add(await show(item)):
+                following = cursor_at(str(self.start + len(filler.items)))
+                return Page(filler.items, following, self.total_count)
+        return Page(filler.items, self.cursor, self.total_count)
+
+
+class PageFiller:
+    """Gathers a page's items until it is full, in number or in bytes."""
+
+    def __init__(self, limit: int, max_bytes: float) -> None:
+        if limit < 1:
+            raise ValueError("limit must be at least 1")
+        self.items: list[Any] = []
+        self._limit = limit
+        self._room = max_bytes
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.items) >= self._limit or self._room < 0
+
+    def add(self, item: Any, size: int | None = None) -> bool:
+        """False if the item belongs on the next page."""
+        self._room -= _size_of(item) if size is None else size
+        if self.items and self.is_full:
+            return False
+        self.items.append(item)
+        return True
+
+
 class Paging(TypedDict):
     limit: int
     cursor: str | None
@@ -50,16 +93,30 @@ def paging(request: Mapping[str, Any]) -> Paging:
 
 
 def paginate(
-    items: Sequence[Item], *, limit: int = DEFAULT_PAGE_SIZE, cursor: str | None = None
-) -> Page[Item]:
+    items: Sequence[Item],
+    *,
+    limit: int = DEFAULT_PAGE_SIZE,
+    cursor: str | None = None,
+    max_bytes: int = MAX_PAGE_BYTES,
+) -> Slice[Item]:
     """One page of a sequence that is already in memory."""
     position = position_in(cursor) if cursor else "0"
     if not position.isdecimal():
-        raise _bad_cursor()
+        raise bad_cursor()
     start = int(position)
-    end = start + limit
+    page = list(items[start : start + limit])
+    if _size_of(page) > max_bytes:
+        page = list(takewhile(PageFiller(limit, max_bytes).add, page))
+    end = start + len(page)
     following = cursor_at(str(end)) if end < len(items) else None
-    return Page(list(items[start:end]), following, len(items))
+    return Slice(page, following, len(items), start, max_bytes)
+
+
+def _size_of(value: Any) -> int:
+    try:
+        return len(encode(value))
+    except TypeError:  # an object of the seller's own, which only the seller can turn into JSON
+        return 0
 
 
 def cursor_at(position: str) -> str:
@@ -70,12 +127,12 @@ def position_in(cursor: str) -> str:
     try:
         text = base64.urlsafe_b64decode(cursor).decode("ascii")
     except ValueError:
-        raise _bad_cursor() from None
+        raise bad_cursor() from None
     if not text.startswith(_MARK) or not text.isprintable() or len(text) > _LONGEST_CURSOR:
-        raise _bad_cursor()
+        raise bad_cursor()
     return text.removeprefix(_MARK)
 
 
-def _bad_cursor() -> AdcpError:
+def bad_cursor() -> AdcpError:
     message = "This cursor was not issued here: send the last reply's cursor, or none"
     return AdcpError("INVALID_REQUEST", message, field="pagination.cursor")

@@ -110,7 +110,9 @@ class AdcpCore:
         own = [tool for name, tool in declared.items() if name != CONTROLLER]
         yield from own
         if any(contract.can_hand_off for tool in own for contract in tool.contracts.values()):
-            for name, function in TaskTools(self.begin).by_name().items():
+            for name, function in (
+                TaskTools(self.begin, self.options.task_ttl_seconds).by_name().items()
+            ):
                 if name not in declared and min(contracts(name)) in releases:
                     yield define_tool(name, function, releases, replays=False)
         if self.options.sandbox:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from adcp_http import AccountBook, AdcpError, Context, Json, new_id, require_changeable
-from adcp_http.seller import actions, assignments, buys, clock, library, packages, views
+from adcp_http.seller import actions, assignments, buys, clock, library, packages, sizes, views
 from adcp_http.seller.catalogue import Catalogue
 from adcp_http.seller.changes import Changes, check_flight
 from adcp_http.seller.delivery import Delivery
@@ -163,6 +163,9 @@ def _refuse_unsupported(request: Json) -> None:
 
 
 def _check_whole(buy: Json, request: Json) -> None:
+    # A small request is let through, so that a buy which is over the limit can still be paused.
+    if sizes.size_of(request) > sizes.SMALL_REQUEST_BYTES:
+        sizes.require_at_most(sizes.BUY_BYTES, buy, "A media buy", field="packages")
     if not buys.open_packages(buy):
         message = "That would leave no package: cancel the media buy instead"
         raise AdcpError("INVALID_REQUEST", message, field="packages")

@@ -11,6 +11,7 @@ from adcp_http.seller.ad_server import AdServer, RecordedDelivery
 FEEDBACK = "feedback"
 COUNTS = ("impressions", "spend", "clicks", "views", "completed_views", "conversions")
 
+_MOST_BYTES = 32 * 1024 * 1024
 _MOST_BUYS = 500
 _ABOUT_THE_ROW = ("package_id", "date", "finalized_at", "measurement_window")
 
@@ -28,9 +29,13 @@ class Delivery:
         if "reporting_revision_id" in request:
             message = "This seller keeps no reporting revisions"
             raise AdcpError("REFERENCE_NOT_FOUND", message, field="reporting_revision_id")
-        page, errors = await views.select(request, ctx, limit=_MOST_BUYS, cursor=None)
+        page, errors = await views.select(
+            request, ctx, limit=_MOST_BUYS, cursor=None, max_bytes=_MOST_BYTES
+        )
         if page.cursor:
-            message = f"A report covers {_MOST_BUYS} media buys at most: name fewer"
+            message = (
+                f"A report covers {_MOST_BUYS} media buys at most, and fewer large ones: name fewer"
+            )
             raise AdcpError("INVALID_REQUEST", message, field="media_buy_ids")
         if errors and not page.items:
             raise AdcpError.from_list(errors)

@@ -1,10 +1,11 @@
 """The creative library: storing, reviewing and listing an account's creatives."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
 from adcp_http import CREATIVE, AdcpError, Context, Documents, Json, paginate, paging
-from adcp_http.seller import assignments, buys, clock, formats, views
+from adcp_http.seller import assignments, buys, clock, formats, sizes, views
 from adcp_http.seller.assignments import CREATIVES
 
 _CONTENT = (
@@ -27,6 +28,9 @@ _FILTERS: dict[str, Callable[[Json, Any], bool]] = {
     "assigned_to_packages": lambda c, ids: bool(c["uses"].keys() & ids),
     "media_buy_ids": lambda c, ids: any(assignments.buy_id_of(p) in ids for p in c["uses"]),
 }
+_ALL = "all"
+_STATUSES = ("processing", "pending_review", "approved", "suspended", "rejected", "archived")
+_MOST_SORTED_BY_USE = 5_000
 _BY_USE = {"unassigned", "assigned_to_packages", "media_buy_ids"}
 
 
@@ -38,6 +42,7 @@ async def store(
     if option is None:
         raise AdcpError("CREATIVE_REJECTED", formats.why_unfit(given, options), field="creatives")
     content = {name: given[name] for name in _CONTENT if name in given}
+    sizes.require_at_most(sizes.CREATIVE_BYTES, content, "A creative", field="creatives")
     if "v1_format_ref" in option:
         content.setdefault("format_id", option["v1_format_ref"][0])
     old = await ctx.store.get(CREATIVES, assignments.key_of(ctx, given["creative_id"]))
@@ -64,9 +69,28 @@ def new_creative(ctx: Context, content: Json) -> Json:
 
 
 async def save(store: Documents, creative: Json, in_hand: Json | None = None) -> None:
-    index = {name: creative[name] for name in ("account_id", "sandbox")}
-    await store.put(CREATIVES, creative["key"], creative, index=index, sandbox=creative["sandbox"])
+    await _put(store, creative)
     await assignments.spread(store, creative["key"], creative, in_hand)
+
+
+async def _put(store: Documents, creative: Json) -> None:
+    index = {name: creative[name] for name in ("account_id", "sandbox")}
+    await store.put(
+        CREATIVES,
+        creative["key"],
+        creative,
+        index=index,
+        sandbox=creative["sandbox"],
+        listing={
+            "scopes": [_ALL, _account_scope(creative["account_id"])],
+            "facets": {"status": creative["status"], "sandbox": creative["sandbox"]},
+            "sort": {name: creative[name] for name in ("created_date", "updated_date", "name")},
+        },
+    )
+
+
+def _account_scope(account_id: str | None) -> str:
+    return f"account {account_id or ''}"
 
 
 async def review(store: Documents, key: str, status: str, reason: str | None) -> Json:
@@ -87,24 +111,93 @@ async def list_creatives(request: Json, ctx: Context) -> Json:
     for name in wanted.keys() - _FILTERS.keys():
         message = f"The filters supported are: {', '.join(_FILTERS)}"
         raise AdcpError("UNSUPPORTED_FEATURE", message, field=f"filters.{name[:100]}")
-    by = sort.get("field", "created_date")
-    found = [each async for each in ctx.store.each(CREATIVES, where=buys.where_visible(ctx))]
-    if ctx.sandbox_caller and ctx.account_id:
-        found = [each for each in found if each["account_id"] in (ctx.account_id, None)]
-    if wanted.keys() & _BY_USE or by == "assignment_count":
-        found = [await _with_uses(ctx, each) for each in found]
-    found = [c for c in found if all(_FILTERS[name](c, value) for name, value in wanted.items())]
-    if "statuses" not in wanted:
-        found = [each for each in found if each["status"] != "archived"]
-    found.sort(key=lambda each: each[by], reverse=sort.get("direction", "desc") == "desc")
+    by, descending = sort.get("field", "created_date"), sort.get("direction", "desc") == "desc"
+    await ctx.store.backfill(CREATIVES, _put)
+    statuses = wanted.get("statuses") or [each for each in _STATUSES if each != "archived"]
+    account_id = buys.scope_of(ctx)
+    scope = _account_scope(account_id) if account_id else _ALL
+    where = {"status": statuses} | ({"sandbox": True} if ctx.sandbox and not account_id else {})
+    own_or_seeded = (ctx.account_id, None) if ctx.sandbox_caller and ctx.account_id else None
 
-    page = paginate(found, **paging(request))
+    async def keep(creative: Json) -> bool:
+        if own_or_seeded and creative["account_id"] not in own_or_seeded:
+            return False
+        if wanted.keys() & _BY_USE:
+            creative = await _with_uses(ctx, creative)
+        return all(_FILTERS[name](creative, value) for name, value in wanted.items())
+
+    async def show(creative: Json) -> Json:
+        return _listed(await _with_uses(ctx, creative), request)
+
+    found = await _named(ctx, wanted)
+    if found is None and by == "assignment_count":
+        found = await _whole_library(ctx, scope)
+    if found is not None:
+        found = [each for each in found if each["status"] in statuses and await keep(each)]
+        if by == "assignment_count":
+            found = [await _with_uses(ctx, each) for each in found]
+        found.sort(key=lambda each: each[by], reverse=descending)
+        page, matched = await paginate(found, **paging(request)).shown(show), len(found)
+    else:
+        order = "created_date" if by == "status" else by
+        page = results = await ctx.store.search(
+            CREATIVES,
+            scope,
+            sort=order,
+            descending=descending,
+            first_by="status" if by == "status" else None,
+            where=where,
+            between=_period(wanted, order.removesuffix("_date")),
+            keep=keep if own_or_seeded or wanted.keys() - {"statuses"} else None,
+            show=show,
+            **paging(request),
+        )
+        matched = results.matched
+    summary: Json = {"total_matching": matched, "returned": len(page)}
+    if page.total_count is None:
+        summary["total_is_lower_bound"] = True
     return {
-        "creatives": [_listed(await _with_uses(ctx, each), request) for each in page],
-        "query_summary": {"total_matching": len(found), "returned": len(page)},
+        "creatives": page.items,
+        "query_summary": summary,
         "pagination": page.pagination,
         **views.sandbox_mark(ctx),
     }
+
+
+async def _named(ctx: Context, wanted: Json) -> list[Json] | None:
+    """The only creatives that can match, where the filters lead straight to them."""
+    if "creative_ids" in wanted and (buys.scope_of(ctx) or ctx.sandbox_caller):
+        keys = {assignments.key_of(ctx, id) for id in wanted["creative_ids"]}
+    elif wanted.keys() & {"media_buy_ids", "assigned_to_packages"}:
+        ids = wanted.get("media_buy_ids") or map(
+            assignments.buy_id_of, wanted.get("assigned_to_packages", ())
+        )
+        found = await asyncio.gather(*(buys.find(ctx, id) for id in set(ids)))
+        keys = {
+            f"{'' if ctx.sandbox_caller else buy['account_id'] or ''}/{id}"
+            for buy in filter(None, found)
+            for package in buy["packages"]
+            for id in package["approvals"]
+        }
+    else:
+        return None
+    creatives = await asyncio.gather(*(ctx.store.get(CREATIVES, key) for key in sorted(keys)))
+    return [each for each in creatives if each and buys.is_visible(each, ctx)]
+
+
+async def _whole_library(ctx: Context, scope: str) -> list[Json]:
+    if sum(size for _, size in await ctx.store.counts(CREATIVES, scope)) > _MOST_SORTED_BY_USE:
+        message = (
+            f"A library of over {_MOST_SORTED_BY_USE:,} creatives cannot be sorted by "
+            "assignment_count: filter by creative_ids or media_buy_ids, or sort by another field"
+        )
+        raise AdcpError("UNSUPPORTED_FEATURE", message, field="sort.field")
+    return [each async for each in ctx.store.each(CREATIVES, where=buys.where_visible(ctx))]
+
+
+def _period(wanted: Json, moment: str) -> tuple[str | None, str | None]:
+    after, before = (wanted.get(f"{moment}_{side}") for side in ("after", "before"))
+    return after and clock.in_utc(after, "filters"), before and clock.in_utc(before, "filters")
 
 
 async def _with_uses(ctx: Context, creative: Json) -> Json:

@@ -1,5 +1,7 @@
 """Media buys as buyers see them, and `get_media_buys`."""
 
+from functools import partial
+
 from adcp_http import MEDIA_BUY, Context, Json, Page, paginate, paging
 from adcp_http.seller import actions, buys
 
@@ -21,7 +23,7 @@ async def get_media_buys(request: Json, ctx: Context) -> Json:
 
 
 async def select(
-    request: Json, ctx: Context, *, limit: int, cursor: str | None
+    request: Json, ctx: Context, *, limit: int, cursor: str | None, **size: int
 ) -> tuple[Page[Json], list[Json]]:
     """The buys that a request names, else the active ones; and an error for each unknown id."""
     wanted = request.get("status_filter")
@@ -29,17 +31,18 @@ async def select(
     if "media_buy_ids" not in request:
         await buys.catch_up(ctx.store)
         where = buys.where_visible(ctx) | {"status": statuses or "active"}
-        return await ctx.store.list(buys.BUYS, where=where, limit=limit, cursor=cursor), []
+        return await ctx.store.list(buys.BUYS, where=where, limit=limit, cursor=cursor, **size), []
 
     ids = list(dict.fromkeys(request["media_buy_ids"]))
-    named, found, errors = paginate(ids, limit=limit, cursor=cursor), [], []
-    for id in named:
-        if (buy := await buys.find(ctx, id)) is None:
+    named, found, errors = paginate(ids, limit=limit, cursor=cursor, **size), [], []
+    page = await named.shown(partial(buys.find, ctx))
+    for id, buy in zip(named, page, strict=False):
+        if buy is None:
             field = f"media_buy_ids[{request['media_buy_ids'].index(id)}]"
             errors.append(buys.not_found(field).to_json())
         elif not statuses or buy["status"] in statuses:
             found.append(buy)
-    return Page(found, named.cursor), errors
+    return Page(found, page.cursor), errors
 
 
 def outcome(buy: Json, ctx: Context) -> Json:

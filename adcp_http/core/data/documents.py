@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import wraps
 from itertools import product
 from typing import Any, TypeVar, cast
@@ -10,15 +10,24 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from adcp_http import jsontext
+from adcp_http.core.data.listings import Entry, Listing, Results, Search, group_sizes
 from adcp_http.core.data.records import (
     DOCUMENTS,
     MAX_INDEXED_FIELDS,
-    Record,
     index_prefix,
     key_part,
 )
-from adcp_http.core.data.transaction import Transaction, Write
-from adcp_http.core.paging import DEFAULT_PAGE_SIZE, Page, cursor_at, position_in
+from adcp_http.core.data.transaction import DocumentChanged, Transaction, Write
+from adcp_http.core.paging import (
+    DEFAULT_PAGE_SIZE,
+    MAX_PAGE_BYTES,
+    Page,
+    PageFiller,
+    cursor_at,
+    position_in,
+)
+from adcp_http.jsontext import Json
+from adcp_http.store import Put
 
 SHARED = "shared"
 """The owner of the seller's own documents."""
@@ -29,6 +38,8 @@ Where = Mapping[str, Any]
 _Step = TypeVar("_Step", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 _BATCH = 500
+_BACKFILL_BATCH = 100
+_BACKFILLED = b"done"
 _MOST_SCANS = 100
 _LONGEST_TTL = 100 * 365 * 86_400
 
@@ -89,18 +100,23 @@ class Documents:
         index: Mapping[str, str | int | bool | None] | None = None,
         ttl: float | None = None,
         sandbox: bool | None = None,
+        listing: Listing | None = None,
     ) -> None:
         """Stores a document, for `ttl` seconds if given.
 
         `index` gives the fields that `list` can filter by. Without it the document keeps
         the index that it has. `sandbox` says whether it is test data, which a reset removes,
-        where the call's own account does not tell.
+        where the call's own account does not tell. `listing` says where `search` finds it, and
+        is kept like the index.
         """
         if ttl is not None and not 0 < ttl <= _LONGEST_TTL:
             raise ValueError(f"ttl is a positive number of seconds, or None for ever, not {ttl}")
         text = msgspec.Raw(jsontext.encode_exactly(value))
         fields = None if index is None else {name: _indexed(v) for name, v in _few(index).items()}
         write = Write(id, text, fields, None if ttl is None else float(ttl), sandbox)
+        if listing is not None:
+            write.listing = msgspec.convert(listing, Entry)
+            write.listing.scopes = sorted(set(listing["scopes"]))
         await self._write(self._key(collection, id), write)
 
     @_step
@@ -111,7 +127,9 @@ class Documents:
         """Every matching document, read a batch at a time."""
         cursor = None
         while True:
-            page = await self.list(collection, where=where, limit=_BATCH, cursor=cursor)
+            page = await self.list(
+                collection, where=where, limit=_BATCH, cursor=cursor, max_bytes=math.inf
+            )
             for document in page:
                 yield document
             if (cursor := page.cursor) is None:
@@ -125,10 +143,10 @@ class Documents:
         where: Where | None = None,
         limit: int = DEFAULT_PAGE_SIZE,
         cursor: str | None = None,
+        max_bytes: float = MAX_PAGE_BYTES,
     ) -> Page[Any]:
         """A page of documents in order of id. Its cost does not grow with the collection."""
-        if limit < 1:
-            raise ValueError("limit must be at least 1")
+        filler = PageFiller(limit, max_bytes)
         transaction, prefix = self._transaction(), self._key(collection, "")
         after = position_in(cursor) if cursor else ""
         choices = {name: _choices(wanted) for name, wanted in _few(where or {}).items()}
@@ -145,13 +163,99 @@ class Documents:
         found = [
             (name, record)
             for name, record in zip(names, records, strict=True)
-            if record and _matches(record, choices)
+            if record and _matches(record.index, choices)
         ]
 
-        items = [jsontext.decode(record.value) for _, record in found[:limit]]
-        if len(found) > limit:
-            return Page(items, cursor_at(found[limit - 1][0]))
+        for _, record in found:
+            if not filler.add(record.value, len(record.value)):
+                break
+        items = [jsontext.decode(value) for value in filler.items]
+        if len(found) > len(items):
+            return Page(items, cursor_at(found[len(items) - 1][0]))
         return Page(items, cursor_at(names[-1]) if len(names) == enough else None)
+
+    @_step
+    async def search(
+        self,
+        collection: str,
+        scope: str,
+        *,
+        sort: str,
+        descending: bool = False,
+        first_by: str | None = None,
+        where: Where | None = None,
+        between: tuple[str | None, str | None] = (None, None),
+        keep: Callable[[Any], Awaitable[bool]] | None = None,
+        show: Callable[[Any], Awaitable[Any]] | None = None,
+        limit: int = DEFAULT_PAGE_SIZE,
+        cursor: str | None = None,
+        max_bytes: int = MAX_PAGE_BYTES,
+    ) -> Results:
+        """A page of the committed documents that were put with this scope in their `listing`.
+
+        They are in order of the facet `first_by`, if given, and then of the text `sort`. `where`
+        selects by facets. `between` is the lowest and highest beginning of the sort text. `keep`
+        is any other filter, and `show` makes a document into what the page holds.
+        """
+        transaction, prefix = self._transaction(), self._key(collection, "")
+        choices = {name: _choices(wanted) for name, wanted in (where or {}).items()}
+        groups = [
+            (facets, size)
+            for facets, size in await self.counts(collection, scope)
+            if _matches(facets, choices)
+        ]
+
+        async def load(names: Sequence[str]) -> Sequence[tuple[Any, int] | None]:
+            records = await transaction.read(*(prefix + name for name in names))
+            return [(jsontext.decode(r.value), len(r.value)) if r else None for r in records]
+
+        listed = prefix.removeprefix(DOCUMENTS)
+        search = Search(
+            transaction.store, listed, load, groups, scope, sort, descending, first_by, between
+        )
+        return await search.page(
+            keep=keep, show=show, limit=limit, cursor=cursor, max_bytes=max_bytes
+        )
+
+    @_step
+    async def counts(self, collection: str, scope: str) -> Sequence[tuple[Json, int]]:
+        """Each combination of facets in a scope, and how many documents have it."""
+        listed = self._key(collection, "").removeprefix(DOCUMENTS)
+        return await group_sizes(self._transaction().store, listed, scope)
+
+    @_step
+    async def backfill(
+        self,
+        collection: str,
+        save: Callable[["Documents", Any], Awaitable[None]],
+        *,
+        where: Where | None = None,
+    ) -> None:
+        """Has `save(documents, document)` put each document that has no `listing` yet.
+
+        It commits a batch at a time, apart from the call, and goes on from there if it is cut
+        short. Once it has reached the end, it costs one read.
+        """
+        prefix, store = self._key(collection, ""), self._transaction().store
+        [source] = _sources(prefix, {name: _choices(v) for name, v in (where or {}).items()})
+        marker = f"backfill/{source}"
+        while (reached := (await store.get(marker))[0] or b"") != _BACKFILLED:
+            rows = await store.scan(source, after=reached.decode() or None, limit=_BACKFILL_BATCH)
+            reached = rows[-1][0].encode() if len(rows) == _BACKFILL_BATCH else _BACKFILLED
+            batch = self._transaction().another()
+            documents = Documents(self._owner, lambda batch=batch: batch)  # type: ignore[misc]
+            try:
+                records = await batch.read(*(prefix + key.rpartition("/")[2] for key, _ in rows))
+                await asyncio.gather(*(
+                    save(documents, jsontext.decode(record.value))
+                    for record in records
+                    if record and record.listing is None
+                ))  # fmt: skip
+                await batch.commit([Put(marker, reached)], durable=False)
+            except DocumentChanged:
+                continue
+            finally:
+                await batch.release_holds()
 
     def _key(self, collection: str, id: str) -> str:
         if not isinstance(id, str):
@@ -205,7 +309,5 @@ def _sources(prefix: str, choices: dict[str, dict[Any, None]]) -> list[str]:
     ]
 
 
-def _matches(record: Record, choices: dict[str, dict[Any, None]]) -> bool:
-    return all(
-        name in record.index and record.index[name] in values for name, values in choices.items()
-    )
+def _matches(fields: Json, choices: dict[str, dict[Any, None]]) -> bool:
+    return all(name in fields and fields[name] in values for name, values in choices.items())

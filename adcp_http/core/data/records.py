@@ -1,6 +1,5 @@
 """How a document and its index lie in the store."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from itertools import combinations
@@ -9,7 +8,9 @@ from typing import Any
 import msgspec
 
 from adcp_http import jsontext
+from adcp_http.core.data.listings import Entry, digest, relisting
 from adcp_http.store import Delete, Operation, Put, key_of
+from adcp_http.store.counters import ttl_until
 
 DOCUMENTS = "doc/"
 MAX_INDEXED_FIELDS = 4
@@ -24,6 +25,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     index: dict[str, Any] = {}
     sandbox: bool = False
     """Whether only sandbox accounts have written it, so that a reset may remove it."""
+    listing: Entry | None = None
 
 
 read_record = msgspec.json.Decoder(Record).decode
@@ -32,24 +34,32 @@ read_record = msgspec.json.Decoder(Record).decode
 def key_part(text: str) -> str:
     """Any text as one step of a key. Quoting never yields "%%", so a digest is no one's name."""
     part = text if _needs_no_quoting(text) else key_of(text)
-    return part if len(part) <= _LONGEST_PART else "%%" + _digest(part.encode())
+    return part if len(part) <= _LONGEST_PART else "%%" + digest(part.encode())
 
 
 def index_prefix(collection_prefix: str, where: Mapping[str, Any]) -> str:
     """Under this lies one empty row for each document of the collection with these values."""
-    selector = _digest(jsontext.encode(sorted(where.items())))
+    selector = digest(jsontext.encode(sorted(where.items())))
     return f"idx/{collection_prefix.removeprefix(DOCUMENTS)}{selector}/"
 
 
 def replacing(
     key: str, old: Record | None, new: Record | None, ttl: float | None
 ) -> list[Operation]:
-    document = Delete(key) if new is None else Put(key, jsontext.encode(new), ttl)
+    listed, to_list = old.listing if old else None, new.listing if new else None
+    if to_list:
+        ttl = ttl_until(to_list.expiry)
+    operations: list[Operation] = [
+        Delete(key) if new is None else Put(key, jsontext.encode(new), ttl)
+    ]
+    if listed != to_list:
+        collection, _, name = key.removeprefix(DOCUMENTS).rpartition("/")
+        operations += relisting(collection + "/", name, listed, to_list)
     if not ((old and old.index) or (new and new.index)):
-        return [document]
+        return operations
     rows = set(_index_rows(key, new))
     stale = [Delete(row) for row in _index_rows(key, old) if row not in rows]
-    return [*stale, *(Put(row, b"", ttl) for row in rows), document]
+    return [*stale, *(Put(row, b"", ttl) for row in rows), *operations]
 
 
 def _index_rows(key: str, record: Record | None) -> Iterator[str]:
@@ -59,7 +69,3 @@ def _index_rows(key: str, record: Record | None) -> Iterator[str]:
     for size in range(1, len(fields) + 1):
         for chosen in combinations(fields, size):
             yield index_prefix(collection + "/", dict(chosen)) + name
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=16).hexdigest()

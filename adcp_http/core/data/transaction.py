@@ -8,8 +8,10 @@ from typing import Any
 import msgspec
 
 from adcp_http.core.data.holds import Holds
+from adcp_http.core.data.listings import Entry
 from adcp_http.core.data.records import Record, read_record, replacing
 from adcp_http.store import Check, Conflict, Operation, Store
+from adcp_http.store.counters import expiry_after
 
 
 class DocumentChanged(Exception):
@@ -28,6 +30,8 @@ class Write(msgspec.Struct):
     ttl: float | None
     sandbox: bool | None = None
     """None leaves it to the account at work."""
+    listing: Entry | None = None
+    """None keeps the listing that the document has."""
 
 
 class Transaction:
@@ -51,6 +55,10 @@ class Transaction:
     def _holds(self) -> Holds:
         return Holds(self.store, self._lease_seconds)
 
+    def another(self) -> "Transaction":
+        """A transaction on the same store that commits apart from this one."""
+        return Transaction(self.store, self._lease_seconds)
+
     async def read(self, *keys: str) -> list[Record | None]:
         """The documents as this transaction sees them: its own writes over the store's."""
         if unread := [key for key in keys if key not in self._reads]:
@@ -66,6 +74,8 @@ class Transaction:
                 write.index = earlier.index if earlier else {}
             if write.sandbox is None and earlier:
                 write.sandbox = earlier.sandbox
+            if write.listing is None and earlier:
+                write.listing = earlier.listing
         self.writes[key] = write
 
     async def hold(self, key: str) -> None:
@@ -161,7 +171,9 @@ class Transaction:
         sandbox = old.sandbox and self.sandbox is not False if old else bool(self.sandbox)
         if write.sandbox is not None:
             sandbox = write.sandbox
-        return Record(write.id, write.value, index, sandbox)
+        if listing := write.listing or (old.listing if old else None):
+            listing = msgspec.structs.replace(listing, expiry=expiry_after(write.ttl))
+        return Record(write.id, write.value, index, sandbox, listing)
 
     def _require_open(self) -> None:
         if self.finished or self._committing:

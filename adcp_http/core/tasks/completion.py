@@ -17,12 +17,12 @@ from adcp_http.core.snapshots import Snapshot
 from adcp_http.core.tasks import webhooks as task_webhooks
 from adcp_http.core.tasks.records import (
     BEGUN,
-    DETAILS,
     OPEN_STATUSES,
     RESULTS,
     SUMMARIES,
     load_details,
     now,
+    save_ended,
     save_summary,
     stored_tasks,
     task_documents,
@@ -195,8 +195,6 @@ async def _end(call: Call, task_id: str, changes: Json, response: ToolResponse) 
     summary.pop("progress", None)
     summary.pop("message", None)
     result = response.structured_content
-    await save_summary(documents, summary, ttl)
-    await documents.put(RESULTS, task_id, result, ttl=ttl + 60)
+    await save_ended(documents, summary, result, ttl)
     await documents.delete(BEGUN, task_id)
-    await documents.put(DETAILS, task_id, await documents.get(DETAILS, task_id), ttl=ttl + 60)
     await call.transaction.commit(task_webhooks.announcing(call, summary, result))

@@ -2,28 +2,30 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
-from datetime import datetime
+from collections.abc import Callable, Set
+from datetime import UTC, datetime
+from operator import itemgetter
 from typing import Any
 
 from adcp_http import jsontext
 from adcp_http.core.context import Context
 from adcp_http.core.data.documents import Documents
-from adcp_http.core.data.records import key_part
 from adcp_http.core.data.transaction import Transaction
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.paging import Page, cursor_at, paging, position_in
+from adcp_http.core.paging import paginate, paging
 from adcp_http.core.protocol import schemas
 from adcp_http.core.tasks.records import (
+    FACETS,
     OPEN_STATUSES,
     RESULTS,
     SUMMARIES,
+    list_earlier_tasks,
     load_details,
+    scope_of,
     stored_tasks,
 )
 from adcp_http.jsontext import Json
 
-_BATCH = 100
 _PRIVATE = ("owner", "account_id")
 _EXACT_FILTERS = {
     "status": "status", "statuses": "status", "task_type": "task_type", "task_types": "task_type",
@@ -33,8 +35,9 @@ _EXACT_FILTERS = {
 
 
 class TaskTools:
-    def __init__(self, begin: Callable[[], Transaction]) -> None:
+    def __init__(self, begin: Callable[[], Transaction], ttl: float) -> None:
         self._documents = stored_tasks(begin)
+        self._ttl = ttl
 
     def by_name(self) -> dict[str, Callable[..., Any]]:
         """3.0 has the names with a slash, which the TypeScript SDK spells `tasks_get` on MCP."""
@@ -58,52 +61,73 @@ class TaskTools:
     async def list(self, request: Json, ctx: Context) -> Json:
         filters, sort = request.get("filters", {}), request.get("sort", {})
         field, direction = sort.get("field", "created_at"), sort.get("direction", "desc")
-        found = await _candidates(self._documents, filters, ctx)
-        found = [task for task in found if _visible(task, ctx) and _matches(task, filters)]
-        if (text := filters.get("context_contains")) is not None:
-            found = await _mentioning(self._documents, found, text)
-        page = _page(found, field, direction == "desc", **paging(request))
-        tasks = [_shown(task) | {"domain": _domain(task, ctx.adcp_version)} for task in page]
-        if request.get("include_history"):
-            histories = await asyncio.gather(*(_history(self._documents, task) for task in tasks))
-            tasks = [task | {"history": past} for task, past in zip(tasks, histories, strict=True)]
-        return {
-            "query_summary": {
-                "total_matching": len(found),
-                "returned": len(page),
-                "status_breakdown": dict(Counter(task["status"] for task in found)),
-                "filters_applied": list(filters),
-                "sort_applied": {"field": field, "direction": direction},
-            },
-            "tasks": tasks,
-            "pagination": page.pagination,
+        documents, text = self._documents, filters.get("context_contains")
+        asked = paging(request)
+
+        async def keep(task: Json) -> bool:
+            return _matches(task, filters) and (
+                text is None or await _mentions(documents, task, text)
+            )
+
+        async def show(task: Json) -> Json:
+            shown = _shown(task) | {"domain": _domain(task, ctx.adcp_version)}
+            if request.get("include_history"):
+                shown["history"] = await _history(documents, task)
+            return shown
+
+        if "task_ids" in filters:
+            named = (documents.get(SUMMARIES, task_id) for task_id in set(filters["task_ids"]))
+            visible = [
+                task for task in await asyncio.gather(*named) if task and _visible(task, ctx)
+            ]
+            found = [task for task in visible if await keep(task)]
+            found.sort(key=itemgetter(field, "created_at", "task_id"), reverse=direction == "desc")
+            page = await paginate(found, **asked).shown(show)
+            statuses: Counter[str] | None = Counter(task["status"] for task in found)
+        else:
+            owner = ctx.auth_info.principal if ctx.auth_info else ""
+            await list_earlier_tasks(documents, owner, self._ttl)
+            order = "created_at" if field in FACETS else field
+            page = results = await documents.search(
+                SUMMARIES,
+                scope_of(owner, ctx.account_id),
+                sort=order,
+                descending=direction == "desc",
+                first_by=field if field in FACETS else None,
+                where=_facets_wanted(filters, ctx.adcp_version),
+                between=_period(filters, order.removesuffix("_at")),
+                keep=keep if filters.keys() - _EXACT_FILTERS.keys() else None,
+                show=show,
+                **asked,
+            )
+            statuses = None if results.breakdown is None else results.breakdown["status"]
+        summary: Json = {
+            "returned": len(page),
+            "filters_applied": list(filters),
+            "sort_applied": {"field": field, "direction": direction},
         }
+        if page.total_count is not None:
+            summary["total_matching"] = page.total_count
+        if statuses is not None:
+            summary["status_breakdown"] = dict(statuses)
+        return {"query_summary": summary, "tasks": page.items, "pagination": page.pagination}
 
 
-async def _candidates(documents: Documents, filters: Json, ctx: Context) -> list[Json]:
-    """Reads no more tasks than the ids, the account and the statuses asked for allow."""
-    if "task_ids" in filters:
-        named = (documents.get(SUMMARIES, task_id) for task_id in set(filters["task_ids"]))
-        return [task for task in await asyncio.gather(*named) if task]
-    where: Json = {"owner": ctx.auth_info.principal if ctx.auth_info else ""}
-    if ctx.account_id is not None:
-        where["account_id"] = ctx.account_id
-    if statuses := filters.get("status") or filters.get("statuses"):
-        where["status"] = statuses
-    return [task async for task in documents.each(SUMMARIES, where=where)]
+def _facets_wanted(filters: Json, release: str) -> Json:
+    wanted: dict[str, Set[Any]] = {"task_type": schemas.task_types(release)}
+    for name in filters.keys() & _EXACT_FILTERS.keys():
+        values = set(filters[name]) if type(filters[name]) is list else {filters[name]}
+        wanted[_EXACT_FILTERS[name]] = values & wanted.get(_EXACT_FILTERS[name], values)
+    return wanted
 
 
-def _page(
-    tasks: list[Json], field: str, descending: bool, *, limit: int, cursor: str | None
-) -> Page[Json]:
-    """The cursor names a place in the order, so tasks that come and go shift nothing."""
-    places = {f"{task[field]} {key_part(task['task_id'])}": task for task in tasks}
-    order = sorted(places, reverse=descending)
-    if cursor:
-        last = position_in(cursor)
-        order = [place for place in order if (place < last if descending else place > last)]
-    following = cursor_at(order[limit - 1]) if len(order) > limit else None
-    return Page([places[place] for place in order[:limit]], following, len(tasks))
+def _period(filters: Json, moment: str) -> tuple[str | None, str | None]:
+    """The seconds in which the filters on this moment begin and end."""
+    after, before = (
+        _moment(filters[name], name).isoformat()[:19] if name in filters else None
+        for name in (f"{moment}_after", f"{moment}_before")
+    )
+    return after, before
 
 
 def _visible(summary: Json, ctx: Context) -> bool:
@@ -138,22 +162,16 @@ def _matches(summary: Json, filters: Json) -> bool:
     return True
 
 
-async def _mentioning(documents: Documents, tasks: list[Json], text: str) -> list[Json]:
-    """The tasks with this text in their request or result."""
-    escaped, found = jsontext.encode(text)[1:-1], []
-    for start in range(0, len(tasks), _BATCH):
-        batch = tasks[start : start + _BATCH]
-        histories = await asyncio.gather(*(_history(documents, task) for task in batch))
-        for task, history in zip(batch, histories, strict=True):
-            if any(escaped in jsontext.encode(entry["data"]) for entry in history):
-                found.append(task)
-    return found
+async def _mentions(documents: Documents, task: Json, text: str) -> bool:
+    """Whether the text is in the task's request or result."""
+    escaped, history = jsontext.encode(text)[1:-1], await _history(documents, task)
+    return any(escaped in jsontext.encode(entry["data"]) for entry in history)
 
 
 def _moment(text: str, name: str) -> datetime:
     try:
-        return datetime.fromisoformat(text.upper())
-    except ValueError:
+        return datetime.fromisoformat(text.upper()).astimezone(UTC)
+    except (ValueError, OverflowError):
         raise AdcpError("INVALID_REQUEST", "Not a usable time", field=f"filters.{name}") from None
 
 

@@ -7,15 +7,19 @@ import msgspec
 
 from adcp_http.core.call import Call
 from adcp_http.core.data.documents import Documents
+from adcp_http.core.data.listings import Listing
 from adcp_http.core.data.transaction import Transaction
 from adcp_http.core.ids import new_id
 from adcp_http.core.snapshots import Snapshot, snapshot_of
 from adcp_http.jsontext import Json
+from adcp_http.store import key_of
+from adcp_http.store.counters import longest
 
 SUMMARIES, DETAILS, RESULTS = "summaries", "details", "results"
 BEGUN = "begun"
 """Tasks whose completion was started, and may have had an outside effect."""
 OPEN_STATUSES = ("submitted", "working")
+FACETS = ("status", "task_type", "protocol", "has_webhook")
 
 _OWNER = "tasks"
 _TASK_PROTOCOLS = {
@@ -77,7 +81,37 @@ async def open_task(call: Call, message: str | None, task_id: str | None) -> Jso
 
 async def save_summary(documents: Documents, summary: Json, ttl: float | None = None) -> None:
     index = {name: summary[name] for name in ("owner", "account_id", "status")}
-    await documents.put(SUMMARIES, summary["task_id"], summary, index=index, ttl=ttl)
+    task_id, owner = summary["task_id"], summary["owner"]
+    listing: Listing = {
+        "scopes": [scope_of(owner), scope_of(owner, summary["account_id"])],
+        "facets": {name: summary[name] for name in FACETS},
+        "sort": {name: f"{summary[name]} {task_id}" for name in ("created_at", "updated_at")},
+    }
+    await documents.put(SUMMARIES, task_id, summary, index=index, ttl=ttl, listing=listing)
+
+
+async def save_ended(documents: Documents, summary: Json, result: Json, ttl: float) -> None:
+    """The rest of a task outlives its summary, so that whoever finds that finds them too."""
+    task_id, longer = summary["task_id"], longest(ttl) + 60
+    await save_summary(documents, summary, ttl)
+    await documents.put(RESULTS, task_id, result, ttl=longer)
+    await documents.put(DETAILS, task_id, await documents.get(DETAILS, task_id), ttl=longer)
+
+
+async def list_earlier_tasks(documents: Documents, owner: str, ttl: float) -> None:
+    """Migrates the tasks that were stored without a listing. An ended one starts `ttl` anew."""
+
+    async def save(batch: Documents, summary: Json) -> None:
+        if summary["status"] in OPEN_STATUSES:
+            await save_summary(batch, summary)
+        else:
+            await save_ended(batch, summary, await batch.get(RESULTS, summary["task_id"]), ttl)
+
+    await documents.backfill(SUMMARIES, save, where={"owner": owner})
+
+
+def scope_of(owner: str, account_id: str | None = None) -> str:
+    return key_of(owner) if account_id is None else key_of(owner, account_id)
 
 
 async def load_details(documents: Documents, task_id: str) -> Details:

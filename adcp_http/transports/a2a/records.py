@@ -2,14 +2,18 @@
 
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
+from functools import lru_cache
 
 import msgspec
 
+from adcp_http.core.data.listings import Entry, Search, group_sizes, relisting
 from adcp_http.core.errors import refusal_error
 from adcp_http.core.server import AdcpCore
 from adcp_http.jsontext import encode
 from adcp_http.store import Check, Conflict, Operation, Put, key_of, scan_all
+from adcp_http.store.counters import expiry_after, ttl_until
 from adcp_http.transports.a2a import names
 from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.tasks import Task
@@ -48,20 +52,54 @@ class Records:
 
     async def add(self, owner: str, task: Task) -> bool:
         """Returns False, and stores nothing, if the caller has used up its allowance."""
+        task.expiry = self._expiry_of(task)
         text = encode(task)
         if not self.allowance.has_room(owner, len(text)):
             return False
         self.allowance.spend(owner, len(text))
-        await self._core.store.commit([self._put(owner, task, text)], durable=False)
+        await self._core.store.commit(_saving(owner, None, task, text), durable=False)
         return True
 
     async def get(self, owner: str, id: str) -> Task:
         return _as_it_stands(await self._text(owner, id))
 
-    async def each(self, owner: str) -> AsyncIterator[Task]:
-        """All of a caller's tasks, in no useful order."""
-        async for _, text in scan_all(self._core.store, _key(owner, "")):
-            yield _as_it_stands(text)
+    async def _list_in_own_context(self, owner: str, id: str) -> None:
+        """Lists a task under its own id, for a caller who asks for the context that it began."""
+
+        def adopt(task: Task) -> None:
+            task.in_own_context = task.context_id == task.id
+
+        with suppress(RpcError):  # There is no such task.
+            await self.change(owner, id, adopt, as_runner=True)
+
+    async def search(
+        self, owner: str, context_id: str, states: Container[str], since: str | None
+    ) -> Search:
+        """A caller's tasks that were stored in these states, the latest changed first."""
+        await self._list_earlier_tasks(owner)
+        if context_id:
+            await self._list_in_own_context(owner, context_id)
+        store, collection = self._core.store, _collection(owner)
+        groups = await group_sizes(store, collection, context_id)
+        groups = [(facets, size) for facets, size in groups if facets["state"] in states]
+
+        async def load(ids: list[str]) -> list[tuple[Task, int] | None]:
+            texts = await store.get(*(collection + id for id in ids))
+            return [(_as_it_stands(text), len(text)) if text else None for text in texts]
+
+        return Search(
+            store, collection, load, groups, context_id, "timestamp", True, None, (since, None)
+        )
+
+    async def _list_earlier_tasks(self, owner: str) -> None:
+        """Migrates the tasks that were stored without a listing, on a caller's first search."""
+        store, marker = self._core.store, f"backfill/{_collection(owner)}"
+        if await store.get(marker) == [None]:
+            async for _, text in scan_all(store, _collection(owner)):
+                if (task := _read(text)).expiry is None:
+                    with suppress(RpcError):  # It has just expired.
+                        await self.change(owner, task.id, lambda _: None, as_runner=True)
+            await store.commit([Put(marker, b"")], durable=False)
 
     async def change(self, owner: str, id: str, edit: Edit, *, as_runner: bool = False) -> Task:
         """Only a task's runner knows better than to give it up when it has been silent."""
@@ -69,9 +107,12 @@ class Records:
             before = await self._text(owner, id)
             task = _read(before) if as_runner else _as_it_stands(before)
             others = edit(task) or ()
-            if (text := encode(task)) == before:
+            if encode(task) == before and task.expiry is not None:
                 return task
-            operations = [Check(_key(owner, id), before), self._put(owner, task, text), *others]
+            task.expiry = self._expiry_of(task)
+            text = encode(task)
+            saving = _saving(owner, _read(before), task, text)
+            operations = [Check(_key(owner, id), before), *saving, *others]
             try:
                 await self._core.store.commit(operations, durable=bool(others))
             except Conflict:
@@ -87,13 +128,35 @@ class Records:
             raise RpcError(names.TASK_NOT_FOUND, problem)
         return text
 
-    def _put(self, owner: str, task: Task, text: bytes) -> Put:
+    def _expiry_of(self, task: Task) -> int:
         running = self._core.options.lease_seconds if task.state == "working" else 0
-        return Put(_key(owner, task.id), text, running + self._seconds)
+        return expiry_after(running + self._seconds)
+
+
+def _saving(owner: str, old: Task | None, new: Task, text: bytes) -> list[Operation]:
+    assert new.expiry is not None
+    collection = _collection(owner)
+    moving = relisting(collection, new.id, _entry(old) if old else None, _entry(new))
+    return [Put(collection + new.id, text, ttl_until(new.expiry)), *moving]
+
+
+def _entry(task: Task) -> Entry | None:
+    if task.expiry is None:
+        return None
+    # Most contexts hold one task and have its id, so they get a list only when it is asked for.
+    alone = task.context_id == task.id and not task.in_own_context
+    scopes = [""] if alone else ["", task.context_id]
+    place = {"timestamp": f"{task.timestamp} {task.id}"}
+    return Entry(scopes, {"state": task.state}, place, task.expiry, (True,))
+
+
+@lru_cache(maxsize=256)
+def _collection(owner: str) -> str:
+    return key_of("a2a", owner, "")
 
 
 def _key(owner: str, id: str) -> str:
-    return key_of("a2a", owner, id)
+    return _collection(owner) + key_of(id)
 
 
 def _as_it_stands(text: bytes) -> Task:

@@ -48,6 +48,10 @@ class Task(msgspec.Struct):
     handed_off_as: str | None = None
     alive_until: float = 0
     """When to give it up, unless its worker has been heard from again."""
+    expiry: int | None = None
+    """When its record ends. None for one that is not in the caller's listing."""
+    in_own_context: bool = False
+    """Whether it is also listed under a context that has its id."""
 
     @property
     def has_result(self) -> bool:
