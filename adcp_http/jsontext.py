@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -24,7 +25,11 @@ decode = msgspec.json.Decoder().decode
 
 _pack = msgspec.msgpack.Encoder(enc_hook=_model_fields).encode
 _PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff]")
-_ESCAPED_MARK = re.compile(rb'\\[\\"]')
+_PACKED_EXTREME = re.compile(rb"\xcb(?!\x00{8}|[\x3d-\x42\xbd-\xc2])")
+_STRING = re.compile(rb'"[^"]*"')
+_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_LONG_RUN = re.compile(b"0" * 21 + b"0*")
+_LONG_EXPONENT = re.compile(rb"[eE][-+]?0*([2-9]\d(?!\d)|\d{3})")
 _AS_ARRAYS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
@@ -42,15 +47,20 @@ def encode_exactly(value: Any) -> bytes:
     """Like `encode`, but refuses NaN and infinity, which would silently turn into null."""
     text = encode(value)
     # On JSON, CPython searches backwards about four times as fast as forwards.
-    if text.rfind(b"null") >= 0 and _may_hold_non_finite(value):
+    if text.rfind(b"null") >= 0 and _may_hold(_PACKED_NON_FINITE, value):
         _refuse_non_finite(msgspec.to_builtins(value, enc_hook=_model_fields), "")
     return text
 
 
-def _may_hold_non_finite(value: Any) -> bool:
+def may_hold_long_numbers(value: Any) -> bool:
+    """False only if no number in it has over 20 digits when written out in full."""
+    return _may_hold(_PACKED_EXTREME, value)
+
+
+def _may_hold(floats: re.Pattern[bytes], value: Any) -> bool:
     """MessagePack keeps a float's bits, so a byte search rules them out far faster than a walk."""
     try:
-        return _PACKED_NON_FINITE.search(_pack(value)) is not None
+        return floats.search(_pack(value)) is not None
     except OverflowError:
         return True
 
@@ -81,6 +91,30 @@ def parse(text: bytes, max_nesting: int) -> Any:
     return value
 
 
+def has_more_values(text: bytes, limit: int) -> bool:
+    """Counts without decoding, which can take a hundred times the text's size in memory.
+
+    An empty array or object counts twice. A long number counts once for each digit, since to
+    compare or fingerprint it, it is written out in full.
+    """
+    text = _without_escaped_marks(text)
+    if text.count(b'"') > 4 * limit:
+        return True
+    bare = _STRING.sub(b"", text)
+    values = 1 + bare.count(b",") + bare.count(b"[") + bare.count(b"{")
+    if values <= limit:
+        runs = _LONG_RUN.finditer(bare.translate(_AS_ZEROS))
+        exponents = _LONG_EXPONENT.finditer(bare)
+        for digits in chain((len(run[0]) for run in runs), (int(each[1]) for each in exponents)):
+            if (values := values + digits) > limit:
+                break
+    return values > limit
+
+
+def _without_escaped_marks(text: bytes) -> bytes:
+    return text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
+
+
 def _too_deep(limit: int) -> InvalidJson:
     return InvalidJson(f"The body is nested more than {limit} levels deep (MCP_MAX_NESTING)")
 
@@ -91,7 +125,7 @@ def _deeper_than(limit: int, text: bytes) -> bool:
     if outline.count(b"[") <= limit:
         return False
     if b"\\" in text:
-        outline = _ESCAPED_MARK.sub(b"", text).translate(_AS_ARRAYS, _NOT_STRUCTURE)
+        outline = _without_escaped_marks(text).translate(_AS_ARRAYS, _NOT_STRUCTURE)
     brackets = b"".join(outline.replace(b'""', b"").split(b'"')[::2])
     depth = 0
     while brackets and depth <= limit:

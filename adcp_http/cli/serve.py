@@ -54,7 +54,7 @@ def _serve_stdio(chosen: Namespace) -> int:
 
     async def serve() -> None:
         try:
-            await server.connect_link(stdio_link(options.max_nesting))
+            await server.connect_link(stdio_link(options))
             server.webhooks.start()
             await server.wait_closed()
         finally:

@@ -30,7 +30,7 @@ def admit(call: Call, versions: Versions) -> None:
         )
     if not valid:
         validator, request = call.contract.request, _declared_part(call.arguments, call.contract)
-        violations = find_violations(validator, request, len(call.text))
+        violations = find_violations(validator, request, len(call.text), briefly=_is_stranger(call))
         raise schema_error(call.options.schema_error_code, violations)
 
 
@@ -57,6 +57,10 @@ def _read_arguments(call: Call) -> None:
         raise AdcpError(call.options.schema_error_code, f"Not JSON: {error}") from None
     if isinstance(context := call.arguments.get("context"), dict):
         call.context = context
+
+
+def _is_stranger(call: Call) -> bool:
+    return call.auth_info is None and call.http is not None
 
 
 def _choose_release(call: Call, versions: Versions) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from adcp_http import jsontext
+from adcp_http.core import limits
 from adcp_http.core.errors import AdcpError, refusal_error
 from adcp_http.exchange import Exchange, Reason, Refusal
 from adcp_http.jsontext import Json, encode
@@ -45,17 +46,20 @@ class Message(NamedTuple):
     params: Json
 
 
-def read_body(http: Exchange, max_nesting: int) -> Any:
+async def read_body(http: Exchange, options: limits.RequestLimits) -> Any:
     content_type = http.fields.get(b"content-type", b"")
     if content_type != JSON_TYPE and content_type.split(b";")[0].strip().lower() != JSON_TYPE:
         raise Refusal(415, "bad_request", "Send the body as Content-Type: application/json")
     try:
-        return jsontext.parse(http.body, max_nesting)
+        body = limits.parse(http.body, options, anonymous=http.auth_info is None)
     except jsontext.InvalidJson as error:
         _refuse_encoded(http)
         marked = http.body.startswith(_BYTE_ORDER_MARKS)
         problem = "The body starts with a byte order mark: send UTF-8 without one"
         raise RpcError(PARSE_ERROR, problem if marked else str(error)) from None
+    if len(http.body) > limits.HEAVY_BYTES:
+        await limits.give_way()
+    return body
 
 
 def _refuse_encoded(http: Exchange) -> None:

@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, field_validator
 
-from adcp_http.settings import AnyCase, Settings, ascii_host, option
+from adcp_http.core.limits import RequestLimits
+from adcp_http.settings import AnyCase, ascii_host, option
 
 
-class TransportOptions(Settings):
+class TransportOptions(RequestLimits):
     mode: Annotated[Literal["http"], AnyCase] = option(
         "http", "MCP_TRANSPORT", "transport.mode", "Always `http`: TLS is the proxy's job."
     )
@@ -33,14 +34,6 @@ class TransportOptions(Settings):
         "MCP_LEGACY_SSE_ENABLED",
         "transport.sse_enabled",
         "Also serve the HTTP+SSE transport of MCP 2024-11-05, at `/sse`.",
-    )
-    max_nesting: int = option(
-        64,
-        "MCP_MAX_NESTING",
-        "transport.max_nesting",
-        "The deepest nesting of arrays and objects in a request.",
-        ge=8,
-        le=200,
     )
     max_batch: int = option(
         32,

@@ -19,20 +19,29 @@ TEXT = (ROOT / PAGE).read_text()
 
 def test_the_page_names_real_settings_and_their_defaults():
     known = {spelling_of(field).env for field in HttpTransportOptions.model_fields.values()}
-    assert set(re.findall(r"MCP_[A-Z_]+", TEXT)) <= known
+    assert set(re.findall(r"MCP_\w+", TEXT)) <= known
     options = HttpTransportOptions()
     assert options.rate_limit_window_ms == 60_000
     for phrase in (
-        f"{options.rate_limit_max:,} requests a minute",
-        f"{options.body_size_limit >> 20} MiB",
-        f"| {options.anonymous_body_size_limit >> 20} MiB",
-        f"{options.body_timeout_seconds:g} seconds from the first byte",
-        f"{options.max_nesting} levels",
         f"{options.rate_limit_max_clients:,} clients",
         f"IPv6 /{options.rate_limit_ipv6_prefix}",
         *(f"`{block.removesuffix('/128')}`" for blocks in KEYWORDS.values() for block in blocks),
     ):
         assert phrase in TEXT
+
+
+def test_the_table_of_limits_has_every_limit_and_its_default():
+    table = TEXT.partition("## Limits")[2].partition("\n## ")[0]
+    rows = [line.split("|") for line in table.splitlines() if line.startswith("| ")]
+    listed = {name: row[2] for row in rows for name in re.findall(r"MCP_\w+", row[3])}
+    for field in HttpTransportOptions.model_fields.values():
+        name, default = spelling_of(field).env or "", field.default
+        if re.search(r"_MAX(?!_AGE)|_LIMIT$|_PER_|_TIMEOUT|_SLOW_|_SHARE$", name):
+            assert name in listed, f"add a row for {name} to the limits in {PAGE}"
+            if default and isinstance(default, int | float):
+                sizes = (f"{default / 1024**n:g} {unit}iB" for n, unit in enumerate("KMG", 1))
+                spellings = (f"{default:,.10g}", f"{default:.0%}", *sizes)
+                assert any(each in listed[name] for each in spellings), name
 
 
 def test_the_proxy_example(tmp_path):

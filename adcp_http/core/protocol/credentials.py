@@ -1,12 +1,11 @@
 """Finds credentials that a buyer put among the arguments instead of on the transport."""
 
 import re
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 from adcp_http.core.protocol import schemas
-from adcp_http.core.protocol.violations import Path
+from adcp_http.core.protocol.excerpts import Path
 
 _NAMES = (b"authorization", b"bearer", b"jwk", b"jwks", b"jwksuri")
 _ENDINGS = (
@@ -24,24 +23,24 @@ def find_credential(arguments: Any, text: bytes, contract: schemas.Contract) -> 
     """The path of a credential-like key that the schema does not declare, if there is one."""
     if not _REVERSED_KEY.search(_fold(text)[::-1]):
         return None
-    for path in _suspects(arguments, ()):
-        if _FREE_FORM.intersection(path) or path[-1] not in _declared_names(contract):
-            return path
-    return None
+    return _first_suspect(arguments, _declared_names(contract))
 
 
 def _fold(text: bytes) -> bytes:
     return text.lower().translate(None, b"_-")
 
 
-def _suspects(value: Any, path: Path) -> Iterator[Path]:
+def _first_suspect(value: Any, declared: frozenset[str]) -> Path | None:
     for step, member in value.items() if isinstance(value, dict) else enumerate(value):
-        if isinstance(step, str):
+        if isinstance(step, str) and step not in declared:
             name = _fold(step.encode())
             if name in _NAMES or name.endswith(_ENDINGS):
-                yield (*path, step)
-        if isinstance(member, dict | list):
-            yield from _suspects(member, (*path, step))
+                return (step,)
+        if member and isinstance(member, (dict, list)):
+            below = _first_suspect(member, frozenset() if step in _FREE_FORM else declared)
+            if below:
+                return (step, *below)
+    return None
 
 
 @cache

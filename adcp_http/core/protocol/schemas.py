@@ -1,5 +1,6 @@
 """The official AdCP schemas, read from the packed archive and compiled on first use."""
 
+import json
 import zipfile
 from collections.abc import Iterator
 from functools import cache, cached_property
@@ -8,6 +9,7 @@ from io import BytesIO
 from typing import Any
 
 import jsonschema_rs
+from jsonschema_rs.canonical.json import to_string as canonical_json
 
 from adcp_http import jsontext
 from adcp_http.jsontext import Json
@@ -26,6 +28,9 @@ UNLISTED_TOOLS = {
     "tasks/list": "core/tasks-list",
 }
 """3.0's polling tools, which no manifest has. They are served, but not advertised."""
+
+DISTINCT_ITEMS = "distinctItems"
+"""Our own keyword, which means what `uniqueItems` does."""
 
 _BASE_URI = "adcp://schemas"
 
@@ -67,10 +72,45 @@ def task_types(release: str) -> frozenset[str]:
 def validator(release: str, path: str) -> jsonschema_rs.Validator:
     return jsonschema_rs.Draft7Validator(
         {"$ref": f"{_BASE_URI}/{path}"},
-        retriever=lambda uri: load(release, uri.removeprefix(_BASE_URI)),
+        retriever=lambda uri: _load_for_validator(release, uri.removeprefix(_BASE_URI)),
+        keywords={DISTINCT_ITEMS: _DistinctItems},
         validate_formats=True,
         mask="the value",  # messages reach replies and logs, and a value may be a secret
     )
+
+
+def _load_for_validator(release: str, path: str) -> Any:
+    schema = load(release, path)
+    text = jsontext.encode(schema)
+    return (
+        json.loads(text, object_hook=_unique_in_linear_time) if b"uniqueItems" in text else schema
+    )
+
+
+def _unique_in_linear_time(schema: Json) -> Json:
+    """The library's own check is quadratic on items that it hashes alike, which texts are not."""
+    if schema.get("uniqueItems") is True:
+        del schema["uniqueItems"]
+        choice = {
+            "if": {"anyOf": [{"items": {"type": "string"}}, {"maxItems": 1}]},
+            "then": {"uniqueItems": True},
+            "else": {DISTINCT_ITEMS: True},
+        }
+        schema.setdefault("allOf", []).append(choice)
+    return schema
+
+
+class _DistinctItems:
+    def __init__(self, parent_schema: Json, value: Any, schema_path: list[str | int]) -> None:
+        pass
+
+    def validate(self, instance: Any) -> None:
+        if has_repeats(instance):
+            raise ValueError("has non-unique elements")
+
+
+def has_repeats(items: list[Any]) -> bool:
+    return len(set(map(canonical_json, items))) < len(items)
 
 
 def variants(release: str, schema: Json) -> Iterator[Json]:

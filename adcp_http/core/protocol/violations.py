@@ -8,17 +8,19 @@ from jsonschema_rs import ValidationError, Validator
 
 from adcp_http import jsontext
 from adcp_http.core.errors import AdcpError
+from adcp_http.core.protocol.excerpts import Excerpt, Path, Search
+from adcp_http.core.protocol.schemas import DISTINCT_ITEMS
 from adcp_http.jsontext import Json
-
-Path = tuple[str | int, ...]
 
 # Buyers' clients discard an error of more than 4,096 characters.
 _MAX_ISSUES = 5
 _MAX_MESSAGE = 300
 _MAX_PATH = 120
-# Listing every fault of a large document would cost far more than the document did.
-_EXPLAIN_ALL_BELOW_BYTES = 64 * 1024
 _MAX_FAULTS_PER_ARM = 20
+_VALUES_EXPLAINED = 300
+_VALUES_EXPLAINED_BRIEFLY = 40
+_BYTES_PER_VALUE = 4
+_UNMOVED_BY_CUTS = ("type", "additionalProperties", "maxItems", "maxLength")
 
 
 class Violation(NamedTuple):
@@ -41,17 +43,32 @@ class Violation(NamedTuple):
         return {"pointer": pointer, "message": str(self), "keyword": self.keyword}
 
 
-def find_violations(validator: Validator, document: Any, size: int) -> list[Violation]:
-    errors: Iterable[ValidationError] = ()
-    if size < _EXPLAIN_ALL_BELOW_BYTES:
-        errors = validator.iter_errors(document)
+def find_violations(
+    validator: Validator, document: Any, size: int, *, briefly: bool = False
+) -> list[Violation]:
+    """The first few faults of an invalid document of `size` bytes, or `briefly` just one."""
+    budget = _VALUES_EXPLAINED_BRIEFLY if briefly else _VALUES_EXPLAINED
+    if size <= budget * _BYTES_PER_VALUE:
+        found = _explain(validator.iter_errors(document))
     else:
-        try:
-            validator.validate(document)
-        except ValidationError as first:
-            errors = [first]
-    distinct = {str(violation): violation for violation in _explain(errors)}
-    return list(islice(distinct.values(), _MAX_ISSUES))
+        found = _explain_excerpt(validator, document, budget)
+    distinct = {str(violation): violation for violation in found}
+    return list(islice(distinct.values(), 1 if briefly else _MAX_ISSUES))
+
+
+def _explain_excerpt(validator: Validator, document: Any, budget: int) -> list[Violation]:
+    excerpt, value, cuts, fault = Search(validator.is_valid, budget).find(document, Excerpt())
+    focus = excerpt.original(excerpt.focus)
+    if fault:
+        return [Violation(focus, *fault)]
+    cuts = {(*excerpt.focus, *cut) for cut in cuts}
+    found = [
+        violation._replace(path=excerpt.original(violation.path))
+        for violation in _explain(validator.iter_errors(excerpt.around(value)))
+        if violation.keyword in _UNMOVED_BY_CUTS
+        or violation.path[: -1 if violation.keyword == "required" else None] not in cuts
+    ]
+    return found or [Violation(focus, "schema", "breaks its schema. Send less, to be told where")]
 
 
 def schema_error(code: str, violations: Sequence[Violation]) -> AdcpError:
@@ -76,6 +93,8 @@ def _describe(error: ValidationError) -> Iterator[Violation]:
     elif keyword == "additionalProperties":
         for name in facts["unexpected"][:_MAX_ISSUES]:
             yield Violation((*path, name), keyword, "is not allowed here")
+    elif keyword == DISTINCT_ITEMS:
+        yield Violation(path, "uniqueItems", error.message)
     elif keyword == "const":
         yield _must_be(path, keyword, [facts["expected_value"]])
     elif keyword == "enum":

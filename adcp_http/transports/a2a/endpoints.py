@@ -62,7 +62,7 @@ class A2aEndpoints:
     async def _post(self, http: Exchange, receive: Receive, send: Send) -> None:
         id = None
         try:
-            body = jsonrpc.read_body(http, self._streams.options.max_nesting)
+            body = await jsonrpc.read_body(http, self._streams.options)
             message = jsonrpc.read_message(body)
             id = message.id
             request = Request(message, http)

@@ -57,7 +57,7 @@ class LegacySse:
                 self._streams.pulse.spawn(self._end(session))
 
     async def post(self, http: Exchange, receive: Receive, send: Send) -> None:
-        message = jsonrpc.read_message(jsonrpc.read_body(http, self._streams.options.max_nesting))
+        message = jsonrpc.read_message(await jsonrpc.read_body(http, self._streams.options))
         self._dispatcher.admit(message, http.auth_info)
         session = await self._sessions.find(_session_id(http), http, legacy=True)
         call = McpCall(message, session.version, http.auth_info, http, session, session)

@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, BinaryIO
 
 from adcp_http import jsontext
+from adcp_http.core import limits
 from adcp_http.transports.jsonrpc import PARSE_ERROR, RpcError, error_message
 from adcp_http.transports.mcp.duplex import Write
 
@@ -20,7 +21,9 @@ _CHUNK = 256 * 1024
 
 
 @asynccontextmanager
-async def stdio_link(max_nesting: int) -> AsyncIterator[tuple[AsyncIterator[Any], Write]]:
+async def stdio_link(
+    options: limits.RequestLimits,
+) -> AsyncIterator[tuple[AsyncIterator[Any], Write]]:
     """Takes the streams for good, so that a stray `print` goes to stderr and not on the wire."""
     sys.stdout.flush()
     source, sink = os.dup(0), os.fdopen(os.dup(1), "wb")
@@ -33,7 +36,7 @@ async def stdio_link(max_nesting: int) -> AsyncIterator[tuple[AsyncIterator[Any]
     async def messages() -> AsyncIterator[Any]:
         async for line in _lines_of(source):
             try:
-                yield jsontext.parse(line, max_nesting)
+                yield limits.parse(line, options)
             except jsontext.InvalidJson as error:
                 _write_line(sink, error_message(None, RpcError(PARSE_ERROR, str(error))))
 

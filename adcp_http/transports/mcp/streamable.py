@@ -39,7 +39,7 @@ class StreamableHttp:
                 raise Refusal(406, "bad_request", "Accept application/json or text/event-stream")
         elif not self._options.enable_json_response:
             accept = accept._replace(json=False)
-        body = jsonrpc.read_body(http, self._options.max_nesting)
+        body = await jsonrpc.read_body(http, self._options)
         if type(body) is list:
             return await self._batch(body, http, accept, receive, send)
 
@@ -156,7 +156,11 @@ class StreamableHttp:
                     await self._dispatcher.take(call)
             if not requests:
                 return await send_status(send, 202)
-            await reply.finish_batch(await asyncio.gather(*map(self._dispatcher.answer, requests)))
+            answer = self._dispatcher.answer
+            if http.auth_info is None:  # in this task, whose time counts against strangers' share
+                await reply.finish_batch([await answer(call) for call in requests])
+            else:
+                await reply.finish_batch(await asyncio.gather(*map(answer, requests)))
         finally:
             reply.release()
 
