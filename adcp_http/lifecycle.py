@@ -114,6 +114,7 @@ class AppLifecycle:
         seconds = options.shutdown_delay_seconds + options.shutdown_grace_seconds
         self._shutdown = Shutdown(seconds, self._drain)
         self._shutdown.listen()
+        self._runtime.owner.serving = True
         if not options.serverless:
             self._runtime.webhooks.start()
         if not self.token_announced:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from adcp_http.caller import AuthInfo
 from adcp_http.core.server import AdcpCore
 from adcp_http.jobs import Jobs
+from adcp_http.store import Owner
 from adcp_http.transports.mcp.dispatch import Dispatcher
 from adcp_http.transports.mcp.duplex import DuplexPeer, Link
 
@@ -22,13 +23,17 @@ serving: ContextVar["Runtime | None"] = ContextVar("serving", default=None)
 
 
 class Runtime(AdcpCore):
-    def __init__(self, *core: Any, kernel: "Callable[[], Kernel | None]", **hooks: Any) -> None:
+    def __init__(
+        self, *core: Any, owner: str, kernel: "Callable[[], Kernel | None]", **hooks: Any
+    ) -> None:
         super().__init__(*core, **hooks)
+        self.owner = self.store.belong_to(Owner(owner, self.options.store_id))
         self.dispatcher = Dispatcher(self, kernel)
         self.connections = Jobs()
 
     async def connect(self, link: Link, auth_info: AuthInfo) -> None:
         """Returns once serving."""
+        self.owner.serving = True
         started = asyncio.Event()
 
         async def serve() -> None:

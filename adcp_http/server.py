@@ -57,6 +57,8 @@ class AdcpServer:
     ) -> None:
         self.name = name
         self.version = version
+        self.store_owner = name
+        """The name that its store knows it by. Change it before the server is first used."""
         resolver = as_handler(resolve_account) if resolve_account else None
         self._registry = Registry(
             name, version, Versions(adcp_version), resolver, capabilities or {}
@@ -134,6 +136,7 @@ class AdcpServer:
             self._registry,
             options,
             store or self.store_under(options),
+            owner=self.store_owner,
             kernel=lambda: self._kernel,
             declare=declare,
             observe=observe,
@@ -164,7 +167,9 @@ class AdcpServer:
         push: Json | None = None,
     ) -> ToolResponse:
         """Runs the whole pipeline. It trusts `auth_info`: authenticate before you call it."""
-        return await self.runtime.invoke(
+        runtime = self.runtime
+        runtime.owner.serving = True
+        return await runtime.invoke(
             tool_name, args, auth_info, http=http, progress=progress, push=push
         )
 

@@ -10,11 +10,15 @@ from adcp_http.factory import AdcpApp
 _REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def banner(app: AdcpApp, host: str, port: int) -> str:
+def banner(app: AdcpApp, host: str, port: int, *, store_is_new: bool) -> str:
     name = _REACHED_AT.get(host, host).strip("[]")
     url = f"http://[{name}]:{port}/mcp" if ":" in name else f"http://{name}:{port}/mcp"
     everywhere = ", on every interface" if host in _REACHED_AT else ""
     lines = [f"Serving {app.server.name} {app.server.version} at {url}{everywhere}"]
+    if store_is_new:
+        lines.append(f"Made a new, empty store: {app.runtime.store}")
+    else:
+        lines.append(f"The store is {app.runtime.store}")
     token_file, is_open = app.edge.token_file, app.options.auth == "none"
     call = ["get_adcp_capabilities"]
     if "get_products" in app.runtime.tools and (token_file or is_open):

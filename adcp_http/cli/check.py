@@ -68,14 +68,15 @@ def _warnings(app: "AdcpApp") -> Iterator[str]:
 
 
 async def _try_agent(app: "AdcpApp") -> None:
-    from adcp_http.store import Put
-
     server, store = app.server, app.runtime.store
     if store.persistent:
-        await store.commit([Put("check", b"ok", ttl=60)])
+        identity = await store.probe()
         print(f"{store!r} can be reached and written to")
-    server.bind(app.options)  # This call belongs in no log and no count.
-    reply = await server.invoke("get_adcp_capabilities")
+        if identity is not None:
+            state = "It is new and empty. " if store.is_new else ""
+            print(f"{state}Its identity, to pin it with, is MCP_STORE_ID={identity.id}")
+    runtime = server.bind(app.options)  # This call belongs in no log and no count.
+    reply = await runtime.invoke("get_adcp_capabilities")
     if reply.is_error:
         raise Failure("The agent cannot answer get_adcp_capabilities: the cause is logged above")
     tools = ", ".join(tool["name"] for tool in server.tool_list())

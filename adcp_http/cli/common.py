@@ -3,13 +3,14 @@
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from adcp_http.options import HttpTransportOptions
     from adcp_http.server import AdcpServer
     from adcp_http.store import Store
 
+T = TypeVar("T")
 Action = Callable[["AdcpServer", Namespace], Awaitable[None]]
 
 SERVER_HELP = (
@@ -78,7 +79,9 @@ def _act(action: Action, chosen: Namespace) -> int:
 
     from adcp_http.loading import load_server
 
-    server = load_server(read_options(chosen))
+    server = load_server(options := read_options(chosen))
+    if options.server is None:  # Then the store's own agent is meant, whichever that is.
+        server.runtime.owner.name = None
     _require_agents_store(server.store)
     asyncio.run(with_store(server, action(server, chosen)))
     return 0
@@ -95,7 +98,7 @@ def _require_agents_store(store: "Store") -> None:
         )
 
 
-async def with_store(owner: "AdcpServer | Store", work: Awaitable[None]) -> None:
+async def with_store(owner: "AdcpServer | Store", work: Awaitable[T]) -> T:
     """Closes `owner` afterwards. A store that fails is reported once, by us."""
     import logging
 
@@ -105,7 +108,7 @@ async def with_store(owner: "AdcpServer | Store", work: Awaitable[None]) -> None
     level = log.level
     log.setLevel(logging.CRITICAL)
     try:
-        await work
+        return await work
     except StoreUnavailable as error:
         raise Failure(error) from None
     finally:

@@ -44,6 +44,7 @@ def _serve_stdio(chosen: Namespace) -> int:
 
     from adcp_http.loading import load_server
     from adcp_http.operations.observer import Observer
+    from adcp_http.operations.probes import refuse_unfit
     from adcp_http.transports.mcp.stdio import stdio_link
 
     options = read_options(chosen)
@@ -54,6 +55,7 @@ def _serve_stdio(chosen: Namespace) -> int:
 
     async def serve() -> None:
         try:
+            await refuse_unfit(server.store)
             await server.connect_link(stdio_link(options))
             server.webhooks.start()
             await server.wait_closed()

@@ -24,6 +24,7 @@ from adcp_http.loading import load_app
 from adcp_http.operations.probes import refuse_unfit
 from adcp_http.options import HttpTransportOptions
 from adcp_http.settings import ConfigError
+from adcp_http.store import Store
 
 KEEP_ALIVE_SECONDS = 75
 """Above a load balancer's usual 60, so that it never sends on a connection that we are closing."""
@@ -40,7 +41,7 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
     app = _prepared(load_app(options))
     if workers > 1 and not (app.runtime.store.persistent or app.options.serverless):
         raise ConfigError("Workers cannot share memory://: change MCP_STORE_URL, or run one worker")
-    asyncio.run(with_store(app.runtime.store, refuse_unfit(app.runtime.store)))
+    store_is_new = asyncio.run(with_store(app.runtime.store, _try_store(app.runtime.store)))
     host, port = (
         getattr(options if options.origin_of(name) == "the command line" else app.options, name)
         for name in ("host", "port")
@@ -65,8 +66,14 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
         timeout_graceful_shutdown=int(app.options.shutdown_grace_seconds) + 2,
     )
     with _listen(host, port) as listener:
-        print(banner(app, host, port), file=sys.stderr)
+        print(banner(app, host, port, store_is_new=store_is_new), file=sys.stderr)
         return _run(config, listener)
+
+
+async def _try_store(store: Store) -> bool:
+    """Whether that made it."""
+    await refuse_unfit(store)
+    return store.is_new
 
 
 def worker_app() -> ASGIApp:

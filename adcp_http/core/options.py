@@ -29,6 +29,12 @@ class CoreOptions(WebhookOptions):
         secret=True,
         anchor=_sqlite_beside_file,
     )
+    store_id: str | None = option(
+        None,
+        "MCP_STORE_ID",
+        "store.id",
+        "The store's identity, as `adcp-http check` prints it. Any other store is then refused.",
+    )
     adcp_version: Annotated[Literal["3.0", "3.1", "3.2"] | None, _AsText] = option(
         None,
         "MCP_ADCP_VERSION",

@@ -1,6 +1,7 @@
 """What `/health`, `/ready` and `/metrics` answer."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from hmac import compare_digest
 from importlib import import_module
@@ -13,6 +14,8 @@ from adcp_http.settings import ConfigError
 from adcp_http.store import Store, StoreUnavailable
 
 PATIENCE_SECONDS = 2
+PROBE_SECONDS = 0.05
+"""Between two writes for `/ready`, which anyone may ask for as often as they like."""
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -31,22 +34,35 @@ async def refuse_unfit(store: Store) -> None:
 
 async def _reach(store: Store) -> None:
     async with asyncio.timeout(PATIENCE_SECONDS):
-        await store.get("ready")
+        await store.probe()
 
 
 class Readiness:
     def __init__(self, store: Store, is_stopping: Callable[[], bool]) -> None:
         self._store = store
         self._is_stopping = is_stopping
+        self._next: asyncio.Task[bool] | None = None
+        self._due = 0.0
 
     async def __call__(self, exchange: Exchange) -> Json:
         if self._is_stopping():
             raise Refusal(503, "unavailable", "This worker is stopping", retry_after=1)
+        if self._next is None or self._next.get_loop() is not asyncio.get_running_loop():
+            self._next = asyncio.create_task(self._probe())
+        if not await asyncio.shield(self._next):
+            problem = "The store is out of reach or unfit for use: the worker's log says why"
+            raise Refusal(503, "unavailable", problem, retry_after=1)
+        return {"status": "ready"}
+
+    async def _probe(self) -> bool:
+        """Answers all who asked before it began."""
+        await asyncio.sleep(self._due - time.monotonic())
+        self._next, self._due = None, time.monotonic() + PROBE_SECONDS
         try:
             await _reach(self._store)
         except (StoreUnavailable, TimeoutError):
-            raise Refusal(503, "unavailable", "The store is out of reach", retry_after=1) from None
-        return {"status": "ready"}
+            return False
+        return True
 
 
 class Scrape:

@@ -81,6 +81,8 @@ async def _run(seller: Seller, given: argparse.Namespace) -> list[Json]:
 
 async def _main(given: argparse.Namespace) -> None:
     seller = Seller()
+    if (file := seller.store.file) and not file.exists():
+        raise LookupError(f"There is no store at {file}: run this from the seller's folder")
     try:
         for line in await _run(seller, given):
             # As JSON, so that a buyer's text cannot steer the terminal.

@@ -40,6 +40,7 @@ class Seller(AdcpServer):
             capabilities=self._declared_capabilities(),
             store=store,
         )
+        self.store_owner = "adcp_http.seller"  # The publisher's name is edited freely.
         self._register_tools()
         self._register_scenarios()
 

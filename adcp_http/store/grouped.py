@@ -43,6 +43,9 @@ class GroupedStore(Store):
         first.store_id = first.store_id or owner.store_id
         return first
 
+    def __str__(self) -> str:
+        return self._backend.name
+
     def __repr__(self) -> str:
         return f"<Store {self._backend.name}>"
 
