@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Generator, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from starlette.datastructures import Headers
 from starlette.types import Send
@@ -26,7 +26,7 @@ class Exchange:
 
     __slots__ = (
         "auth_info", "body", "fields", "host", "ip", "lines", "path", "prefix", "query",
-        "reply_headers", "request_id", "scheme",
+        "rate_limit", "reply_headers", "request_id", "scheme",
     )  # fmt: skip
 
     # It keeps no link back to the scope: that cycle would hold each body until a collection.
@@ -47,6 +47,7 @@ class Exchange:
     request_id: str | None
     reply_headers: list[Header]
     """Added to whatever reply goes out."""
+    rate_limit: "RequestCounter | None"
 
     @property
     def headers(self) -> Headers:
@@ -56,6 +57,11 @@ class Exchange:
     def base_url(self) -> str:
         """The app's address as the client reached it."""
         return f"{self.scheme}://{self.host}{self.prefix}"
+
+
+class RequestCounter(Protocol):
+    async def count_more(self, exchange: Exchange, requests: int) -> None:
+        """Counts an exchange as this many more requests, or raises `Refusal`."""
 
 
 class Refusal(Exception):

@@ -73,6 +73,13 @@ class EdgeOptions(Settings):
         "The largest body of a request that has no credentials, within `body_size_limit`.",
         gt=0,
     )
+    body_memory_limit: Size = option(
+        64 * 1024 * 1024,
+        "MCP_BODY_MEMORY_LIMIT",
+        "security.body_memory_limit",
+        "The bytes that a worker holds of all bodies still arriving; at least `body_size_limit`.",
+        gt=0,
+    )
     body_timeout_seconds: float = option(
         60,
         "MCP_BODY_TIMEOUT_SECONDS",

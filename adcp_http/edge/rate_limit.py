@@ -57,6 +57,7 @@ class RateLimit:
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         exchange: Exchange = scope[EXCHANGE]
+        exchange.rate_limit = self
         client = self._subnet_of(exchange.ip) if ":" in exchange.ip else exchange.ip
         now = time()
         window = self._windows.current(client, now)
@@ -64,6 +65,30 @@ class RateLimit:
             return self._report_first(self._shared, client, scope, receive, send)
         self._count(exchange, client, window, now)
         return self.app(scope, receive, send)
+
+    async def count_more(self, exchange: Exchange, requests: int) -> None:
+        """For a batch, which is admitted whole or not at all."""
+        client = self._subnet_of(exchange.ip) if ":" in exchange.ip else exchange.ip
+        window = self._windows.current(client, time())
+        if self._shared and window.unreported + requests > self._batch:
+            await self._shared.report(client, window)
+        window = self._windows.current(client, now := time())
+        if window.count + requests > self._max:
+            wait = ceil(window.ends - now - ROUNDING) or 1
+            message = (
+                f"A batch counts as its {requests + 1} calls, which is over {self._max} requests "
+                f"in {self._seconds:g} s from one address (MCP_RATE_LIMIT_MAX): "
+                f"send fewer, or try again in {wait} s"
+            )
+            raise Refusal(429, "rate_limited", message, retry_after=wait)
+        window.count += requests
+        window.unreported += requests
+        remaining = (b"ratelimit-remaining", b"%d" % (self._max - window.count))
+        exchange.reply_headers = [
+            remaining if header[0] == remaining[0] else header for header in exchange.reply_headers
+        ]
+        if self._shared and window.unreported >= self._batch:
+            await self._shared.report(client, window)
 
     async def _report_first(
         self, shared: SharedCounts, client: str, scope: Scope, receive: Receive, send: Send

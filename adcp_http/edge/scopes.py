@@ -22,7 +22,7 @@ def open_exchange(scope: Scope) -> Exchange:
         prefix = prefix.rstrip("/")
     exchange.prefix = prefix
     exchange.path = path.rstrip("/")
-    exchange.auth_info = exchange.request_id = None
+    exchange.auth_info = exchange.request_id = exchange.rate_limit = None
     exchange.body = b""
     exchange.reply_headers = []
     return exchange

@@ -12,6 +12,7 @@ from starlette.types import Receive, Send
 
 from adcp_http.caller import AuthInfo, on_expiry
 from adcp_http.exchange import Header, Refusal, let_others_catch_up
+from adcp_http.jsontext import on_one_line
 from adcp_http.pulse import Pulse
 from adcp_http.transports.options import TransportOptions
 
@@ -49,6 +50,7 @@ def read_accept(header: bytes) -> Accept:
 
 def event(data: bytes, id: bytes | None = None, name: bytes = b"message") -> bytes:
     """One event. `data` is a single line, as compact JSON is."""
+    data = on_one_line(data)
     if id is None:
         return b"event: %b\ndata: %b\n\n" % (name, data)
     return b"event: %b\nid: %b\ndata: %b\n\n" % (name, id, data)

@@ -134,6 +134,8 @@ class StreamableHttp:
         if not 0 < len(body) <= self._options.max_batch:
             problem = f"A batch holds 1 to {self._options.max_batch} messages (MCP_MAX_BATCH)"
             raise RpcError(INVALID_REQUEST, problem)
+        if http.rate_limit is not None and len(body) > 1:
+            await http.rate_limit.count_more(http, len(body) - 1)
         messages = [jsonrpc.read_message(each) for each in body]
         header = http.fields.get(VERSION_HEADER)
         for message in messages:
