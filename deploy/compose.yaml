@@ -17,6 +17,8 @@ x-agent: &agent
     MCP_AUTH_TOKENS: ${MCP_AUTH_TOKENS:?set it to name:token}
     MCP_METRICS_TOKEN: ${MCP_METRICS_TOKEN:-}
     MCP_TRUST_PROXY: 172.28.0.10
+    MCP_HELMET_HSTS: "true"
+    MCP_HELMET_HSTS_MAX_AGE: "31536000"
     MCP_STORE_URL: postgresql://adcp@postgres/adcp
     PGPASSWORD: ${POSTGRES_PASSWORD:?set it to a password for the database}
 

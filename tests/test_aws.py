@@ -30,6 +30,7 @@ for line in sys.stdin:
     print(json.dumps(handler(json.loads(line), None)), flush=True)
 os._exit(0)
 """
+METADATA = "/.well-known/oauth-protected-resource"
 KINDS = {
     "REST API": (gateway.rest_api, "/prod"),
     "REST API on a custom domain": (partial(gateway.rest_api, base="/ads", mapped=True), "/ads"),
@@ -37,6 +38,14 @@ KINDS = {
     "HTTP API with a stage": (partial(gateway.http_api, stage="live"), "/live"),
     "function URL": (gateway.function_url, ""),
 }
+
+
+def deployed_with(parameters):
+    """The variables that the template makes of its parameters."""
+    values = {name: each.get("Default") for name, each in TEMPLATE["Parameters"].items()}
+    values |= {"Server": SETTINGS["MCP_SERVER"]} | parameters
+    variables = FUNCTION["Environment"]["Variables"]
+    return {name: values[each["Ref"]] for name, each in variables.items() if type(each) is dict}
 
 
 class Instance:
@@ -97,6 +106,33 @@ def test_each_kind_of_event_is_answered(storeless, name):
 def test_another_kind_of_event_is_refused(tmp_path, event):
     with Instance(tmp_path) as instance, pytest.raises(AssertionError, match="takes API Gateway"):
         instance(event)
+
+
+def test_the_template_can_set_up_oauth_and_clients_find_it(tmp_path):
+    issuer, origin = "http://127.0.0.1:1", f"https://{gateway.HOST}"
+    given = {"JwtIssuer": issuer, "JwtAudience": f"{origin}/mcp"}
+    with Instance(tmp_path, **deployed_with(given)) as instance:
+        challenge = instance(gateway.http_api(initialize(), token=None))["headers"]
+        assert f'"{origin}{METADATA}/mcp"' in challenge["www-authenticate"]
+        assert "max-age=31536000" in challenge["strict-transport-security"]
+        for event, prefix in [
+            (gateway.http_api(None, f"{METADATA}/mcp", token=None), ""),
+            (gateway.rest_api(None, f"{METADATA}/prod/mcp", token=None), "/prod"),
+            (gateway.rest_api(None, f"{METADATA}/prod/mcp", base="", token=None), "/prod"),
+        ]:
+            found = json.loads(instance(event)["body"])
+            assert found["resource"] == f"{origin}{prefix}/mcp"
+            assert found["authorization_servers"] == [issuer]
+
+
+def test_a_base_path_that_the_event_leaves_out_is_advertised(tmp_path):
+    kinds = [kind for name, (kind, _) in KINDS.items() if "custom" not in name]
+    kinds.append(partial(gateway.rest_api, base="/sales", mapped=True))
+    settings = deployed_with({"AuthTokens": SETTINGS["MCP_AUTH_TOKENS"], "BasePath": "/sales"})
+    with Instance(tmp_path, **settings) as instance:
+        for kind in kinds:
+            card = instance(kind(None, "/.well-known/agent-card.json", token=None))
+            assert json.loads(card["body"])["url"] == f"https://{gateway.HOST}/sales/a2a"
 
 
 def test_it_keeps_no_session_and_holds_no_stream(storeless):

@@ -136,6 +136,71 @@ async def test_scopes(issuer, claims, status):
         assert 'error="insufficient_scope", scope="a b"' in reply.headers["www-authenticate"]
 
 
+async def test_clients_are_told_other_scopes_than_tokens_carry(issuer):
+    edge = edge_for(issuer, required_scopes="adcp", advertised_scopes="api://app/adcp")
+    assert (await call(edge, METADATA, method="GET"))["scopes_supported"] == ["api://app/adcp"]
+    for refused in (await call(edge, "/private"), await send(edge, issuer.token(aud=AUDIENCE))):
+        assert 'scope="api://app/adcp"' in refused.headers["www-authenticate"]
+    assert (await send(edge, issuer.token(aud=AUDIENCE, scp="adcp"))).status == 200
+
+
+@pytest.mark.parametrize(
+    ("name", "claims"),
+    [
+        ("roles", {"roles": ["adcp"]}),
+        ("realm_access.roles", {"realm_access": {"roles": ["adcp"]}}),
+        ("https://example.com/roles", {"https://example.com/roles": "other adcp"}),
+    ],
+)
+async def test_scopes_in_another_claim_count_once_it_is_named(issuer, name, claims):
+    token = issuer.token(aud=AUDIENCE, scp="other", **claims)
+    assert (await send(edge_for(issuer, required_scopes="adcp"), token)).status == 403
+    edge = edge_for(issuer, required_scopes="adcp other", jwt_scope_claims=["scp", name])
+    assert (await send(edge, token)).status == 200
+
+
+@pytest.mark.parametrize(
+    ("claims", "status"),
+    [
+        ({"client_id": "ours", "token_use": "access"}, 200),
+        ({"azp": "ours", "aud": AUDIENCE}, 200),
+        ({"client_id": "other", "token_use": "access"}, 401),
+        ({"client_id": "other", "aud": AUDIENCE}, 401),
+        ({"client_id": "ours", "aud": "https://other.invalid"}, 401),
+        ({"client_id": ["ours"]}, 401),
+        ({"aud": AUDIENCE}, 401),
+        ({}, 401),
+    ],
+)
+async def test_tokens_of_a_named_client(issuer, claims, status):
+    edge = edge_for(issuer, jwt_client_ids="ours")
+    assert (await send(edge, issuer.token(**claims))).status == status
+
+
+@pytest.mark.parametrize(
+    ("claims", "is_access_token"),
+    [
+        ({"token_use": "id"}, False),
+        ({"typ": "ID", "azp": AUDIENCE}, False),
+        ({"typ": "Refresh", "scope": "adcp"}, False),
+        ({"at_hash": "x", "azp": "other"}, False),
+        ({"nonce": "x"}, False),
+        ({"sid": "x"}, False),
+        ({"preferred_username": "x", "roles": ["adcp"]}, False),
+        ({"azp": AUDIENCE, "email_verified": True}, False),
+        ({"events": {}}, False),
+        ({"token_use": "access", "auth_time": 1}, True),
+        ({"typ": "Bearer", "nonce": "x", "sid": "x"}, True),
+        ({"scp": "adcp", "nonce": "x"}, True),
+        ({"azp": "other", "email_verified": True}, True),
+    ],
+)
+async def test_an_id_token_is_no_access_token(issuer, claims, is_access_token):
+    reply = await send(edge_for(issuer), issuer.token(aud=AUDIENCE, **claims))
+    assert reply.status == (200 if is_access_token else 401)
+    assert is_access_token or "ID token" in reply["message"]
+
+
 async def test_a_new_key_works_at_once_and_a_withdrawn_one_stops(issuer):
     edge, old_key, old = edge_for(issuer), issuer.key_id, issuer.token(aud=AUDIENCE)
     assert (await send(edge, old)).status == 200

@@ -2,6 +2,8 @@ import httpx2
 import pytest
 from starlette.testclient import TestClient
 
+from adcp_http import HttpTransportOptions
+from adcp_http.edge.addresses import parse_trust
 from tests.support.edge import call, make_edge
 
 THROUGH_PROXY = {"x-forwarded-for": "192.0.2.1"}
@@ -104,3 +106,19 @@ async def test_test_clients_work_with_their_usual_hosts():
     async with httpx2.AsyncClient(transport=transport, base_url="http://test") as client:
         assert (await client.get("/")).json()["host"] == "test"
         assert (await client.get("/", headers={"host": "other"})).status_code == 403
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant", "other"),
+    [
+        ("Straße.example", "xn--strae-oqa.example", "strasse.example"),
+        ("ΟΔΟΣ-1.example", "xn---1-k9b7bby.example", "xn---1-k9b7bbs.example"),
+    ],
+)
+async def test_a_name_outside_ascii_means_what_it_does_in_a_browser(typed, meant, other):
+    edge = make_edge(allowed_hosts=typed, cors_origin=f"https://{typed}")
+    for name, status in (meant, 200), (other, 403):
+        assert (await call(edge, headers={"host": name})).status == status
+        assert (await call(edge, headers={"origin": f"https://{name}"})).status == status
+    assert HttpTransportOptions(host=typed).host == meant
+    assert parse_trust(typed).host_names == (meant,)

@@ -39,9 +39,9 @@ async def serving_endpoints(server, *, serverless=False, **changes):
 
 
 @asynccontextmanager
-async def listening(app, lifespan="on"):
+async def listening(app, lifespan="on", ws="none"):
     """Yields the app's URL."""
-    config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", lifespan=lifespan)
+    config = uvicorn.Config(app, log_config=None, access_log=False, ws=ws, lifespan=lifespan)
     server = uvicorn.Server(config)
     stop = asyncio.Event()
     server.capture_signals, server.main_loop = nullcontext, stop.wait

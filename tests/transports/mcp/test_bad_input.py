@@ -1,18 +1,20 @@
 """Whatever a client sends, it gets a clear refusal, and the next call works."""
 
+import gzip
 import json
 import socket
+import zlib
 
 import httpx2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.rpc import BOTH, initialize, messages_in, modern, request
+from tests.support.rpc import BOTH, Rpc, initialize, messages_in, modern, request
 from tests.support.samples import products_request
 from tests.support.worker import Worker
 from tests.transports.mcp.agent import ALICE, AUTH_TOKENS, Gate
-from tests.transports.mcp.serving import search, steps
+from tests.transports.mcp.serving import app_of, search, steps
 
 HEADERS = {"authorization": f"Bearer {ALICE}", "accept": BOTH, "content-type": "application/json"}
 
@@ -152,3 +154,27 @@ def test_any_json_as_arguments_gets_a_clear_answer(post, tool, arguments):
     response = post(request("tools/call", {"name": tool, "arguments": arguments}))
     assert_clear(response)
     assert "SERVICE_UNAVAILABLE" not in response.text
+
+
+@pytest.mark.parametrize("path", ["/mcp", "/a2a", "/sse/message"])
+@pytest.mark.parametrize(
+    ("encode", "headers", "cause"),
+    [
+        (lambda text: gzip.compress(text.encode()), {"content-encoding": "gzip"}, "gzip"),
+        (lambda text: gzip.compress(text.encode()), {}, "gzip"),
+        (lambda text: zlib.compress(text.encode()), {"content-encoding": "Deflate"}, "deflate"),
+        (
+            lambda text: text.encode("latin-1"),
+            {"content-type": "application/json; charset=latin1"},
+            "latin1",
+        ),
+    ],
+)
+async def test_a_body_in_another_encoding_is_told_so(path, encode, headers, cause):
+    app = app_of(legacy_sse_enabled=True)
+    body = encode('{"jsonrpc": "2.0", "id": "é", "method": "ping"}')
+    async with Rpc(app=app) as rpc:
+        headers = {"content-type": "application/json"} | headers
+        reply = await rpc.http.post(f"http://localhost{path}", content=body, headers=headers)
+    await app.close()
+    assert reply.status_code == 415 and cause in reply.json()["error"]["message"]

@@ -1,0 +1,144 @@
+"""Routes, mounts and WebSockets that a user adds to the app."""
+
+import pytest
+from starlette.applications import Starlette
+from starlette.endpoints import HTTPEndpoint
+from starlette.responses import PlainTextResponse
+from starlette.routing import Host, Mount, Route, Router, WebSocketRoute
+from starlette.staticfiles import StaticFiles
+from websockets import InvalidStatus
+from websockets.asyncio.client import connect
+
+import adcp_http
+from adcp_http.signing import sign_request
+from tests.support.edge import call
+from tests.support.signing import new_buyer
+from tests.transports.mcp.agent import ALICE
+from tests.transports.mcp.serving import app_of, listening
+
+BEARER = {"authorization": f"Bearer {ALICE}"}
+WRONG = {"authorization": "Bearer wrong"}
+
+
+async def page(request):
+    return PlainTextResponse("mine")
+
+
+class Page(HTTPEndpoint):
+    def get(self, request):
+        return PlainTextResponse("mine")
+
+
+async def greet(websocket):
+    await websocket.accept()
+    caller = websocket.scope["adcp_http.exchange"].auth_info
+    await websocket.send_text(f"{websocket.url.scheme} {caller and caller.principal}")
+    await websocket.close()
+
+
+WAYS = {
+    "function": lambda mark: Route("/my/page", mark(page)),
+    "plain function": lambda mark: Route("/my/{name}", mark(lambda _: PlainTextResponse("mine"))),
+    "class": lambda mark: Route("/my/page", mark(Page)),
+    "files": lambda mark: Mount("/my", mark(StaticFiles(directory="."))),
+    "app": lambda mark: Mount("/my", mark(Starlette(routes=[Route("/page", page)]))),
+    "inside a mount": lambda mark: Mount("/my", routes=[Route("/page", mark(page))]),
+    "host": lambda mark: Host("localhost", mark(Router([Route("/my/page", page)]))),
+}
+
+
+@pytest.fixture
+async def app():
+    app = app_of(metrics=False, body_size_limit=1024, allowed_hosts="ads.example.com")
+    yield app
+    await app.close()
+
+
+async def status(app, path, headers=(), method="GET", **how):
+    return (await call(app, path, headers, method=method, **how)).status
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_a_route_needs_credentials(app, way, tmp_path):
+    (tmp_path / "page").write_text("mine")
+    app.routes.append(WAYS[way](lambda endpoint: endpoint))
+    refused = await call(app, "/my/page", method="GET")
+    assert refused.status == 401 and refused.headers["www-authenticate"].startswith("Bearer")
+    assert await status(app, "/my/page", BEARER) == 200
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_a_public_route_does_not(app, way, tmp_path):
+    (tmp_path / "page").write_text("mine")
+    app.routes.append(WAYS[way](adcp_http.public))
+    assert await status(app, "/my/page") == 200
+    assert await status(app, "/my/page", WRONG) == 401
+
+
+async def test_public_opens_that_route_alone(app):
+    app.add_route("/both", adcp_http.public(page))
+    app.add_route("/both", page, ["POST"])
+    app.mount("/in", Router([Route("/open", adcp_http.public(page)), Route("/shut", page)]))
+    paths = ("/both", "/in/open", "/in/shut", "/nothing")
+    assert [await status(app, path) for path in paths] == [200, 200, 401, 404]
+    assert await status(app, "/both", method="POST") == 401
+    assert app.url_path_for("page") == "/both"
+    with pytest.raises(TypeError, match=r"public\(page\)"):
+        adcp_http.public(Route("/", page))
+
+
+async def test_a_fallback_needs_credentials(app):
+    app.router.default = PlainTextResponse("mine")
+    assert (await status(app, "/any"), await status(app, "/any", BEARER)) == (401, 200)
+
+
+async def test_a_signature_is_a_credential():
+    key, buyer = new_buyer("acme")
+    app = app_of(signing_buyers=[buyer])
+    app.add_route("/mine", page)
+    signed = sign_request("GET", "http://localhost/mine", {}, b"", key)
+    assert await status(app, "/mine", {k.lower(): v for k, v in signed.items()}) == 200
+    await app.close()
+
+
+async def test_with_metrics_off_their_path_is_like_any_other(app):
+    app.add_route("/metrics", page)
+    assert await status(app, "/metrics", BEARER) == 200
+    assert await status(app, "/metrics", BEARER | {"host": "other.invalid"}) == 403
+    assert await status(app, "/metrics", BEARER | {"origin": "https://other.invalid"}) == 403
+    assert await status(app, "/metrics", WRONG) == await status(app, "/metrics") == 401
+    assert await status(app, "/metrics", BEARER, chunks=[bytes(1025)]) == 413
+
+
+async def shake_hands(url, path, headers):
+    try:
+        async with connect(f"ws{url[4:]}{path}", additional_headers=headers, proxy=None) as socket:
+            return await socket.recv()
+    except InvalidStatus as refusal:
+        return refusal.response.status_code
+
+
+@pytest.mark.parametrize("path", ["/ws", "/health"])
+async def test_a_websocket_passes_the_guards(path):
+    app = app_of(rate_limit_max=5, trust_proxy="loopback", allowed_hosts="ads.example.com")
+    app.routes.append(WebSocketRoute(path, greet))
+    proxied = {"x-forwarded-proto": "https", "x-forwarded-host": "ads.example.com"}
+    async with listening(app, ws="auto") as url:
+        for headers, outcome in [
+            (BEARER | {"x-forwarded-host": "other.invalid"}, 403),
+            (BEARER | {"origin": "https://other.invalid"}, 403),
+            (WRONG, 401),
+            ({}, 401),
+            (BEARER, "ws alice"),
+            (BEARER | {"origin": url}, "ws alice"),
+            (BEARER | proxied | {"origin": "https://ads.example.com"}, "wss alice"),
+            (BEARER, 429),
+        ]:
+            assert await shake_hands(url, path, headers) == outcome, headers
+
+
+async def test_a_public_websocket_still_checks_its_origin(app):
+    app.routes.append(WebSocketRoute("/ws", adcp_http.public(greet)))
+    async with listening(app, ws="auto") as url:
+        assert await shake_hands(url, "/ws", {}) == "ws None"
+        assert await shake_hands(url, "/ws", {"origin": "https://other.invalid"}) == 403
