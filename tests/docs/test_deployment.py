@@ -33,6 +33,8 @@ async def test_the_two_workers_share_a_token_and_a_store_behind_nginx(tmp_path):
         async with Rpc(nginx.url, token=token, headers={"host": "ads.invalid"}) as rpc:
             first = await rpc.call("create_media_buy", request)
             assert await rpc.call("create_media_buy", request) == first | {"replayed": True}
+            headers = (await rpc.http.get(f"{nginx.url}/health")).headers
+    assert headers["strict-transport-security"].startswith("max-age=31536000")
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,18 @@ def test_the_proxy_example(tmp_path):
             for host in ("ads.example.com", "other.invalid")
         )
     assert (served.status_code, refused.status_code) == (200, 403)
-    assert "strict-transport-security" in served.headers
+    assert served.headers["strict-transport-security"].startswith("max-age=31536000")
+
+
+async def test_the_example_routes():
+    example = {}
+    exec(examples(PAGE, "python")[0], example)
+    app = example["app"]
+    bearer = {"authorization": f"Bearer {app.edge.token_file.read_text().strip()}"}
+    assert (await call(app, "/private", method="GET")).status == 401
+    assert (await call(app, "/private", bearer, method="GET")).body == b"default"
+    assert (await call(app, "/open", method="GET")).body == b"a stranger"
+    await app.close()
 
 
 async def test_the_browser_example():

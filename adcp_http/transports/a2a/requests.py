@@ -126,12 +126,27 @@ def _check_profile(message: Json, data: Json) -> None:
     require_id(message, "messageId")
     if len(data) != 2 or "input" not in data:
         raise RpcError(INVALID_PARAMS, f"The AdCP profile takes just skill and input: {EXAMPLE}")
+    _check_parts(message, data, "The AdCP profile")
+
+
+def check_nothing_is_dropped(message: Json) -> None:
+    """A mutation must not go ahead without something that its sender meant as part of it."""
+    parts = message["parts"]
+    data = parts[0]["data"] if len(parts) == 1 else invocations_in({"message": message})[0]
+    if len(data) > 2:
+        problem = f"A call that changes something takes just skill and input: {EXAMPLE}"
+        raise RpcError(INVALID_PARAMS, problem)
+    if len(parts) > 1:
+        _check_parts(message, data, "A call that changes something")
+
+
+def _check_parts(message: Json, data: Json, subject: str) -> None:
     for part in message["parts"]:
         if type(part) is not dict or "url" in part or "raw" in part or "file" in part:
-            problem = "The AdCP profile takes no file parts: put the file's URL in input"
+            problem = f"{subject} takes no file parts: put the file's URL in input"
             raise RpcError(names.CONTENT_TYPE_NOT_SUPPORTED, problem)
         if ("text" in part) == ("data" in part) or part.get("data", data) is not data:
-            raise RpcError(INVALID_PARAMS, "The AdCP profile takes one data part, and text parts")
+            raise RpcError(INVALID_PARAMS, f"{subject} takes one data part, and text parts")
 
 
 def _whole_or_float(text: str) -> int | float:

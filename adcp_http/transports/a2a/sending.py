@@ -15,7 +15,12 @@ from adcp_http.core.server import AdcpCore
 from adcp_http.core.tasks.records import now
 from adcp_http.transports.a2a import names, push
 from adcp_http.transports.a2a.records import Records
-from adcp_http.transports.a2a.requests import Request, read_id, read_invocation
+from adcp_http.transports.a2a.requests import (
+    Request,
+    check_nothing_is_dropped,
+    read_id,
+    read_invocation,
+)
 from adcp_http.transports.a2a.running import Keeper, settle
 from adcp_http.transports.a2a.tasks import Task, random_id
 from adcp_http.transports.jsonrpc import INVALID_PARAMS, RpcError, result_message
@@ -85,6 +90,8 @@ class Sending:
         owner = None if http.auth_info is None and tool and tool.public else request.owner
         if tool is None:
             raise RpcError(INVALID_PARAMS, f"Unknown tool {skill[:100]!r}: see the card's skills")
+        if tool.mutating:
+            check_nothing_is_dropped(message)
         if "taskId" in message and read_id(message, "taskId"):
             return None
         id = random_id()

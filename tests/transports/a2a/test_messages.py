@@ -134,6 +134,21 @@ async def test_the_profile_is_stricter_about_parts(http, parts, outside, inside)
         assert code or state_of(reply["result"]["task"]) == "completed"
 
 
+@pytest.mark.parametrize(
+    ("beside_input", "other_parts", "code"),
+    [
+        ({}, [{"text": "Please"}], None),
+        ({"dry_run": True}, [], -32602),
+        ({}, [{"data": {"targeting_overlay": {}}}], -32602),
+        ({}, [{"url": "https://cdn.example/ad.mp4"}], -32005),
+    ],
+)
+async def test_a_mutation_drops_no_part(http, beside_input, other_parts, code):
+    data = {"skill": "create_media_buy", "input": buy_request(), **beside_input}
+    reply = await A2a(http).post("send", with_parts(*other_parts, {"data": data}))
+    assert reply.json().get("error", {}).get("code") == code
+
+
 @pytest.mark.parametrize("header", ["A2A-Extensions", "X-A2A-Extensions"])
 async def test_the_profile_is_echoed_and_needs_a_message_id(http, header):
     ann = A2a(http)
