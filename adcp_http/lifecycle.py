@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from starlette.types import Receive, Scope, Send
 
-from adcp_http.core import background
+from adcp_http.core import background, queueing
 from adcp_http.edge.stack import Edge
 from adcp_http.exchange import EXCHANGE, Refusal, send_json
 from adcp_http.operations.observer import Observer
@@ -128,6 +128,8 @@ class AppLifecycle:
         self._observer.hurried = True
         self._observer.flush()
         self._mcp.drain()  # A2A shares its streams.
+        delay = self._options.shutdown_delay_seconds
+        asyncio.get_running_loop().call_later(delay, queueing.turn_away_waiting_calls)
 
 
 async def _say_cut_short(scope: Scope, send: Send) -> None:

@@ -1,6 +1,6 @@
 """The server that a publisher builds: what they declare, and their way to its runtime."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 from weakref import WeakSet
@@ -15,6 +15,7 @@ from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Run
 from adcp_http.core.protocol.schemas import RELEASES
 from adcp_http.core.protocol.versions import Versions
+from adcp_http.core.queueing import in_turn
 from adcp_http.core.registry import Registry
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.sandbox.compliance import Compliance
@@ -22,6 +23,7 @@ from adcp_http.core.server import Declaration
 from adcp_http.core.snapshots import Snapshot
 from adcp_http.core.tasks.completion import Tasks
 from adcp_http.core.tools import Tool, as_handler
+from adcp_http.core.turns import Turn, names_given
 from adcp_http.jsontext import Json, decode, encode
 from adcp_http.runtime import Runtime, serving
 from adcp_http.store import Store, open_store
@@ -227,6 +229,11 @@ class AdcpServer:
     def transaction(self) -> AbstractAsyncContextManager[Workspace]:
         """Commits at the end of the block, or raises `DocumentChanged` and writes nothing."""
         return committing(self._begin())
+
+    def turn(self, principal: str, **ids: str | Iterable[str]) -> AbstractAsyncContextManager[None]:
+        """Runs a block when none of the caller's mutations that name these ids is running."""
+        turn = Turn(self.store, self.options.lease_seconds, principal, names_given(ids))
+        return in_turn(turn, self.options.turn_wait_seconds)
 
     @property
     def tasks(self) -> Tasks:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from adcp_http import AdcpError, Context, Json, Task
 from adcp_http.seller import ad_server, buys, clock, library, views
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.assignments import CREATIVES
+from adcp_http.seller.assignments import CREATIVES, buy_id_of, uses_of
 from adcp_http.seller.buying import QUOTES
 from adcp_http.seller.compact import Compact
 from adcp_http.seller.delivery import FEEDBACK, rows_of, total
@@ -65,9 +65,11 @@ async def review_creative(
 ) -> None:
     """Approves or rejects a creative, in every buy of the account that this buy belongs to."""
     principal, buy = await _owned(seller, media_buy_id)
-    async with seller.transaction() as work:
-        store = work.store_for(principal)
-        await library.review(store, _creative_key(buy, creative_id), status, reason)
+    key = _creative_key(buy, creative_id)
+    buy_ids = map(buy_id_of, await uses_of(seller.store_for(principal), key))
+    turn = seller.turn(principal, media_buy_id=buy_ids, creative_id=creative_id)
+    async with turn, seller.transaction() as work:
+        await library.review(work.store_for(principal), key, status, reason)
 
 
 async def record_delivery(seller: Seller, package_id: str, date: str, figures: Json) -> Json:
@@ -82,7 +84,8 @@ async def record_delivery(seller: Seller, package_id: str, date: str, figures: J
     row = {"package_id": package_id, "date": date, **figures}
     if row.setdefault("spend", ad_server.spend_at_fixed_price(package, row)) is None:
         raise ValueError("The price and these figures do not give the spend: state it")
-    async with seller.transaction() as work:
+    turn = seller.turn(principal, media_buy_id=buy["media_buy_id"])
+    async with turn, seller.transaction() as work:
         store = work.store_for(principal)
         await store.hold(buys.BUYS, buy["media_buy_id"])
         await ad_server.record(store, buy, row)

@@ -6,9 +6,10 @@ import pytest
 
 from adcp_http import AdcpError
 from adcp_http.core.execution import MAX_RUNS
-from adcp_http.store import Conflict, Put
+from adcp_http.store import Conflict, Put, StoreUnavailable
 from tests.support.bookings import ask, book, bookings, buy, code
 from tests.support.samples import buy_request, products_reply, products_request
+from tests.support.stores import until
 
 UNAVAILABLE = "SERVICE_UNAVAILABLE"
 
@@ -190,3 +191,48 @@ async def test_any_other_tool_is_unknown_if_what_it_read_has_changed(on_each_sto
     (outcome,) = await server.unsettled.list()
     assert "hold()" in outcome.reason and outcome.reply["media_buy_id"]
     assert await bookings(server) == []
+
+
+async def test_a_document_that_an_acting_tool_only_read_may_change(on_each_store):
+    async def handler(request, ctx):
+        await ctx.shared.get("rates", "video")
+        await server.shared.put("rates", "video", 12)
+        return await book(request, ctx)
+
+    server = on_each_store(handler)
+    reply = await buy(server, buy_request())
+    assert (code(reply), await bookings(server)) == (None, [reply["media_buy_id"]])
+
+
+async def test_a_reply_is_committed_after_an_outage_longer_than_a_lease(on_sqlite):
+    async def handler(request, ctx):
+        server.store.down = True
+        return await book(request, ctx)
+
+    server, request = on_sqlite(handler, options={"lease_seconds": 0.1}), buy_request()
+    assert code(await buy(server, request)) == UNAVAILABLE
+    server.store.down = False
+    await until(lambda: bookings(server))
+    assert [(await buy(server, request))["media_buy_id"]] == await bookings(server)
+
+
+async def test_a_claim_whose_answer_was_lost_is_freed_after_a_long_outage(on_sqlite):
+    server, request = on_sqlite(book, options={"lease_seconds": 0.1}), buy_request()
+    commit = server.store.commit
+
+    async def land_and_go_down(operations, **how):
+        server.store.commit = commit
+        await commit(operations, **how)
+        server.store.down = True
+        raise StoreUnavailable("the line dropped")
+
+    server.store.commit = land_and_go_down
+    assert code(await buy(server, request)) == UNAVAILABLE
+    await asyncio.sleep(0.5)
+    server.store.down = False
+
+    async def is_booked():
+        return code(await buy(server, request)) is None
+
+    await until(is_booked)
+    assert len(await bookings(server)) == 1

@@ -1,8 +1,10 @@
+import asyncio
+import contextvars
 from pathlib import Path
 
 import pytest
 
-from adcp_http import AdcpError
+from adcp_http import AdcpError, HttpTransportOptions
 from adcp_http.seller import Seller, SellerOptions, publishing
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
 from tests.seller.buyer import AUCTION, DISPLAY, GUARANTEED, SANDBOX_ACCOUNT, Buyer, in_days
@@ -134,3 +136,18 @@ async def test_a_request_whose_dates_have_passed_cannot_be_approved(seller, buye
         await publishing.approve(seller, task["task_id"])
     await publishing.reject(seller, task["task_id"], "Too late")
     assert await buyer.listed(status_filter=["pending_creatives", "completed"]) == []
+
+
+async def test_the_publishers_review_waits_for_a_change_of_the_buy(seller, buyer):
+    bought = await buyer.running_buy(DISPLAY)
+    id = bought["media_buy_id"]
+    async with seller.turn("ann", media_buy_id=id):
+        seller.bind(HttpTransportOptions(turn_wait_seconds=0.05))
+        for action in (
+            publishing.review_creative(seller, id, "banner", "rejected", "Off brand"),
+            publishing.record_delivery(
+                seller, bought["packages"][0]["package_id"], in_days(0)[:10], {"impressions": 1}
+            ),
+        ):
+            with pytest.raises(AdcpError, match="still running"):
+                await asyncio.create_task(action, context=contextvars.Context())

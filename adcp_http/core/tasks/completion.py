@@ -12,6 +12,7 @@ from adcp_http.core.data.transaction import Transaction
 from adcp_http.core.data.workspace import committing
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute, had_no_effect
+from adcp_http.core.queueing import ready_to_run
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.snapshots import Snapshot
 from adcp_http.core.tasks import webhooks as task_webhooks
@@ -27,7 +28,8 @@ from adcp_http.core.tasks.records import (
     stored_tasks,
     task_documents,
 )
-from adcp_http.core.tools import as_handler
+from adcp_http.core.tools import as_handler, is_plain
+from adcp_http.core.turns import names_in
 from adcp_http.jsontext import Json
 
 _UNFINISHED = (*OPEN_STATUSES, "input-required", "auth-required")
@@ -81,7 +83,7 @@ class Tasks:
             return result
 
         handler = as_handler(result if callable(result) else given)
-        async with self._held(task_id) as (call, _):
+        async with self._held(task_id, result if callable(result) else None) as (call, _):
 
             async def commit(response: ToolResponse) -> None:
                 if (status := response.structured_content.get("status")) in _UNFINISHED:
@@ -138,19 +140,25 @@ class Tasks:
             await _end(call, task_id, {"status": status, "error": brief}, response)
 
     @asynccontextmanager
-    async def _held(self, task_id: str) -> AsyncIterator[tuple[Call, Json]]:
-        """Holds an open task, so that two processes never both end it."""
-        guard = self._begin()
-        try:
-            summary = _require_open(task_id, await task_documents(guard).hold(SUMMARIES, task_id))
-            details = await load_details(task_documents(guard), task_id)
-            call = self._restore(details.call)
-            guard.sandbox = call.transaction.sandbox
-            call.transaction, call.push = guard, details.push
-            yield call, summary
-        finally:
-            guard.finished = True
-            await guard.release_holds()
+    async def _held(
+        self, task_id: str, function: Callable[..., Any] | None = None
+    ) -> AsyncIterator[tuple[Call, Json]]:
+        """Holds an open task, so that two processes never both end it.
+
+        A function that is to complete it waits first, since a call in its turn may need the task.
+        """
+        _require_open(task_id, await self._stored.get(SUMMARIES, task_id))
+        details = await load_details(self._stored, task_id)
+        call = self._restore(details.call)
+        guard, call.push = call.transaction, details.push
+        names, plain = (names_in(call), is_plain(function)) if function else ([], False)
+        async with ready_to_run(call, names, needs_thread=plain):
+            try:
+                summary = await task_documents(guard).hold(SUMMARIES, task_id)
+                yield call, _require_open(task_id, summary)
+            finally:
+                guard.finished = True
+                await guard.release_holds()
 
     async def _load(self, summary: Json) -> Task:
         documents, task_id = self._stored, summary["task_id"]
