@@ -54,7 +54,12 @@ def spelling_of(field: FieldInfo) -> Spelling:
 
 def beside_file(value: Any, folder: Path) -> Any:
     """The `anchor` of an option that is a path."""
-    return folder / Path(value).expanduser() if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    try:
+        return folder / Path(value).expanduser()
+    except RuntimeError:  # No such user, so the ~ is part of a name, as in Office's lock files.
+        return folder / value
 
 
 def split_list(value: Any) -> Any:

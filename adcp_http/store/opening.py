@@ -47,7 +47,10 @@ def _path(url: str, rest: str) -> Path:
         raise bad_url(url, "write memory:// for a store in memory")
     if not rest.startswith("/") or rest.endswith("/"):
         raise bad_url(url, "write sqlite:///relative/file or sqlite:////absolute/file")
-    path = Path(rest[1:]).expanduser().absolute()
+    try:
+        path = Path(rest[1:]).expanduser().absolute()
+    except (RuntimeError, ValueError):
+        raise bad_url(url, "its ~ names no user's home folder: write ~/ or a full path") from None
     # A file of its own, so that agents share no write lock.
     return path if namespace == DEFAULT_NAMESPACE else path.with_stem(f"{path.stem}.{namespace}")
 

@@ -104,6 +104,8 @@ def _read(path: Path) -> str:
         return _decode(path.expanduser().read_bytes(), str(path))
     except OSError as error:
         raise _bad(f"Cannot read {path}: {error.strerror}") from None
+    except RuntimeError:
+        raise _bad(f"Cannot read {path}: its ~ names no user's home folder") from None
 
 
 def _decode(content: bytes, source: str) -> str:
