@@ -10,6 +10,7 @@ from adcp_http.core.call import Call
 from adcp_http.core.context import Context
 from adcp_http.core.data.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
+from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.tools import Handler
 from adcp_http.jsontext import Json
 
@@ -18,10 +19,26 @@ _DISCOVERY_TOOLS = ("get_products", "list_products")
 _MAX_RUNS = 4
 
 
-def account_id_of(reference: Mapping[str, Any]) -> str:
+def account_id_of(reference: Fields) -> str:
     """The id that a reference names, or a stable one made from its natural key."""
-    if "account_id" in reference:
-        return str(reference["account_id"])
+    fields = fields_of(reference)
+    if fields.get("account_id") is not None:
+        return str(fields["account_id"])
+    countries = countries_in(fields)
+    return _natural_id(fields, countries) if countries else _natural_id(fields)
+
+
+def countries_in(reference: Mapping[str, Any]) -> list[str]:
+    brand = reference.get("brand")
+    return sorted(brand["countries"]) if brand and brand.get("countries") else []
+
+
+def former_id_of(reference: Mapping[str, Any]) -> str | None:
+    """The id that the first release gave an account with `countries`, which it did not count."""
+    return _natural_id(reference) if countries_in(reference) else None
+
+
+def _natural_id(reference: Mapping[str, Any], *more: Any) -> str:
     brand = reference.get("brand") or {}
     identity = [
         brand.get("domain"),
@@ -31,6 +48,7 @@ def account_id_of(reference: Mapping[str, Any]) -> str:
         reference.get("currency"),
         reference.get("timezone"),
         bool(reference.get("sandbox")),
+        *more,
     ]
     return "acc_" + hashlib.sha256(jsontext.encode(identity)).hexdigest()[:24]
 
@@ -45,6 +63,8 @@ async def resolve(call: Call, reference: Json, resolver: Handler | None) -> None
     call.account = account
     named = account if isinstance(account, str | int) else _field(account, "account_id")
     call.account_id = account_id_of(reference) if named is None else str(named)
+    if (former := former_id_of(reference)) and call.account_id == account_id_of(reference):
+        call.former_account_id = former
     call.transaction.sandbox = _field(account, "sandbox") is True
     if (status := _field(account, "status")) is not None:
         _check_status(call, getattr(status, "value", status))

@@ -39,6 +39,8 @@ class Call:
     context: Json | None = None
     account: Any = None
     account_id: str | None = None
+    former_account_id: str | None = None
+    """What the first release stored this account's keys and tasks under, if that differs."""
     downstream_key: str | None = None
     progress: Progress | None = None
     http: HttpInfo | None = None

@@ -10,7 +10,7 @@ from adcp_http.core.errors import AdcpError
 from adcp_http.core.protocol import schemas
 from adcp_http.core.protocol.violations import find_violations, schema_error
 from adcp_http.core.tasks import records as task_records
-from adcp_http.jsontext import Json, encode
+from adcp_http.jsontext import Json, decode, encode
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +60,11 @@ class Context:
         return self._call.downstream_key
 
     @property
+    def schema_error_code(self) -> str:
+        """The code with which this agent refuses a request that breaks a schema."""
+        return self._call.options.schema_error_code
+
+    @property
     def store(self) -> Documents:
         """The caller's private documents."""
         return Documents(private(self._principal()), lambda: self._call.transaction)
@@ -85,15 +90,16 @@ class Context:
         return await task_records.open_task(self._call, message, task_id)
 
     def discard_writes(self) -> None:
-        """Drops what this call has written so far, as a dry run must."""
-        self._call.transaction.writes.clear()
+        """Drops what this call has written so far, as a dry run must. A task is kept."""
+        task_records.discard_all_but_the_task(self._call.transaction)
 
     def require_valid(self, value: Any, schema: str) -> None:
         """Refuses the call unless the value fits a schema of this release: "core/product.json"."""
         validator = schemas.validator(self.adcp_version, schema)
-        if not validator.is_valid(value):
-            violations = find_violations(validator, value, len(encode(value)))
-            raise schema_error(self._call.options.schema_error_code, violations)
+        text = encode(value)  # It may hold a model or a date, so its JSON form is judged.
+        if not validator.is_valid(sent := decode(text)):
+            violations = find_violations(validator, sent, len(text))
+            raise schema_error(self.schema_error_code, violations)
 
     def _principal(self) -> str:
         if self._call.auth_info is None:

@@ -1,12 +1,13 @@
 """AdCP's cursor pagination."""
 
 import base64
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Generic, TypedDict, TypeVar
 
 from adcp_http.core.errors import AdcpError
+from adcp_http.core.models import Fields, fields_of
 from adcp_http.jsontext import Json, encode
 
 Item = TypeVar("Item")
@@ -25,6 +26,8 @@ class Page(Generic[Item]):
     cursor: str | None = None
     """Where the next page starts; None on the last."""
     total_count: int | None = None
+    ids: Sequence[str] = field(default=(), kw_only=True)
+    """The id of each item, on a page from `list`."""
 
     def __iter__(self) -> Iterator[Item]:
         return iter(self.items)
@@ -85,10 +88,10 @@ class Paging(TypedDict):
     cursor: str | None
 
 
-def paging(request: Mapping[str, Any]) -> Paging:
+def paging(request: Fields) -> Paging:
     """The page that a request asks for, as keyword arguments of `list` and `paginate`."""
-    asked = request.get("pagination") or {}
-    limit = int(asked.get("max_results", DEFAULT_PAGE_SIZE))
+    asked = fields_of(fields_of(request).get("pagination") or {})
+    limit = int(asked.get("max_results") or DEFAULT_PAGE_SIZE)
     return {"limit": limit, "cursor": asked.get("cursor")}
 
 

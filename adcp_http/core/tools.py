@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from adcp_http.core.blocking import run_in_thread
+from adcp_http.core.models import as_model
 from adcp_http.core.protocol import schemas
-from adcp_http.core.protocol.violations import Violation, schema_error
 from adcp_http.jsontext import Json
 from adcp_http.settings import nearest
 
@@ -108,7 +108,7 @@ def as_handler(function: Callable[..., Any]) -> Handler:
         return function
 
     async def handler(request: Json, context: Any) -> Any:
-        given = request if model is None else _as_model(model, request)
+        given = request if model is None else as_model(model, request, context.schema_error_code)
         if is_async:
             return await function(*(given, context)[:count])
         result = await run_in_thread(function, given, context, count)
@@ -135,12 +135,3 @@ def _model_of(function: Callable[..., Any], annotation: Any) -> type[BaseModel] 
         annotation = typing.get_type_hints(holder, namespace)["request"]
     is_class = isinstance(annotation, type) and typing.get_origin(annotation) is None
     return annotation if is_class and issubclass(annotation, BaseModel) else None
-
-
-def _as_model(model: type[BaseModel], request: Json) -> BaseModel:
-    try:
-        return model.model_validate(request)
-    except ValidationError as error:
-        first = error.errors()[0]
-        violation = Violation(first["loc"], first["type"], f"is refused: {first['msg']}")
-        raise schema_error("VALIDATION_ERROR", [violation]) from None

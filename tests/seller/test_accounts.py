@@ -49,3 +49,18 @@ async def test_secrets_are_not_shown_again_and_no_subscriber_is_left_waiting(buy
     assert kept["notification_configs"][0]["subscriber_id"] == "s"
     assert refused["errors"][0]["code"] == "UNSUPPORTED_FEATURE"
     assert "secret" not in str([kept, await listed(buyer)])
+
+
+def in_countries(*codes):
+    return ACCOUNT | {"brand": ACCOUNT["brand"] | {"countries": list(codes)}}
+
+
+async def test_countries_in_any_order_are_part_of_an_account(seller):
+    accounts = [in_countries("US"), ACCOUNT, in_countries("DE", "AT")]
+    key = {"idempotency_key": "one-key-for-every-account"}
+    buys = [(await Buyer(seller, account=each).buy(**key))["media_buy_id"] for each in accounts]
+    for account, buy in zip([*accounts[:2], in_countries("AT", "DE")], buys, strict=True):
+        assert await Buyer(seller, account=account).listed(status_filter="pending_creatives") == [
+            buy
+        ]
+    assert len({each["account_id"] for each in await listed(Buyer(seller))}) == 3

@@ -151,3 +151,30 @@ async def test_a2a_tasks_and_mcp_sessions_go_on(agent):
         assert (await agent.http.send(call)).json()["result"]["structuredContent"]["products"]
     assert (await agent.http.delete("/mcp", headers=headers)).is_success
     assert (await agent.http.delete("/mcp", headers=headers)).status_code == 404
+
+
+async def test_a_key_of_an_account_with_countries_is_still_that_request(agent):
+    changed = agent.then["booked with countries"]["request"] | {"po_number": "booked again"}
+    assert code(await agent.call("create_media_buy", changed)) == "IDEMPOTENCY_CONFLICT"
+    poll = {"task_id": agent.reply("task countries")["task_id"], "account": changed["account"]}
+    assert (await agent.call("get_task_status", poll))["status"] == "submitted"
+    other = poll | {"task_id": agent.reply("task open")["task_id"]}
+    assert code(await agent.call("get_task_status", other)) == "REFERENCE_NOT_FOUND"
+
+
+async def test_a_call_that_runs_again_has_its_old_downstream_key(upgrade):
+    async def look_up(request, ctx):
+        await ctx.store.put("notes", "asked", True)
+        return NO_EFFECT
+
+    agent, name = await upgrade("agent", build(reconcile=look_up)), "raised with countries"
+    agent.clock.advance(600)
+    outcomes = await agent.server.unsettled.list()
+    keys = {each.downstream_key for each in outcomes if each.request["po_number"] == name}
+    assert code(await agent.repeat(name)) == "SERVICE_UNAVAILABLE"
+    [again] = [
+        each
+        for each in await agent.server.unsettled.list()
+        if each not in outcomes and each.request["po_number"] == name
+    ]
+    assert ({again.downstream_key}, len(again.writes)) == (keys, 1)

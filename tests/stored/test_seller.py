@@ -49,3 +49,16 @@ async def test_buys_go_on_changing_delivering_and_ending(seller):
     assert (await buyer.update(buy, revision=1, paused=True))["revision"] == 2
     seller.clock.advance(73 * 365 * 86_400)
     assert buy["media_buy_id"] in await buyer.listed(status_filter=["completed"])
+
+
+async def test_an_account_with_countries_keeps_its_id_and_its_buys(seller):
+    def buyer_in(*countries):
+        return Buyer(seller.server, account=account | {"brand": brand | {"countries": countries}})
+
+    account = seller.then["with countries"]["request"]["account"]
+    brand, buy = account["brand"], seller.reply("with countries")
+    assert await buyer_in("AT", "DE").read(buy)
+    assert await buyer_in("US").read(buy) is None
+    entry = account | {"billing": "operator"}
+    [synced] = (await Buyer(seller.server).call("sync_accounts", accounts=[entry]))["accounts"]
+    assert (synced["account_id"], synced["action"]) == ("acc_cc3599832d1a6e60e9d106f2", "unchanged")

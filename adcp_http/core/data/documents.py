@@ -125,13 +125,20 @@ class Documents:
 
     async def each(self, collection: str, *, where: Where | None = None) -> AsyncIterator[Any]:
         """Every matching document, read a batch at a time."""
+        async for _, document in self.items(collection, where=where):
+            yield document
+
+    async def items(
+        self, collection: str, *, where: Where | None = None
+    ) -> AsyncIterator[tuple[str, Any]]:
+        """Like `each`, but gives each document's id before it."""
         cursor = None
         while True:
             page = await self.list(
                 collection, where=where, limit=_BATCH, cursor=cursor, max_bytes=math.inf
             )
-            for document in page:
-                yield document
+            for pair in zip(page.ids, page, strict=True):
+                yield pair
             if (cursor := page.cursor) is None:
                 return
 
@@ -170,9 +177,10 @@ class Documents:
             if not filler.add(record.value, len(record.value)):
                 break
         items = [jsontext.decode(value) for value in filler.items]
+        ids = [record.id for _, record in found[: len(items)]]
         if len(found) > len(items):
-            return Page(items, cursor_at(found[len(items) - 1][0]))
-        return Page(items, cursor_at(names[-1]) if len(names) == enough else None)
+            return Page(items, cursor_at(found[len(items) - 1][0]), ids=ids)
+        return Page(items, cursor_at(names[-1]) if len(names) == enough else None, ids=ids)
 
     @_step
     async def search(
@@ -282,11 +290,15 @@ def _few(fields: Where) -> Where:
 
 def _indexed(value: Any) -> Any:
     """The value as it comes back from the store: an enum, date or UUID is its JSON form."""
-    plain = value if type(value) is str else msgspec.to_builtins(value)
+    plain = value if type(value) is str else msgspec.to_builtins(value, enc_hook=_json_of)
     if not isinstance(plain, str | int | None):
         kind = type(value).__name__
         raise TypeError(f"An indexed field is a string, integer, boolean or None, not {kind}")
     return plain
+
+
+def _json_of(model: Any) -> Any:
+    return jsontext.decode(jsontext.encode(model))
 
 
 def _choices(wanted: Any) -> dict[Any, None]:

@@ -27,6 +27,9 @@ from adcp_http.store import Check, Delete, Operation, Put
 LEASES, CLAIMS, REPLIES, SPENT = "lease/", "claim/", "reply/", "spent/"
 SANDBOX = b"sandbox"
 """The value of a spent key that a reset may remove."""
+EXACT = b"1"
+"""The value of one whose account is just the one in its digest. An empty value may be from the
+first release, whose digests left out an account's `countries`."""
 
 _FINGERPRINT_LENGTH = 64
 _CLOCK_SKEW_SECONDS = 60
@@ -70,9 +73,9 @@ def fingerprint_of(tool: str, arguments: bytes) -> str:
     return hashlib.sha256(f"{tool} {text}".encode()).hexdigest()
 
 
-def slot_of(call: Call, key: str) -> str:
+def slot_of(call: Call, account_id: str | None, key: str) -> str:
     # Test credentials see all their accounts as one, so their keys are one space too.
-    account = None if call.sandbox_caller else call.account_id
+    account = None if call.sandbox_caller else account_id
     return hashlib.sha256(jsontext.encode([call.principal, account, key])).hexdigest()[:40]
 
 
@@ -91,6 +94,7 @@ class KeySlot:
         self.claim: bytes | None = None
         """The stored claim while it is ours. Checking it fences off a worker that was paused."""
         self._uncounting: list[Operation] = []
+        self._taken_over = False
         self._call = call
         self._token = os.urandom(12).hex()
         token = (fingerprint + self._token).encode()
@@ -124,6 +128,7 @@ class KeySlot:
         stands, and the other fails its check.
         """
         self.claim, self._uncounting = stored, read_claim(stored).uncounting()
+        self._taken_over = True
         return [Check(CLAIMS + self.id, stored), *self.lease.taking()]
 
     def keep(self) -> None:
@@ -141,11 +146,12 @@ class KeySlot:
         ttl = call.options.replay_ttl_seconds + _CLOCK_SKEW_SECONDS
         spent_ttl = ttl + _SPENT_SECONDS if call.tool.mutating else ttl
         sandbox = call.transaction.sandbox
+        mark = SANDBOX if sandbox else b"" if self._taken_over else EXACT
         resettable = sandbox or not call.store.persistent
         return [
             *self.freeing(),
             Put(REPLIES + self.id, self.fingerprint.encode() + body, ttl, listed=False),
-            Put(SPENT + self.id, SANDBOX if sandbox else b"", spent_ttl, listed=resettable),
+            Put(SPENT + self.id, mark, spent_ttl, listed=resettable),
             *self.usage.adding_reply(len(body), ttl),
         ]
 

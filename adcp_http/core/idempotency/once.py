@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 
+from adcp_http import jsontext
 from adcp_http.core import replies
 from adcp_http.core.call import Call
 from adcp_http.core.data.backoff import pauses
@@ -12,6 +13,7 @@ from adcp_http.core.execution import execute
 from adcp_http.core.idempotency.attempts import Attempt, in_flight
 from adcp_http.core.idempotency.backlog import Backlog
 from adcp_http.core.idempotency.claims import (
+    EXACT,
     KeySlot,
     fingerprint_of,
     read_claim,
@@ -30,6 +32,10 @@ _RECENT_KEYS = 10_000
 _LOOKS_WITHOUT_A_PAUSE = 4
 
 
+class _NotUsed(Exception):
+    pass
+
+
 class Idempotency:
     def __init__(self, options: CoreOptions) -> None:
         self._limit = NewKeyLimit(options)
@@ -40,10 +46,15 @@ class Idempotency:
 
     async def run_once(self, call: Call, key: str) -> ToolResponse:
         fingerprint = fingerprint_of(call.tool.name, call.text)
-        slot = KeySlot(call, slot_of(call, key), fingerprint, self._usages[call.principal])
+        usage = self._usages[call.principal]
+        slot = KeySlot(call, slot_of(call, call.account_id, key), fingerprint, usage)
         call.downstream_key = slot.downstream_key
         attempt = Attempt(call, slot, self._backlog)
         try:
+            if call.former_account_id and not call.sandbox_caller:
+                id = slot_of(call, call.former_account_id, key)
+                with suppress(_NotUsed):
+                    return await self._answer_as_before(call, KeySlot(call, id, fingerprint, usage))
             return await self._run_or_answer(call, slot, attempt)
         except StoreUnavailable:
             # A read is safe to repeat, so it need not fail with the store.
@@ -55,11 +66,25 @@ class Idempotency:
                 raise
             return await execute(call, call.tool.handler, rerunnable=True)
 
-    async def _run_or_answer(self, call: Call, slot: KeySlot, attempt: Attempt) -> ToolResponse:
+    async def _answer_as_before(self, call: Call, former: KeySlot) -> ToolResponse:
+        """Answers from the slot that the first release would have used, but never takes it."""
+        # Its first try may have left no record here, and yet have reached the ad server.
+        call.downstream_key = former.downstream_key
+        attempt = Attempt(call, former, self._backlog)
+        try:
+            return await self._run_or_answer(call, former, attempt, is_former=True)
+        finally:
+            if attempt.started:
+                call.transaction.discard()
+                call.arguments = jsontext.decode(call.text)
+
+    async def _run_or_answer(
+        self, call: Call, slot: KeySlot, attempt: Attempt, *, is_former: bool = False
+    ) -> ToolResponse:
         give_up_at = time.monotonic() + call.options.in_flight_wait_seconds
         waits, spare_looks = pauses(), _LOOKS_WITHOUT_A_PAUSE
         names, is_plain = names_in(call), call.tool.handler_is_plain
-        looks_free = self._first_sight(slot.id)
+        looks_free = not is_former and self._first_sight(slot.id)
         if queues := bool(names) or is_plain:
             # A replay waits in no queue, so the key is looked up before joining one.
             looks_free &= not must_wait(call, names, needs_thread=is_plain)
@@ -78,6 +103,8 @@ class Idempotency:
                     return response
 
             reply, spent, claim, lease = await call.store.get(*slot.keys)
+            if is_former and (spent == EXACT or reply is spent is claim is lease is None):
+                raise _NotUsed
             if reply is not None:
                 fingerprint, body = split_record(reply)
                 _require_same_request(slot, fingerprint)

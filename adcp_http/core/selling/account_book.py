@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from adcp_http.core.accounts import account_id_of
+from adcp_http.core.accounts import account_id_of, countries_in, former_id_of
 from adcp_http.core.context import Context
 from adcp_http.core.errors import AdcpError
+from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.paging import Page, paging
 from adcp_http.core.selling.lifecycles import ACCOUNT
 from adcp_http.core.selling.subscribers import paused_subscribers
@@ -25,9 +26,10 @@ class AccountBook:
     def __init__(self, *, billing: Sequence[str] = ("operator",)) -> None:
         self.billing = list(billing)
 
-    async def resolve(self, reference: Json, ctx: Context) -> Json | None:
+    async def resolve(self, reference: Fields, ctx: Context) -> Json | None:
         """The account, which is stored only once it is synced or kept."""
-        stored: Json | None = await ctx.store.get(_ACCOUNTS, account_id_of(reference))
+        reference = dict(fields_of(reference))
+        stored = await _find(reference, ctx)
         if stored or not ("brand" in reference or ctx.sandbox_caller):
             return stored
         return self._new(reference, ctx)
@@ -37,7 +39,8 @@ class AccountBook:
         if ctx.account and not await ctx.store.get(_ACCOUNTS, ctx.account["account_id"]):
             await _save(ctx, ctx.account)
 
-    async def sync_accounts(self, request: Json, ctx: Context) -> Json:
+    async def sync_accounts(self, request: Fields, ctx: Context) -> Json:
+        request = fields_of(request)
         if request.get("delete_missing"):
             message = "Accounts are closed by the seller: leave delete_missing out"
             raise AdcpError("UNSUPPORTED_FEATURE", message, field="delete_missing")
@@ -47,7 +50,8 @@ class AccountBook:
             return {"accounts": results, "dry_run": True}
         return {"accounts": results}
 
-    async def list_accounts(self, request: Json, ctx: Context) -> Json:
+    async def list_accounts(self, request: Fields, ctx: Context) -> Json:
+        request = fields_of(request)
         where: Json = {name: request[name] for name in ("status", "sandbox") if name in request}
         if ctx.account_id:
             account = await ctx.store.get(_ACCOUNTS, ctx.account_id)
@@ -88,7 +92,7 @@ class AccountBook:
         reference = entry.get("account", entry)
         if ctx.sandbox_caller:
             reference = reference | {"sandbox": True}
-        stored = await ctx.store.get(_ACCOUNTS, account_id_of(reference))
+        stored = await _find(reference, ctx)
         before = stored or self._new(reference, ctx)
         if "brand" not in before:
             raise AdcpError("ACCOUNT_NOT_FOUND", "There is no such account for this caller")
@@ -119,6 +123,16 @@ class AccountBook:
         if "notification_configs" in entry:
             settings["notification_configs"] = paused_subscribers(entry["notification_configs"])
         return settings
+
+
+async def _find(reference: Json, ctx: Context) -> Json | None:
+    """An account that the first release stored keeps the id that it was given."""
+    stored: Json | None = await ctx.store.get(_ACCOUNTS, account_id_of(reference))
+    if stored is None and (former_id := former_id_of(reference)):
+        former: Json | None = await ctx.store.get(_ACCOUNTS, former_id)
+        if former and countries_in(former) == countries_in(reference):
+            return former
+    return stored
 
 
 async def _save(ctx: Context, account: Json) -> None:

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import BaseModel
+
 from adcp_http.core.errors import AdcpError
+from adcp_http.core.models import Fields, fields_of
 from adcp_http.jsontext import Json
 
 
@@ -23,15 +26,19 @@ class Lifecycle:
     def is_final(self, status: str) -> bool:
         return status not in self.following
 
-    def move(self, document: Json, status: str) -> Json:
+    def move(self, document: Json | BaseModel, status: str) -> Json:
         """Sets the document's `status`, or raises `INVALID_STATE`.
 
         Returns the two states as a `force_…_status` scenario reports them.
         """
-        current = document["status"]
+        current = _state_of(document)["status"]
         if status != current and status not in self.following.get(current, ()):
             raise InvalidTransition(self.noun, current, status)
-        document["status"] = status
+        if isinstance(document, BaseModel):
+            moved = document.model_validate({**fields_of(document), "status": status})
+            document.status = moved.status  # type: ignore[attr-defined]
+        else:
+            document["status"] = status
         return {"previous_state": current, "current_state": status}
 
 
@@ -67,8 +74,14 @@ ACCOUNT = Lifecycle(
 )
 
 
-def require_changeable(buy: Mapping[str, Any], request: Mapping[str, Any]) -> None:
+def _state_of(document: Fields) -> Mapping[str, Any]:
+    """Unlike a request's, the defaults of a seller's own model count."""
+    return document.model_dump(mode="json") if isinstance(document, BaseModel) else document
+
+
+def require_changeable(buy: Fields, request: Fields) -> None:
     """Refuses an update to a media buy that has ended, or whose `revision` has moved on."""
+    buy, request = _state_of(buy), fields_of(request)
     if MEDIA_BUY.is_final(buy["status"]):
         code = "NOT_CANCELLABLE" if request.get("canceled") else "INVALID_STATE"
         raise AdcpError(code, f"The media buy is {buy['status']}, and can no longer be changed")

@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from adcp_http import jsontext
+from adcp_http.core.accounts import account_id_of, former_id_of
 from adcp_http.core.context import Context
 from adcp_http.core.data.documents import Documents
 from adcp_http.core.data.transaction import Transaction
@@ -47,7 +48,7 @@ class TaskTools:
     async def poll(self, request: Json, ctx: Context) -> Json:
         documents, task_id = self._documents, request["task_id"]
         summary = await documents.get(SUMMARIES, task_id)
-        if summary is None or not _visible(summary, ctx):
+        if summary is None or not await _visible(documents, summary, ctx):
             raise AdcpError("REFERENCE_NOT_FOUND", "There is no such task", field="task_id")
         reply = _shown(summary)
         # 3.0 has no way to ask for the result, and no other way to poll for it.
@@ -77,10 +78,11 @@ class TaskTools:
 
         if "task_ids" in filters:
             named = (documents.get(SUMMARIES, task_id) for task_id in set(filters["task_ids"]))
-            visible = [
-                task for task in await asyncio.gather(*named) if task and _visible(task, ctx)
+            found = [
+                task
+                for task in await asyncio.gather(*named)
+                if task and await _visible(documents, task, ctx) and await keep(task)
             ]
-            found = [task for task in visible if await keep(task)]
             found.sort(key=itemgetter(field, "created_at", "task_id"), reverse=direction == "desc")
             page = await paginate(found, **asked).shown(show)
             statuses: Counter[str] | None = Counter(task["status"] for task in found)
@@ -130,13 +132,23 @@ def _period(filters: Json, moment: str) -> tuple[str | None, str | None]:
     return after, before
 
 
-def _visible(summary: Json, ctx: Context) -> bool:
+async def _visible(documents: Documents, summary: Json, ctx: Context) -> bool:
     return (
         ctx.auth_info is not None
         and summary["owner"] == ctx.auth_info.principal
-        and ctx.account_id in (None, summary["account_id"])
         and summary["task_type"] in schemas.task_types(ctx.adcp_version)
+        and (
+            ctx.account_id in (None, summary["account_id"])
+            or ctx.account_id == await _present_account_id(documents, summary)
+        )
     )
+
+
+async def _present_account_id(documents: Documents, summary: Json) -> str | None:
+    """For a task that the first release stored under its account's former id."""
+    reference = (await load_details(documents, summary["task_id"])).call.request.get("account")
+    is_former = reference and former_id_of(reference) == summary["account_id"]
+    return account_id_of(reference) if is_former else None
 
 
 def _shown(summary: Json) -> Json:

@@ -8,6 +8,7 @@ import msgspec
 from adcp_http.core.call import Call
 from adcp_http.core.data.documents import Documents
 from adcp_http.core.data.listings import Listing
+from adcp_http.core.data.records import DOCUMENTS
 from adcp_http.core.data.transaction import Transaction
 from adcp_http.core.ids import new_id
 from adcp_http.core.snapshots import Snapshot, snapshot_of
@@ -77,6 +78,12 @@ async def open_task(call: Call, message: str | None, task_id: str | None) -> Jso
     await documents.put(DETAILS, task_id, Details(snapshot, call.push))
     call.transaction.opens_task = True
     return {"status": "submitted", "task_id": task_id, **note}
+
+
+def discard_all_but_the_task(transaction: Transaction) -> None:
+    """The buyer is about to be given its id."""
+    for key in [key for key in transaction.writes if not key.startswith(f"{DOCUMENTS}{_OWNER}/")]:
+        del transaction.writes[key]
 
 
 async def save_summary(documents: Documents, summary: Json, ttl: float | None = None) -> None:
