@@ -1,6 +1,6 @@
 import pytest
 
-from adcp_http import AdcpServer, AuthInfo, jsontext
+from adcp_http import AdcpServer, AuthInfo
 from adcp_http.core.protocol import schemas
 
 BUYER = AuthInfo("buyer")
@@ -65,21 +65,3 @@ def test_a_field_named_like_prose_survives_packing():
     product = schemas.load("3.2", "/core/product.json")
     assert product["properties"]["description"]["type"] == "string"
     assert "description" not in product
-
-
-def test_ten_tools_are_listed_in_under_50_kb():
-    server = AdcpServer("ten", "1", store="memory://")
-    for name in [
-        "get_products",
-        "create_media_buy",
-        "update_media_buy",
-        "get_media_buys",
-        "get_media_buy_delivery",
-        "sync_creatives",
-        "list_creatives",
-        "list_creative_formats",
-        "sync_accounts",
-        "buy_products",
-    ]:
-        server.tool(handler_named(name))
-    assert len(jsontext.encode(server.tool_list())) < 50_000

@@ -28,6 +28,11 @@ _CONTROLLER_CODES = {
 }
 
 
+def is_update(tool: str) -> bool:
+    """Whether the tool changes what exists already, and may replace or clear parts of it."""
+    return tool.startswith(("update_", "sync_", "control_", "refine_")) or tool == CONTROLLER
+
+
 def translate(reply: Json, contract: Contract) -> None:
     """Changes the top level of `reply` in place, and gives it a `status`."""
     field = _OWN_STATUS.get(contract.tool)
