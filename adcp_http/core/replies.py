@@ -11,7 +11,7 @@ from adcp_http import jsontext
 from adcp_http.core.call import Call
 from adcp_http.core.data.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.protocol import dialects
+from adcp_http.core.protocol import dialects, formats
 from adcp_http.core.protocol.violations import find_violations
 from adcp_http.core.response import ToolResponse
 from adcp_http.jsontext import Json
@@ -28,6 +28,12 @@ class InvalidReply(Exception):
     """A handler returned something that the buyer must not get."""
 
 
+class _ReturnedError(AdcpError):
+    """The error arm, as a handler returned it."""
+
+    reply: Json
+
+
 def narrow(call: Call, result: Any) -> ToolResponse:
     """Raises `AdcpError` if the handler returned the error arm."""
     reply = dict(result) if type(result) is dict else _fields_of(result)
@@ -40,7 +46,7 @@ def narrow(call: Call, result: Any) -> ToolResponse:
     if (allowed := contract.response_fields) is not None:
         reply = {name: v for name, v in reply.items() if name in allowed or name not in _ENVELOPE}
     try:
-        body = jsontext.encode_exactly(reply)
+        body = jsontext.encode_exactly(_with_format_options(reply, call))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidReply(str(error)) from None
     _validate(contract.response(status), reply, body)
@@ -68,6 +74,9 @@ def failure(call: Call, cause: Exception) -> ToolResponse:
         for each in (error, *error.others)
     ]
     reply = {"status": "failed", "adcp_error": errors[0], "errors": errors}
+    if isinstance(error, _ReturnedError):
+        needed = dialects.FAILURE_FIELDS.get(call.tool.name, ())
+        reply |= {name: error.reply[name] for name in needed if name in error.reply}
     _add_envelope(reply, call)
     try:
         return ToolResponse(jsontext.encode(reply), error.code, is_error=True)
@@ -114,10 +123,17 @@ def _raise_if_fatal(reply: Json) -> None:
     if errors and (reply.get("status") == "failed" or reply.keys() <= _ERROR_ARM):
         try:
             plain = jsontext.decode(jsontext.encode(errors))
-            error = AdcpError.from_list(plain if isinstance(plain, list) else [plain])
+            error = _ReturnedError.from_list(plain if isinstance(plain, list) else [plain])
         except (KeyError, TypeError, ValueError):
             raise InvalidReply("each of errors needs a code and a message") from None
+        error.reply = reply
         raise error
+
+
+def _with_format_options(reply: Json, call: Call) -> Json:
+    if call.tool.name != "get_products" or type(products := reply.get("products")) is not list:
+        return reply
+    return {**reply, "products": list(map(formats.with_format_options, products))}
 
 
 def _add_envelope(reply: Json, call: Call) -> None:

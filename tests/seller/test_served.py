@@ -2,17 +2,12 @@
 
 import asyncio
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from adcp_http import AdcpServer, create_app
-from tests.conformance.storyboards import sdk_folder
 from tests.seller.buyer import DISPLAY, GUARANTEED
-from tests.support.official_client import official_client
-from tests.support.programs import program
+from tests.support.official_client import official_client, typescript_client
 from tests.support.rpc import Rpc, tool_call
 from tests.support.samples import ACCOUNT, buy_request, product, products_request
 from tests.support.worker import Worker
@@ -139,14 +134,5 @@ async def test_the_official_python_client_goes_from_discovery_to_delivery(worker
 
 @pytest.mark.slow
 async def test_the_official_typescript_client_goes_from_discovery_to_delivery(worker):
-    async def call(tool, request):
-        print(json.dumps([tool, request]), file=node.stdin, flush=True)
-        result = json.loads(node.stdout.readline())
-        assert result["success"], result
-        return result["data"]
-
-    script = Path(__file__).with_name("buyer.cjs")
-    command = [program("node"), script, sdk_folder(), f"{worker.url}/mcp", "ann-token"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env={"PATH": os.environ["PATH"]}, **pipes) as node:
+    with typescript_client(f"{worker.url}/mcp", "ann-token", "3.1") as call:
         await buy_and_report(call)

@@ -1,6 +1,13 @@
-"""The official Python AdCP client."""
+"""The official AdCP clients."""
 
-from contextlib import asynccontextmanager
+import json
+import os
+import subprocess
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+from tests.conformance.storyboards import sdk_folder
+from tests.support.programs import program
 
 
 @asynccontextmanager
@@ -25,3 +32,20 @@ async def official_client(url, protocol, token, **settings):
     )
     async with adcp.ADCPClient(agent, account_policy="off", **settings) as client:
         yield client, call
+
+
+@contextmanager
+def typescript_client(url, token, release=""):
+    """Yields `call(tool, request)`. Without a release, the client pins its own."""
+
+    async def call(tool, request):
+        print(json.dumps([tool, request]), file=node.stdin, flush=True)
+        result = json.loads(node.stdout.readline())
+        assert result["success"], result
+        return result["data"]
+
+    script = Path(__file__).with_name("buyer.cjs")
+    command = [program("node"), script, sdk_folder(), url, token, release]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env={"PATH": os.environ["PATH"]}, **pipes) as node:
+        yield call

@@ -3,6 +3,7 @@
 from typing import Any
 
 from adcp_http.core.errors import AdcpError
+from adcp_http.core.protocol import formats
 from adcp_http.core.protocol.schemas import Contract
 from adcp_http.core.selling.lifecycles import InvalidTransition
 from adcp_http.jsontext import Json
@@ -18,6 +19,8 @@ _OWN_STATUS = {
     "report_plan_outcome": "outcome_state",
     "update_media_buy": "media_buy_status",
 }
+FAILURE_FIELDS = {"get_reporting_status": ("view", "failure_kind")}
+"""What a tool's error arm needs beside `errors`."""
 _ENVELOPE_STATUSES = ("completed", "submitted", "working", "input-required", "auth-required")
 _CODES_IN_3_0 = {"AUTH_MISSING": "AUTH_REQUIRED", "AUTH_INVALID": "AUTH_REQUIRED"}
 _CONTROLLER_CODES = {
@@ -34,11 +37,15 @@ def is_update(tool: str) -> bool:
 
 
 def translate(reply: Json, contract: Contract) -> None:
-    """Changes the top level of `reply` in place, and gives it a `status`."""
+    """Changes the top level of `reply` in place, and gives it the `status` that it needs."""
     field = _OWN_STATUS.get(contract.tool)
     status = reply.setdefault("status", "completed")
     if contract.tool == "list_creatives" and isinstance(reply.get("creatives"), list):
         reply["creatives"] = [_with_one_format(each, contract) for each in reply["creatives"]]
+    elif contract.release == "3.0" and type(reply.get("products")) is list:
+        reply["products"] = list(map(formats.with_format_ids, reply["products"]))
+    elif contract.tool == "decline_proposals" and status == "completed":
+        del reply["status"]  # Its schema allows one only on a hand-off.
     if field is None:
         return
     if status not in _ENVELOPE_STATUSES:

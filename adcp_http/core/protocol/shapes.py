@@ -7,7 +7,7 @@ from typing import Any
 from adcp_http.core.protocol import schemas
 from adcp_http.jsontext import Json
 
-Declaration = tuple[str, Json]
+Declaration = tuple[str, Any]
 """A release, and one of its schemas."""
 
 _Allowed = frozenset[str] | None

@@ -1,12 +1,16 @@
 """Picks the AdCP release that answers a request."""
 
+import logging
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.protocol.schemas import RELEASES
 from adcp_http.jsontext import Json
 from adcp_http.settings import ConfigError
+
+log = logging.getLogger(__name__)
 
 MAJOR = 3
 
@@ -16,6 +20,10 @@ _PIN = re.compile(r"(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})(-[a-zA-Z0-9][a-zA-Z
 def release_of(version: str) -> str:
     """The release whose schemas a version uses: "3.2" for "3.2-beta.5" or "3.2.7"."""
     return ".".join(version.partition("-")[0].split(".")[:2])
+
+
+def _report_prerelease(pin: str) -> None:
+    log.warning("A buyer's AdCP %s was refused. To serve it, set MCP_PRERELEASES=%s", pin, pin)
 
 
 class Versions:
@@ -32,6 +40,7 @@ class Versions:
                 )
         self.supported = (*self.releases, *prereleases)
         self._newest_first = self.releases[::-1]
+        self._report_prerelease = lru_cache(maxsize=64)(_report_prerelease)  # once for each
 
     def candidates(self, request: Json) -> Sequence[str]:
         """The versions that may answer, best first. Only an unpinned request has several."""
@@ -48,6 +57,8 @@ class Versions:
         if parts is None:
             message = f'adcp_version must be MAJOR.MINOR as a string, such as "{self.highest}"'
             raise AdcpError("VALIDATION_ERROR", message, field="adcp_version")
+        if parts[3] and release_of(pin) in self.releases:
+            self._report_prerelease(pin)
         if int(parts[1]) != MAJOR or parts[3]:
             raise self.unsupported(f"AdCP {pin} is not served")
         return (self.highest,)
