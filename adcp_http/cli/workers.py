@@ -41,14 +41,17 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
     app = _prepared(load_app(options))
     if workers > 1 and not (app.runtime.store.persistent or app.options.serverless):
         raise ConfigError("Workers cannot share memory://: change MCP_STORE_URL, or run one worker")
-    store_is_new = asyncio.run(with_store(app.runtime.store, _try_store(app.runtime.store)))
+    store_id, store_is_new = asyncio.run(
+        with_store(app.runtime.store, _try_store(app.runtime.store))
+    )
     host, port = (
         getattr(options if options.origin_of(name) == "the command line" else app.options, name)
         for name in ("host", "port")
     )
     protocol: Any = partial(ImpatientProtocol, patience=app.options.slow_client_seconds)
+    factory = partial(worker_app, store_id) if workers > 1 else lambda: _launched(app)
     config = Config(
-        f"{__name__}:worker_app" if reload or workers > 1 else lambda: _launched(app),
+        f"{__name__}:worker_app" if reload else factory,
         factory=True,
         interface="asgi3",
         workers=workers,
@@ -70,15 +73,18 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
         return _run(config, listener)
 
 
-async def _try_store(store: Store) -> bool:
-    """Whether that made it."""
-    await refuse_unfit(store)
-    return store.is_new
+async def _try_store(store: Store) -> tuple[str | None, bool]:
+    """Its identity, and whether it was made just now."""
+    identity = await refuse_unfit(store)
+    return identity.id if identity else None, store.is_new
 
 
-def worker_app() -> ASGIApp:
+def worker_app(store_id: str | None = None) -> ASGIApp:
+    """With `store_id`, a worker that replaces another cannot start on a store made since."""
     try:
-        return _launched(_prepared(load_app(HttpTransportOptions())))
+        app = _prepared(load_app(HttpTransportOptions()))
+        app.runtime.owner.store_id = app.options.store_id or store_id
+        return _launched(app)
     except ConfigError as error:
         print(f"adcp-http: {error}", file=sys.stderr)
         raise SystemExit(STARTUP_FAILURE) from None

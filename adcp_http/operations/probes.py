@@ -11,7 +11,7 @@ from adcp_http.exchange import Exchange, Refusal
 from adcp_http.jsontext import Json
 from adcp_http.operations.metrics import Metrics
 from adcp_http.settings import ConfigError
-from adcp_http.store import Store, StoreUnavailable
+from adcp_http.store import Identity, Store, StoreUnavailable
 
 PATIENCE_SECONDS = 2
 PROBE_SECONDS = 0.05
@@ -23,18 +23,19 @@ async def health(exchange: Exchange) -> Json:
     return {"status": "ok"}
 
 
-async def refuse_unfit(store: Store) -> None:
+async def refuse_unfit(store: Store) -> Identity | None:
     """Raises `ConfigError` for a store that can never work. One that is down may come back."""
     try:
-        await _reach(store)
+        return await _reach(store)
     except (StoreUnavailable, TimeoutError) as error:
         if isinstance(error, ConfigError):
             raise
+        return None
 
 
-async def _reach(store: Store) -> None:
+async def _reach(store: Store) -> Identity | None:
     async with asyncio.timeout(PATIENCE_SECONDS):
-        await store.probe()
+        return await store.probe()
 
 
 class Readiness:

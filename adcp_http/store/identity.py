@@ -84,7 +84,7 @@ class IdentityCheck:
             raise store_lost(f"it was store {known.id} and {now}")
         if owner.store_id and (found is None or found.id != owner.store_id):
             raise not_pinned_store(
-                owner.store_id, f"this is {found.id}" if found else "this has none"
+                owner.store_id, f"this one is {found.id}" if found else "this one is new"
             )
         if found is None:
             return
@@ -164,8 +164,9 @@ class Writer:
 
 def not_pinned_store(store_id: str, found: str) -> StoreRefused:
     return StoreRefused(
-        f"MCP_STORE_ID is {store_id}, but {found}. Check MCP_STORE_URL and the working folder, or"
-        " bring that store back. To go on without its buys and keys, remove MCP_STORE_ID"
+        f"it must be store {store_id}, but {found}. Check MCP_STORE_URL and the working folder, or"
+        " bring that store back. To go on without its buys and keys, start the agent afresh with"
+        " no MCP_STORE_ID"
     )
 
 
