@@ -131,7 +131,10 @@ def _raise_if_fatal(reply: Json) -> None:
 
 
 def _with_format_options(reply: Json, call: Call) -> Json:
-    if call.tool.name != "get_products" or type(products := reply.get("products")) is not list:
+    """A buyer that names no release gets the products as the handler wrote them."""
+    if call.tool.name != "get_products" or "adcp_version" not in call.arguments:
+        return reply
+    if type(products := reply.get("products")) is not list:
         return reply
     return {**reply, "products": list(map(formats.with_format_options, products))}
 
