@@ -69,11 +69,11 @@ def new_creative(ctx: Context, content: Json) -> Json:
 
 
 async def save(store: Documents, creative: Json, in_hand: Json | None = None) -> None:
-    await _put(store, creative)
+    await put(store, creative)
     await assignments.spread(store, creative["key"], creative, in_hand)
 
 
-async def _put(store: Documents, creative: Json) -> None:
+async def put(store: Documents, creative: Json) -> None:
     index = {name: creative[name] for name in ("account_id", "sandbox")}
     await store.put(
         CREATIVES,
@@ -112,7 +112,7 @@ async def list_creatives(request: Json, ctx: Context) -> Json:
         message = f"The filters supported are: {', '.join(_FILTERS)}"
         raise AdcpError("UNSUPPORTED_FEATURE", message, field=f"filters.{name[:100]}")
     by, descending = sort.get("field", "created_date"), sort.get("direction", "desc") == "desc"
-    await ctx.store.backfill(CREATIVES, _put)
+    await ctx.store.backfill(CREATIVES, put)
     statuses = wanted.get("statuses") or [each for each in _STATUSES if each != "archived"]
     account_id = buys.scope_of(ctx)
     scope = _account_scope(account_id) if account_id else _ALL

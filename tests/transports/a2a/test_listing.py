@@ -51,3 +51,26 @@ async def test_filters_narrow_the_list_and_artifacts_come_on_request(http):
 async def test_a_bad_query_names_its_field(http, name, value):
     error = await A2a(http).error("ListTasks", {name: value})
     assert (error["code"], name in error["message"]) == (-32602, True)
+
+
+async def test_a_page_reads_only_its_tasks(server, monkeypatch):
+    read = []
+
+    def counted(method):
+        async def counting(*arguments, **keywords):
+            read.extend(found := await method(*arguments, **keywords))
+            return found
+
+        return counting
+
+    async with serving(server) as http:
+        ann = A2a(http)
+        tasks = [await ann.send("update_media_buy", {}) for _ in range(60)]
+        await listed(ann)
+        for name in ("get", "scan"):
+            monkeypatch.setattr(server.store, name, counted(getattr(server.store, name)))
+        page = await listed(ann, pageSize=5, status="TASK_STATE_FAILED")
+        assert (len(ids(page)), page["totalSize"]) == (5, 60)
+        assert 5 <= len(read) <= 20
+        assert ids(await listed(ann, contextId=tasks[7]["contextId"])) == [tasks[7]["id"]]
+        assert (await listed(ann))["totalSize"] == 60
