@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
 from starlette.middleware.exceptions import ExceptionMiddleware
@@ -31,6 +32,9 @@ from adcp_http.store import Store
 from adcp_http.transports.a2a.endpoints import A2aEndpoints
 from adcp_http.transports.jsonrpc import refusal_for, word_refusal
 from adcp_http.transports.mcp.endpoints import McpEndpoints
+
+if TYPE_CHECKING:
+    from adcp_http.transports.signed import SignedRequests
 
 
 def create_app(
@@ -71,15 +75,16 @@ class AdcpApp(Starlette):
         endpoints = discovery.routes | mcp.routes | a2a.routes
         routes = Routes(endpoints, self._other_routes)
         probes: dict[str, ASGIApp] = {}
+        signed = _verifying_signatures(routes, runtime, options)
         self.edge = Edge(
-            RequestIds(_verifying_signatures(routes, runtime, options)),
+            RequestIds(signed or routes),
             options,
             store=store,
             word_refusal=self._word_refusal,
             authenticate=authenticate,
             serverless=serverless,
             bind_host=options.host,
-            other_credentials=options.signing_enabled,
+            check_signature=signed.check_head if signed else None,
             probes=probes,
             read_error=refusal_for,
         )
@@ -159,12 +164,14 @@ def _challenges_handshake(
     return not any(tool.public for name, tool in runtime.tools.items() if name != CAPABILITIES)
 
 
-def _verifying_signatures(app: ASGIApp, runtime: Runtime, options: HttpTransportOptions) -> ASGIApp:
+def _verifying_signatures(
+    app: ASGIApp, runtime: Runtime, options: HttpTransportOptions
+) -> "SignedRequests | None":
     if not options.signing_enabled:
-        return app
+        return None
     from adcp_http.transports.signed import SignedRequests  # brings cryptography
 
     release = runtime.get_adcp_version()
     return SignedRequests(
-        app, options, store=runtime.store, release=release, operations=runtime.tools
+        app, options, store=runtime.store, limits=options, release=release, operations=runtime.tools
     )

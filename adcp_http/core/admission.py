@@ -3,6 +3,7 @@
 import re
 
 from adcp_http import jsontext
+from adcp_http.core import limits
 from adcp_http.core.call import Call
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.protocol.credentials import find_credential
@@ -55,6 +56,7 @@ def _read_arguments(call: Call) -> None:
         call.text = jsontext.encode_exactly(call.arguments)
     except (TypeError, ValueError, RecursionError) as error:
         raise AdcpError(call.options.schema_error_code, f"Not JSON: {error}") from None
+    limits.check(call.arguments, call.text, call.options, anonymous=_is_stranger(call))
     if isinstance(context := call.arguments.get("context"), dict):
         call.context = context
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from adcp_http.core.limits import RequestLimits
 from adcp_http.settings import TextList, option
 from adcp_http.settings.fields import Size
 from adcp_http.webhooks.options import WebhookOptions
@@ -20,7 +21,7 @@ def _sqlite_beside_file(url: Any, folder: Path) -> Any:
     return url
 
 
-class CoreOptions(WebhookOptions):
+class CoreOptions(WebhookOptions, RequestLimits):
     store_url: str = option(
         "sqlite:///.adcp/store.db",
         "MCP_STORE_URL",

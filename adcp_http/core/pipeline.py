@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from adcp_http.core import accounts, background, replies
+from adcp_http.core import accounts, background, limits, replies
 from adcp_http.core.admission import admit, idempotency_key
 from adcp_http.core.call import Call
 from adcp_http.core.execution import execute
@@ -43,6 +43,8 @@ class Pipeline:
             task_webhooks.check_registration(call, self._webhooks)
         except Exception as error:
             return replies.failure(call, error)
+        if len(call.text) > limits.HEAVY_BYTES:
+            await limits.give_way()
         if key is None and not call.tool.mutating:
             return await self._serve(call, key)
         # In a task of its own, so that a caller who hangs up cancels nothing.

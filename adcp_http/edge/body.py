@@ -2,12 +2,16 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from adcp_http.edge.options import EdgeOptions
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
+
+CheckSignature = Callable[[Scope], Awaitable[None]]
+"""Raises `Refusal` unless a known key signed the request's headers."""
 
 _CLOSE = [(b"connection", b"close")]
 
@@ -62,18 +66,20 @@ class Uploads:
 class BodyLimit:
     """Strangers get a smaller limit: parsed, a body can take forty times its size."""
 
-    def __init__(self, app: ASGIApp, options: EdgeOptions, *, signatures_count: bool) -> None:
+    def __init__(
+        self, app: ASGIApp, options: EdgeOptions, check_signature: CheckSignature | None
+    ) -> None:
         self.app = app
         self._limit = options.body_size_limit
         self._anonymous_limit = min(self._limit, options.anonymous_body_size_limit)
         self._seconds = options.body_timeout_seconds
-        self._signatures_count = signatures_count
+        self._check_signature = check_signature
         self._uploads = Uploads(max(options.body_memory_limit, self._limit))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
-        limit = self._limit if exchange.auth_info else self._limit_without_caller(exchange)
         declared = exchange.fields.get(b"content-length", b"")
+        limit = self._limit if exchange.auth_info else await self._stranger_limit(scope, declared)
         if declared.isdigit() and float(declared) > limit:  # int() refuses very long numbers
             raise self._too_large(float(declared))
         message = await receive()
@@ -100,10 +106,16 @@ class BodyLimit:
 
         await self.app(scope, receive_again, send)
 
-    def _limit_without_caller(self, exchange: Exchange) -> int:
-        """A signature covers the body, so it can be judged only after the body is read."""
-        signed = self._signatures_count and b"signature" in exchange.fields
-        return self._limit if signed else self._anonymous_limit
+    async def _stranger_limit(self, scope: Scope, declared: bytes) -> int:
+        """A signature covers the body's digest, so a forged one shows before the body is read."""
+        fields = scope[EXCHANGE].fields
+        is_small = declared.isdigit() and float(declared) <= self._anonymous_limit
+        if is_small or self._check_signature is None or b"signature" not in fields:
+            return self._anonymous_limit
+        if declared or scope["method"] == "POST" or b"transfer-encoding" in fields:
+            await self._check_signature(scope)
+            return self._limit
+        return self._anonymous_limit
 
     async def _read_in_time(
         self, exchange: Exchange, first: list[Message], receive: Receive, limit: int

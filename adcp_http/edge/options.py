@@ -67,7 +67,7 @@ class EdgeOptions(Settings):
         gt=0,
     )
     anonymous_body_size_limit: Size = option(
-        1024 * 1024,
+        64 * 1024,
         "MCP_ANONYMOUS_BODY_SIZE_LIMIT",
         "security.anonymous_body_size_limit",
         "The largest body of a request that has no credentials, within `body_size_limit`.",
@@ -79,6 +79,24 @@ class EdgeOptions(Settings):
         "security.body_memory_limit",
         "The bytes that a worker holds of all bodies still arriving; at least `body_size_limit`.",
         gt=0,
+    )
+    anonymous_share: float = option(
+        0.2,
+        "MCP_ANONYMOUS_SHARE",
+        "security.anonymous_share",
+        "The part of a worker's time that all requests without valid credentials may take while "
+        "buyers are calling. `1` turns the limit off.",
+        gt=0,
+        le=1,
+    )
+    large_request_share: float = option(
+        0.5,
+        "MCP_LARGE_REQUEST_SHARE",
+        "security.large_request_share",
+        "The part of a worker's time that requests of over 32 KiB may take while smaller ones "
+        "are arriving. `1` turns the limit off.",
+        gt=0,
+        le=1,
     )
     body_timeout_seconds: float = option(
         60,

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from adcp_http.edge.addresses import Trust
 from adcp_http.edge.auth import Auth, Authenticate, NoAuth
-from adcp_http.edge.body import BodyLimit
+from adcp_http.edge.body import BodyLimit, CheckSignature
 from adcp_http.edge.cors import Cors
 from adcp_http.edge.discovery import ResourceMetadata, challenge
 from adcp_http.edge.handshakes import HandshakeScheme, as_denial
@@ -24,6 +24,7 @@ from adcp_http.edge.rate_limit import RateLimit
 from adcp_http.edge.scopes import open_exchange, restore_base_path
 from adcp_http.edge.security_headers import SecurityHeaders
 from adcp_http.edge.shared_counts import SharedCounts
+from adcp_http.edge.shares import HAD_TURN, Shares
 from adcp_http.edge.tokens import GENERATED_NAME, TOKEN_FILE, StaticTokens, generated_token
 from adcp_http.exchange import EXCHANGE, Exchange, Reason, Refusal, send_json
 from adcp_http.settings import ConfigError
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 PROBES = frozenset({"/health", "/ready", "/metrics"})
 _HEADS = frozenset({"http.response.start", "websocket.accept", "websocket.http.response.start"})
 _REASONS: dict[int, Reason] = {401: "auth_invalid", 403: "forbidden", 429: "rate_limited"}
+_CLOSE = (b"connection", b"close")
 Layer = Callable[[ASGIApp], ASGIApp]
 
 
@@ -53,7 +55,7 @@ class Edge:
         authenticate: Authenticate | None = None,
         serverless: bool = False,
         bind_host: str = "127.0.0.1",
-        other_credentials: bool = False,
+        check_signature: CheckSignature | None = None,
         probes: Container[str] = PROBES,
         read_error: Callable[[Exception], Refusal | None] = lambda error: None,
     ) -> None:
@@ -72,7 +74,7 @@ class Edge:
         self.token_file: Path | None = None
         """Where the generated token is, if no other way to log in is configured."""
         configured = options.auth_tokens or options.oauth_enabled or authenticate
-        if not (configured or other_credentials or options.auth == "none"):
+        if not (configured or check_signature or options.auth == "none"):
             _check_one_host(store, serverless)
             self.token_file = TOKEN_FILE.absolute()
 
@@ -83,8 +85,9 @@ class Edge:
         cors = partial(Cors, origins=origins, credentials=options.cors_credentials)
         rate_limit = partial(RateLimit, options=options, shared=self._shared_counts)
         auth = NoAuth if options.auth == "none" else self._auth_layer(authenticate)
+        self._shares = Shares(app, options, signatures_count=check_signature is not None)
         self._guarded = _wrap(
-            app,
+            self._shares,
             proxy,
             headers,
             hosts,
@@ -92,7 +95,7 @@ class Edge:
             rate_limit if options.rate_limit_max else None,
             partial(ResourceMetadata, options=options) if options.oauth_enabled else None,
             auth,
-            partial(BodyLimit, options=options, signatures_count=other_credentials),
+            partial(BodyLimit, options=options, check_signature=check_signature),
         )
         self._handshake = _wrap(
             app,
@@ -133,6 +136,8 @@ class Edge:
                 started = True
                 message = {**message}  # the app may send the same one again
                 message["headers"] = [*message.get("headers", ()), *exchange.reply_headers]
+                if exchange.auth_info is None and HAD_TURN not in scope:
+                    return self._send_in_turn(exchange, message, send)
             return send(message)
 
         if is_http:
@@ -150,6 +155,12 @@ class Edge:
             reply = send_with_headers if is_http else as_denial(scope, send_with_headers)
             with suppress(OSError):  # how a server may say that the client has gone
                 await self._refuse(exchange, refusal, reply)
+
+    async def _send_in_turn(self, exchange: Exchange, head: Message, send: Send) -> None:
+        await self._shares.hold_reply(exchange, is_probe=exchange.path in self._probes)
+        if self._shares.leaves_much_unread(exchange) and _CLOSE not in head["headers"]:
+            head["headers"].append(_CLOSE)
+        await send(head)
 
     def _refuse(self, exchange: Exchange, refusal: Refusal, send: Send) -> Awaitable[None]:
         headers = [(b"cache-control", b"no-store"), *refusal.headers]

@@ -47,25 +47,28 @@ class Verifier:
         self._max_nonces = options.signing_max_nonces
         self._nonces: dict[tuple[str, str], Nonces] = {}
 
-    async def verify(self, message: Message) -> BuyerKey:
-        """Returns the key that signed, or raises SignatureError at the first failed step."""
+    async def verify(self, message: Message, *, head_only: bool = False) -> BuyerKey:
+        """Returns the key that signed, or raises SignatureError at the first failed step.
+
+        `head_only` stops before the steps that need the body, and spends no nonce.
+        """
         if not message.url.isascii():
             raise malformed("the URL is not ASCII")
         signature = parse_signature(message.fields, legacy=self._legacy)
         _check_parameters(signature, time.time())
-        self._check_components(signature.components, bool(message.body))
+        self._check_components(signature.components, head_only or bool(message.body))
         candidates = await self._buyers.find(signature.keyid)
         try:
-            return await self._verify_among(candidates, message, signature)
+            return await self._verify_among(candidates, message, signature, head_only)
         except SignatureError:
             # A configured key goes first, so a buyer gains nothing by publishing a copy of it.
             others = await self._buyers.namesakes(signature.keyid)
             if not others or any(_is_signed_by(known, message, signature) for known in candidates):
                 raise
-            return await self._verify_among(others, message, signature)
+            return await self._verify_among(others, message, signature, head_only)
 
     async def _verify_among(
-        self, candidates: list[BuyerKey], message: Message, signature: Signature
+        self, candidates: list[BuyerKey], message: Message, signature: Signature, head_only: bool
     ) -> BuyerKey:
         known = candidates[0] if len(candidates) == 1 else _signer(candidates, message, signature)
         self._check_key(known, signature)
@@ -74,6 +77,8 @@ class Verifier:
             await nonces.require_room()
         if not _is_signed_by(known, message, signature):
             raise failure("invalid", f"it does not match {message.method} {_path_of(message)}")
+        if head_only:
+            return known
         if signature.digest is not None and signature.digest != sha256(message.body).digest():
             raise failure("digest_mismatch", "the body is not the one that was signed")
         # The nonce must outlive the signature on every worker, even one whose clock is behind.

@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.caller import AuthInfo
+from adcp_http.core.limits import RequestLimits
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
 from adcp_http.settings import ConfigError
 from adcp_http.signing.buyers import BuyerKey
@@ -33,13 +34,14 @@ class SignedRequests:
         options: SigningOptions,
         *,
         store: Store,
+        limits: RequestLimits,
         release: str = "3.2",
         operations: Collection[str] | None = None,
     ) -> None:
         _require_both_spellings(options.signing_methods_required_for)
         self._app = app
         self._verifier = Verifier(options, store, release)
-        self._policy = Policy(options, operations)
+        self._policy = Policy(options, operations, limits)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope.get(EXCHANGE)
@@ -51,6 +53,16 @@ class SignedRequests:
                 raise _challenge("request_signature_required", f"Sign this request: {why}")
         await self._app(scope, receive, send)
 
+    async def check_head(self, scope: Scope) -> None:
+        """Refuses a forged signature before its large body is read."""
+        exchange: Exchange = scope[EXCHANGE]
+        message = Message(scope["method"], _url(exchange, scope), exchange.fields, b"")
+        try:
+            await self._verifier.verify(message, head_only=True)
+        except SignatureError as error:
+            logger.warning("A signature from %s failed: %s", exchange.ip, error)
+            raise _refused(error) from None
+
     async def _verify(self, exchange: Exchange, scope: Scope) -> None:
         method = scope.get("method", "GET")  # A WebSocket's scope has none.
         message = Message(method, _url(exchange, scope), exchange.fields, exchange.body)
@@ -60,7 +72,7 @@ class SignedRequests:
         except SignatureError as error:
             logger.warning("A signature from %s failed: %s", exchange.ip, error)
             if error.code in _NEVER_FORGIVEN or not self._policy.forgives(exchange.body, other):
-                raise _challenge(error.code, f"The signature was refused: {error.code}") from None
+                raise _refused(error) from None
         else:
             exchange.auth_info = _one_caller(signer, other)
 
@@ -110,6 +122,10 @@ def _url(exchange: Exchange, scope: Scope) -> str:
     if (prefix := exchange.prefix) and not f"{unquote(path)}/".startswith(f"{prefix}/"):
         path = quote(prefix) + path  # A gateway took the prefix off.
     return f"{exchange.scheme}://{exchange.host}{path}{'?' if query else ''}{query}"
+
+
+def _refused(error: SignatureError) -> Refusal:
+    return _challenge(error.code, f"The signature was refused: {error.code}")
 
 
 def _challenge(code: str, message: str) -> Refusal:

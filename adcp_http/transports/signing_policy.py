@@ -1,11 +1,11 @@
 """Decides from a request's body whether it may go on without a good signature."""
 
 import logging
-import sys
 from collections.abc import Collection, Iterator
 
 from adcp_http import jsontext
 from adcp_http.caller import AuthInfo
+from adcp_http.core.limits import RequestLimits, parse
 from adcp_http.jsontext import Json
 from adcp_http.settings import ConfigError, nearest
 from adcp_http.signing.options import SigningOptions
@@ -19,7 +19,10 @@ OPERATION, METHOD = "operation", "method"
 
 
 class Policy:
-    def __init__(self, options: SigningOptions, operations: Collection[str] | None) -> None:
+    def __init__(
+        self, options: SigningOptions, operations: Collection[str] | None, limits: RequestLimits
+    ) -> None:
+        self._limits = limits
         if operations is not None:
             _require_known((*options.signing_required_for, *options.signing_warn_for), operations)
         self._required = _calls(options.signing_required_for, options.signing_methods_required_for)
@@ -29,7 +32,7 @@ class Policy:
 
     def demand(self, body: bytes, caller: AuthInfo | None) -> str | None:
         """Why this unsigned request needs a signature, if it does."""
-        messages = _messages(body)
+        messages = _messages(body, self._limits)
         calls = {call for message in messages for call in _calls_in(message)}
         if caller is None or caller.principal in self._signed_only:
             for _, name in calls & self._required:
@@ -45,7 +48,7 @@ class Policy:
         """Whether a failed signature is only logged: every message must be on trial."""
         if caller is None or not self._warned:
             return False
-        messages = _messages(body)
+        messages = _messages(body, self._limits)
         return bool(messages) and all(map(self._is_on_trial, messages))
 
     def _is_on_trial(self, message: Json) -> bool:
@@ -67,10 +70,10 @@ def _calls(operations: tuple[str, ...], methods: tuple[str, ...]) -> set[Call]:
     return {(OPERATION, name) for name in operations} | {(METHOD, name) for name in methods}
 
 
-def _messages(body: bytes) -> list[Json]:
+def _messages(body: bytes, limits: RequestLimits) -> list[Json]:
     """Reads the body with the transports' own parser, so both see the same calls."""
     try:
-        value = jsontext.parse(body, sys.maxsize)
+        value = parse(body, limits)
     except jsontext.InvalidJson:
         return []
     return [item for item in (value if type(value) is list else [value]) if type(item) is dict]

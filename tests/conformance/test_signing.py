@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from adcp_http.caller import AuthInfo
+from adcp_http.core.limits import RequestLimits
 from adcp_http.outbound.urls import BadUrl, parse_url
 from adcp_http.signing import sign_request
 from adcp_http.signing.message import WEBHOOK_TAG, SignatureError
@@ -45,7 +46,7 @@ def why_it_needs_a_signature(request, options):
     if "jsonrpc" not in body:
         body = rpc.tool_call(request["url"].rpartition("/")[2], body)
     caller = AuthInfo("buyer") if "Authorization" in request["headers"] else None
-    return Policy(options, None).demand(json.dumps(body).encode(), caller)
+    return Policy(options, None, RequestLimits()).demand(json.dumps(body).encode(), caller)
 
 
 async def result_of(vector, folder, jwks_uri):

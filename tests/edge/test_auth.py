@@ -122,7 +122,7 @@ def test_nowhere_to_write_a_token():
 def test_replicas_need_auth_to_be_configured(replicas):
     with pytest.raises(ConfigError, match=r"MCP_AUTH_TOKENS.*MCP_AUTH=none"):
         make_edge(auth_tokens={}, **replicas)
-    for way in ({"other_credentials": True}, {"authenticate": by_key}, {"auth": "none"}):
+    for way in ({"check_signature": by_key}, {"authenticate": by_key}, {"auth": "none"}):
         assert make_edge(auth_tokens={}, **replicas, **way).token_file is None
     assert not TOKEN_FILE.exists()
 

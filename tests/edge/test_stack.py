@@ -186,17 +186,21 @@ async def test_the_body_limit_is_exact(size, style):
         assert (reply.status, reply["reason"]) == (413, "bad_request")
 
 
+async def accept(scope):
+    pass
+
+
 @pytest.mark.parametrize("style", ["declared", "whole", "chunked"])
 @pytest.mark.parametrize(
     ("size", "headers", "settings", "status"),
     [
-        (2**20, {}, {}, 200),
-        (2**20 + 1, {}, {}, 401),
-        (2**20 + 1, BEARER, {}, 200),
-        (2**20 + 1, {}, {"auth": "none"}, 200),
-        (2**20 + 1, {}, {"anonymous_body_size_limit": "2mb"}, 200),
-        (2**20 + 1, {"signature": "x"}, {}, 401),
-        (2**20 + 1, {"signature": "x"}, {"other_credentials": True}, 200),
+        (2**16, {}, {}, 200),
+        (2**16 + 1, {}, {}, 401),
+        (2**16 + 1, BEARER, {}, 200),
+        (2**16 + 1, {}, {"auth": "none"}, 200),
+        (2**16 + 1, {}, {"anonymous_body_size_limit": "2mb"}, 200),
+        (2**16 + 1, {"signature": "x"}, {}, 401),
+        (2**16 + 1, {"signature": "x"}, {"check_signature": accept}, 200),
     ],
 )
 async def test_a_large_body_needs_credentials(style, size, headers, settings, status):

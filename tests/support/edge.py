@@ -11,7 +11,7 @@ from adcp_http.edge.stack import Edge
 from adcp_http.exchange import EXCHANGE, Refusal
 from adcp_http.store import open_store
 
-EDGE_ARGUMENTS = ("store", "authenticate", "serverless", "bind_host", "other_credentials")
+EDGE_ARGUMENTS = ("store", "authenticate", "serverless", "bind_host", "check_signature")
 TOKEN = "acme-secret"
 BEARER = {"authorization": f"Bearer {TOKEN}"}
 

@@ -117,14 +117,15 @@ def _parts(value: Any, short: Any, cuts: set[Path], at: Excerpt) -> Iterator[tup
 
 def shorten(value: Any, budget: int) -> tuple[Any, set[Path]]:
     """A copy with about `budget` values, those nearest the top, and the places that were cut."""
-    top, cuts = [value], set[Path]()
+    top, cuts, characters = [value], set[Path](), _LONGEST_TEXT
     pending: deque[tuple[Any, Any, Path]] = deque([(top, 0, ())])
     while pending:
         parent, step, path = pending.popleft()
         whole = parent[step]
         kept: Any
         if isinstance(whole, str):
-            kept = whole[:_CHARACTERS]
+            kept = whole[: max(characters, _CHARACTERS)]
+            characters -= len(kept)
         elif isinstance(whole, list):
             kept = whole[: _ITEMS * (budget > 0)]
             pending += ((kept, position, (*path, position)) for position in range(len(kept)))
