@@ -91,7 +91,8 @@ def public_error(call: Call, cause: Exception) -> AdcpError:
     if isinstance(cause, DocumentChanged):
         log.warning("%s: %s", name, cause)
         return AdcpError("CONFLICT", "Another request changed the same data. Try again")
-    if isinstance(cause, ConfigError):
+    # A store that is refused may hold this very booking, so the buyer must keep its key and retry.
+    if isinstance(cause, ConfigError) and not isinstance(cause, StoreUnavailable):
         log.error("%s cannot run: %s", name, cause)
         return AdcpError("CONFIGURATION_ERROR", "The seller's agent is not set up correctly")
     if isinstance(cause, StoreUnavailable):
