@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from adcp_http.core.limits import RequestLimits
-from adcp_http.settings import TextList, option
-from adcp_http.settings.fields import Size
+from adcp_http.settings import Size, TextList, option
 from adcp_http.webhooks.options import WebhookOptions
 
 _SQLITE = "sqlite:///"

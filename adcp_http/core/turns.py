@@ -88,7 +88,7 @@ _enclosing: ContextVar[tuple["Turn", ...]] = ContextVar("turns", default=())
 def names_in(call: Call) -> list[Name]:
     names: dict[Name, None] = {}
     for path, kind, field in _PLACES.get(call.tool.name, ()):
-        if field in call.text:  # Far quicker than the walk, which a plain booking is spared.
+        if call.text.rfind(field) >= 0:  # Far quicker than the walk, which a booking is spared.
             names |= dict.fromkeys((kind, id) for id in _ids_at(path, call.arguments))
     return list(islice(names, MOST_NAMES)) if names else []
 

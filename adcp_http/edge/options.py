@@ -17,8 +17,7 @@ from adcp_http.edge.option_types import (
     Tokens,
     TrustProxy,
 )
-from adcp_http.settings import AnyCase, ConfigError, Settings, TextList, option, spelling_of
-from adcp_http.settings.fields import Size
+from adcp_http.settings import AnyCase, ConfigError, Settings, Size, TextList, option, spelling_of
 
 _NEEDS = {
     "jwt_audience": "jwt_issuer",

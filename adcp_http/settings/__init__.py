@@ -3,6 +3,7 @@
 from adcp_http.settings.base import Settings
 from adcp_http.settings.fields import (
     AnyCase,
+    Size,
     TextList,
     ascii_host,
     beside_file,
@@ -19,6 +20,7 @@ __all__ = [
     "ConfigError",
     "Given",
     "Settings",
+    "Size",
     "TextList",
     "ascii_host",
     "beside_file",
