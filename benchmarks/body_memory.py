@@ -61,7 +61,6 @@ def main():
     for sender, fields, size in (
         ("No credentials", stranger, defaults.anonymous_body_size_limit),
         ("A caller", HEADERS, MIB),
-        ("A caller", HEADERS, defaults.body_size_limit),
     ):
         growths.append(measure(count, fields, size))
         print(f"| {sender} | {count} | {size // 1024:,} | {growths[-1] / MIB:.0f} |", flush=True)
