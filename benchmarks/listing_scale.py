@@ -5,6 +5,7 @@ python -m benchmarks.listing_scale [--records 100000] [LISTING ...]
 
 import argparse
 import asyncio
+import logging
 import statistics
 import sys
 import tempfile
@@ -153,6 +154,7 @@ async def compare(listing, count):
 
 
 def measure(listing, count):
+    logging.disable(logging.INFO)
     return asyncio.run(compare(listing, count))
 
 

@@ -71,3 +71,11 @@ async def test_a_page_of_creatives_reads_only_its_creatives():
         assert seller.store.keys_read <= 10
         assert (ids[0], reply["query_summary"]["total_matching"]) == (first, total)
     await seller.close()
+
+
+async def test_an_oversized_account_is_refused(buyer):
+    entity = {"legal_name": "Acme", "ext": {"notes": "x" * 70_000}}
+    entry = buyer.account | {"billing": "operator", "billing_entity": entity}
+    [result] = (await buyer.call("sync_accounts", accounts=[entry]))["accounts"]
+    assert "65,536 bytes" in result["errors"][0]["message"]
+    assert (await buyer.call("list_accounts"))["accounts"] == []

@@ -9,9 +9,10 @@ from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.paging import Page, paging
 from adcp_http.core.selling.lifecycles import ACCOUNT
 from adcp_http.core.selling.subscribers import paused_subscribers
-from adcp_http.jsontext import Json
+from adcp_http.jsontext import Json, encode
 
 _ACCOUNTS = "accounts"
+_MOST_BYTES = 64 * 1024
 _IDENTITY = ("brand", "operator", "operator_unit", "currency", "timezone")
 _SETTINGS = ("billing", "billing_entity", "payment_terms")
 _UNSUPPORTED = ("operator_identity", "destination_billing_entity", "reporting_delivery_configs")
@@ -37,7 +38,7 @@ class AccountBook:
     async def keep(self, ctx: Context) -> None:
         """Stores the call's account, so that it is listed and its id can be used."""
         if ctx.account and not await ctx.store.get(_ACCOUNTS, ctx.account["account_id"]):
-            await _save(ctx, ctx.account)
+            await _save(ctx, _small(ctx.account))
 
     async def sync_accounts(self, request: Fields, ctx: Context) -> Json:
         request = fields_of(request)
@@ -97,7 +98,7 @@ class AccountBook:
         if "brand" not in before:
             raise AdcpError("ACCOUNT_NOT_FOUND", "There is no such account for this caller")
         try:
-            account = before | self._settings_in(entry, before)
+            account = _small(before | self._settings_in(entry, before))
         except AdcpError as error:
             failure = {"action": "failed", "status": "rejected", "errors": [error.to_json()]}
             return {"brand": before["brand"], "operator": before["operator"], **failure}
@@ -133,6 +134,13 @@ async def _find(reference: Json, ctx: Context) -> Json | None:
         if former and countries_in(former) == countries_in(reference):
             return former
     return stored
+
+
+def _small(account: Json) -> Json:
+    if (size := len(encode(account))) > _MOST_BYTES:
+        message = f"An account can take {_MOST_BYTES:,} bytes as JSON, and this takes {size:,}"
+        raise AdcpError("INVALID_REQUEST", message, field="account")
+    return account
 
 
 async def _save(ctx: Context, account: Json) -> None:
