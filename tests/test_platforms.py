@@ -1,12 +1,16 @@
 """Other Pythons, and Windows. What is not here is imitated by taking away what it lacks."""
 
+import shutil
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.programs import ROOT
+from adcp_http.settings import ConfigError
+from adcp_http.store import open_store
+from tests.support.programs import CACHE, ROOT
 from tests.support.rpc import Rpc
 from tests.support.samples import buy_request
 from tests.support.worker import Program, environment
@@ -64,9 +68,11 @@ print("imported")
 """
 
 
-def run_on(platform, script):
+def run_on(platform, script, **variables):
     command = [sys.executable, "-c", platform + script]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=90)
+    done = subprocess.run(
+        command, env=environment(**variables), capture_output=True, text=True, timeout=90
+    )
     return done.stdout + done.stderr
 
 
@@ -102,6 +108,41 @@ def test_patterns_match_alike_on_the_systems_python():
     done = subprocess.run([python, "-c", PATTERNS], env=variables, capture_output=True, text=True)
 
     assert done.stdout + done.stderr == "user:***@db.example/adcp\nTrue\n"
+
+
+NUL_BYTES = """
+import asyncio, sqlite3
+from adcp_http.store import Put, open_store
+
+async def main():
+    store = open_store("sqlite:///adcp.db")
+    await store.commit([Put("a", b"ab\\0cd"), Put("b", b"hello"), Put("c", b"")])
+    print(sqlite3.sqlite_version, await store.get("a", "absent", "b", "c"))
+    print(await store.scan("", limit=2))
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.slow
+def test_values_come_back_whole_from_an_older_sqlite():
+    folder = CACHE / "sqlite-3.36"
+    if not (library := folder / "lib/libsqlite3.so").exists():
+        if not shutil.which("micromamba"):
+            pytest.skip("needs micromamba, to install SQLite 3.36")
+        create = "micromamba create --yes --no-deps --channel conda-forge sqlite=3.36.0 --prefix"
+        subprocess.run([*create.split(), folder], check=True, capture_output=True)
+
+    assert run_on("", NUL_BYTES, LD_PRELOAD=library).splitlines() == [
+        r"3.36.0 [b'ab\x00cd', None, b'hello', b'']",
+        r"[('a', b'ab\x00cd'), ('b', b'hello')]",
+    ]
+
+
+async def test_a_sqlite_that_is_too_old_is_refused(monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 7, 17))
+    with pytest.raises(ConfigError, match=r"needs 3\.24 or later"):
+        await open_store("sqlite:///adcp.db").get("k")
 
 
 AGENT = """

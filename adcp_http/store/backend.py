@@ -28,6 +28,10 @@ class StoreRefused(StoreUnavailable, ConfigError):
     """The store answers, but is not fit to use until someone changes it."""
 
 
+class ReadOnly(StoreUnavailable):
+    """The server applied nothing, because it takes no writes. Another may have taken its place."""
+
+
 class Plan(NamedTuple):
     """Commits to apply in order, each alone, in one transaction. Each has its checks first."""
 
@@ -51,6 +55,9 @@ class Outcome(NamedTuple):
 class Connection(ABC):
     """Does one thing at a time, and never retries. It is closed after any error."""
 
+    server = ""
+    """Set by `prepare`. It differs from one server to another, and after a restart."""
+
     @abstractmethod
     async def prepare(self) -> None:
         """Connects, vets the store, and lays it out if it is empty."""
@@ -61,6 +68,10 @@ class Connection(ABC):
     async def is_lost(self) -> bool:
         """Whether the other end is known to have hung up."""
         return False
+
+    async def reaches_primary(self) -> bool:
+        """Asks the other end whether it still takes writes."""
+        return True
 
     @abstractmethod
     async def get(self, keys: list[str]) -> list[bytes | None]: ...

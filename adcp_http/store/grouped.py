@@ -14,6 +14,7 @@ from adcp_http.store.base import Identity, Listener, Operation, Owner, Put, Stor
 from adcp_http.store.groups import Commits, Gets, Scan
 from adcp_http.store.identity import IdentityCheck, Writer, not_pinned_store
 from adcp_http.store.lane import Lane
+from adcp_http.store.link import Link, Primary
 from adcp_http.store.listeners import Listeners
 
 PROBE_BYTES = 64 * 2**10
@@ -120,12 +121,13 @@ class _LoopState:
     ) -> None:
         self.writer = writer
         self.loop = asyncio.get_running_loop()
-        self.gets = Lane[Gets](backend, self.loop)
-        self.scans = Lane[Scan](backend, self.loop)
-        self.listeners = Listeners(backend)
+        primary = Primary()
+        self.gets = Lane[Gets](Link(backend, primary), self.loop)
+        self.scans = Lane[Scan](Link(backend, primary), self.loop)
+        self.listeners = Listeners(backend, primary)
         self.closed = False
         self.lifetime = self._live()
-        self._commits = Lane[Commits](backend, self.loop)
+        self._commits = Lane[Commits](Link(backend, primary), self.loop)
         self._sweeper = sweeper
         self._store = weakref.ref(store)
         self._writes = False

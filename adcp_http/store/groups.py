@@ -32,6 +32,8 @@ ABOVE_ASCII = "\x80"
 
 
 class Group(ABC):
+    only_reads = True
+
     def __init__(self) -> None:
         self.answers: list[asyncio.Future[Any]] = []
         self.since = time.monotonic()
@@ -99,6 +101,8 @@ class Scan(Group):
 
 
 class Commits(Group):
+    only_reads = False
+
     def __init__(self, writer: Writer, listeners: Listeners, sweeper: Sweeper) -> None:
         super().__init__()
         self._writer = writer

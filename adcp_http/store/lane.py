@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from contextvars import Context
 from typing import Any, Generic, TypeVar
 
-from adcp_http.store.backend import TIMEOUT, Backend
+from adcp_http.store.backend import TIMEOUT, ReadOnly
 from adcp_http.store.base import StoreUnavailable
 from adcp_http.store.groups import Group
-from adcp_http.store.link import Link
+from adcp_http.store.link import DROP_SECONDS, Link
 
 G = TypeVar("G", bound=Group)
 
@@ -21,8 +21,8 @@ PATIENCE = 1.0
 
 
 class Lane(Generic[G]):
-    def __init__(self, backend: Backend, loop: asyncio.AbstractEventLoop) -> None:
-        self._link = Link(backend)
+    def __init__(self, link: Link, loop: asyncio.AbstractEventLoop) -> None:
+        self._link = link
         self._loop = loop
         self._waiting: deque[G] = deque()
         self._sending: G | None = None
@@ -73,15 +73,25 @@ class Lane(Generic[G]):
                 raise
             except Exception as error:
                 self._fail(group, self._link.failed(error))
-                await self._link.drop(PATIENCE / 10)
+                await self._link.drop(DROP_SECONDS)
             else:
                 self._link.worked()
                 group.settle(results)
 
     async def _send(self, group: G) -> Sequence[object]:
+        """What is known to have changed nothing gets a second try, on a new connection."""
         async with asyncio.timeout(None) as limit:
             alarm = self._loop.call_later(group.timeout - GRACE, self._last_call, limit)
             try:
+                connection = await self._link.connected()
+                try:
+                    return await group.send(connection)
+                except ReadOnly:
+                    pass
+                except Exception:
+                    if not (group.only_reads and await connection.is_lost()):
+                        raise
+                await self._link.drop(DROP_SECONDS)
                 return await group.send(await self._link.connected())
             finally:
                 alarm.cancel()

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from adcp_http.store.backend import TIMEOUT, Backend, Connection, StoreRefused
@@ -10,19 +12,52 @@ from adcp_http.store.base import StoreUnavailable
 log = logging.getLogger(__name__)
 
 
+TRUST_SECONDS = 1.0
+"""A connection that was last tested longer ago is tested before use. A commit cannot be sent again,
+so it must not be what finds that a firewall forgot the connection; and reads would never find that
+their server is now a replica."""
+TEST_SECONDS = 1.5
+DROP_SECONDS = 0.1
+
+
+class Primary:
+    """The server that the newest connection reached. After a fail-over, the others follow it."""
+
+    def __init__(self) -> None:
+        self.server = ""
+        self.on_change: Callable[[], None] = lambda: None
+
+
 class Link:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, primary: Primary) -> None:
         self._backend = backend
+        self._primary = primary
+        self._tested = 0.0
         self._connection: Connection | None = None
         self._trouble: str | None = None
 
     async def connected(self) -> Connection:
-        if self._connection is not None and await self._connection.is_lost():
-            await self.drop()
+        if self._connection is not None and not await self._is_usable(self._connection):
+            await self.drop(DROP_SECONDS)
         if self._connection is None:
             self._connection = self._backend.connection()
             await self._connection.prepare()
+            self._tested = time.monotonic()
+            if self._connection.server != self._primary.server:
+                self._primary.server = self._connection.server
+                self._primary.on_change()
         return self._connection
+
+    async def _is_usable(self, connection: Connection) -> bool:
+        if connection.server != self._primary.server or await connection.is_lost():
+            return False
+        if (now := time.monotonic()) - self._tested < TRUST_SECONDS:
+            return True
+        self._tested = now
+        with suppress(Exception):
+            async with asyncio.timeout(TEST_SECONDS):
+                return await connection.reaches_primary()
+        return False
 
     async def drop(self, patience: float = TIMEOUT) -> None:
         connection, self._connection = self._connection, None

@@ -11,7 +11,7 @@ from functools import partial
 
 from adcp_http.store.backend import TIMEOUT, Backend
 from adcp_http.store.base import Listener, Notify, StoreUnavailable
-from adcp_http.store.link import Link
+from adcp_http.store.link import Link, Primary
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +49,15 @@ Channels = dict[str, list[_Subscription]]
 
 
 class Listeners:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, primary: Primary) -> None:
         self._backend = backend
+        self._primary = primary
+        primary.on_change = self._hang_up
         self._origin = secrets.token_hex(8)
         self._serial = itertools.count()
         self._channels: Channels = {}
         self._watcher: asyncio.Task[None] | None = None
-        self._hearing = False
+        self._hearing = self._moving = False
         self._joining: list[asyncio.Future[StoreUnavailable | None]] = []
 
     async def add(self, channel: str, listener: Listener) -> Callable[[], None]:
@@ -79,8 +81,13 @@ class Listeners:
 
     def rest(self) -> None:
         """Gives up the connection if nobody listens."""
-        if self._hearing and not self._channels and self._watcher is not None:
-            self._hearing = False
+        if not self._channels:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        """Those who still listen get a new connection."""
+        if self._hearing and self._watcher is not None:
+            self._hearing, self._moving = False, True
             self._watcher.cancel()
 
     async def close(self) -> None:
@@ -92,16 +99,18 @@ class Listeners:
             await asyncio.wait([self._watcher])
 
     def _start(self) -> None:
-        if self._watcher is None and self._joining:
+        if self._watcher is None and (self._joining or self._channels):
             self._watcher = asyncio.create_task(self._watch(), context=Context())
             self._watcher.add_done_callback(self._finished)
 
     def _finished(self, _: object) -> None:
         self._watcher = None
-        self._start()
+        if self._joining or self._moving:
+            self._moving = False
+            self._start()
 
     async def _watch(self) -> None:
-        link = Link(self._backend)
+        link = Link(self._backend, self._primary)
         while self._channels or self._joining:
             try:
                 async with asyncio.timeout(TIMEOUT) as limit:

@@ -26,6 +26,11 @@ SELECT set_config('synchronous_commit', CASE mode WHEN 'off' THEN 'on' ELSE mode
 FROM current_setting('synchronous_commit') AS mode;
 """
 
+# One that a pooler restores for each of its clients, so it reaches no other. RDS Proxy answers any
+# SET by giving the client a session of its own.
+HARMLESS_SETTING = "SET standard_conforming_strings = on"
+SERVER = "SELECT date_part('epoch', pg_postmaster_start_time())::text"
+
 
 class Statements:
     """The statements for one namespace, which is a schema."""
@@ -36,6 +41,15 @@ class Statements:
         self.channel = f"{namespace}_broadcasts"
         self.lay_out = _lay_out(namespace, records, _function(namespace, records, self.channel))
         self.format = f'SELECT version FROM "{namespace}".store_format'
+        self.grants = (
+            f'USAGE ON SCHEMA "{namespace}", SELECT, INSERT, UPDATE and DELETE on its tables, and'
+            " EXECUTE on its functions"
+        )
+        self.is_granted = f"""
+            SELECT bool_and(has_table_privilege(to_regclass('{records}'), needed)) AND (
+                SELECT bool_and(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc
+                WHERE pronamespace = '"{namespace}"'::regnamespace AND proname = 'store_apply'
+            ) FROM unnest('{{SELECT,INSERT,UPDATE,DELETE}}'::text[]) AS needed"""
         self.apply = f"""
             WITH applied AS MATERIALIZED (
                 SELECT "{namespace}".store_apply(

@@ -6,7 +6,13 @@ from typing import Any, NoReturn
 
 from msgspec import json
 from redis.asyncio import ConnectionPool
-from redis.exceptions import RedisError, ResponseError
+from redis.exceptions import (
+    AuthenticationError,
+    NoPermissionError,
+    ReadOnlyError,
+    RedisError,
+    ResponseError,
+)
 
 from adcp_http.store import redis_lua as lua
 from adcp_http.store.backend import (
@@ -17,11 +23,12 @@ from adcp_http.store.backend import (
     Connection,
     Outcome,
     Plan,
+    ReadOnly,
     StoreRefused,
     require_format,
     split_values,
 )
-from adcp_http.store.urls import ServerUrl, bad_url
+from adcp_http.store.urls import WRONG_LOGIN, ServerUrl, bad_url
 
 SAFE_SETTINGS = {
     "maxmemory-policy": "noeviction",
@@ -34,6 +41,10 @@ SCAN_BATCH = 1000
 """Keys that one script looks at. Redis does nothing else meanwhile."""
 
 
+class _NotPrimary(StoreRefused, ReadOnly):
+    """After a fail-over, a new connection may reach the primary."""
+
+
 class Redis(Backend):
     def __init__(self, url: str) -> None:
         self._url = ServerUrl(url, list(SAFE_SETTINGS))
@@ -44,7 +55,10 @@ class Redis(Backend):
             raise bad_url(url, "its path is the number of a database, as in redis://host/0")
         for name in self._url.parameters:
             if name not in ("db", "username", "password") and not name.startswith("ssl_"):
-                raise bad_url(url, "its parameters are namespace, dangerously_ignore and ssl_*")
+                known = "its parameters are namespace, dangerously_ignore and ssl_*"
+                raise bad_url(url, f"remove {self._url.naming(name)}: {known}")
+        if "," in self._url.parts.netloc.rpartition("@")[2]:
+            raise bad_url(url, "name one host, which always leads to the primary")
         try:
             self._pool = ConnectionPool.from_url(
                 self._url.for_driver(), protocol=2, socket_timeout=None
@@ -60,12 +74,15 @@ class Redis(Backend):
 class _RedisConnection(Connection):
     def __init__(self, pool: ConnectionPool, url: ServerUrl) -> None:
         self._redis = pool.connection_class(**pool.connection_kwargs)
+        self._pool = pool
         self._url = url
         self._prefix = f"{url.namespace}:record:"
         # Channels, unlike keys, are common to all of a server's databases.
         self._channel = f"{url.namespace}:broadcasts:{self._redis.db}"
 
     async def prepare(self) -> None:
+        await self._log_in()
+        await self._require_rights()
         key = f"{self._url.namespace}:format"
         found = await self._call("GET", key)
         await self.vet()
@@ -76,6 +93,11 @@ class _RedisConnection(Connection):
     async def is_lost(self) -> bool:
         with suppress(RedisError, OSError):
             return not self._redis.is_connected or await self._redis.can_read()
+        return True
+
+    async def reaches_primary(self) -> bool:
+        with suppress(ResponseError):  # Every user may say HELLO, but a proxy may not know it.
+            return b"replica" not in await self._call("HELLO", 2)
         return True
 
     async def get(self, keys: list[str]) -> list[bytes | None]:
@@ -126,15 +148,60 @@ class _RedisConnection(Connection):
         return await self._redis.read_response()
 
     async def _run(self, script: str, *arguments: str | bytes | int) -> Any:
-        return await self._call("EVAL", script, 0, self._url.namespace, *arguments)
+        try:
+            return await self._call("EVAL", script, 0, self._url.namespace, *arguments)
+        except ReadOnlyError as error:  # A script meets this at its first write.
+            raise ReadOnly(str(error)) from None
+
+    async def _log_in(self) -> None:
+        self._url.require_files("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
+        try:
+            await self._redis.connect()  # type: ignore[no-untyped-call]
+        except AuthenticationError as error:
+            raise StoreRefused(f"{str(error).rstrip('.')}: {WRONG_LOGIN}") from None
+        except RedisError as error:
+            cause = str(error).partition(", with args")[0].rstrip(".")  # They hold the password.
+            if "certificate verify failed" in cause:
+                raise StoreRefused(f"{cause}: name its authority with ssl_ca_certs") from None
+            if isinstance(error, ResponseError) and not cause.startswith("BUSY"):
+                raise StoreRefused(f"{cause}: check the URL's user and database") from None
+            raise
+
+    async def _require_rights(self) -> None:
+        """A script that lacks a right stops half-way, and Redis keeps what it has written."""
+        trials = lua.trials(self._url.namespace, self._channel)
+        # It ends subscribed, so it needs a connection of its own.
+        trial = self._pool.connection_class(**self._pool.connection_kwargs)
+        lacking = []
+        try:
+            await trial.send_packed_command(trial.pack_commands(trials))
+            for command, *_ in trials:
+                try:
+                    await trial.read_response()
+                except AuthenticationError:
+                    raise StoreRefused(f"it wants a password: {WRONG_LOGIN}") from None
+                except ResponseError as error:
+                    if isinstance(error, NoPermissionError) or "unknown command" in str(error):
+                        lacking.append(self._right_for(command, str(error)))
+        finally:
+            await trial.disconnect(nowait=True)
+        if lacking:
+            rights = " ".join(dict.fromkeys(lacking))
+            raise StoreRefused(f"its user lacks rights: grant them with ACL SETUSER name {rights}")
+
+    def _right_for(self, command: str, denial: str) -> str:
+        if "to access" not in denial:
+            return f"+{command.lower()}"
+        return f"{'&' if command in ('PUBLISH', 'SUBSCRIBE') else '~'}{self._url.namespace}:*"
 
     async def vet(self) -> None:
         info: dict[str, str] = {}
         with suppress(ResponseError):
             lines = (await self._call("INFO")).decode().splitlines()
             info = dict(line.split(":", 1) for line in lines if ":" in line)
+        self.server = info.get("run_id", "")
         if info.get("cluster_enabled") == "1" or info.get("role") == "slave":
-            raise StoreRefused("it is a cluster or a replica: name a single primary")
+            raise _NotPrimary("it is a cluster or a replica: name a single primary")
         if (version := info.get("redis_version")) and tuple(map(int, version.split("."))) < OLDEST:
             raise StoreRefused(f"it is Redis {version}: upgrade to 6.2 or later")
 

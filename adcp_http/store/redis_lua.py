@@ -105,3 +105,28 @@ for position, key in ipairs(keys) do
 end
 return {{table.concat(keys, '\\0'), '[' .. table.concat(lengths, ',') .. ']', table.concat(values)}}
 """
+
+
+def trials(namespace: str, channel: str) -> list[tuple[str, ...]]:
+    """Each command that the store uses, in a form that tests the right to it and changes nothing.
+
+    Redis looks at rights before arguments, and no record has a name that is not ASCII.
+    """
+    absent, index, expiry = f"{namespace}:record:é", f"{namespace}:index", f"{namespace}:expiry"
+    return [
+        ("PING",),
+        ("TIME",),
+        ("EVAL", "return", "0"),
+        ("GET", absent),
+        ("MGET", absent),
+        ("DEL", absent),
+        ("GET", f"{namespace}:format"),
+        ("SET", absent, "", "XX"),
+        ("INCRBY", absent, "no number"),
+        *[("ZADD", each, "XX", "0", "é") for each in (index, expiry)],
+        *[("ZREM", each, "é") for each in (index, expiry)],
+        ("ZRANGEBYLEX", index, "+", "+"),
+        ("ZRANGEBYSCORE", expiry, "0", "0"),
+        ("PUBLISH", channel, "nobody 0  "),
+        ("SUBSCRIBE", channel),
+    ]

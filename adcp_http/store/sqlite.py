@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from abc import abstractmethod
+from binascii import unhexlify
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,8 @@ from adcp_http.store.sqlite_checkpoints import Checkpoints
 from adcp_http.store.sqlite_locks import BUSY_SECONDS, patiently
 from adcp_http.store.thread import Thread
 
+OLDEST = (3, 24)
+"""The first with `ON CONFLICT DO UPDATE`."""
 POLL_SECONDS = 0.02
 NO_ROOM = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR
 
@@ -107,6 +110,11 @@ class _Database:
         weakref.finalize(self, self._db.close).atexit = False
 
     def prepare(self) -> None:
+        if sqlite3.sqlite_version_info < OLDEST:
+            raise StoreRefused(
+                f"this Python has SQLite {sqlite3.sqlite_version}, and the store needs 3.24 or"
+                " later: use a newer Python image, or PostgreSQL"
+            )
         application, version, tables = self.row(sql.IDENTIFY)
         if tables and application != sql.APPLICATION_ID:
             raise StoreRefused("it is another program's database: name a file of its own")
@@ -236,12 +244,12 @@ class _SqliteConnection(Connection):
     async def get(self, keys: list[str]) -> list[bytes | None]:
         wanted = json.encode(keys).decode()
         lengths, joined = await self._thread.run(self._database.row, sql.GET, wanted)
-        return split_values(json.decode(lengths), joined)
+        return _values(json.decode(lengths), joined)
 
     async def scan(self, above: str, below: str, limit: int) -> list[tuple[str, bytes]]:
         index, joined = await self._thread.run(self._database.row, sql.SCAN, above, below, limit)
         keys, lengths = json.decode(index)
-        return list(zip(keys, cast(list[bytes], split_values(lengths, joined)), strict=True))
+        return list(zip(keys, cast(list[bytes], _values(lengths, joined)), strict=True))
 
     async def apply(self, plan: Plan) -> Outcome | None:
         steps, required = json.encode(plan.steps).decode(), json.encode(plan.required).decode()
@@ -284,3 +292,7 @@ class _SqliteConnection(Connection):
     def _release(self) -> None:
         if self._backend.persistent:
             self._database.close()
+
+
+def _values(lengths: list[int], joined: bytes) -> list[bytes | None]:
+    return split_values(lengths, unhexlify(joined) if sql.JOINS_IN_HEX else joined)

@@ -5,6 +5,8 @@ get it back. So a read returns one row, and a group of commits is one statement,
 triggers: no Python runs while a commit holds the write lock.
 """
 
+import sqlite3
+
 from adcp_http.store.backend import ADD, CHECK, DELETE, FORMAT, NOTIFY, PUT, PUT_UNLISTED
 
 APPLICATION_ID = int.from_bytes(b"AdCP")
@@ -125,7 +127,10 @@ SELECT json_array(
 )
 """
 
-_JOINED = "coalesce(CAST(group_concat(records.value, '') AS BLOB), x'')"
+JOINS_IN_HEX = sqlite3.sqlite_version_info < (3, 37)
+"""Until then, `group_concat` ended its result at the first NUL."""
+_PIECE = "hex(records.value)" if JOINS_IN_HEX else "records.value"
+_JOINED = f"coalesce(CAST(group_concat({_PIECE}, '') AS BLOB), x'')"
 _UNEXPIRED = f"(expires IS NULL OR expires > {_NOW})"
 
 GET = f"""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from urllib.parse import SplitResult, parse_qsl, urlencode, urlsplit
 
 from adcp_http.settings import ConfigError
@@ -11,8 +12,12 @@ DEFAULT_NAMESPACE = "adcp"
 
 # Greedy, so that a password with a stray `@`, `/` or `&` in it is hidden whole.
 _USER_PASSWORD = re.compile(r"^((?>[^:@]*://|)[^:]*:).*@", re.DOTALL)
-_REDIS_PASSWORD = re.compile(r"^(rediss?://)[^:]*@", re.IGNORECASE)
-_NAMED_PASSWORD = re.compile(r"((?:password|pwd)\s*=).*", re.DOTALL | re.IGNORECASE)
+_REDIS_PASSWORD = re.compile(r"^(\W*(?:redis|valkey)[^:]*://)[^:]*@", re.IGNORECASE)
+_NAMED_PASSWORD = re.compile(
+    r"((?:pass(?:word|wd)?|pwd|secret|token|\bauth|_key)\s*=).*", re.DOTALL | re.IGNORECASE
+)
+_CUT_SHORT = re.compile(r"^([^:@]*://[^:@/\[]*:)(?!\d*(?:[/?,]|$))[^@]*$", re.DOTALL)
+"""No host follows the password, as when a `#` in it began a comment in a file of settings."""
 _NAMESPACE = re.compile(r"[a-z][a-z0-9_]{0,39}")
 
 
@@ -21,6 +26,7 @@ def hide_password(url: str) -> str:
     if url.lower().startswith("sqlite:///"):
         return url
     url = _REDIS_PASSWORD.sub(r"\1***@", url)  # As redis-cli takes it, with no colon.
+    url = _CUT_SHORT.sub(r"\1***", url)
     named = _NAMED_PASSWORD.search(url)
     if named is None:
         return _USER_PASSWORD.sub(r"\1***@", url)
@@ -28,6 +34,9 @@ def hide_password(url: str) -> str:
     if "@" not in head and "@" in url[named.end(1) :]:
         head = re.sub(r"(://[^:]*:).*", r"\1", head)
     return _USER_PASSWORD.sub(r"\1***@", head) + "***"
+
+
+WRONG_LOGIN = "check the user and the password, and percent-encode any % + & @ / ? # in them"
 
 
 def bad_url(url: str, fix: str) -> ConfigError:
@@ -48,17 +57,34 @@ class ServerUrl:
         """`vetted` names the server's settings that the URL may tell us not to check."""
         self.shown = hide_password(url)
         self.parts = _split(url)
-        self.parameters = dict(parse_qsl(self.parts.query, keep_blank_values=True))
+        pairs = parse_qsl(self.parts.query, keep_blank_values=True)
+        self.parameters = dict(pairs)
+        for name, value in pairs:
+            if value != self.parameters[name]:
+                raise self.bad(f"it gives {self.naming(name)} twice: keep one")
         self.namespace = take_namespace(url, self.parameters)
         waived = self.parameters.pop("dangerously_ignore", "").lower().replace(",", " ")
         self.waived = set(waived.split())
         if self.waived - set(vetted):
             raise bad_url(url, f"dangerously_ignore takes a list from {', '.join(vetted)}")
 
-    def for_driver(self) -> str:
+    def bad(self, fix: str) -> ConfigError:
+        return bad_url(self.shown, fix)
+
+    def naming(self, parameter: str) -> str:
+        """What follows an `&` in a password looks like a parameter, and must not be shown."""
+        shown = re.search(rf"[?&]{re.escape(parameter)}(=|&|$)", self.shown)
+        return parameter if shown else "a parameter after the password (write an & in that as %26)"
+
+    def require_files(self, *parameters: str) -> None:
+        for name in parameters:
+            if (path := self.parameters.get(name)) and not Path(path).exists():
+                raise StoreRefused(f"{name} in the store's URL names no file: give its full path")
+
+    def for_driver(self, netloc: str | None = None) -> str:
         parts = self.parts
         query = f"?{urlencode(self.parameters)}" if self.parameters else ""
-        return f"{parts.scheme}://{parts.netloc}{parts.path}{query}"
+        return f"{parts.scheme}://{netloc or parts.netloc}{parts.path}{query}"
 
     def vet(self, found: Mapping[str, str], safe: Mapping[str, str]) -> None:
         """Refuses a server whose settings could lose what it has acknowledged."""

@@ -173,6 +173,33 @@ class PostgresServer(_Server):
         return subprocess.run(command).returncode == 0
 
 
+class PostgresStandby(PostgresServer):
+    def __init__(self, primary):
+        super().__init__()
+        self._primary = primary
+
+    def _initialise(self):
+        options = ["-D", "data", "-RN", "--checkpoint=fast", "-d", self._primary.url]
+        command = [self._program("pg_basebackup"), *options]
+        subprocess.run(command, cwd=self.folder, user=self.user, check=True, capture_output=True)
+
+
+class PgBouncer(PostgresServer):
+    def __init__(self, server, **settings):
+        super().__init__(**settings)
+        self._server = server
+
+    def _initialise(self):
+        local = {"listen_addr": "127.0.0.1", "listen_port": self.port, "unix_socket_dir": ""}
+        settings = local | {"auth_type": "any"} | self.settings
+        lines = ["[databases]", f"* = host=127.0.0.1 port={self._server.port} user=adcp"]
+        lines += ["[pgbouncer]", *(f"{name} = {value}" for name, value in settings.items())]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+
+    def _command(self):
+        return [program("pgbouncer"), "pgbouncer.ini"]
+
+
 @pytest.fixture(scope="session")
 def redis_server():
     """Shared by all tests: one that stops or changes a server starts its own."""
