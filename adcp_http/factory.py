@@ -139,6 +139,7 @@ class AdcpApp(Starlette):
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Starts and stops the agent. For an outer app: `Starlette(lifespan=agent.lifespan)`."""
         try:
+            self.runtime.owner.serving = True
             if not self.options.serverless:  # where a lifespan may come with every request
                 await refuse_unfit(self.runtime.store)
             self.lifecycle.start()

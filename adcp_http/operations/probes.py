@@ -26,16 +26,11 @@ async def health(exchange: Exchange) -> Json:
 async def refuse_unfit(store: Store) -> Identity | None:
     """Raises `ConfigError` for a store that can never work. One that is down may come back."""
     try:
-        return await _reach(store)
-    except (StoreUnavailable, TimeoutError) as error:
+        return await store.probe()
+    except StoreUnavailable as error:
         if isinstance(error, ConfigError):
             raise
         return None
-
-
-async def _reach(store: Store) -> Identity | None:
-    async with asyncio.timeout(PATIENCE_SECONDS):
-        return await store.probe()
 
 
 class Readiness:
@@ -60,7 +55,8 @@ class Readiness:
         await asyncio.sleep(self._due - time.monotonic())
         self._next, self._due = None, time.monotonic() + PROBE_SECONDS
         try:
-            await _reach(self._store)
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await self._store.probe()
         except (StoreUnavailable, TimeoutError):
             return False
         return True

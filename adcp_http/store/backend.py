@@ -109,7 +109,7 @@ class Backend(ABC):
 def store_lost(sign: str) -> StoreRefused:
     return StoreRefused(
         f"{sign}, so a retry could book twice. Put the store back, and service resumes. To go on"
-        " without the buys and keys that were lost, restart every worker"
+        " without the buys and keys that were lost, restart the whole agent"
     )
 
 

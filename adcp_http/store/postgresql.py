@@ -104,7 +104,7 @@ class _PostgresqlConnection(Connection):
             raise StoreRefused(
                 "its table has been dropped, so a retry could book twice. Restore it, and service"
                 " resumes. To go on without the buys and keys that were lost, drop the schema"
-                f" {self._url.namespace} and restart every worker"
+                f" {self._url.namespace} and restart the whole agent"
             ) from None
         return Outcome(*rows[0]) if rows else None
 
