@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from weakref import WeakSet
 
 from adcp_http.caller import AuthInfo
@@ -11,6 +11,7 @@ from adcp_http.core.data.documents import SHARED, Documents, private
 from adcp_http.core.data.transaction import Transaction
 from adcp_http.core.data.workspace import Workspace, committing
 from adcp_http.core.idempotency.unsettled import Unsettled
+from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Run
 from adcp_http.core.protocol.schemas import RELEASES
@@ -161,7 +162,7 @@ class AdcpServer:
     async def invoke(
         self,
         tool_name: str,
-        args: Json | None = None,
+        args: Fields | None = None,
         auth_info: AuthInfo | None = None,
         *,
         http: HttpInfo | None = None,
@@ -171,8 +172,9 @@ class AdcpServer:
         """Runs the whole pipeline. It trusts `auth_info`: authenticate before you call it."""
         runtime = self.runtime
         runtime.owner.serving = True
+        arguments = None if args is None else cast(Json, fields_of(args))
         return await runtime.invoke(
-            tool_name, args, auth_info, http=http, progress=progress, push=push
+            tool_name, arguments, auth_info, http=http, progress=progress, push=push
         )
 
     async def dispatch_test_request(
@@ -237,7 +239,7 @@ class AdcpServer:
 
     @property
     def tasks(self) -> Tasks:
-        return Tasks(self._begin, self._restore)
+        return Tasks(self._begin, self._restore, lambda queued: self.webhooks.send_now(queued))
 
     @property
     def unsettled(self) -> Unsettled:

@@ -32,8 +32,8 @@ async def _retry(server: "AdcpServer", chosen: Namespace) -> None:
     """Put webhooks that were given up back in the outbox, and send what is due."""
     if chosen.all:
         for letter in await server.webhooks.dead_letters():
-            await server.webhooks.retry(letter["id"])
-    elif not await server.webhooks.retry(chosen.id.strip()):
+            await server.webhooks.retry(letter["id"], send_now=False)
+    elif not await server.webhooks.retry(chosen.id.strip(), send_now=False):
         raise Failure(f"No webhook with the id {chosen.id!r} was given up: see webhooks list")
     await _drain(server, chosen)
 

@@ -11,6 +11,7 @@ from adcp_http.core.context import Context
 from adcp_http.core.data.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.models import Fields, fields_of
+from adcp_http.core.protocol.dialects import CONTROLLER
 from adcp_http.core.tools import Handler
 from adcp_http.jsontext import Json
 
@@ -57,7 +58,9 @@ async def resolve(call: Call, reference: Json, resolver: Handler | None) -> None
     if call.sandbox_caller:
         reference = reference | {"sandbox": True}
     account = reference if resolver is None else await _ask(call, reference, resolver)
-    if account is None or (call.sandbox_caller and _field(account, "sandbox") is not True):
+    # A test order must not reach a live account. The controller has a refusal of its own.
+    is_test = call.sandbox_caller or (reference.get("sandbox") and call.tool.name != CONTROLLER)
+    if account is None or (is_test and _field(account, "sandbox") is not True):
         message = "There is no such account for this caller"
         raise AdcpError("ACCOUNT_NOT_FOUND", message, field="account")
     call.account = account

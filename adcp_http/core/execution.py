@@ -11,6 +11,7 @@ from adcp_http.core.deadlines import Deadline
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.replies import InvalidReply, narrow
 from adcp_http.core.response import ToolResponse
+from adcp_http.core.tasks.records import names_no_task
 from adcp_http.core.tools import Handler
 
 Commit = Callable[[ToolResponse], Awaitable[None]]
@@ -33,6 +34,10 @@ async def execute(
             if transaction.opens_task and response.outcome != "submitted":
                 # The buyer would have a booking, and whoever approves the task would make another.
                 raise InvalidReply("it called ctx.submit(), so it must return what that gave")
+            if response.outcome == "submitted" and await names_no_task(
+                call, response.structured_content
+            ):
+                raise InvalidReply("its task_id names no task: return what ctx.submit() gives")
             if commit:
                 await commit(response)
             elif transaction.writes:

@@ -1,6 +1,7 @@
 """An agent bound to its options and its store, and `invoke`, which every transport calls."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 
 from adcp_http.caller import AuthInfo
@@ -19,7 +20,7 @@ from adcp_http.core.registry import CAPABILITIES, Registry
 from adcp_http.core.response import ToolResponse
 from adcp_http.core.sandbox.controller import Controller
 from adcp_http.core.snapshots import Snapshot
-from adcp_http.core.tasks.polling import TaskTools
+from adcp_http.core.tasks.polling import POLLS, TaskTools
 from adcp_http.core.tools import Tool, define_tool
 from adcp_http.jsontext import Json
 from adcp_http.store import Store
@@ -108,7 +109,8 @@ class AdcpCore:
         declared, releases = self.registry.tools, self.registry.written_for.releases
         yield define_tool(CAPABILITIES, self._capabilities, releases, public=True, replays=False)
         own = [tool for name, tool in declared.items() if name != CONTROLLER]
-        yield from own
+        keeps_tasks = any(name in declared for name in POLLS)
+        yield from (replace(tool, seller_keeps_tasks=True) if keeps_tasks else tool for tool in own)
         if any(contract.can_hand_off for tool in own for contract in tool.contracts.values()):
             for name, function in (
                 TaskTools(self.begin, self.options.task_ttl_seconds).by_name().items()

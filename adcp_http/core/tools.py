@@ -32,6 +32,8 @@ class Tool:
     """Whether a call that carries an idempotency key is answered from its first reply."""
     handler_is_plain: bool
     reconcile_is_plain: bool
+    seller_keeps_tasks: bool = False
+    """Whether buyers poll a tool of the seller's own, which may know tasks that we do not."""
 
     @property
     def description(self) -> str:

@@ -5,6 +5,8 @@ import contextvars
 import logging
 import time
 import uuid
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -12,21 +14,34 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from adcp_http import jsontext
+from adcp_http.jobs import is_running
 from adcp_http.jsontext import Json
 from adcp_http.outbound.guard import Blocked, vet
 from adcp_http.signing.declarations import is_before_3_2
 from adcp_http.signing.message import WEBHOOK_TAG
-from adcp_http.store import Check, Conflict, Delete, Store, scan_all
+from adcp_http.store import (
+    Check,
+    Conflict,
+    Delete,
+    Operation,
+    Put,
+    Store,
+    StoreUnavailable,
+    scan_all,
+)
 from adcp_http.webhooks.dispatcher import Dispatcher
 from adcp_http.webhooks.keyset import KeySet
 from adcp_http.webhooks.modes import legacy_mode
 from adcp_http.webhooks.options import WebhookOptions
-from adcp_http.webhooks.outbox import DEAD, LETTERS, Letter, Progress, Slot, post
+from adcp_http.webhooks.outbox import DEAD, DUE, LETTERS, Letter, Progress, Slot, post
 
 if TYPE_CHECKING:
     from adcp_http.webhooks.courier import Courier
 
 logger = logging.getLogger(__name__)
+
+LAST_ATTEMPT_SECONDS = 1
+"""How long a worker that is stopping goes on with the webhooks that are due."""
 
 
 class Webhooks:
@@ -36,6 +51,7 @@ class Webhooks:
         self._keys = KeySet(store)
         self._courier: Courier | None = None
         self._delivery: asyncio.Task[None] | None = None
+        self._background = self._dispatcher()
 
     def check(self, config: Json) -> None:
         """Raises ValueError, worded for the buyer, if nothing could ever be delivered."""
@@ -64,12 +80,24 @@ class Webhooks:
 
     def start(self) -> None:
         """Delivers in the background on the running loop, unless that is under way."""
-        delivery = self._delivery
-        if delivery is None or delivery.done() or not delivery.get_loop().is_running():
+        if not self._delivers_in_background():
             # An empty context, so that the request that happens to start this leaves no trace.
+            self._background = self._dispatcher()
             self._delivery = asyncio.create_task(
-                self._dispatcher().run(), name="webhooks", context=contextvars.Context()
+                self._background.run(), name="webhooks", context=contextvars.Context()
             )
+
+    async def send_now(self, queued: Sequence[Operation]) -> None:
+        """Where nothing delivers in the background, the process may be about to exit."""
+        if self._delivers_in_background():
+            return
+        puts = {put.key: put.value for put in queued if isinstance(put, Put)}
+        slots = [Slot.parse(key) for key in puts if key.startswith(DUE)]
+        allowed = [slot for slot in slots if self._may_send(puts[LETTERS + slot.id])]
+        try:
+            await asyncio.gather(*(self._attempt(slot, puts[slot.key]) for slot in allowed))
+        except StoreUnavailable as error:
+            logger.warning("A webhook is waiting for the store: %s", error)
 
     async def drain(self) -> dict[str, int]:
         """Tries each due webhook once; counts them as `delivered`, `retrying` or `dead`."""
@@ -80,7 +108,7 @@ class Webhooks:
         letters = [jsontext.decode(value) async for _, value in scan_all(self._store, DEAD)]
         return sorted(letters, key=lambda letter: letter["failed_at"])
 
-    async def retry(self, id: str) -> bool:
+    async def retry(self, id: str, *, send_now: bool = True) -> bool:
         """Puts a dead letter back in the outbox. Returns False if there is none by that id."""
         if not (id.isascii() and id.isalnum() and len(id) < 100):
             return False
@@ -92,12 +120,13 @@ class Webhooks:
         progress = Progress(first_attempt=began)
         if time.time() >= began + self._options.webhook_retry_horizon_seconds:
             letter, progress = _as_new_event(letter), Progress()
+        queued = post(id, letter, progress)
         try:
-            await self._store.commit(
-                [Check(DEAD + id, obituary), Delete(DEAD + id), *post(id, letter, progress)]
-            )
+            await self._store.commit([Check(DEAD + id, obituary), Delete(DEAD + id), *queued])
         except Conflict:
             return False
+        if send_now:
+            await self.send_now(queued)
         return True
 
     async def jwks(self) -> Json:
@@ -115,9 +144,27 @@ class Webhooks:
     async def close(self) -> None:
         """Stops delivery. An attempt that is cut short is made again by the next worker."""
         delivery, self._delivery = self._delivery, None
-        if delivery is not None and delivery.get_loop() is asyncio.get_running_loop():
+        if not is_running(delivery):
+            return
+        try:
+            with suppress(TimeoutError, StoreUnavailable):
+                async with asyncio.timeout(LAST_ATTEMPT_SECONDS):
+                    await self._background.drain()
+        finally:
             delivery.cancel()
             await asyncio.wait([delivery])
+
+    def _may_send(self, letter: bytes) -> bool:
+        """A script may lack the settings of the worker that accepted the URL."""
+        url = msgspec.json.decode(letter, type=Letter).url
+        with suppress(Blocked):
+            vet(url, loopback_only=self._options.outbound_loopback_only)
+            return True
+        return False
+
+    def _delivers_in_background(self) -> bool:
+        delivery = self._delivery
+        return delivery is not None and not delivery.done() and delivery.get_loop().is_running()
 
     def _dispatcher(self) -> Dispatcher:
         return Dispatcher(self._store, self._attempt, self._options.webhook_receiver_concurrency)

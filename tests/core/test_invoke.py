@@ -327,3 +327,20 @@ async def test_capabilities_follow_the_tools_and_can_be_extended():
     assert reply["account"].items() >= {"supported_billing": ["operator"], "sandbox": True}.items()
     assert reply["adcp"]["idempotency"]["replay_ttl_seconds"] == 86_400
     assert reply["ext"] == {"tier": 1}
+
+
+async def test_a_test_order_never_reaches_a_live_account():
+    def resolve(reference):
+        return {"account_id": "live"}
+
+    server = AdcpServer("acme", "1", store="memory://", resolve_account=resolve)
+
+    @server.tool
+    async def create_media_buy(request):
+        return buy_reply()
+
+    request = buy_request()
+    test = request | {"account": request["account"] | {"sandbox": True}}
+    for order, outcome in [(test, "ACCOUNT_NOT_FOUND"), (request, "completed")]:
+        assert (await server.invoke("create_media_buy", order, AuthInfo("ann"))).outcome == outcome
+    await server.close()

@@ -100,7 +100,7 @@ async def test_invoke_ctx_and_the_account_book_take_models():
 
     request = {"idempotency_key": "a" * 16, "accounts": [ACCOUNT | {"billing": "operator"}]}
     assert (await ask(server, "sync_accounts", request))["accounts"][0]["action"] == "created"
-    [account] = (await ask(server, "list_accounts", {"account": ACCOUNT}))["accounts"]
+    [account] = (await ask(server, "list_accounts", Loose(account=ACCOUNT)))["accounts"]
     assert account["account_id"] == account_id_of(ACCOUNT)
     await server.close()
 

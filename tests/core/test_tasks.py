@@ -256,3 +256,50 @@ async def test_history_shows_the_exchange_without_secrets(on_sqlite):
     assert history[1]["data"] == result and "s" * 40 not in str(history)
     listing = await ask(server, "list_tasks", {"include_history": True})
     assert listing["tasks"][0]["history"] == history
+
+
+async def test_discarding_writes_keeps_the_task_that_the_buyer_is_given(on_sqlite):
+    async def handler(request, ctx):
+        await book(request, ctx)
+        reply = await ctx.submit()
+        ctx.discard_writes()
+        return reply
+
+    server = on_sqlite(handler)
+    task_id = await submit(server)
+    assert (await poll(server, task_id))["status"] == "submitted"
+    assert (await listed(server), await bookings(server)) == ([task_id], [])
+
+
+@pytest.mark.parametrize("submits", [False, True])
+async def test_a_buyer_is_never_given_a_made_up_task(on_sqlite, submits):
+    async def handler(request, ctx):
+        if submits:
+            await ctx.submit()
+        return {"status": "submitted", "task_id": "made-up"}
+
+    server = on_sqlite(handler, rerunnable=True)
+    assert code(await buy(server, buy_request())) == "SERVICE_UNAVAILABLE"
+    assert await server.tasks.list() == []
+
+    @server.tool
+    async def get_task_status(request):
+        raise AdcpError("REFERENCE_NOT_FOUND", "This seller keeps its own tasks")
+
+    assert await submit(server) == "made-up"
+
+
+@pytest.mark.parametrize("as_task", [False, True])
+async def test_settling_a_call_keeps_its_task_just_when_the_reply_names_it(on_sqlite, as_task):
+    async def handler(request, ctx):
+        await ctx.submit(task_id="t1")
+        raise ConnectionError
+
+    server = on_sqlite(handler)
+    await buy(server, buy_request(KEY))
+    [outcome] = await server.unsettled.list()
+    with pytest.raises(ValueError, match="no task 't2'"):
+        await server.unsettled.accept(outcome.id, {"status": "submitted", "task_id": "t2"})
+    reply = {"status": "submitted", "task_id": "t1"} if as_task else buy_reply()
+    await server.unsettled.accept(outcome.id, reply, keep_writes=not as_task)
+    assert [task.id for task in await server.tasks.list()] == (["t1"] if as_task else [])

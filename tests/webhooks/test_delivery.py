@@ -155,7 +155,7 @@ async def test_a_dead_letter_is_listed_without_secrets_and_can_be_retried(sender
         assert SECRET not in json.dumps(letter) + caplog.text
 
         assert sorted(await asyncio.gather(*[sender.retry(letter["id"]) for _ in "ab"])) == [0, 1]
-        assert await sender.drain() == NOTHING | {"delivered": 1}
+        assert await sender.drain() == NOTHING
     assert receiver.requests[0].body == receiver.requests[1].body
     assert await sender.dead_letters() == []
     assert not await sender.retry("no such é")

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from adcp_http import AdcpError, AdcpServer, HttpTransportOptions, create_app
+from adcp_http import AdcpError, AdcpServer, AuthInfo, HttpTransportOptions, create_app
 from adcp_http.core.protocol import schemas
 from tests.support import samples
 from tests.support.receiver import Receiver
@@ -61,6 +61,38 @@ async def test_a_task_ended_while_no_worker_runs_is_announced_by_the_next(tmp_pa
     assert received.json["result"]["media_buy_id"] == "mb_1"
     assert [request.body for request in receiver.requests] == [received.body] * 3
     assert all(verify_webhook(request, jwks) for request in receiver.requests)
+
+
+@pytest.mark.parametrize("ending", ["complete", "fail", "reject"])
+def test_a_script_that_ends_a_task_tries_its_webhook_before_it_exits(monkeypatch, ending):
+    async def script():
+        hook = {"url": receiver.url, "operation_id": "op"}
+        request = samples.buy_request(push_notification_config=hook)
+        task = await server.invoke("create_media_buy", request, AuthInfo("acme"))
+        result = samples.buy_reply() if ending == "complete" else AdcpError("TERMS_REJECTED", "No")
+        await getattr(server.tasks, ending)(task.structured_content["task_id"], result)
+
+    monkeypatch.setenv("MCP_OUTBOUND_LOOPBACK_ONLY", "true")
+    server = seller("memory://")
+    with Receiver() as receiver:
+        asyncio.run(script())
+        [received] = receiver.accepted
+    assert received.json["status"].startswith(ending)
+    asyncio.run(server.close())
+
+
+async def test_a_worker_that_stops_first_tries_what_is_due(monkeypatch):
+    monkeypatch.setattr("adcp_http.webhooks.service.LAST_ATTEMPT_SECONDS", 60)
+    monkeypatch.setenv("MCP_OUTBOUND_LOOPBACK_ONLY", "true")
+    server = seller("memory://")
+    server.webhooks.start()
+    with Receiver() as receiver:
+        hook = {"url": receiver.url, "operation_id": "op"}
+        request = samples.buy_request(push_notification_config=hook)
+        task = await server.invoke("create_media_buy", request, AuthInfo("acme"))
+        await server.tasks.complete(task.structured_content["task_id"], samples.buy_reply())
+        await server.close()
+        assert len(receiver.accepted) == 1
 
 
 class Saboteur:

@@ -13,6 +13,7 @@ from adcp_http.core.idempotency.quota import Usage
 from adcp_http.core.queueing import ready_to_run
 from adcp_http.core.replies import narrow
 from adcp_http.core.snapshots import Snapshot
+from adcp_http.core.tasks.records import discard_all_but_the_task, discard_the_task, names_no_task
 from adcp_http.core.turns import names_in
 from adcp_http.jsontext import Json
 from adcp_http.store import Conflict, Store, scan_all
@@ -60,8 +61,15 @@ class Unsettled:
                 body = claim.reply.encode()
             else:
                 raise ValueError(f"Call {id} produced no reply: give the one that the buyer gets")
-            if keep_writes:
-                call.transaction.writes.update(claim.writes)
+            call.transaction.writes.update(claim.writes)
+            answer = jsontext.decode(body)
+            if not keep_writes:
+                discard_all_but_the_task(call.transaction)
+            if answer.get("status") != "submitted":
+                # The buyer has its answer, and whoever approved the task would book again.
+                discard_the_task(call.transaction)
+            if await names_no_task(call, answer):
+                raise ValueError(f"There is no task {answer['task_id']!r}: give another reply")
             async with ready_to_run(call, names_in(call), needs_thread=False):
                 await call.transaction.commit(slot.finishing(body))
 

@@ -1,6 +1,6 @@
 """`server.tasks`: the seller's side of work that was handed off. It works in any process."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +31,7 @@ from adcp_http.core.tasks.records import (
 from adcp_http.core.tools import as_handler, is_plain
 from adcp_http.core.turns import names_in
 from adcp_http.jsontext import Json
+from adcp_http.store import Operation
 
 _UNFINISHED = (*OPEN_STATUSES, "input-required", "auth-required")
 
@@ -53,8 +54,13 @@ class Task:
 
 class Tasks:
     def __init__(
-        self, begin: Callable[[], Transaction], restore: Callable[[Snapshot], Call]
+        self,
+        begin: Callable[[], Transaction],
+        restore: Callable[[Snapshot], Call],
+        send: Callable[[Sequence[Operation]], Awaitable[None]] | None = None,
     ) -> None:
+        """`send` is given the webhooks of a task that has ended, once nothing is held."""
+        self._send = send
         self._begin = begin
         self._restore = restore
         self._stored = stored_tasks(begin)
@@ -82,13 +88,14 @@ class Tasks:
         async def given(request: Json) -> Any:
             return result
 
+        webhooks: list[Operation] = []
         handler = as_handler(result if callable(result) else given)
         async with self._held(task_id, result if callable(result) else None) as (call, _):
 
             async def commit(response: ToolResponse) -> None:
                 if (status := response.structured_content.get("status")) in _UNFINISHED:
                     raise replies.InvalidReply(f"a task's result is final, so it is not {status}")
-                await _end(call, task_id, {"status": "completed"}, response)
+                webhooks.extend(await _end(call, task_id, {"status": "completed"}, response))
 
             rerunnable = call.tool.rerunnable
             if may_act := callable(result) and not rerunnable:
@@ -99,7 +106,9 @@ class Tasks:
                 if may_act and had_no_effect(error):
                     await self._stored.delete(BEGUN, task_id)
                 raise
-            return response.structured_content
+        if self._send:
+            await self._send(webhooks)
+        return response.structured_content
 
     async def fail(self, task_id: str, error: AdcpError) -> None:
         await self._end_badly(task_id, "failed", error)
@@ -137,7 +146,9 @@ class Tasks:
             # A poll's `error` has a `details` of its own shape, so those stay in the result.
             brief = response.structured_content["adcp_error"]
             brief.pop("details", None)
-            await _end(call, task_id, {"status": status, "error": brief}, response)
+            webhooks = await _end(call, task_id, {"status": status, "error": brief}, response)
+        if self._send:
+            await self._send(webhooks)
 
     @asynccontextmanager
     async def _held(
@@ -193,7 +204,8 @@ def _require_open(task_id: str, summary: Json | None) -> Json:
     return summary
 
 
-async def _end(call: Call, task_id: str, changes: Json, response: ToolResponse) -> None:
+async def _end(call: Call, task_id: str, changes: Json, response: ToolResponse) -> list[Operation]:
+    """Returns the operations that queued its webhooks."""
     documents = task_documents(call.transaction)
     # A rerun lets go of its holds for a moment, in which another process may end the task.
     summary = _require_open(task_id, await documents.get(SUMMARIES, task_id))
@@ -205,4 +217,6 @@ async def _end(call: Call, task_id: str, changes: Json, response: ToolResponse) 
     result = response.structured_content
     await save_ended(documents, summary, result, ttl)
     await documents.delete(BEGUN, task_id)
-    await call.transaction.commit(task_webhooks.announcing(call, summary, result))
+    webhooks = task_webhooks.announcing(call, summary, result)
+    await call.transaction.commit(webhooks)
+    return webhooks

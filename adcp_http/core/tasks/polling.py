@@ -27,6 +27,7 @@ from adcp_http.core.tasks.records import (
 )
 from adcp_http.jsontext import Json
 
+POLLS = ("get_task_status", "tasks/get", "tasks_get")
 _PRIVATE = ("owner", "account_id")
 _EXACT_FILTERS = {
     "status": "status", "statuses": "status", "task_type": "task_type", "task_types": "task_type",
@@ -42,7 +43,7 @@ class TaskTools:
 
     def by_name(self) -> dict[str, Callable[..., Any]]:
         """3.0 has the names with a slash, which the TypeScript SDK spells `tasks_get` on MCP."""
-        polls = dict.fromkeys(("get_task_status", "tasks/get", "tasks_get"), self.poll)
+        polls = dict.fromkeys(POLLS, self.poll)
         return polls | dict.fromkeys(("list_tasks", "tasks/list"), self.list)
 
     async def poll(self, request: Json, ctx: Context) -> Json:

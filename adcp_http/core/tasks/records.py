@@ -23,6 +23,7 @@ OPEN_STATUSES = ("submitted", "working")
 FACETS = ("status", "task_type", "protocol", "has_webhook")
 
 _OWNER = "tasks"
+_KEYS = f"{DOCUMENTS}{_OWNER}/"
 _TASK_PROTOCOLS = {
     "account": "media-buy",
     "collection": "governance",
@@ -80,10 +81,23 @@ async def open_task(call: Call, message: str | None, task_id: str | None) -> Jso
     return {"status": "submitted", "task_id": task_id, **note}
 
 
+async def names_no_task(call: Call, reply: Json) -> bool:
+    """Whether the reply hands the buyer a task that it could not poll."""
+    if not call.contract.can_hand_off or call.tool.seller_keeps_tasks:
+        return False
+    if reply.get("status") != "submitted" or "task_id" not in reply:
+        return False
+    summary = await task_documents(call.transaction).get(SUMMARIES, reply["task_id"])
+    return summary is None or summary["owner"] != call.principal
+
+
 def discard_all_but_the_task(transaction: Transaction) -> None:
     """The buyer is about to be given its id."""
-    for key in [key for key in transaction.writes if not key.startswith(f"{DOCUMENTS}{_OWNER}/")]:
-        del transaction.writes[key]
+    transaction.writes = {k: v for k, v in transaction.writes.items() if k.startswith(_KEYS)}
+
+
+def discard_the_task(transaction: Transaction) -> None:
+    transaction.writes = {k: v for k, v in transaction.writes.items() if not k.startswith(_KEYS)}
 
 
 async def save_summary(documents: Documents, summary: Json, ttl: float | None = None) -> None:
