@@ -189,14 +189,13 @@ def test_a_second_instance_replays_the_booking_of_the_first(tmp_path, postgresql
     assert 'adcp_calls_total{outcome="completed",tool="create_media_buy"} 2.0' in metrics
 
 
-async def test_the_schedule_sends_webhooks(tmp_path, redis_url, monkeypatch):
-    monkeypatch.setenv("MCP_OUTBOUND_LOOPBACK_ONLY", "true")
+async def test_the_schedule_sends_webhooks(tmp_path, redis_url):
     settings = {"MCP_STORE_URL": redis_url, "MCP_OUTBOUND_LOOPBACK_ONLY": "true"}
     with Receiver() as receiver, Instance(tmp_path, **settings) as instance:
         hook = {"url": receiver.url, "operation_id": "op"}
         buy = buy_request(push_notification_config=hook, ext={"hand_off": True})
         task = instance.call("create_media_buy", buy)
-        approver = agent.build(redis_url)
+        approver = agent.build(redis_url)  # It may not send to loopback, so the webhook waits.
         await approver.tasks.complete(task["task_id"], buy_reply())
         await approver.close()
         counts = instance({"source": "aws.events", "detail-type": "Scheduled Event", "detail": {}})

@@ -83,7 +83,7 @@ async def test_a_second_app_changes_nothing_in_the_first():
 
 async def test_an_outer_apps_lifespan_starts_delivery_before_any_request(opened, sqlite_url):
     paused = opened(sqlite_url, outbound_loopback_only=True)
-    with Receiver() as receiver:
+    with Receiver(503) as receiver:
         hook = {"url": receiver.url, "operation_id": "op"}
         buy = buy_request(push_notification_config=hook, ext={"hand_off": True})
         task = await paused.server.invoke("create_media_buy", buy, AuthInfo("acme"))

@@ -48,7 +48,9 @@ class AdcpCore:
         self._observe = observe
         highest = registry.written_for.highest
         self._versions = Versions(
-            min(highest, options.adcp_version or highest), options.prereleases
+            min(highest, options.adcp_version or highest),
+            options.prereleases,
+            options.schema_error_code,
         )
         self._controller = Controller(self.tools, registry.scenarios, self.begin, self.restore)
         self.tools_changed()

@@ -57,7 +57,11 @@ async def test_a_models_refusal_has_the_code_of_a_schemas(server, monkeypatch, c
         return buy_reply()
 
     monkeypatch.setenv("MCP_SCHEMA_ERROR_CODE", code)
-    for request, field in [(buy_request(), "po_number"), (buy_request(po_number=7), "po_number")]:
+    for request, field in [
+        (buy_request(), "po_number"),
+        (buy_request(po_number=7), "po_number"),
+        (buy_request(adcp_version="v3"), "adcp_version"),
+    ]:
         error = (await ask(server, "create_media_buy", request))["adcp_error"]
         assert (error["code"], error["field"]) == (code, field)
 

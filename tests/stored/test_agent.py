@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from importlib import import_module
 
 import pytest
 
@@ -17,6 +18,13 @@ from tests.support.stores import until
 @pytest.fixture
 async def agent(upgrade):
     return await upgrade("agent", build())
+
+
+@pytest.fixture
+def verify():
+    """Asked for before `agent`, since the package keeps the clock that it is imported with."""
+    import_module("adcp.signing.webhook_verifier")
+    return verify_webhook
 
 
 def code(reply):
@@ -100,14 +108,14 @@ async def test_tasks_are_polled_and_listed(agent):
     assert waiting == {f"task {name}": name == "begun" for name in names}
 
 
-async def test_open_tasks_end_and_their_webhooks_are_sent_as_registered(agent, receiver):
+async def test_open_tasks_end_and_their_webhooks_are_sent_as_registered(verify, agent, receiver):
     for task in await agent.server.tasks.list():
         await agent.server.tasks.complete(task.id, book, again=task.begun)
     signed = await received(agent, receiver, "open")
     poll = await agent.repeat("poll of task open")
     assert (signed.json["operation_id"], signed.json["task_id"]) == ("op-1", poll["task_id"])
     assert signed.json["result"]["media_buy_id"] == poll["result"]["media_buy_id"]
-    assert verify_webhook(signed, agent.then["jwks"])
+    assert verify(signed, agent.then["jwks"])
     legacy = await received(agent, receiver, "hmac")
     text = legacy.headers["x-adcp-timestamp"].encode() + b"." + legacy.body
     digest = hmac.new(b"0123456789abcdef" * 2, text, hashlib.sha256).hexdigest()
@@ -117,16 +125,16 @@ async def test_open_tasks_end_and_their_webhooks_are_sent_as_registered(agent, r
     assert pushed.json["task"]["id"] == agent.then["a2a open"]["id"]
 
 
-async def test_the_outbox_dead_letters_and_keys_go_on(agent, receiver):
+async def test_the_outbox_dead_letters_and_keys_go_on(verify, agent, receiver):
     webhooks, then = agent.server.webhooks, agent.then
     old_key, new_key = (key["kid"] for key in then["jwks"]["keys"])
     queued = await received(agent, receiver, "queued")
     assert queued.json["task_id"] == agent.reply("task queued")["task_id"]
-    assert verify_webhook(queued, then["jwks"]) == old_key
+    assert verify(queued, then["jwks"]) == old_key
     agent.clock.advance(61)
     retried = await received(agent, receiver, "retrying")
     assert retried.json == then["attempts"]["retrying"]
-    assert verify_webhook(retried, then["jwks"]) == new_key
+    assert verify(retried, then["jwks"]) == new_key
 
     [dead], [recorded] = await webhooks.dead_letters(), then["dead letters"]
     assert dead.items() >= (recorded | {"receiver": receiver.origin}).items()

@@ -1,5 +1,7 @@
 """Keys, and the official verifier, for tests of signatures."""
 
+import time
+
 from adcp_http.signing import generate_key, public_jwk
 from adcp_http.signing.message import Message, SignatureError
 
@@ -20,7 +22,7 @@ def verify_webhook(received, jwks):
         url=received.url,
         headers=received.headers,
         body=received.body,
-        options=WebhookVerifyOptions(jwks_resolver=StaticJwksResolver(jwks)),
+        options=WebhookVerifyOptions(jwks_resolver=StaticJwksResolver(jwks), clock=time.time),
     ).key_id
 
 

@@ -27,7 +27,13 @@ def _report_prerelease(pin: str) -> None:
 
 
 class Versions:
-    def __init__(self, highest: str, prereleases: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        highest: str,
+        prereleases: Sequence[str] = (),
+        schema_error_code: str = "VALIDATION_ERROR",
+    ) -> None:
+        self._schema_error_code = schema_error_code
         if release_of(highest) not in RELEASES:
             raise ConfigError(f"Bad adcp_version {highest!r}: use one of {', '.join(RELEASES)}")
         self.releases = RELEASES[: RELEASES.index(release_of(highest)) + 1]
@@ -56,7 +62,7 @@ class Versions:
         parts = _PIN.fullmatch(pin) if isinstance(pin, str) else None
         if parts is None:
             message = f'adcp_version must be MAJOR.MINOR as a string, such as "{self.highest}"'
-            raise AdcpError("VALIDATION_ERROR", message, field="adcp_version")
+            raise AdcpError(self._schema_error_code, message, field="adcp_version")
         if parts[3] and release_of(pin) in self.releases:
             self._report_prerelease(pin)
         if int(parts[1]) != MAJOR or parts[3]:
