@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import SplitResult, parse_qsl, urlencode, urlsplit
 
-from adcp_http.settings import ConfigError
+from adcp_http.settings import ConfigError, ascii_host
 from adcp_http.store.backend import StoreRefused
 
 DEFAULT_NAMESPACE = "adcp"
@@ -103,11 +103,18 @@ def _split(url: str) -> SplitResult:
     """Refuses what a driver would misread, since its error could quote part of the password."""
     try:
         parts = urlsplit(url)
-        for host in parts.netloc.rpartition("@")[2].split(","):
-            _ = urlsplit(f"//{host}").port
+        user, at, hosts = parts.netloc.rpartition("@")
+        parts = parts._replace(netloc=user + at + ",".join(map(_server, hosts.split(","))))
         names = "".join(pair.partition("=")[0] for pair in parts.query.split("&"))
         if "#" not in url and parts.netloc.count("@") < 2 and "@" not in parts.path + names:
             return parts
     except ValueError:
         pass
     raise bad_url(url, "check the port, and percent-encode any @ / ? # [ ] in the password")
+
+
+def _server(written: str) -> str:
+    """`host:port`, in ASCII. Raises ValueError."""
+    _ = urlsplit(f"//{written}").port
+    name, colon, port = written.partition(":")
+    return ascii_host(name) + colon + port

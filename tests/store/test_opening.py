@@ -12,6 +12,7 @@ import pytest
 
 from adcp_http.settings import ConfigError
 from adcp_http.store import Add, Put, StoreUnavailable, hide_password, open_store
+from adcp_http.store.urls import ServerUrl
 from tests.support.programs import missing, program
 from tests.support.services import PostgresServer, RedisServer
 from tests.support.worker import free_port
@@ -211,3 +212,8 @@ async def test_rediss_trusts_only_the_given_authority(opened, tmp_path):
         assert await opened(f"{url}?ssl_ca_certs={certificate}").commit([Add("n", 1)]) == [1]
         with pytest.raises(StoreUnavailable, match="certificate verify failed"):
             await opened(url).get("n")
+
+
+def test_a_host_outside_ascii_reaches_the_driver_as_browsers_encode_it():
+    url = ServerUrl("postgresql://me:ß@straße.invalid:5432,[::1]/adcp", [])
+    assert url.for_driver() == "postgresql://me:ß@xn--strae-oqa.invalid:5432,[::1]/adcp"
