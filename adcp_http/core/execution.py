@@ -24,7 +24,7 @@ async def execute(
 ) -> ToolResponse:
     """`commit` replaces the plain commit of the writes, so that more can land with them."""
     transaction, request, runs = call.transaction, call.arguments, 1
-    transaction.rerunnable, transaction.acts = rerunnable, not rerunnable
+    transaction.rerunnable = rerunnable
     while True:
         try:
             with Deadline(call.options.call_timeout_seconds):

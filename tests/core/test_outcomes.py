@@ -193,17 +193,6 @@ async def test_any_other_tool_is_unknown_if_what_it_read_has_changed(on_each_sto
     assert await bookings(server) == []
 
 
-async def test_a_document_that_an_acting_tool_only_read_may_change(on_each_store):
-    async def handler(request, ctx):
-        await ctx.shared.get("rates", "video")
-        await server.shared.put("rates", "video", 12)
-        return await book(request, ctx)
-
-    server = on_each_store(handler)
-    reply = await buy(server, buy_request())
-    assert (code(reply), await bookings(server)) == (None, [reply["media_buy_id"]])
-
-
 async def test_a_reply_is_committed_after_an_outage_longer_than_a_lease(on_sqlite):
     async def handler(request, ctx):
         server.store.down = True

@@ -77,7 +77,7 @@ async def test_accepting_answers_retries_with_the_reply_given(on_each_store, kee
 @pytest.mark.parametrize("version", [{"adcp_major_version": 3}, {"adcp_version": "3.2"}])
 async def test_accepting_uses_the_reply_that_the_call_produced(on_sqlite, version):
     async def overtaken(request, ctx):
-        await ctx.shared.put("stock", "video", await ctx.shared.get("stock", "video") or 0)
+        await ctx.shared.get("stock", "video")
         await operator.shared.put("stock", "video", 1)
         return await book(request, ctx)
 

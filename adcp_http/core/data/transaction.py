@@ -43,8 +43,6 @@ class Transaction:
         self.finished = False
         self.rerunnable = False
         """If so, a change shows only at the commit: no part of one run lives on into the next."""
-        self.acts = False
-        """If so, what it has done outside the store cannot be undone by failing the commit."""
         self.steps: list[Coroutine[Any, Any, Any]] = []
         """The reads and writes that were asked for, whether or not anyone awaited them."""
         self.opens_task = False
@@ -104,10 +102,6 @@ class Transaction:
                     break
                 except Conflict as conflict:
                     if conflict.key in reads:
-                        if self.acts and conflict.key not in self.writes:
-                            # No update is lost, whereas failing would block the buyer's key.
-                            reads = {key: reads[key] for key in reads.keys() & self.writes}
-                            continue
                         raise DocumentChanged(conflict.key) from None
                     if conflict.key not in unread and not self._holds.blocked(conflict):
                         raise
