@@ -67,7 +67,8 @@ async def test_bookings_add_nothing_to_the_sorted_sets_of_redis(redis_url, redis
     assert [call.structured_content.get("replayed", False) for call in calls] == [False, True]
     namespace = redis_url.rpartition("=")[2]
     with redis_server.client() as redis:
-        assert redis.exists(f"{namespace}:index", f"{namespace}:expiry") == 0
+        assert redis.zrange(f"{namespace}:index", 0, -1) == [b"identity"]
+        assert not redis.exists(f"{namespace}:expiry")
 
 
 def test_expired_records_are_removed_with_no_lasting_event_loop(store_url, footprint):
