@@ -30,8 +30,19 @@ _STRING = re.compile(rb'"[^"]*"')
 _AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _LONG_RUN = re.compile(b"0" * 21 + b"0*")
 _LONG_EXPONENT = re.compile(rb"[eE][-+]?0*([2-9]\d(?!\d)|\d{3})")
+_OPENING = re.compile(r"[ \n\r\t]*+([\[{])")
 _AS_ARRAYS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def opens(text: str) -> str | None:
+    """Says "object" or "array" if the text starts like one."""
+    opening = _OPENING.match(text)
+    return None if opening is None else "object" if opening[1] == "{" else "array"
+
+
+def is_object_text(value: Any) -> bool:
+    return type(value) is str and opens(value) == "object"
 
 
 def on_one_line(text: bytes) -> bytes:
@@ -92,14 +103,18 @@ def parse(text: bytes, max_nesting: int) -> Any:
 
 
 def has_more_values(text: bytes, limit: int) -> bool:
-    """Counts without decoding, which can take a hundred times the text's size in memory.
+    return count_values(text, limit) > limit
+
+
+def count_values(text: bytes, limit: int) -> int:
+    """Counts, until past the limit, without decoding, which can take 100 times the memory.
 
     An empty array or object counts twice. A long number counts once for each digit, since to
     compare or fingerprint it, it is written out in full.
     """
     text = _without_escaped_marks(text)
     if text.count(b'"') > 4 * limit:
-        return True
+        return limit + 1
     bare = _STRING.sub(b"", text)
     values = 1 + bare.count(b",") + bare.count(b"[") + bare.count(b"{")
     if values <= limit:
@@ -108,7 +123,7 @@ def has_more_values(text: bytes, limit: int) -> bool:
         for digits in chain((len(run[0]) for run in runs), (int(each[1]) for each in exponents)):
             if (values := values + digits) > limit:
                 break
-    return values > limit
+    return values
 
 
 def _without_escaped_marks(text: bytes) -> bytes:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from adcp_http.cli.common import Failure, add_server_argument, printable, read_options, with_store
 
 if TYPE_CHECKING:
+    from adcp_http.core.server import AdcpCore
     from adcp_http.factory import AdcpApp
     from adcp_http.settings import Settings
 
@@ -79,5 +80,20 @@ async def _try_agent(app: "AdcpApp") -> None:
     reply = await runtime.invoke("get_adcp_capabilities")
     if reply.is_error:
         raise Failure("The agent cannot answer get_adcp_capabilities: the cause is logged above")
+    if "get_products" in runtime.tools:
+        await _try_products(runtime)
     tools = ", ".join(tool["name"] for tool in server.tool_list())
     print(f"{server.name} {server.version} serves AdCP {server.get_adcp_version()}: {tools}")
+
+
+async def _try_products(runtime: "AdcpCore") -> None:
+    from adcp_http.caller import AuthInfo
+    from adcp_http.core.protocol import formats
+
+    request = {"buying_mode": "wholesale", "adcp_version": runtime.get_adcp_version()}
+    reply = (await runtime.invoke("get_products", request, AuthInfo("check"))).structured_content
+    if error := reply.get("adcp_error"):
+        print(f"Warning: a wholesale get_products gives {error['code']}, so no product was checked")
+    for product in reply.get("products", ()):
+        if "format_options" not in product:
+            print(f"Warning: {formats.advice(product['product_id'])}")

@@ -1,16 +1,19 @@
 """Decides which release answers a call, and whether its arguments are fit to use."""
 
 import re
+from typing import Any
 
 from adcp_http import jsontext
 from adcp_http.core import limits
 from adcp_http.core.call import Call
 from adcp_http.core.errors import AdcpError
+from adcp_http.core.protocol import tolerance
 from adcp_http.core.protocol.credentials import find_credential
+from adcp_http.core.protocol.excerpts import Path
 from adcp_http.core.protocol.schemas import Contract
 from adcp_http.core.protocol.versions import Versions, release_of
 from adcp_http.core.protocol.violations import Violation, find_violations, schema_error
-from adcp_http.jsontext import Json
+from adcp_http.jsontext import InvalidJson, Json
 
 _KEY = re.compile(r"[A-Za-z0-9_.:-]{16,255}")
 
@@ -18,7 +21,7 @@ _KEY = re.compile(r"[A-Za-z0-9_.:-]{16,255}")
 def admit(call: Call, versions: Versions) -> None:
     """Sets the call's version and contract, or raises the `AdcpError` that refuses it."""
     _read_arguments(call)
-    valid = _choose_release(call, versions)
+    valid = _choose_release(call, versions) or _repair(call, versions)
     if call.version != "3.0" and (
         path := find_credential(call.arguments, call.text, call.contract)
     ):
@@ -50,8 +53,12 @@ def idempotency_key(call: Call) -> str | None:
 
 def _read_arguments(call: Call) -> None:
     if not isinstance(call.arguments, dict):
-        violation = Violation((), "type", "must be an object")
-        raise schema_error(call.options.schema_error_code, [violation])
+        if not jsontext.is_object_text(call.arguments):
+            violation = Violation((), "type", "must be an object")
+            raise schema_error(call.options.schema_error_code, [violation])
+        texts = _Texts(call)
+        texts.adopt(texts.decode(call.arguments, ()))
+        return
     try:
         call.text = jsontext.encode_exactly(call.arguments)
     except (TypeError, ValueError, RecursionError) as error:
@@ -67,7 +74,7 @@ def _is_stranger(call: Call) -> bool:
 
 def _choose_release(call: Call, versions: Versions) -> bool:
     """Returns whether the arguments are valid in the release chosen."""
-    contracts, pinned = call.tool.contracts, "adcp_major_version" not in call.arguments
+    contracts, pinned = call.tool.contracts, call.arguments.get("adcp_major_version") is None
     first = None
     for version in versions.candidates(call.arguments):
         contract = contracts.get(version) or contracts.get(release_of(version))
@@ -83,6 +90,47 @@ def _choose_release(call: Call, versions: Versions) -> bool:
         raise versions.unsupported(f"{call.tool.name} exists only in AdCP {', '.join(contracts)}")
     call.version, call.contract = first
     return False
+
+
+def _repair(call: Call, versions: Versions) -> bool:
+    """Replaces refused arguments with what they were meant as. Returns whether that is valid."""
+    sent, text, refusing = call.arguments, call.text, call.contract
+    # A major version alone leaves the release open, and each knows other fields.
+    is_open = sent.get("adcp_major_version") is not None and sent.get("adcp_version") is None
+    for contract in call.tool.contracts.values() if is_open else (refusing,):
+        texts = _Texts(call)
+        repaired = tolerance.repair(sent, text, contract, texts.decode)
+        if repaired is not sent:
+            texts.adopt(repaired)
+            if _choose_release(call, versions):
+                return True
+    return False
+
+
+class _Texts:
+    """JSON that was sent as text, held to the limits that the request itself has."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._texts = limits.EmbeddedTexts(call.options, anonymous=_is_stranger(call))
+
+    def decode(self, text: str, path: Path) -> Any:
+        try:
+            return self._texts.decode(text)
+        except InvalidJson as error:
+            raise self._refusal(path, error) from None
+
+    def adopt(self, arguments: Json) -> None:
+        self._call.arguments = arguments
+        _read_arguments(self._call)
+        try:
+            self._texts.check_nesting(self._call.text)
+        except InvalidJson as error:
+            raise self._refusal((), error) from None
+
+    def _refusal(self, path: Path, error: InvalidJson) -> AdcpError:
+        violation = Violation(path, "type", f"has JSON sent as text, which is refused. {error}")
+        return schema_error(self._call.options.schema_error_code, [violation])
 
 
 def _is_valid(call: Call, contract: Contract) -> bool:

@@ -50,7 +50,7 @@ class RequestLimits(Settings):
 
 def parse(text: bytes, limits: RequestLimits, *, anonymous: bool = False) -> Any:
     """Decodes any JSON text that a caller sent, or raises `InvalidJson` with what to tell it."""
-    most = limits.max_anonymous_values if anonymous else limits.max_values
+    most = _most_values(limits, anonymous)
     if len(text) > most and (problem := _too_many_values(text, limits, anonymous)):
         raise InvalidJson(problem)
     return jsontext.parse(text, limits.max_nesting)
@@ -62,11 +62,34 @@ def check(arguments: Json, text: bytes, limits: RequestLimits, *, anonymous: boo
     if len(text) > most and len(jsontext.encode(arguments.get("context", 0))) > most:
         problem = f"context is over {most:,} bytes (MCP_MAX_CONTEXT_BYTES): send an id instead"
         raise AdcpError("INVALID_REQUEST", problem, field="context")
-    most = limits.max_anonymous_values if anonymous else limits.max_values
+    most = _most_values(limits, anonymous)
     if len(text) * _MOST_VALUES_PER_BYTE > most:
         could_be_over = len(text) > most or jsontext.may_hold_long_numbers(arguments)
         if could_be_over and (refusal := _too_many_values(text, limits, anonymous)):
             raise AdcpError("INVALID_REQUEST", refusal)
+
+
+class EmbeddedTexts:
+    """Decodes the JSON texts inside one request. Together they have one request's limits."""
+
+    def __init__(self, limits: RequestLimits, *, anonymous: bool) -> None:
+        self._limits = limits
+        self._anonymous = anonymous
+        self._values_left = _most_values(limits, anonymous)
+        self.found = False
+
+    def decode(self, text: str) -> Any:
+        """Raises `InvalidJson`."""
+        encoded, self.found = text.encode(), True
+        self._values_left -= jsontext.count_values(encoded, self._values_left)
+        if self._values_left < 0:
+            raise InvalidJson(_values_refusal(self._limits, self._anonymous))
+        return jsontext.parse(encoded, self._limits.max_nesting)
+
+    def check_nesting(self, arguments: bytes) -> None:
+        """Raises `InvalidJson` if they would be too deep in the `params` of a message."""
+        if self.found:
+            jsontext.parse(b"[[%b]]" % arguments, self._limits.max_nesting)
 
 
 async def give_way() -> None:
@@ -75,13 +98,19 @@ async def give_way() -> None:
     await asyncio.sleep(0.005)
 
 
+def _most_values(limits: RequestLimits, anonymous: bool) -> int:
+    return min(limits.max_anonymous_values, limits.max_values) if anonymous else limits.max_values
+
+
 def _too_many_values(text: bytes, limits: RequestLimits, anonymous: bool) -> str | None:
-    if anonymous and limits.max_anonymous_values < limits.max_values:
-        most, name, advice = limits.max_anonymous_values, "ANONYMOUS_VALUES", "send credentials"
-    else:
-        most, name, advice = limits.max_values, "VALUES", "split it"
-    if not jsontext.has_more_values(text, most):
-        return None
+    most = _most_values(limits, anonymous)
+    return _values_refusal(limits, anonymous) if jsontext.has_more_values(text, most) else None
+
+
+def _values_refusal(limits: RequestLimits, anonymous: bool) -> str:
+    name, advice = "VALUES", "split it"
+    if (most := _most_values(limits, anonymous)) < limits.max_values:
+        name, advice = "ANONYMOUS_VALUES", "send credentials"
     return (
         f"The request holds over {most:,} values (MCP_MAX_{name}): {advice}. "
         "A number of over 20 digits counts once for each digit"

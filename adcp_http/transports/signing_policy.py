@@ -1,6 +1,7 @@
 """Decides from a request's body whether it may go on without a good signature."""
 
 import logging
+import re
 from collections.abc import Collection, Iterator
 
 from adcp_http import jsontext
@@ -16,6 +17,8 @@ logger = logging.getLogger(__name__)
 # An operation and a JSON-RPC method are never matched against each other's lists.
 Call = tuple[str, str]
 OPERATION, METHOD = "operation", "method"
+
+_ESCAPED_NAME = re.compile(r"\\u00(3\d|[4-7][\da-fA-F])")
 
 
 class Policy:
@@ -98,16 +101,25 @@ def _registers_credentials(message: Json) -> bool:
     while pending:
         inside, value = pending.pop()
         if type(value) is list:
-            pending += [(inside, item) for item in value if type(item) in (dict, list)]
+            pending += [(inside, item) for item in value if type(item) in (dict, list, str)]
         elif type(value) is dict:
             if inside and value.get("authentication") is not None:
                 return True
             pending += [
                 (inside or _names_a_webhook(name), item)
                 for name, item in value.items()
-                if type(item) in (dict, list)
+                if type(item) in (dict, list, str)
             ]
+        elif type(value) is str and jsontext.opens(value) and _may_register(value, inside):
+            return True
     return False
+
+
+def _may_register(text: str, inside: bool) -> bool:
+    """The core may decode this text. One that spells names in escapes is taken to hide some."""
+    if _ESCAPED_NAME.search(text):
+        return True
+    return "authentication" in text and (inside or _names_a_webhook(text))
 
 
 def _names_a_webhook(name: str) -> bool:

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from adcp_http import HttpTransportOptions
+from adcp_http import AdcpServer, HttpTransportOptions
 from tests.operations import agent
 from tests.support.operating import run_here
+from tests.support.samples import product, products_reply
 from tests.support.worker import free_port
 
 
@@ -81,3 +82,16 @@ def test_a_file_beside_the_agent_that_is_not_read_is_named(check, monkeypatch, c
     assert f"{file} is not read" in caplog.text
     out = check(MCP_CONFIG_FILE=file)[1]
     assert rows(out)["rate_limit_max"][0] == "7" and "is not read" not in out
+
+
+def test_a_product_that_clients_would_drop_is_named(capsys, monkeypatch):
+    odd = product("takeover") | {"format_ids": [{"agent_url": "https://a.example", "id": "odd"}]}
+    monkeypatch.setattr(agent, "server", AdcpServer("odd", "1"))
+
+    @agent.server.tool
+    async def get_products(request):
+        return products_reply(products=[product(), odd])
+
+    status, out, _ = run_here(capsys, "check", agent.NAME)
+    assert status == 0
+    assert re.findall("Warning: Product '(.*?)' has no format_options", out) == ["takeover"]

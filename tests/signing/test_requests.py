@@ -206,8 +206,11 @@ async def test_an_operation_on_trial_goes_on_under_its_token_and_is_logged(post,
         rpc.tool_call("sync_accounts", {"accounts": [{"notification_configs": [HOOK | LEGACY]}]}),
         rpc.request("message/send", {"configuration": {"pushNotificationConfig": HOOK | LEGACY}}),
         rpc.request("CreateTaskPushNotificationConfig", HOOK | LEGACY),
+        buy(push_notification_config=json.dumps(HOOK | LEGACY)),
+        buy(push_notification_config=json.dumps(HOOK | LEGACY).replace("auth", r"\u0061uth")),
+        rpc.tool_call("get_products", json.dumps({"push_notification_config": HOOK | LEGACY})),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 async def test_webhook_credentials_are_taken_only_from_a_well_signed_request(post, message):
     assert challenge(await post(message, token="acme")) == REQUIRED

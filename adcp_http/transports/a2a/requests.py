@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from adcp_http.exchange import Exchange, Refusal
-from adcp_http.jsontext import Json, encode
+from adcp_http.jsontext import Json, encode, is_object_text
 from adcp_http.transports.a2a import names
 from adcp_http.transports.a2a.dialects import DIALECTS, METHODS, Dialect
 from adcp_http.transports.jsonrpc import (
@@ -87,7 +87,7 @@ def require_id(fields: Json, name: str) -> str:
     return value
 
 
-def read_invocation(request: Request) -> tuple[Json, str, Json]:
+def read_invocation(request: Request) -> tuple[Json, str, Any]:
     """The message, the skill that it names and the arguments. Text is never read."""
     found = invocations_in(request.params)
     if len(found) != 1:
@@ -99,12 +99,13 @@ def read_invocation(request: Request) -> tuple[Json, str, Json]:
         _check_profile(message, data)
     if "input" in data and "parameters" in data:
         raise RpcError(INVALID_PARAMS, "Send input or parameters, not both")
-    skill, arguments = data["skill"], data.get("input", data.get("parameters"))
+    skill = data["skill"]
+    arguments: Any = data.get("input", data.get("parameters"))
     if arguments is None and len(data) == 1:
         arguments = {}
-    if type(skill) is not str or type(arguments) is not dict:
+    if type(skill) is not str or not (type(arguments) is dict or is_object_text(arguments)):
         raise RpcError(INVALID_PARAMS, f"skill must be a string and input an object: {EXAMPLE}")
-    if _WHOLE_FLOAT.search(request.http.body):
+    if type(arguments) is dict and _WHOLE_FLOAT.search(request.http.body):
         echoed = {"context": arguments["context"]} if "context" in arguments else {}
         arguments = _restore_integers(encode(arguments)) | echoed
     return message, skill, arguments

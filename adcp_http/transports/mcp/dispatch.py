@@ -10,7 +10,7 @@ from msgspec import Raw
 from adcp_http.caller import AuthInfo
 from adcp_http.core.server import AdcpCore
 from adcp_http.exchange import Refusal
-from adcp_http.jsontext import Json, encode
+from adcp_http.jsontext import Json, encode, is_object_text
 from adcp_http.store import StoreUnavailable
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.jsonrpc import INVALID_PARAMS, Message, RpcError
@@ -115,7 +115,9 @@ class Dispatcher:
         name, arguments = call.params.get("name"), call.params.get("arguments")
         if arguments is None:
             arguments = {}
-        if type(name) is not str or type(arguments) is not dict:
+        if type(name) is not str or not (
+            type(arguments) is dict or (name in self.core.tools and is_object_text(arguments))
+        ):
             raise RpcError(INVALID_PARAMS, "tools/call needs a name, and an object as arguments")
         if name not in self.core.tools:
             if self.kernel is None or not self.kernel.has_tool(name):
