@@ -115,6 +115,22 @@ class CoreOptions(WebhookOptions, RequestLimits):
         "How long a finished task can still be polled. Open tasks never expire.",
         ge=1,
     )
+    max_tasks_per_caller: int = option(
+        200_000,
+        "MCP_MAX_TASKS_PER_CALLER",
+        "adcp.max_tasks_per_caller",
+        "One caller's stored tasks, open or ended, over all workers. A task counts once for each "
+        "16 KiB of its request, rounded up to a power of two.",
+        gt=0,
+    )
+    max_text_length: int = option(
+        65_536,
+        "MCP_MAX_TEXT_LENGTH",
+        "adcp.max_text_length",
+        "The characters in one text of a request that changes something, outside `assets`, "
+        "`artifact`, `context` and `ext`.",
+        gt=0,
+    )
     sandbox: bool = option(
         False,
         "MCP_SANDBOX",

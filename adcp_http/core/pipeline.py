@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from adcp_http.core import accounts, background, limits, replies
 from adcp_http.core.admission import admit, idempotency_key
 from adcp_http.core.call import Call
+from adcp_http.core.caps import Caps
 from adcp_http.core.execution import execute
 from adcp_http.core.idempotency.once import Idempotency
 from adcp_http.core.options import CoreOptions
@@ -33,7 +34,8 @@ class Pipeline:
         self._versions = versions
         self._resolver = resolver
         self._webhooks = webhooks
-        self._idempotency = Idempotency(options)
+        self._caps = Caps(options)
+        self._idempotency = Idempotency(options, self._caps)
 
     async def run(self, call: Call) -> ToolResponse:
         """Every failure comes back as a response."""
@@ -58,11 +60,17 @@ class Pipeline:
                 await accounts.resolve(call, call.arguments["account"], self._resolver)
             tool = call.tool
             if key is not None:
-                return await self._idempotency.run_once(call, key)
-            if not tool.mutating:
-                return await execute(call, tool.handler, rerunnable=tool.rerunnable)
-            async with ready_to_run(call, names_in(call), needs_thread=tool.handler_is_plain):
-                return await execute(call, tool.handler, rerunnable=tool.rerunnable)
+                response = await self._idempotency.run_once(call, key)
+            elif self._caps.applies_to(call) and (refusal := await self._caps.refusal(call)):
+                raise refusal
+            elif not tool.mutating:
+                response = await execute(call, tool.handler, rerunnable=tool.rerunnable)
+            else:
+                async with ready_to_run(call, names_in(call), needs_thread=tool.handler_is_plain):
+                    response = await execute(call, tool.handler, rerunnable=tool.rerunnable)
+            if response.outcome == "submitted":
+                await self._caps.opened_task(call)
+            return response
         except Exception as error:
             return replies.failure(call, error)
         finally:

@@ -15,7 +15,7 @@ from adcp_http.store import Check, Conflict, Delete, Operation, Put, Store
 from adcp_http.webhooks.keyset import KeySet
 from adcp_http.webhooks.modes import headers_for
 from adcp_http.webhooks.options import WebhookOptions
-from adcp_http.webhooks.outbox import DEAD, LETTERS, Letter, Progress, Slot
+from adcp_http.webhooks.outbox import DEAD, LETTERS, Letter, Progress, Slot, forgetting, keeping
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Courier:
         self, slot: Slot, letter: Letter, progress: Progress, failure: Failure | None, end: float
     ) -> tuple[Outcome, list[Operation]]:
         if failure is None:
-            return "delivered", [Delete(LETTERS + slot.id)]
+            return "delivered", forgetting(slot.id, letter)
         wait = self._options.webhook_first_retry_seconds * 2 ** min(progress.attempts - 1, 40)
         wait = min(wait, MAX_WAIT_SECONDS) * random.uniform(0.75, 1)
         due = time.time() + max(wait, min(failure.retry_after, MAX_WAIT_SECONDS))
@@ -94,7 +94,7 @@ class Courier:
         kept = self._options.webhook_dead_letter_seconds
         return "dead", [
             Put(DEAD + slot.id, _obituary(slot.id, letter, progress, failure), kept),
-            Put(LETTERS + slot.id, jsontext.encode(letter), kept),
+            *keeping(slot.id, letter, kept),
         ]
 
 

@@ -37,3 +37,11 @@ class WebhookOptions(OutboundOptions):
         "How long a webhook that could not be delivered is kept for the operator to retry.",
         gt=0,
     )
+    max_webhooks_per_caller: int = option(
+        10_000,
+        "MCP_MAX_WEBHOOKS_PER_CALLER",
+        "webhooks.max_per_caller",
+        "One caller's webhooks that are queued, dead or owed by an open task, over all workers. "
+        "Past it, a new request that registers one is refused.",
+        gt=0,
+    )

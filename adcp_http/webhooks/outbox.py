@@ -3,6 +3,7 @@
     webhooks/letter/ID                     what to send, which never changes
     webhooks/due/CALLER/RECEIVER/TIME/ID   when to send it, and how it has fared
     webhooks/dead/ID                       why it was given up
+    webhooks/count/CALLER/EXPIRY           how many letters a caller has, dead ones included
 
 A worker claims a webhook by moving its `due` key into the future. If the worker dies, the
 webhook simply falls due again.
@@ -20,12 +21,14 @@ import msgspec
 from adcp_http import jsontext
 from adcp_http.jsontext import Json
 from adcp_http.outbound.urls import BadUrl, parse_url
-from adcp_http.store import Notify, Operation, Put
+from adcp_http.store import Delete, Notify, Operation, Put, Store
+from adcp_http.store.counters import count, expiry_after, read_counts
 
 CHANNEL = "webhooks"
 LETTERS = "webhooks/letter/"
 DUE = "webhooks/due/"
 DEAD = "webhooks/dead/"
+_COUNT = "webhooks/count/"
 
 
 class Letter(msgspec.Struct, frozen=True):
@@ -34,6 +37,8 @@ class Letter(msgspec.Struct, frozen=True):
     body: str
     headers: dict[str, str]
     authentication: Json | None
+    counted_until: int | None = None
+    """The expiry under which it is in its caller's count, if it is."""
 
     @property
     def receiver(self) -> str:
@@ -89,11 +94,26 @@ def enqueue(
 
 def post(id: str, letter: Letter, progress: Progress) -> list[Operation]:
     slot = Slot(_short(letter.owner), _short(letter.receiver), 0, id).at(time.time())
-    return [
-        Put(LETTERS + id, jsontext.encode(letter)),
-        Put(slot.key, jsontext.encode(progress)),
-        Notify(CHANNEL),
-    ]
+    return [*keeping(id, letter), Put(slot.key, jsontext.encode(progress)), Notify(CHANNEL)]
+
+
+def keeping(id: str, letter: Letter, ttl: float | None = None) -> list[Operation]:
+    kept = msgspec.structs.replace(letter, counted_until=expiry_after(ttl))
+    return [Put(LETTERS + id, jsontext.encode(kept), ttl), *_adding(kept, 1), *_adding(letter, -1)]
+
+
+def forgetting(id: str, letter: Letter) -> list[Operation]:
+    return [Delete(LETTERS + id), *_adding(letter, -1)]
+
+
+async def count_webhooks(store: Store, owner: str) -> int:
+    """A caller's webhooks that are queued or dead."""
+    return (await read_counts(store, _COUNT + _short(owner))).total()
+
+
+def _adding(letter: Letter, amount: int) -> list[Operation]:
+    expiry = letter.counted_until
+    return [] if expiry is None else [count(_COUNT + _short(letter.owner), amount, expiry)]
 
 
 def _short(text: str) -> str:

@@ -65,7 +65,8 @@ async def test_the_official_verifier_accepts_the_bytes_that_were_sent(sender, pa
     assert received.body == '{"name":"café","n":1.0}'.encode()
     assert verify_webhook(received, jwks) == jwks["keys"][0]["kid"]
     assert "d" not in jwks["keys"][0]
-    assert [key for key, _ in await sender.store.scan("webhooks/", limit=9)] == ["webhooks/keys"]
+    left = await sender.store.scan("webhooks/", limit=9)
+    assert [key for key, value in left if value != b"0"] == ["webhooks/keys"]  # but an empty count
 
     received.body = received.body.replace(b"1.0", b"1")
     with pytest.raises(Exception, match=r"(?i)digest"):

@@ -11,6 +11,7 @@ from typing import Any
 from adcp_http import jsontext
 from adcp_http.core import background
 from adcp_http.core.call import Call
+from adcp_http.core.caps import NEAR_CAP, Caps
 from adcp_http.core.data.backoff import pauses
 from adcp_http.core.data.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
@@ -45,23 +46,32 @@ class _KeyPassedOn(Exception):
 
 
 class Attempt:
-    def __init__(self, call: Call, slot: KeySlot, backlog: Backlog) -> None:
+    def __init__(self, call: Call, slot: KeySlot, backlog: Backlog, caps: Caps) -> None:
         self.started = False
         self.produced: ToolResponse | None = None
         """The handler's valid reply, whether or not it could be stored."""
         self._call = call
         self._slot = slot
         self._backlog = backlog
+        self._caps = caps
 
     async def take(self, *, check_usage: bool = True) -> bool:
         """False means that the key is in use, or that the caller has no room for it."""
         call, slot = self._call, self._slot
-        taking = slot.taking()
+        if self._caps.applies_to(call) and (refusal := await self._caps.refusal(call)):
+            if any(each is not None for each in await call.store.get(*slot.keys)):
+                return False
+            raise refusal
+        unmarked = self._caps.checks(call)
+        taking = slot.taking() + unmarked
         checks = slot.usage.checks() if check_usage else []
         try:
             # Only a claim must survive a crash of the store. A lost lease fails the last commit.
             await call.store.commit(taking + checks, durable=slot.claim is not None)
         except Conflict as conflict:
+            if conflict.key.startswith(NEAR_CAP):
+                self._caps.marked(call)
+                return await self.take(check_usage=check_usage)
             if not conflict.key.startswith(USAGE):
                 return False
             await slot.usage.refresh(call.store)
@@ -69,6 +79,8 @@ class Attempt:
         except StoreUnavailable:
             background.spawn(self._record(slot.freeing()))  # It may have landed all the same.
             raise
+        if unmarked:
+            self._caps.checks_passed(call)
         if checks:
             slot.usage.checks_passed()
         return True

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from adcp_http import jsontext
 from adcp_http.core import replies
 from adcp_http.core.call import Call
+from adcp_http.core.caps import Caps
 from adcp_http.core.data.backoff import pauses
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute
@@ -37,7 +38,8 @@ class _NotUsed(Exception):
 
 
 class Idempotency:
-    def __init__(self, options: CoreOptions) -> None:
+    def __init__(self, options: CoreOptions, caps: Caps) -> None:
+        self._caps = caps
         self._limit = NewKeyLimit(options)
         self._usages = Usages(options)
         self._backlog = Backlog()
@@ -49,7 +51,7 @@ class Idempotency:
         usage = self._usages[call.principal]
         slot = KeySlot(call, slot_of(call, call.account_id, key), fingerprint, usage)
         call.downstream_key = slot.downstream_key
-        attempt = Attempt(call, slot, self._backlog)
+        attempt = Attempt(call, slot, self._backlog, self._caps)
         try:
             if call.former_account_id and not call.sandbox_caller:
                 id = slot_of(call, call.former_account_id, key)
@@ -70,7 +72,7 @@ class Idempotency:
         """Answers from the slot that the first release would have used, but never takes it."""
         # Its first try may have left no record here, and yet have reached the ad server.
         call.downstream_key = former.downstream_key
-        attempt = Attempt(call, former, self._backlog)
+        attempt = Attempt(call, former, self._backlog, self._caps)
         try:
             return await self._run_or_answer(call, former, attempt, is_former=True)
         finally:

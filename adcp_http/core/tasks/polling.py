@@ -28,7 +28,7 @@ from adcp_http.core.tasks.records import (
 from adcp_http.jsontext import Json
 
 POLLS = ("get_task_status", "tasks/get", "tasks_get")
-_PRIVATE = ("owner", "account_id")
+_PRIVATE = ("owner", "account_id", "weight")
 _EXACT_FILTERS = {
     "status": "status", "statuses": "status", "task_type": "task_type", "task_types": "task_type",
     "protocol": "protocol", "protocols": "protocol", "task_ids": "task_id",

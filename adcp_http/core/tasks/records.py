@@ -23,6 +23,8 @@ OPEN_STATUSES = ("submitted", "working")
 FACETS = ("status", "task_type", "protocol", "has_webhook")
 
 _OWNER = "tasks"
+_BYTES_A_TASK = 16 * 1024
+"""A task with a larger request weighs as several against its caller's cap."""
 _KEYS = f"{DOCUMENTS}{_OWNER}/"
 _TASK_PROTOCOLS = {
     "account": "media-buy",
@@ -73,6 +75,7 @@ async def open_task(call: Call, message: str | None, task_id: str | None) -> Jso
         "has_webhook": bool(call.push or snapshot.request.get("push_notification_config")),
         "owner": call.principal,
         "account_id": call.account_id,
+        "weight": 2 ** (len(call.text) // _BYTES_A_TASK).bit_length(),
     }
     note = {} if message is None else {"message": message}
     await save_summary(documents, summary | note)
@@ -105,7 +108,8 @@ async def save_summary(documents: Documents, summary: Json, ttl: float | None = 
     task_id, owner = summary["task_id"], summary["owner"]
     listing: Listing = {
         "scopes": [scope_of(owner), scope_of(owner, summary["account_id"])],
-        "facets": {name: summary[name] for name in FACETS},
+        "facets": {name: summary[name] for name in FACETS}
+        | {"weight": str(summary.get("weight", 1))},
         "sort": {name: f"{summary[name]} {task_id}" for name in ("created_at", "updated_at")},
     }
     await documents.put(SUMMARIES, task_id, summary, index=index, ttl=ttl, listing=listing)

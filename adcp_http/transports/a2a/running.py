@@ -12,6 +12,7 @@ from adcp_http.transports.a2a import push
 from adcp_http.transports.a2a.records import Edit, Records
 from adcp_http.transports.a2a.tasks import Task
 from adcp_http.transports.jsonrpc import RpcError
+from adcp_http.webhooks.outbox import count_webhooks
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ class Keeper:
         """Stores a task if it can. If not, the caller must be given the result directly."""
         task.alive_until = time.time() + self._core.options.lease_seconds
         try:
+            if task.hooks and await self._has_too_many_webhooks(owner):
+                return False
             return await self._records.add(owner, task)
         except (StoreUnavailable, ConfigError) as error:
             log.warning("An A2A task could not be kept: %s", error)
@@ -54,6 +57,10 @@ class Keeper:
         give_up = time.monotonic() + self._core.options.lease_seconds
         while await self._change(owner, task, end) is None and time.monotonic() < give_up:  # noqa: ASYNC110
             await asyncio.sleep(4 * LOOK_SECONDS)
+
+    async def _has_too_many_webhooks(self, owner: str) -> bool:
+        core = self._core
+        return await count_webhooks(core.store, owner) >= core.options.max_webhooks_per_caller
 
     def _refresh(self, stored: Task, task: Task) -> None:
         lease = self._core.options.lease_seconds
