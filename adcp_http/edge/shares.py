@@ -5,7 +5,7 @@ import math
 import types
 from collections.abc import Awaitable, Generator, Hashable
 from contextlib import suppress
-from time import monotonic, thread_time
+from time import monotonic
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -28,11 +28,11 @@ _REQUEST_SECONDS = 150e-6
 _LOGIN_SECONDS = 1e-3
 _STRANGER_BYTE_SECONDS = 250e-9
 _CALLER_BYTE_SECONDS = 20e-9
-_UNREAD_BYTE_SECONDS = 1e-9
+_UNREAD_BYTE_SECONDS = 2e-9
 
 
 class Share:
-    """A token bucket of CPU seconds. While it is empty, clients wait and then take turns."""
+    """A token bucket of seconds. While it is empty, clients wait and then take turns."""
 
     def __init__(self, rate: float, spare_rate: float, most_per_step: float, option: str) -> None:
         """`rate` holds while others want the worker, and `spare_rate` when they do not."""
@@ -52,7 +52,7 @@ class Share:
                 # Each client has one place in the common queue, however much it sends.
                 async with asyncio.timeout(patience), self._queue(client), self._queue(None):
                     while delay := self._delay():  # noqa: ASYNC110
-                        await asyncio.sleep(delay)
+                        await asyncio.sleep(max(delay, 0.001))  # uvloop takes less for none
             except TimeoutError:
                 problem = f"Requests like this one have used their share of time ({self._option})"
                 raise Refusal(429, "rate_limited", problem, retry_after=5) from None
@@ -60,19 +60,19 @@ class Share:
 
     @types.coroutine
     def metered(self, work: Awaitable[None]) -> Generator[Any, Any, None]:
-        """Awaits the work, and charges for the CPU time of each of its steps."""
+        """Awaits the work, and charges for the time that each of its steps holds the loop."""
         steps = work.__await__()
         resume: Any = steps.send
         value: Any = None
         while True:
-            began = thread_time()
+            began = monotonic()
             try:
                 awaited = resume(value)
             except StopIteration:
                 return
             finally:
                 value = None
-                self.charge(thread_time() - began)
+                self.charge(monotonic() - began)
             try:
                 resume, value = steps.send, (yield awaited)
             except BaseException as error:

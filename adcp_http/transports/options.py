@@ -42,6 +42,13 @@ class TransportOptions(RequestLimits):
         "The most messages in one JSON-RPC batch, which only MCP 2025-03-26 has.",
         ge=1,
     )
+    max_anonymous_batch: int = option(
+        4,
+        "MCP_MAX_ANONYMOUS_BATCH",
+        "transport.max_anonymous_batch",
+        "The most messages in a batch that has no credentials, within `max_batch`.",
+        ge=1,
+    )
     keep_alive_seconds: float = option(
         15,
         "MCP_KEEP_ALIVE_SECONDS",

@@ -21,7 +21,6 @@ def clock(monkeypatch):
         await asyncio.sleep(0)
 
     monkeypatch.setattr(shares, "monotonic", lambda: clock.now)
-    monkeypatch.setattr(shares, "thread_time", lambda: clock.worked)
     monkeypatch.setattr(shares, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
     return clock
 

@@ -11,6 +11,7 @@ For the digest of caller, account and key:
 import hashlib
 import os
 import time
+from contextlib import suppress
 
 import msgspec
 from jsonschema_rs.canonical.json import to_string as canonical_json
@@ -21,7 +22,9 @@ from adcp_http.core.data.leases import Lease
 from adcp_http.core.data.transaction import Write
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.idempotency.quota import Usage, counting_unknown
+from adcp_http.core.limits import HEAVY_BYTES
 from adcp_http.core.snapshots import Snapshot, snapshot_of
+from adcp_http.jsontext import Json
 from adcp_http.store import Check, Delete, Operation, Put
 
 LEASES, CLAIMS, REPLIES, SPENT = "lease/", "claim/", "reply/", "spent/"
@@ -58,19 +61,31 @@ read_claim = msgspec.json.Decoder(Claim).decode
 _read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-def fingerprint_of(tool: str, arguments: bytes) -> str:
-    """Equal for two requests just when AdCP calls them the same request."""
-    request = jsontext.decode(arguments)
+def fingerprint_of(tool: str, arguments: bytes, decoded: Json | None = None) -> str:
+    """Equal for two requests just when AdCP calls them the same request.
+
+    `decoded`, if it is still what `arguments` says, saves a large request a second copy.
+    """
+    if decoded is not None and len(arguments) > HEAVY_BYTES:
+        with suppress(TypeError, ValueError):
+            if jsontext.encode(decoded) == arguments:
+                return _digest(tool, dict(decoded))
+    try:
+        return _digest(tool, jsontext.decode(arguments))
+    except ValueError:
+        raise AdcpError("INVALID_REQUEST", "The request is nested too deeply") from None
+
+
+def _digest(tool: str, request: Json) -> str:
     for name in _NOT_PART_OF_THE_REQUEST:
         request.pop(name, None)
     webhook = request.get("push_notification_config")
-    if isinstance(webhook, dict) and isinstance(webhook.get("authentication"), dict):
-        webhook["authentication"].pop("credentials", None)
-    try:
-        text = canonical_json(request)
-    except ValueError:
-        raise AdcpError("INVALID_REQUEST", "The request is nested too deeply") from None
-    return hashlib.sha256(f"{tool} {text}".encode()).hexdigest()
+    if isinstance(webhook, dict) and isinstance(login := webhook.get("authentication"), dict):
+        login = {name: value for name, value in login.items() if name != "credentials"}
+        request["push_notification_config"] = webhook | {"authentication": login}
+    digest = hashlib.sha256(f"{tool} ".encode())
+    digest.update(canonical_json(request).encode())
+    return digest.hexdigest()
 
 
 def slot_of(call: Call, account_id: str | None, key: str) -> str:

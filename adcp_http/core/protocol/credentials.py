@@ -7,33 +7,28 @@ from typing import Any
 from adcp_http.core.protocol import schemas
 from adcp_http.core.protocol.excerpts import Path
 
-_NAMES = (b"authorization", b"bearer", b"jwk", b"jwks", b"jwksuri")
+_NAMES = frozenset({"authorization", "bearer", "jwk", "jwks", "jwksuri"})
 _ENDINGS = (
-    b"accesstoken", b"apikey", b"authtoken", b"bearertoken", b"clientsecret", b"password",
-    b"privatekey", b"refreshtoken",
+    "accesstoken", "apikey", "authtoken", "bearertoken", "clientsecret", "password", "privatekey",
+    "refreshtoken",
 )  # fmt: skip
 # Read backwards, every suspect key starts with the same two bytes, which a search finds fastest.
-_REVERSED_KEY = re.compile(
-    b':"(?:%b)' % b"|".join(key[::-1] for key in (*_ENDINGS, *(b'"' + name for name in _NAMES)))
-)
+_TAILS = "|".join(key[::-1] for key in (*_ENDINGS, *(f'"{name}' for name in sorted(_NAMES))))
+_REVERSED_KEY = re.compile(f':"(?:{_TAILS})'.encode())
 _FREE_FORM = {"context", "ext"}
 
 
 def find_credential(arguments: Any, text: bytes, contract: schemas.Contract) -> Path | None:
     """The path of a credential-like key that the schema does not declare, if there is one."""
-    if not _REVERSED_KEY.search(_fold(text)[::-1]):
+    if not _REVERSED_KEY.search(text.lower().translate(None, b"_-")[::-1]):
         return None
     return _first_suspect(arguments, _declared_names(contract))
-
-
-def _fold(text: bytes) -> bytes:
-    return text.lower().translate(None, b"_-")
 
 
 def _first_suspect(value: Any, declared: frozenset[str]) -> Path | None:
     for step, member in value.items() if isinstance(value, dict) else enumerate(value):
         if isinstance(step, str) and step not in declared:
-            name = _fold(step.encode())
+            name = step.lower().replace("_", "").replace("-", "")
             if name in _NAMES or name.endswith(_ENDINGS):
                 return (step,)
         if member and isinstance(member, (dict, list)):

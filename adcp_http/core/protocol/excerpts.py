@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
+from time import thread_time
 from typing import Any, NamedTuple
 
 from adcp_http.core.protocol.schemas import has_repeats
@@ -20,6 +21,9 @@ _CHARACTERS = 2100
 _LONGEST_TEXT = 100_001
 """More than any schema allows, so that a text cut to this is still too long."""
 _PARTS = 16
+_SECONDS = 0.3
+
+UNPLACED = "schema", "breaks its schema. Send less, to be told where"
 
 
 class Excerpt(NamedTuple):
@@ -67,6 +71,7 @@ class Search:
     def __init__(self, is_valid: Callable[[Any], bool], budget: int) -> None:
         self._is_valid = is_valid
         self._budget = budget
+        self._deadline = thread_time() + _SECONDS
 
     def find(self, value: Any, excerpt: Excerpt) -> Finding:
         """Moves the focus down, to the part that keeps the document invalid."""
@@ -74,8 +79,11 @@ class Search:
             short, cuts = shorten(value, self._budget)
             if not cuts or not self._fits(excerpt, short):
                 return Finding(excerpt, short, cuts)
-            for narrower, part in _parts(value, short, cuts, excerpt):
-                if not self._fits(narrower, part):
+            parts = list(_parts(value, short, cuts, excerpt, _width(self._budget)))
+            for narrower, part in parts:
+                if thread_time() > self._deadline:
+                    return Finding(excerpt, short, fault=UNPLACED)
+                if len(parts) == 1 or not self._fits(narrower, part):
                     excerpt, value = narrower, part
                     break
             else:
@@ -87,26 +95,30 @@ class Search:
 
     def _fault_of_whole(self, value: Any, short: Any, excerpt: Excerpt) -> tuple[str, str]:
         if not isinstance(value, list):
-            return "properties", "has too many fields, or some that do not go together"
+            return UNPLACED
         if not self._fits(excerpt, [*short[:-1], short[0]]) and has_repeats(value):
             return "uniqueItems", "has non-unique elements"
+        if self._fits(excerpt, value):
+            return UNPLACED
         lengths = range(len(short), len(value))
         too_many = bisect_left(lengths, True, key=lambda n: not self._fits(excerpt, value[:n]))
         return "maxItems", f"has more than {len(short) + too_many - 1} items"
 
 
-def _parts(value: Any, short: Any, cuts: set[Path], at: Excerpt) -> Iterator[tuple[Excerpt, Any]]:
+def _parts(
+    value: Any, short: Any, cuts: set[Path], at: Excerpt, width: int
+) -> Iterator[tuple[Excerpt, Any]]:
     """Smaller values, which between them hold all that `short` left out."""
     if isinstance(value, list) and len(value) > _ITEMS:
         size = max(_ITEMS, -(-len(value) // _PARTS))
         for start in range(0, len(value), size):
             first = min(start, len(value) - size)
             yield at.skipping(first), value[first : first + size]
-    elif len(value) > _MEMBERS + 1:
+    elif len(value) > width + 1:
         members = iter(value.items())
-        yield at, dict(islice(members, _MEMBERS))
-        head = dict(islice(short.items(), _MEMBERS))
-        size = -(-(len(value) - _MEMBERS) // _PARTS)
+        yield at, dict(islice(members, width))
+        head = dict(islice(short.items(), width))
+        size = -(-(len(value) - width) // _PARTS)
         while part := dict(islice(members, size)):
             yield at, head | part
     else:
@@ -115,9 +127,15 @@ def _parts(value: Any, short: Any, cuts: set[Path], at: Excerpt) -> Iterator[tup
                 yield at.inside(short, step), value[step]
 
 
+def _width(budget: int) -> int:
+    """About how many of an object's members an excerpt keeps."""
+    return min(_MEMBERS, budget // 2)
+
+
 def shorten(value: Any, budget: int) -> tuple[Any, set[Path]]:
     """A copy with about `budget` values, those nearest the top, and the places that were cut."""
     top, cuts, characters = [value], set[Path](), _LONGEST_TEXT
+    width = _width(budget)
     pending: deque[tuple[Any, Any, Path]] = deque([(top, 0, ())])
     while pending:
         parent, step, path = pending.popleft()
@@ -131,7 +149,7 @@ def shorten(value: Any, budget: int) -> tuple[Any, set[Path]]:
             pending += ((kept, position, (*path, position)) for position in range(len(kept)))
             budget -= len(kept)
         elif isinstance(whole, dict):
-            members = islice(whole.items(), (_MEMBERS + 1) * (budget > 0))
+            members = islice(whole.items(), (width + 1) * (budget > 0))
             kept = {name[:_CHARACTERS]: member for name, member in members}
             pending += ((kept, name, (*path, name)) for name in kept)
             budget -= len(kept)

@@ -8,7 +8,7 @@ from jsonschema_rs import ValidationError, Validator
 
 from adcp_http import jsontext
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.protocol.excerpts import Excerpt, Path, Search
+from adcp_http.core.protocol.excerpts import UNPLACED, Excerpt, Path, Search
 from adcp_http.core.protocol.schemas import DISTINCT_ITEMS
 from adcp_http.jsontext import Json
 
@@ -68,7 +68,7 @@ def _explain_excerpt(validator: Validator, document: Any, budget: int) -> list[V
         if violation.keyword in _UNMOVED_BY_CUTS
         or violation.path[: -1 if violation.keyword == "required" else None] not in cuts
     ]
-    return found or [Violation(focus, "schema", "breaks its schema. Send less, to be told where")]
+    return found or [Violation(focus, *UNPLACED)]
 
 
 def schema_error(code: str, violations: Sequence[Violation]) -> AdcpError:

@@ -134,6 +134,9 @@ class StreamableHttp:
         if not 0 < len(body) <= self._options.max_batch:
             problem = f"A batch holds 1 to {self._options.max_batch} messages (MCP_MAX_BATCH)"
             raise RpcError(INVALID_REQUEST, problem)
+        if http.auth_info is None and len(body) > (most := self._options.max_anonymous_batch):
+            problem = f"A batch of over {most} needs credentials (MCP_MAX_ANONYMOUS_BATCH)"
+            raise Refusal(401, "auth_missing", problem)
         if http.rate_limit is not None and len(body) > 1:
             await http.rate_limit.count_more(http, len(body) - 1)
         messages = [jsonrpc.read_message(each) for each in body]

@@ -1,0 +1,271 @@
+"""Builds costly requests from the schemas: each place in each tool, filled in each way."""
+
+import random
+from functools import cache
+from typing import NamedTuple
+
+import jsonschema_rs
+
+from adcp_http import jsontext
+from adcp_http.core.protocol import schemas
+
+HOLE = "\0hole"
+_TEXTS = {
+    "date-time": "2030-01-31T00:00:00Z",
+    "date": "2030-01-31",
+    "uri": "https://a.example/a",
+    "email": "a@a.example",
+}
+_GUESSES = (
+    *("a.example", "a" * 16, "US", "USD", "a" * 64, "https://a.example/a", "US-CA", "en", "1.0"),
+    *("P1D", "#aabbcc", "12345678", "sha256:" + "a" * 64, "a", "A", "1", "10:00", "1:1", "a.b"),
+)
+
+load = cache(schemas.load)
+
+
+class Place(NamedTuple):
+    """An array, union, pattern or open object, in the smallest request that reaches it."""
+
+    release: str
+    tool: str
+    path: str
+    kind: str
+    request: dict
+    example: object
+    """A value that fits there, as far as one was found. For an array, an item."""
+
+
+class Shape(NamedTuple):
+    place: Place
+    filling: str
+
+    def __str__(self):
+        place = self.place
+        return f"{place.tool} {place.release}, `{place.path or '.'}`: {self.filling}"
+
+    def arguments(self, values, size):
+        """As JSON, with at most about this many values and bytes."""
+        place = self.place
+        request = place.request | {"adcp_version": place.release}
+        if "idempotency_key" in request:
+            request["idempotency_key"] = f"key-{random.SystemRandom().getrandbits(128):x}"
+        frame = jsontext.encode(request)
+        values -= 20 + _values_in(frame)
+        filling = FILLINGS[place.kind][self.filling](place.example, values, size - len(frame) - 300)
+        return frame.replace(jsontext.encode(HOLE), filling)
+
+
+def _values_in(text):
+    return 1 + text.count(b",") + text.count(b"[") + text.count(b"{")
+
+
+def _many(make, *, named=False, last=b"", weight=None):
+    """A filling that repeats `make(example, n)`, in an array or under names in an object."""
+
+    def fill(example, values, size):
+        item = make(example)
+        sample = item(values)
+        length = min(
+            values // (weight or _values_in(sample)), size // (len(sample) + 1 + 9 * named)
+        )
+        if named:
+            return b"{%b}" % b",".join(b'"k%x":%b' % (n, item(n)) for n in range(length))
+        return b"[%b]" % b",".join([*map(item, range(length)), *filter(None, [last])])
+
+    return fill
+
+
+def _same(text):
+    return lambda example: lambda n: text
+
+
+def _copies(example):
+    text = jsontext.encode(example)
+    return lambda n: text
+
+
+def _distinct(example):
+    if isinstance(example, dict):
+        before, after = jsontext.encode(example | {"x": HOLE}).split(jsontext.encode(HOLE))
+        return lambda n: b"%b%d%b" % (before, n, after)
+    return lambda n: (b'"a%d"' if isinstance(example, str) else b"%d") % n
+
+
+def _numbers_from(first):
+    return lambda example: lambda n: b"%d" % (first + n)
+
+
+def _hashed_alike(example):
+    """Distinct values with the same leaves."""
+    return lambda n: b"[%b]" % b",".join((b"[]", b"{}")[n >> bit & 1] for bit in range(16))
+
+
+def _chain(example):
+    return lambda n: b'{"a%x":{"b%x":{"c%x":{"d%x":{"e%x":%d}}}}}' % ((n,) * 6)
+
+
+def _beside(fill):
+    """The example, with the filling as one more member."""
+
+    def inside(example, values, size):
+        text = jsontext.encode((example if isinstance(example, dict) else {}) | {"x": HOLE})
+        return text.replace(
+            jsontext.encode(HOLE), fill(None, values - _values_in(text), size - len(text))
+        )
+
+    return inside
+
+
+def _text(unit, start=b"", end=b""):
+    return lambda example, values, size: b'"%b%b%b"' % (start, unit * (size // len(unit)), end)
+
+
+_chains = _many(_chain)
+_ARRAY = {
+    "wrong items": _many(_same(b"1")),
+    "empty objects": _many(_same(b"{}")),
+    "copies of an item": _many(_copies),
+    "distinct items": _many(_distinct),
+    "a wrong last item": _many(_distinct, last=b"null"),
+    "31-digit integers": _many(_numbers_from(10**30), weight=32),
+    "integers near 2^64": _many(_numbers_from(2**64 - 10**7)),
+    "huge floats": _many(_same(b"1e308"), weight=309),
+    "items that hash alike": _many(_hashed_alike),
+    "nested objects": _chains,
+}
+_OBJECT = {
+    "many wrong members": _many(_same(b"1"), named=True),
+    "many empty members": _many(_same(b"{}"), named=True),
+    "many fitting members": _many(_copies, named=True),
+    "a member of nested objects": _beside(_chains),
+    "a member of nested arrays": _beside(_many(_same(b"[" * 40 + b"]" * 40))),
+    "a credential at the end": _beside(_many(_chain, last=b'{"api_key":1}')),
+    "a long name": lambda example, values, size: b'{"%b":1}' % (b"a" * size),
+}
+_TEXT = {
+    "a long word": _text(b"a"),
+    "a long word with a wrong end": _text(b"a", end=b"!"),
+    "a long host name": _text(b"a.", b"https://", b"!"),
+    "a long duration": _text(b"1", b"P", b"!"),
+    "escapes": _text(b'\\"\\\\\\n'),
+    "wide characters": _text(b"a", end="\U0001f600".encode()),
+}
+FILLINGS = {
+    "array": _ARRAY,
+    "unique array": _ARRAY,
+    "open object": _OBJECT,
+    "text": _TEXT,
+    "union": _ARRAY | _OBJECT | _TEXT,
+}
+
+
+def _resolved(release, schema):
+    """The schema, with its `$ref` followed and its `allOf` folded in."""
+    while isinstance(schema, dict) and "$ref" in schema:
+        schema = load(release, schema["$ref"])
+    if not isinstance(schema, dict):
+        return {}
+    whole = {keyword: value for keyword, value in schema.items() if keyword != "allOf"}
+    for member in schema.get("allOf", ()):
+        whole = _joined(whole, _resolved(release, member))
+    return whole
+
+
+def _joined(one, other):
+    properties = other.get("properties", {}) | one.get("properties", {})
+    required = [*one.get("required", ()), *other.get("required", ())]
+    return other | one | {"properties": properties, "required": required}
+
+
+def _forms(release, schema):
+    """Each arm of a union, joined with what the arms share."""
+    schema = _resolved(release, schema)
+    keyword = next((keyword for keyword in ("oneOf", "anyOf") if keyword in schema), None)
+    if keyword is None:
+        return [schema]
+    common = {name: value for name, value in schema.items() if name != keyword}
+    return [_joined(common, form) for arm in schema[keyword] for form in _forms(release, arm)]
+
+
+def _example(release, schema, depth=0):
+    form = _forms(release, schema)[0]
+    kind = form.get("type", "object")
+    kind = kind if isinstance(kind, str) else kind[0]
+    if "const" in form or "enum" in form:
+        return form.get("const", form.get("enum", [None])[0])
+    if kind == "string":
+        return _fitting_text(jsontext.encode(form))
+    if kind == "array":
+        return [_example(release, form.get("items"), depth + 1)] if depth < 8 else []
+    if kind == "object":
+        members = form.get("properties", {})
+        required = form.get("required", ()) if depth < 8 else ()
+        return {name: _example(release, members.get(name), depth + 1) for name in required}
+    return {"boolean": True, "null": None}.get(kind, max(form.get("minimum", 1), 1))
+
+
+@cache
+def _fitting_text(schema):
+    form = jsontext.decode(schema)
+    rules = {name: form[name] for name in ("pattern", "minLength", "maxLength") if name in form}
+    guesses = filter(jsonschema_rs.Draft7Validator(rules).is_valid, _GUESSES)
+    return _TEXTS.get(form.get("format")) or next(guesses, "a")
+
+
+def places(release, tool, seen):
+    """`seen` holds the schemas already visited, each of which is visited once."""
+
+    def visit(schema, path, put):
+        if (key := jsontext.encode([path.rpartition(".")[2], schema])) in seen:
+            return
+        seen.add(key)
+
+        def place(kind, of):
+            return Place(release, tool, path.lstrip("."), kind, put(HOLE), _example(release, of))
+
+        forms = _forms(release, schema)
+        if len(forms) > 1 and path:
+            yield place("union", schema)
+        for form in forms:
+            if "items" in form:
+                yield place("unique array" if form.get("uniqueItems") else "array", form["items"])
+                yield from visit(form["items"], f"{path}[]", lambda value: put([value]))
+            elif "pattern" in form or "format" in form:
+                yield place("text", form)
+            elif form.get("type") == "object" or form.get("properties"):
+                base = _example(release, form)
+                base = base if isinstance(base, dict) else {}
+                members = dict(form.get("properties", {}))
+                for others in (
+                    form.get("additionalProperties", True),
+                    *form.get("patternProperties", {}).values(),
+                ):
+                    if isinstance(others, dict):
+                        members["any"] = others
+                if path and ("any" in members or form.get("additionalProperties", True)):
+                    yield place("open object", members.get("any", form))
+                for name, member in members.items():
+
+                    def put_member(value, name=name, base=base):
+                        return put(base | {name: value})
+
+                    yield from visit(member, f"{path}.{name}", put_member)
+
+    yield from visit({"$ref": schemas.contracts(tool)[release].request_path}, "", lambda v: v)
+
+
+def shapes(seed, tools=None):
+    """Every filling of every place, in an order set by the seed. So is which tool stands for a
+    schema that several share."""
+    chance = random.Random(seed)
+    found, seen = [], set()
+    for release in reversed(schemas.RELEASES):
+        names = [name for name in schemas.manifest(release)["tools"] if name in (tools or [name])]
+        chance.shuffle(names)
+        for tool in names:
+            if tool not in schemas.UNLISTED_TOOLS:
+                found += places(release, tool, seen)
+    every = [Shape(place, filling) for place in found for filling in FILLINGS[place.kind]]
+    chance.shuffle(every)
+    return every
