@@ -102,6 +102,16 @@ def parse(text: bytes, max_nesting: int) -> Any:
     return value
 
 
+def most_values(text: bytes) -> int:
+    """At least the number of values in the text, where a long number counts as one."""
+    return 1 + text.count(b",") + text.count(b"[") + text.count(b"{")
+
+
+def may_hold_huge_integers(text: bytes) -> bool:
+    """Whether it has a run of digits that would be slow even to decode."""
+    return b"0" * 100 in text.translate(_AS_ZEROS)
+
+
 def has_more_values(text: bytes, limit: int) -> bool:
     return count_values(text, limit) > limit
 
@@ -116,7 +126,7 @@ def count_values(text: bytes, limit: int) -> int:
     if text.count(b'"') > 4 * limit:
         return limit + 1
     bare = _STRING.sub(b"", text)
-    values = 1 + bare.count(b",") + bare.count(b"[") + bare.count(b"{")
+    values = most_values(bare)
     if values <= limit:
         runs = _LONG_RUN.finditer(bare.translate(_AS_ZEROS))
         exponents = _LONG_EXPONENT.finditer(bare)

@@ -85,6 +85,10 @@ def _copies(example):
     return lambda n: text
 
 
+def _as_text(example):
+    return _copies(jsontext.encode(example).decode())
+
+
 def _distinct(example):
     if isinstance(example, dict):
         before, after = jsontext.encode(example | {"x": HOLE}).split(jsontext.encode(HOLE))
@@ -126,6 +130,7 @@ _ARRAY = {
     "wrong items": _many(_same(b"1")),
     "empty objects": _many(_same(b"{}")),
     "copies of an item": _many(_copies),
+    "items sent as text": _many(_as_text, weight=4),
     "distinct items": _many(_distinct),
     "a wrong last item": _many(_distinct, last=b"null"),
     "31-digit integers": _many(_numbers_from(10**30), weight=32),
@@ -137,6 +142,7 @@ _ARRAY = {
 _OBJECT = {
     "many wrong members": _many(_same(b"1"), named=True),
     "many empty members": _many(_same(b"{}"), named=True),
+    "many nulls": _many(_same(b"null"), named=True),
     "many fitting members": _many(_copies, named=True),
     "a member of nested objects": _beside(_chains),
     "a member of nested arrays": _beside(_many(_same(b"[" * 40 + b"]" * 40))),

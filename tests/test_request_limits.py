@@ -1,6 +1,7 @@
 """The limits on what a request holds, through each way in."""
 
 import json
+from datetime import date
 
 import httpx2
 import pytest
@@ -90,9 +91,9 @@ async def test_values_are_limited(http, path, headers, values, limit):
 
 
 async def test_invoke_has_the_same_limit(server):
-    error = await error_of(server, "get_products", products_request(ext={"a": [0] * 750_000}))
+    error = await error_of(server, "get_products", products_request(ext={"a": [0] * 650_000}))
     assert error["code"] == "INVALID_REQUEST"
-    assert "750,000 values (MCP_MAX_VALUES)" in error["message"]
+    assert "650,000 values (MCP_MAX_VALUES)" in error["message"]
 
 
 TEXTS = st.text('[]{}",\\e9', max_size=5)
@@ -125,6 +126,26 @@ async def test_a_large_context_is_refused_and_not_echoed(server):
     request["context"] = {"a": "x" * (2**20 - 8)}
     response = await server.invoke("create_media_buy", request, BUYER)
     assert response.structured_content["context"] == request["context"]
+
+
+@pytest.mark.parametrize(("headers", "status"), [({}, 401), (TOKEN, 200)])
+async def test_a_long_batch_needs_credentials(http, headers, status):
+    batch = [rpc.request("ping") | {"id": n} for n in range(5)]
+    assert (await http.post("/mcp", json=batch[:4], headers=HEADERS)).status_code == 200
+    reply = await http.post("/mcp", json=batch, headers=HEADERS | headers)
+    assert reply.status_code == status
+    assert status == 200 or "over 4 needs credentials (MCP_MAX_ANONYMOUS_BATCH)" in reply.text
+
+
+async def test_a_large_booking_replays_however_its_values_are_spelt(server):
+    def request(when, number):
+        return buy_request("the-same-key-each-time", ext={"a": "x" * 2**20, "b": [when, number]})
+
+    outcomes = [
+        (await server.invoke("create_media_buy", request(*values), BUYER)).outcome
+        for values in [("2030-01-31", 1), (date(2030, 1, 31), 1.0), ("2030-01-31", 2)]
+    ]
+    assert outcomes == ["completed", "replayed", "IDEMPOTENCY_CONFLICT"]
 
 
 async def test_a_stranger_is_told_of_one_fault(http):

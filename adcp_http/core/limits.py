@@ -1,6 +1,7 @@
 """What one request may hold. Within these limits, its cost follows its size."""
 
 import asyncio
+import gc
 from typing import Any
 
 from adcp_http import jsontext
@@ -25,7 +26,7 @@ class RequestLimits(Settings):
         le=200,
     )
     max_values: int = option(
-        750_000,
+        650_000,
         "MCP_MAX_VALUES",
         "transport.max_values",
         "The most JSON values in a request. A number of over 20 digits, written out in full, "
@@ -51,9 +52,17 @@ class RequestLimits(Settings):
 def parse(text: bytes, limits: RequestLimits, *, anonymous: bool = False) -> Any:
     """Decodes any JSON text that a caller sent, or raises `InvalidJson` with what to tell it."""
     most = _most_values(limits, anonymous)
-    if len(text) > most and (problem := _too_many_values(text, limits, anonymous)):
-        raise InvalidJson(problem)
-    return jsontext.parse(text, limits.max_nesting)
+    if len(text) > most:
+        could_be_over = jsontext.most_values(text) > most or jsontext.may_hold_huge_integers(text)
+        if could_be_over and (problem := _too_many_values(text, limits, anonymous)):
+            raise InvalidJson(problem)
+    if len(text) <= HEAVY_BYTES or not gc.isenabled():
+        return jsontext.parse(text, limits.max_nesting)
+    gc.disable()  # It would go over the growing document again and again, and free nothing.
+    try:
+        return jsontext.parse(text, limits.max_nesting)
+    finally:
+        gc.enable()
 
 
 def check(arguments: Json, text: bytes, limits: RequestLimits, *, anonymous: bool) -> None:
@@ -64,7 +73,8 @@ def check(arguments: Json, text: bytes, limits: RequestLimits, *, anonymous: boo
         raise AdcpError("INVALID_REQUEST", problem, field="context")
     most = _most_values(limits, anonymous)
     if len(text) * _MOST_VALUES_PER_BYTE > most:
-        could_be_over = len(text) > most or jsontext.may_hold_long_numbers(arguments)
+        could_be_over = len(text) > most and jsontext.most_values(text) > most
+        could_be_over = could_be_over or jsontext.may_hold_long_numbers(arguments)
         if could_be_over and (refusal := _too_many_values(text, limits, anonymous)):
             raise AdcpError("INVALID_REQUEST", refusal)
 

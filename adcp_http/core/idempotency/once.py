@@ -47,7 +47,7 @@ class Idempotency:
         self._recent: set[str] = set()
 
     async def run_once(self, call: Call, key: str) -> ToolResponse:
-        fingerprint = fingerprint_of(call.tool.name, call.text)
+        fingerprint = fingerprint_of(call.tool.name, call.text, call.arguments)
         usage = self._usages[call.principal]
         slot = KeySlot(call, slot_of(call, call.account_id, key), fingerprint, usage)
         call.downstream_key = slot.downstream_key

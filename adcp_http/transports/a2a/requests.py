@@ -107,7 +107,9 @@ def read_invocation(request: Request) -> tuple[Json, str, Any]:
         raise RpcError(INVALID_PARAMS, f"skill must be a string and input an object: {EXAMPLE}")
     if type(arguments) is dict and _WHOLE_FLOAT.search(request.http.body):
         echoed = {"context": arguments["context"]} if "context" in arguments else {}
-        arguments = _restore_integers(encode(arguments)) | echoed
+        text = encode(arguments)
+        arguments.clear()  # or a large request would be in memory twice
+        arguments = _restore_integers(text) | echoed
     return message, skill, arguments
 
 
