@@ -22,6 +22,7 @@ from adcp_http.seller.assignments import CREATIVES
 from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.tasks import Task, random_id
+from benchmarks.seller_scale import report
 from tests.seller.buyer import GUARANTEED, Buyer, banner
 from tests.support.a2a import A2a, serving
 
@@ -57,7 +58,7 @@ async def tasks(buyer, http, count):
     await page()
 
     async def save(transaction, number):
-        now, status = task_records.now(), "completed" if number % 10 else "submitted"
+        now, status = task_records.now(), "completed" if number % 5 else "submitted"
         copy = {"task_id": new_id("task"), "created_at": now, "updated_at": now, "status": status}
         await task_records.save_summary(task_records.task_documents(transaction), model | copy)
 
@@ -148,7 +149,7 @@ async def compare(listing, count):
                     began = time.perf_counter()
                     items = await pages[name]()
                     taken.append(time.perf_counter() - began)
-                    assert len(items) == 50, name
+                    assert len(items) == 50, f"{name} has no full page: give more --records"
             medians[name] = [statistics.median(taken) for taken in samples]
     return medians
 
@@ -167,10 +168,7 @@ def main():
     with ProcessPoolExecutor() as pool:
         measured = list(pool.map(measure, names, [given.records] * len(names)))
     medians = {name: pair for each in measured for name, pair in each.items()}
-    print("| A page of 50 | A hundredth, ms | Full size, ms | Ratio |\n|---|---|---|---|")
-    for name, (small, large) in medians.items():
-        print(f"| {name} | {small * 1000:.2f} | {large * 1000:.2f} | {large / small:.2f} |")
-    return any(large > MOST_GROWTH * small for small, large in medians.values())
+    return report(medians, "A hundredth", MOST_GROWTH)
 
 
 if __name__ == "__main__":

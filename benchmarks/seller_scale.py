@@ -105,16 +105,20 @@ async def compare(products: int, media_buys: int) -> dict[str, tuple[float, floa
     return medians
 
 
+def report(medians: dict[str, tuple[float, float]], share: str, most_growth: float) -> bool:
+    """Prints the table, and says whether any page has grown too much."""
+    print(f"| A page of 50 | {share}, ms | Full size, ms | Ratio |\n|---|---|---|---|")
+    for name, (small, large) in medians.items():
+        print(f"| {name} | {small * 1000:.2f} | {large * 1000:.2f} | {large / small:.2f} |")
+    return any(large > most_growth * small for small, large in medians.values())
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--products", type=int, default=10_000)
     parser.add_argument("--buys", type=int, default=100_000)
     given = parser.parse_args()
-    medians = asyncio.run(compare(given.products, given.buys))
-    print("| A page of 50 | A tenth, ms | Full size, ms | Ratio |\n|---|---|---|---|")
-    for name, (small, large) in medians.items():
-        print(f"| {name} | {small * 1000:.2f} | {large * 1000:.2f} | {large / small:.2f} |")
-    return any(large > MOST_GROWTH * small for small, large in medians.values())
+    return report(asyncio.run(compare(given.products, given.buys)), "A tenth", MOST_GROWTH)
 
 
 if __name__ == "__main__":

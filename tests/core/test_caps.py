@@ -88,7 +88,8 @@ async def test_a_plain_booking_makes_no_trip_for_a_cap(on_sqlite):
 
 async def test_queued_and_dead_webhooks_are_capped(on_each_store, hand_off, monkeypatch):
     monkeypatch.setenv("MCP_MAX_WEBHOOKS_PER_CALLER", "2")
-    a, b = (on_each_store(hand_off, options={"outbound_loopback_only": True}) for _ in range(2))
+    options = {"outbound_loopback_only": True, "webhook_first_retry_seconds": 3600}
+    a, b = (on_each_store(hand_off, options=options) for _ in range(2))
     with Receiver() as receiver:
 
         def request():
@@ -100,17 +101,18 @@ async def test_queued_and_dead_webhooks_are_capped(on_each_store, hand_off, monk
 
         tasks = [await buy(a, request()) for _ in range(2)]
         assert await is_full()
-        for task in tasks:
+        for task, answer in zip(tasks, (409, 503), strict=True):
+            receiver.answer = lambda _, answer=answer: answer
             await a.tasks.complete(task["task_id"], buy_reply())
-        assert await is_full()
-        receiver.answer = lambda _: 409
-        assert (await a.webhooks.drain())["dead"] == 2
+            await a.webhooks.drain()
+        [dead] = await a.webhooks.dead_letters()
         assert await is_full()
         assert (await buy(b, buy_request()))["status"] == "submitted"
 
         receiver.answer = lambda _: 200
-        await a.webhooks.retry((await a.webhooks.dead_letters())[0]["id"])
-        assert (await a.webhooks.drain())["delivered"] == 1
+        await a.webhooks.retry(dead["id"])
+        await a.webhooks.drain()
+        assert len(receiver.accepted) == 1
         assert [await is_full(), await is_full()] == [False, True]
 
 
