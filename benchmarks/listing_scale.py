@@ -155,7 +155,7 @@ async def compare(listing, count):
 
 
 def measure(listing, count):
-    logging.disable(logging.INFO)
+    logging.getLogger("adcp_http.calls").setLevel(logging.WARNING)
     return asyncio.run(compare(listing, count))
 
 
