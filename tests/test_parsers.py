@@ -3,6 +3,7 @@
 The text is a valid sample with pieces cut out and others put in, some of them many times over.
 """
 
+import asyncio
 from contextlib import suppress
 
 import pytest
@@ -15,12 +16,14 @@ from adcp_http.edge.addresses import Trust, parse_address, parse_trust
 from adcp_http.edge.names import check_secure_url, parse_authority, parse_host_pattern, parse_origin
 from adcp_http.exchange import Refusal
 from adcp_http.outbound.urls import BadUrl, parse_url
+from adcp_http.seller import Seller
 from adcp_http.signing.fields import parse_signature
 from adcp_http.signing.message import SignatureError
 from adcp_http.store import open_store
 from adcp_http.store.urls import hide_password
 from adcp_http.transports.mcp.following import _read_event_id
 from adcp_http.transports.sse import read_accept
+from tests.seller.buyer import DISPLAY, GUARANTEED, Buyer, banner
 
 PIECES = [*'"\\()[]:;,=@/?#%&.*-_~+ \t\n\x0009aZßİ²٣\xa0\u2028', "://", "::", "xn--", "%00", "%ff"]
 SIGNED = {
@@ -137,3 +140,30 @@ def mangled(draw, samples):
 def test_mangled_text_is_read_or_refused(name, examples):
     parse, samples = PARSERS[name]
     settings(max_examples=examples)(given(mangled(samples))(lambda text: parse(text)))()
+
+
+@pytest.mark.parametrize("examples", [20, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tool", ["list_tasks", "list_creatives", "get_media_buys", "get_products"])
+def test_a_mangled_cursor_gives_a_page_or_names_the_field(tool, examples):
+    async def stock():
+        for id in "abc":
+            await buyer.buy(GUARANTEED)
+            await buyer.buy(DISPLAY | {"creatives": [banner(id)]})
+
+    def page(**pagination):
+        request = {"buying_mode": "wholesale"} if tool == "get_products" else {}
+        return loop.run(buyer.send(tool, pagination={"max_results": 1} | pagination, **request))
+
+    buyer = Buyer(Seller(store="memory://"))
+    with asyncio.Runner() as loop:
+        loop.run(stock())
+        position = position_in(page()["pagination"]["cursor"])
+
+        @settings(max_examples=examples)
+        @given(mangled([position]))
+        def check(text):
+            reply = page(cursor=cursor_at(text))
+            assert "pagination" in reply or reply["adcp_error"]["field"] == "pagination.cursor"
+
+        check()
+        loop.run(buyer.seller.close())
