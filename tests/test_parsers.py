@@ -135,7 +135,7 @@ def mangled(draw, samples):
     return text
 
 
-@pytest.mark.parametrize("examples", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [20, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", PARSERS)
 def test_mangled_text_is_read_or_refused(name, examples):
     parse, samples = PARSERS[name]

@@ -45,7 +45,7 @@ def _path(url: str, rest: str) -> Path:
         raise bad_url(url, "its only parameter is namespace")
     if rest == "/:memory:":
         raise bad_url(url, "write memory:// for a store in memory")
-    if not rest.startswith("/") or rest.endswith("/"):
+    if not rest.startswith("/") or rest.endswith(("/", "/.")) or "\0" in rest:
         raise bad_url(url, "write sqlite:///relative/file or sqlite:////absolute/file")
     try:
         path = Path(rest[1:]).expanduser().absolute()
