@@ -131,6 +131,7 @@ class _LoopState:
         self._sweeper = sweeper
         self._store = weakref.ref(store)
         self._writes = False
+        self._sweep: asyncio.Future[list[int]] | None = None
         self._schedule(sweeping.PAUSE)
         _open_states.add(self)
 
@@ -152,6 +153,8 @@ class _LoopState:
         finally:
             self.closed = True
             self._timer.cancel()
+            if self._sweep is not None:
+                self._sweep.cancel()  # Or closing would wait for it, on a store that may hang.
             await self.listeners.close()
             for lane in self.gets, self.scans, self._commits:
                 await lane.close()
@@ -167,12 +170,13 @@ class _LoopState:
             self._closing = self.loop.create_task(self.close())
         elif self._writes:
             self._sweeper.hurry()
-            self.commit((), durable=False).add_done_callback(self._tidied)
+            self._sweep = self.commit((), durable=False)
+            self._sweep.add_done_callback(self._tidied)
         else:
             self._schedule(sweeping.IDLE_PAUSE)
 
     def _tidied(self, sweep: asyncio.Future[list[int]]) -> None:
-        behind = sweep.exception() is None and self._sweeper.behind
+        behind = not sweep.cancelled() and sweep.exception() is None and self._sweeper.behind
         if not self.closed:
             self._schedule(sweeping.BACKLOG_PAUSE if behind else sweeping.IDLE_PAUSE)
 

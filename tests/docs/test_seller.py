@@ -58,6 +58,7 @@ async def test_a_publisher_runs_a_buy_with_the_commands(tmp_path):
 
 
 def test_a_wrong_id_gets_one_line():
+    shell("python -m adcp_http check")  # makes the store
     ran = shell("python -m adcp_http.seller approve nothing")
     assert (ran.returncode, ran.stderr) == (
         1,
