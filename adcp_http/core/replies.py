@@ -132,12 +132,12 @@ def _raise_if_fatal(reply: Json) -> None:
 
 
 def _with_format_options(reply: Json, call: Call) -> Json:
-    """A buyer that names no release gets the products as the handler wrote them."""
-    if call.tool.name != "get_products" or "adcp_version" not in call.arguments:
+    """A buyer that names no version gets the products as the handler wrote them."""
+    if call.tool.name != "get_products" or type(products := reply.get("products")) is not list:
         return reply
-    if type(products := reply.get("products")) is not list:
+    if "adcp_version" not in call.arguments and "adcp_major_version" not in call.arguments:
         return reply
-    return {**reply, "products": list(map(formats.with_format_options, products))}
+    return {**reply, "products": formats.with_format_options(products)}
 
 
 def _add_envelope(reply: Json, call: Call) -> None:

@@ -27,14 +27,20 @@ def with_format_ids(product: Any) -> Any:
     return product | {"format_ids": ids} if ids else product
 
 
-def with_format_options(product: Any) -> Any:
+def with_format_options(products: list[Any]) -> list[Any]:
     """What is added is valid if the `format_ids` are, and is shared, so must not be changed."""
-    if type(product) is not dict or "format_options" in product or "format_ids" not in product:
-        return product
-    if options := _options_for(jsontext.encode(product["format_ids"])):
-        return {**product, "format_options": options}
-    _warn_once(str(product.get("product_id")))
-    return product
+    completed, ids, options = [], None, None
+    for product in products:
+        if type(product) is dict and "format_options" not in product and "format_ids" in product:
+            if product["format_ids"] != ids:  # Neighbours often have the same.
+                options = _options_for(jsontext.encode(ids := product["format_ids"]))
+            if options:
+                product = product.copy()
+                product["format_options"] = options
+            else:
+                _warn_once(str(product.get("product_id")))
+        completed.append(product)
+    return completed
 
 
 def advice(product_id: str) -> str:
