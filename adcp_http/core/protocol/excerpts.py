@@ -21,7 +21,7 @@ _CHARACTERS = 2100
 _LONGEST_TEXT = 100_001
 """More than any schema allows, so that a text cut to this is still too long."""
 _PARTS = 16
-_SECONDS = 0.3
+_SECONDS = 0.2
 
 UNPLACED = "schema", "breaks its schema. Send less, to be told where"
 

@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib.resources import files
 from io import BytesIO
 from typing import Any
@@ -32,6 +32,7 @@ UNLISTED_TOOLS = {
 DISTINCT_ITEMS = "distinctItems"
 """Our own keyword, which means what `uniqueItems` does."""
 
+_MOST_ITEMS_COMPARED_IN_A_REPLY = 32
 _BASE_URI = "adcp://schemas"
 
 
@@ -69,33 +70,41 @@ def task_types(release: str) -> frozenset[str]:
 
 
 @cache
-def validator(release: str, path: str) -> jsonschema_rs.Validator:
+def validator(release: str, path: str, *, for_replies: bool = False) -> jsonschema_rs.Validator:
     return jsonschema_rs.Draft7Validator(
         {"$ref": f"{_BASE_URI}/{path}"},
-        retriever=lambda uri: _load_for_validator(release, uri.removeprefix(_BASE_URI)),
-        keywords={DISTINCT_ITEMS: _DistinctItems},
+        retriever=lambda uri: _load_for_validator(
+            release, uri.removeprefix(_BASE_URI), for_replies
+        ),
+        # With any keyword of ours, the library is half as slow again, which replies would feel.
+        keywords=None if for_replies else {DISTINCT_ITEMS: _DistinctItems},
         validate_formats=True,
         mask="the value",  # messages reach replies and logs, and a value may be a secret
     )
 
 
-def _load_for_validator(release: str, path: str) -> Any:
+def _load_for_validator(release: str, path: str, for_replies: bool) -> Any:
     schema = load(release, path)
     text = jsontext.encode(schema)
-    return (
-        json.loads(text, object_hook=_unique_in_linear_time) if b"uniqueItems" in text else schema
-    )
+    if b"uniqueItems" not in text:
+        return schema
+    return json.loads(text, object_hook=partial(_unique_in_linear_time, for_replies))
 
 
-def _unique_in_linear_time(schema: Json) -> Json:
-    """The library's own check is quadratic on items that it hashes alike, which texts are not."""
+def _unique_in_linear_time(for_replies: bool, schema: Json) -> Json:
+    """The library's own check is quadratic on items that it hashes alike, which texts are not.
+
+    A reply may repeat a buyer's items, so a long array in one is checked only if it is of texts.
+    """
     if schema.get("uniqueItems") is True:
         del schema["uniqueItems"]
-        choice = {
-            "if": {"anyOf": [{"items": {"type": "string"}}, {"maxItems": 1}]},
+        few = _MOST_ITEMS_COMPARED_IN_A_REPLY if for_replies else 1
+        choice: Json = {
+            "if": {"anyOf": [{"maxItems": few}, {"items": {"type": "string"}}]},
             "then": {"uniqueItems": True},
-            "else": {DISTINCT_ITEMS: True},
         }
+        if not for_replies:
+            choice["else"] = {DISTINCT_ITEMS: True}
         schema.setdefault("allOf", []).append(choice)
     return schema
 
@@ -154,7 +163,7 @@ class Contract:
 
     @cached_property
     def _response(self) -> jsonschema_rs.Validator:
-        return validator(self.release, self._response_path)
+        return validator(self.release, self._response_path, for_replies=True)
 
     def response(self, status: object) -> jsonschema_rs.Validator:
         if status != "completed" and (path := self._interim_paths.get(str(status))):

@@ -4,14 +4,14 @@ Only a request that its schema refused comes here, and only what the schema cann
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from adcp_http.core.protocol import dialects
 from adcp_http.core.protocol.excerpts import Path
 from adcp_http.core.protocol.schemas import Contract
 from adcp_http.core.protocol.shapes import Shape, request_shape
-from adcp_http.jsontext import Json, opens
+from adcp_http.jsontext import Json, encode, opens
 
 Decode = Callable[[str, Path], Any]
 """Reads the JSON text found at a path, within the limits on input."""
@@ -21,6 +21,7 @@ _REPAIRABLE = frozenset({dict, list, str, type(None)})
 _OPAQUE = ("context", "ext")
 _MOST_LAYERS = 3  # Text within text is read again at each layer.
 _MOST_REPAIRS = 20_000
+_RUN = 256
 
 _LIMITING_WORDS = frozenset({
     # Without these, more could be spent,
@@ -79,7 +80,7 @@ class _Repair:
 
     def _array(self, value: list[Any], items: Shape, path: Path, layers: int) -> list[Any]:
         repaired = value
-        for position, item in enumerate(value if items.types & {"object", "array"} else ()):
+        for position, item in _worth_a_look(value) if items.types & {"object", "array"} else ():
             if not item or type(item) not in _REPAIRABLE:
                 continue
             if (better := self._value(item, items, (*path, position), layers)) is not item:
@@ -114,6 +115,14 @@ class _Repair:
         if self._is_read:
             return (*path[-1:], name) != ("account", "sandbox")
         return name not in _LIMITING_FIELDS and not any(map(_limits, (*path, name)))
+
+
+def _worth_a_look(items: list[Any]) -> Iterator[tuple[int, Any]]:
+    """Passes over the clean runs of a long array, whose text is far quicker to search."""
+    for start in range(0, len(items), _RUN):
+        run = items[start : start + _RUN]
+        if len(run) < _RUN or _WORTH_A_LOOK.search(encode(run)):
+            yield from enumerate(run, start)
 
 
 def _limits(step: str | int) -> bool:
