@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import logging
 import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -9,13 +10,15 @@ from contextvars import Context
 
 from adcp_http.settings import ConfigError
 from adcp_http.store import sweeping
-from adcp_http.store.backend import Backend
+from adcp_http.store.backend import Backend, StoreRefused
 from adcp_http.store.base import Identity, Listener, Operation, Owner, Put, Store
 from adcp_http.store.groups import Commits, Gets, Scan
 from adcp_http.store.identity import IdentityCheck, Writer, not_pinned_store
 from adcp_http.store.lane import Lane
 from adcp_http.store.link import Link, Primary
 from adcp_http.store.listeners import Listeners
+
+log = logging.getLogger(__name__)
 
 PROBE_BYTES = 64 * 2**10
 """After a failure. A full disk may have room for a few bytes, and none for a booking."""
@@ -77,9 +80,6 @@ class GroupedStore(Store):
         return await (self._state() or await self._open()).listeners.add(channel, listener)
 
     async def probe(self) -> Identity | None:
-        owner = self._identity.owner
-        if owner and owner.store_id and self.file and not self.file.exists():
-            raise not_pinned_store(owner.store_id, f"there is no store at {self.file}")
         state = self._state() or await self._open()
         large = state.writer.has_failed
         # Random, so that it is neither compressed nor found unchanged.
@@ -104,6 +104,12 @@ class GroupedStore(Store):
         return None if state is None or state.closed else state
 
     async def _open(self) -> "_LoopState":
+        owner = self._identity.owner
+        if owner and owner.store_id and self.file and not self.file.exists():
+            # Before anything makes an empty file where the right one is to be put back.
+            refusal = not_pinned_store(owner.store_id, "its file does not exist")
+            log.error("Cannot use the store %s: %s", self, refusal)
+            raise StoreRefused(f"Cannot use the store {self}: {refusal}")
         for loop in list(self._states):
             if loop.is_closed() and (ended := self._states.pop(loop, None)):
                 _open_states.discard(ended)

@@ -386,7 +386,7 @@ async def test_a_replaced_worker_does_not_start_on_a_new_store(tmp_path):
         shutil.rmtree(".adcp")
         for child in psutil.Process(worker.process.pid).children():
             child.kill()
-        await until(lambda: "there is no store at" in worker.log)
+        await until(lambda: "its file does not exist" in worker.log)
         assert not FILE.exists()
 
 
