@@ -14,6 +14,9 @@ BUYER = AuthInfo("buyer")
 
 def answering(name, reply):
     async def handler(request, ctx):
+        is_hand_off = reply.get("status") == "submitted" and "task_type" not in reply
+        if is_hand_off and schemas.contracts(name)[ctx.adcp_version].can_hand_off:
+            reply.update(await ctx.submit())  # for the id of a real task
         return reply
 
     handler.__name__ = name
