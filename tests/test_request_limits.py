@@ -91,9 +91,9 @@ async def test_values_are_limited(http, path, headers, values, limit):
 
 
 async def test_invoke_has_the_same_limit(server):
-    error = await error_of(server, "get_products", products_request(ext={"a": [0] * 650_000}))
+    error = await error_of(server, "get_products", products_request(ext={"a": [0] * 525_000}))
     assert error["code"] == "INVALID_REQUEST"
-    assert "650,000 values (MCP_MAX_VALUES)" in error["message"]
+    assert "525,000 values (MCP_MAX_VALUES)" in error["message"]
 
 
 TEXTS = st.text('[]{}",\\e9', max_size=5)

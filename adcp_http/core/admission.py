@@ -98,7 +98,7 @@ def _repair(call: Call, versions: Versions) -> bool:
     # A major version alone leaves the release open, and each knows other fields.
     is_open = sent.get("adcp_major_version") is not None and sent.get("adcp_version") is None
     for contract in call.tool.contracts.values() if is_open else (refusing,):
-        texts = _Texts(call)
+        texts = _Texts(call, text)
         repaired = tolerance.repair(sent, text, contract, texts.decode)
         if repaired is not sent:
             texts.adopt(repaired)
@@ -110,9 +110,9 @@ def _repair(call: Call, versions: Versions) -> bool:
 class _Texts:
     """JSON that was sent as text, held to the limits that the request itself has."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, around: bytes = b"") -> None:
         self._call = call
-        self._texts = limits.EmbeddedTexts(call.options, anonymous=_is_stranger(call))
+        self._texts = limits.EmbeddedTexts(call.options, around, anonymous=_is_stranger(call))
 
     def decode(self, text: str, path: Path) -> Any:
         try:

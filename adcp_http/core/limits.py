@@ -26,7 +26,7 @@ class RequestLimits(Settings):
         le=200,
     )
     max_values: int = option(
-        650_000,
+        525_000,
         "MCP_MAX_VALUES",
         "transport.max_values",
         "The most JSON values in a request. A number of over 20 digits, written out in full, "
@@ -80,9 +80,10 @@ def check(arguments: Json, text: bytes, limits: RequestLimits, *, anonymous: boo
 
 
 class EmbeddedTexts:
-    """Decodes the JSON texts inside one request. Together they have one request's limits."""
+    """Decodes the JSON texts inside one request. They share its limits with `around`."""
 
-    def __init__(self, limits: RequestLimits, *, anonymous: bool) -> None:
+    def __init__(self, limits: RequestLimits, around: bytes, *, anonymous: bool) -> None:
+        self._around = around
         self._limits = limits
         self._anonymous = anonymous
         self._values_left = _most_values(limits, anonymous)
@@ -90,6 +91,8 @@ class EmbeddedTexts:
 
     def decode(self, text: str) -> Any:
         """Raises `InvalidJson`."""
+        if self._around and not self.found:
+            self._values_left -= jsontext.count_values(self._around, self._values_left)
         encoded, self.found = text.encode(), True
         self._values_left -= jsontext.count_values(encoded, self._values_left)
         if self._values_left < 0:
