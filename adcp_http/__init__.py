@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
+    from adcp_http.applications import create_app as create_app
     from adcp_http.caller import AuthInfo as AuthInfo
     from adcp_http.core.accounts import account_id_of as account_id_of
     from adcp_http.core.context import Context as Context
-    from adcp_http.core.data.documents import Documents as Documents
-    from adcp_http.core.data.transaction import DocumentChanged as DocumentChanged
+    from adcp_http.core.documents.collections import Documents as Documents
+    from adcp_http.core.documents.transaction import DocumentChanged as DocumentChanged
     from adcp_http.core.errors import AdcpError as AdcpError
     from adcp_http.core.errors import UnknownTool as UnknownTool
     from adcp_http.core.idempotency.attempts import NO_EFFECT as NO_EFFECT
@@ -24,19 +25,18 @@ if TYPE_CHECKING:
     from adcp_http.core.paging import Page as Page
     from adcp_http.core.paging import paginate as paginate
     from adcp_http.core.paging import paging as paging
-    from adcp_http.core.response import ToolResponse as ToolResponse
-    from adcp_http.core.selling.account_book import AccountBook as AccountBook
-    from adcp_http.core.selling.lifecycles import ACCOUNT as ACCOUNT
-    from adcp_http.core.selling.lifecycles import CREATIVE as CREATIVE
-    from adcp_http.core.selling.lifecycles import MEDIA_BUY as MEDIA_BUY
-    from adcp_http.core.selling.lifecycles import Lifecycle as Lifecycle
-    from adcp_http.core.selling.lifecycles import require_changeable as require_changeable
-    from adcp_http.core.selling.terms import terms_digest as terms_digest
+    from adcp_http.core.replies import ToolResponse as ToolResponse
     from adcp_http.core.tasks.completion import Task as Task
-    from adcp_http.factory import create_app as create_app
-    from adcp_http.jsontext import Json as Json
+    from adcp_http.json import Json as Json
     from adcp_http.options import HttpTransportOptions as HttpTransportOptions
     from adcp_http.routing import public as public
+    from adcp_http.selling.account_book import AccountBook as AccountBook
+    from adcp_http.selling.lifecycles import ACCOUNT as ACCOUNT
+    from adcp_http.selling.lifecycles import CREATIVE as CREATIVE
+    from adcp_http.selling.lifecycles import MEDIA_BUY as MEDIA_BUY
+    from adcp_http.selling.lifecycles import Lifecycle as Lifecycle
+    from adcp_http.selling.lifecycles import require_changeable as require_changeable
+    from adcp_http.selling.terms import terms_digest as terms_digest
     from adcp_http.server import AdcpServer as AdcpServer
     from adcp_http.settings import ConfigError as ConfigError
     from adcp_http.settings import Settings as Settings
@@ -52,20 +52,20 @@ if TYPE_CHECKING:
     app: Starlette
 
 _HOMES = {
-    "ACCOUNT": "core.selling.lifecycles",
-    "AccountBook": "core.selling.account_book",
+    "ACCOUNT": "selling.lifecycles",
+    "AccountBook": "selling.account_book",
     "AdcpError": "core.errors",
     "AdcpServer": "server",
     "AuthInfo": "caller",
-    "CREATIVE": "core.selling.lifecycles",
+    "CREATIVE": "selling.lifecycles",
     "ConfigError": "settings",
     "Context": "core.context",
-    "DocumentChanged": "core.data.transaction",
-    "Documents": "core.data.documents",
+    "DocumentChanged": "core.documents.transaction",
+    "Documents": "core.documents.collections",
     "HttpTransportOptions": "options",
-    "Json": "jsontext",
-    "Lifecycle": "core.selling.lifecycles",
-    "MEDIA_BUY": "core.selling.lifecycles",
+    "Json": "json",
+    "Lifecycle": "selling.lifecycles",
+    "MEDIA_BUY": "selling.lifecycles",
     "NO_EFFECT": "core.idempotency.attempts",
     "Page": "core.paging",
     "RpcError": "transports.jsonrpc",
@@ -73,11 +73,11 @@ _HOMES = {
     "StoreUnavailable": "store",
     "Task": "core.tasks.completion",
     "TextList": "settings",
-    "ToolResponse": "core.response",
+    "ToolResponse": "core.replies",
     "UnknownTool": "core.errors",
     "account_id_of": "core.accounts",
     "beside_file": "settings",
-    "create_app": "factory",
+    "create_app": "applications",
     "nearest": "settings",
     "new_id": "core.ids",
     "option": "settings",
@@ -85,9 +85,9 @@ _HOMES = {
     "paging": "core.paging",
     "public": "routing",
     "read_text": "settings",
-    "require_changeable": "core.selling.lifecycles",
+    "require_changeable": "selling.lifecycles",
     "syntax_problem": "settings",
-    "terms_digest": "core.selling.terms",
+    "terms_digest": "selling.terms",
 }
 
 

@@ -10,11 +10,11 @@ from urllib.parse import unquote
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adcp_http.edge.discovery import WELL_KNOWN
+from adcp_http.applications import AdcpApp
 from adcp_http.exchange import Refusal, send_json
-from adcp_http.factory import AdcpApp
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.loading import load_app
+from adcp_http.middleware.auth.metadata import WELL_KNOWN
 from adcp_http.options import HttpTransportOptions
 from adcp_http.settings import ConfigError
 from adcp_http.transports.jsonrpc import word_refusal

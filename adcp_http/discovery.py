@@ -5,11 +5,11 @@ from starlette.types import ASGIApp
 from adcp_http.core.capabilities import agent_type
 from adcp_http.core.context import Context
 from adcp_http.core.protocol.schemas import UNLISTED_TOOLS
-from adcp_http.core.server import AdcpCore
 from adcp_http.exchange import Exchange
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.options import HttpTransportOptions
 from adcp_http.routing import document
+from adcp_http.runtime import AdcpCore
 from adcp_http.signing import brand_json, capability
 
 BRAND_PATH = "/.well-known/brand.json"

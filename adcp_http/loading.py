@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from adcp_http.factory import AdcpApp, create_app
+from adcp_http.applications import AdcpApp, create_app
 from adcp_http.options import HttpTransportOptions
 from adcp_http.server import AdcpServer
 from adcp_http.settings import ConfigError

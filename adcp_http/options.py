@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import ModelWrapValidatorHandler, model_validator
 
 from adcp_http.core.options import CoreOptions
-from adcp_http.edge.options import EdgeOptions
+from adcp_http.middleware.options import EdgeOptions
 from adcp_http.operations.options import OperationsOptions, serverless_mark
 from adcp_http.settings import ConfigError, Given, option, unread_file
 from adcp_http.signing.options import SigningOptions

@@ -8,10 +8,10 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Match, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adcp_http import jsontext
-from adcp_http.edge.expiry import serve_until_expiry
+from adcp_http import json
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
+from adcp_http.middleware.auth.expiry import serve_until_expiry
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
@@ -101,7 +101,7 @@ def document(content: Callable[[Exchange], Awaitable[Json]]) -> ASGIApp:
     """An endpoint that answers GET with JSON."""
 
     async def encoded(exchange: Exchange) -> bytes:
-        return jsontext.encode(await content(exchange))
+        return json.encode(await content(exchange))
 
     return page(encoded, "application/json")
 

@@ -1,63 +1,146 @@
-"""A server bound, once, to its options and store, with MCP in front of it."""
+"""An agent bound to its options and its store, and `invoke`, which every transport calls."""
 
-import asyncio
-import logging
-from collections.abc import Callable
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
 
+from adcp_http import concurrency
 from adcp_http.caller import AuthInfo
-from adcp_http.core.server import AdcpCore
-from adcp_http.jobs import Jobs
-from adcp_http.store import Owner
-from adcp_http.transports.mcp.dispatch import Dispatcher
-from adcp_http.transports.mcp.duplex import DuplexPeer, Link
+from adcp_http.core import capabilities
+from adcp_http.core.call import Call, HttpInfo, Progress, Snapshot
+from adcp_http.core.context import Context
+from adcp_http.core.documents.transaction import Transaction
+from adcp_http.core.errors import UnknownTool
+from adcp_http.core.options import CoreOptions
+from adcp_http.core.pipeline import Pipeline, Run
+from adcp_http.core.protocol import tool_list
+from adcp_http.core.protocol.dialects import CONTROLLER
+from adcp_http.core.protocol.schemas import RELEASES, UNLISTED_TOOLS, contracts
+from adcp_http.core.protocol.versions import Versions
+from adcp_http.core.registry import CAPABILITIES, Registry
+from adcp_http.core.replies import ToolResponse
+from adcp_http.core.tasks.polling import POLLS, TaskTools
+from adcp_http.core.tools import Tool, define_tool
+from adcp_http.json import Json
+from adcp_http.sandbox.controller import Controller
+from adcp_http.store import Store
+from adcp_http.webhooks import Webhooks
 
-if TYPE_CHECKING:
-    from adcp_http.transports.mcp.kernel import Kernel
-
-log = logging.getLogger(__name__)
-
-serving: ContextVar["Runtime | None"] = ContextVar("serving", default=None)
-"""The runtime whose request this is, which `server.tasks` and the like then mean."""
+Declaration = Callable[["AdcpCore", Context], Json]
 
 
-class Runtime(AdcpCore):
+class AdcpCore:
     def __init__(
-        self, *core: Any, owner: str, kernel: "Callable[[], Kernel | None]", **hooks: Any
+        self,
+        registry: Registry,
+        options: CoreOptions,
+        store: Store,
+        *,
+        declare: Declaration | None = None,
+        observe: Callable[[Run], Run] | None = None,
     ) -> None:
-        super().__init__(*core, **hooks)
-        self.owner = self.store.belong_to(Owner(owner, self.options.store_id))
-        self.dispatcher = Dispatcher(self, kernel)
-        self.connections = Jobs()
+        """`declare` adds an app's own capabilities, and `observe` wraps each call."""
+        self.registry, self.options, self.store = registry, options, store
+        self.name, self.version = registry.name, registry.version
+        self.tools: dict[str, Tool] = {}
+        """What is served. The test controller exists only where `MCP_SANDBOX` is set."""
+        self._declare = declare
+        self._observe = observe
+        highest = registry.written_for.highest
+        self._versions = Versions(
+            min(highest, options.adcp_version or highest),
+            options.prereleases,
+            options.schema_error_code,
+        )
+        self._controller = Controller(self.tools, registry.scenarios, self.begin, self.restore)
+        self.tools_changed()
+        registry.watchers.add(self)
 
-    async def connect(self, link: Link, auth_info: AuthInfo) -> None:
-        """Returns once serving."""
-        self.owner.serving = True
-        started = asyncio.Event()
+    async def invoke(
+        self,
+        tool_name: str,
+        args: Json | None = None,
+        auth_info: AuthInfo | None = None,
+        *,
+        http: HttpInfo | None = None,
+        progress: Progress | None = None,
+        push: Json | None = None,
+    ) -> ToolResponse:
+        tool = self.tools.get(tool_name)
+        if tool is None:
+            raise UnknownTool(tool_name)
+        call = Call(tool, {} if args is None else args, auth_info, self.store, self.options)
+        call.http, call.progress, call.push = http, progress, push
+        return await self._run(call)
 
-        async def serve() -> None:
-            serving.set(self)
-            await DuplexPeer(self.dispatcher, auth_info).serve(link, started)
+    def get_adcp_version(self) -> str:
+        return self._versions.highest
 
-        connection = self.connections.spawn(serve())
-        connection.add_done_callback(lambda _: started.set())
-        await started.wait()
-        if connection.done():
-            connection.result()
-        connection.add_done_callback(_log_failure)
+    def tool_list(self) -> list[Json]:
+        return [
+            tool_list.describe(tool)
+            for name, tool in self.tools.items()
+            if name not in UNLISTED_TOOLS
+        ]
+
+    @cached_property
+    def webhooks(self) -> Webhooks:
+        return Webhooks(self.store, self.options)
+
+    def begin(self) -> Transaction:
+        return Transaction(self.store, self.options.lease_seconds)
+
+    def restore(self, snapshot: Snapshot) -> Call:
+        if snapshot.tool not in self.tools:
+            raise LookupError(f"That call was to {snapshot.tool}, which {self.name} does not have")
+        return snapshot.restore(self.tools, self.store, self.options)
+
+    def tools_changed(self) -> None:
+        for tool in self._built_in_and_declared_tools():
+            if min(tool.contracts) in self._versions.releases:
+                self.tools[tool.name] = tool
 
     async def close(self) -> None:
-        """Ends the connections, and releases everything else."""
-        self.connections.cancel()
-        await self.connections.finish()
-        if (kernel := self.dispatcher.kernel) is not None:
-            kernel.changes.close(self.store)
-        if self.dispatcher.sessions is not None:
-            self.dispatcher.sessions.close()
-        await super().close()
+        """Lets running mutations finish, then releases everything."""
+        await concurrency.finish()
+        if "webhooks" in vars(self):
+            await self.webhooks.close()
+        await self.store.close()
 
+    def _built_in_and_declared_tools(self) -> Iterator[Tool]:
+        declared, releases = self.registry.tools, self.registry.written_for.releases
+        yield define_tool(CAPABILITIES, self._capabilities, releases, public=True, replays=False)
+        own = [tool for name, tool in declared.items() if name != CONTROLLER]
+        keeps_tasks = any(name in declared for name in POLLS)
+        yield from (replace(tool, seller_keeps_tasks=True) if keeps_tasks else tool for tool in own)
+        if any(contract.can_hand_off for tool in own for contract in tool.contracts.values()):
+            for name, function in (
+                TaskTools(self.begin, self.options.task_ttl_seconds).by_name().items()
+            ):
+                if name not in declared and min(contracts(name)) in releases:
+                    yield define_tool(name, function, releases, replays=False)
+        if self.options.sandbox:
+            handle = self._controller.handle
+            yield declared.get(CONTROLLER) or define_tool(
+                CONTROLLER, handle, RELEASES, rerunnable=True
+            )
 
-def _log_failure(connection: asyncio.Task[None]) -> None:
-    if not connection.cancelled() and (error := connection.exception()):
-        log.error("An MCP connection failed", exc_info=error)
+    @cached_property
+    def _run(self) -> Run:
+        resolver = self.registry.resolve_account
+        run: Run = Pipeline(self._versions, resolver, self.webhooks, self.options).run
+        if self.options.sandbox:
+            run = partial(self._controller.steer, run)
+        return self._observe(run) if self._observe else run
+
+    async def _capabilities(self, request: Json, ctx: Context) -> Json:
+        reply = capabilities.derive(self.tools, ctx.adcp_version, self._versions, self.options)
+        if self.options.sandbox:
+            scenarios = self._controller.scenarios(ctx.adcp_version)
+            reply |= capabilities.compliance_testing(scenarios, ctx.adcp_version)
+        if self._declare:
+            reply = capabilities.merge(reply, self._declare(self, ctx))
+        reply = capabilities.merge(reply, self.registry.capabilities)
+        if extend := self.registry.extend_capabilities:
+            reply = capabilities.merge(reply, await extend(request, ctx))
+        return reply

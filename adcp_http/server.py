@@ -6,38 +6,35 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from weakref import WeakSet
 
 from adcp_http.caller import AuthInfo
-from adcp_http.core.call import Call, HttpInfo, Progress
-from adcp_http.core.data.documents import SHARED, Documents, private
-from adcp_http.core.data.transaction import Transaction
-from adcp_http.core.data.workspace import Workspace, committing
+from adcp_http.core.call import Call, HttpInfo, Progress, Snapshot
+from adcp_http.core.documents.collections import SHARED, Documents, Workspace, committing, private
+from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.idempotency.unsettled import Unsettled
 from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Run
 from adcp_http.core.protocol.schemas import RELEASES
 from adcp_http.core.protocol.versions import Versions
-from adcp_http.core.queueing import in_turn
 from adcp_http.core.registry import Registry
-from adcp_http.core.response import ToolResponse
-from adcp_http.core.sandbox.compliance import Compliance
-from adcp_http.core.server import Declaration
-from adcp_http.core.snapshots import Snapshot
+from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.completion import Tasks
 from adcp_http.core.tools import Tool, as_handler
-from adcp_http.core.turns import Turn, names_given
-from adcp_http.jsontext import Json, decode, encode
-from adcp_http.runtime import Runtime, serving
+from adcp_http.core.turns import Turn, in_turn, names_given
+from adcp_http.json import Json, decode, encode
+from adcp_http.runtime import Declaration
+from adcp_http.sandbox.compliance import Compliance
 from adcp_http.store import Store, open_store
 from adcp_http.transports.jsonrpc import read_message, result_message
 from adcp_http.transports.mcp import revisions
 from adcp_http.transports.mcp.call import McpCall
 from adcp_http.transports.mcp.duplex import Link
+from adcp_http.transports.mcp.runtime import Runtime, serving
 from adcp_http.webhooks import Webhooks
 
 if TYPE_CHECKING:
     from mcp.server.mcpserver import MCPServer
 
-    from adcp_http.transports.mcp.kernel import Kernel
+    from adcp_http.transports.mcp.sdk import Kernel
     from adcp_http.transports.mcp.sdk_link import Transport
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -110,7 +107,7 @@ class AdcpServer:
     def mcp(self) -> "MCPServer[Any]":
         """Registers plain MCP tools, resources and prompts. First use imports the `mcp` SDK."""
         if self._kernel is None:
-            from adcp_http.transports.mcp.kernel import Kernel
+            from adcp_http.transports.mcp.sdk import Kernel
 
             self._kernel = Kernel(self.name, self.version, lambda: self.runtime.dispatcher)
         return self._kernel.mcp

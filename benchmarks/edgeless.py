@@ -3,8 +3,8 @@
 from unittest.mock import patch
 
 from adcp_http import AuthInfo, create_app
-from adcp_http.edge.stack import Edge
 from adcp_http.exchange import EXCHANGE, Exchange
+from adcp_http.middleware.stack import Edge
 from benchmarks.agent import server
 
 BUYER = AuthInfo("buyer")
@@ -28,5 +28,5 @@ class NoEdge(Edge):
         await self.app(scope, receive, send)
 
 
-with patch("adcp_http.factory.Edge", NoEdge):
+with patch("adcp_http.applications.Edge", NoEdge):
     app = create_app(server)

@@ -15,7 +15,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from adcp_http import new_id
-from adcp_http.core.data.workspace import Workspace
+from adcp_http.core.documents.collections import Workspace
 from adcp_http.core.tasks import records as task_records
 from adcp_http.seller import Seller, buys, library
 from adcp_http.seller.assignments import CREATIVES

@@ -18,7 +18,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from adcp_http import AuthInfo, HttpTransportOptions, jsontext
+from adcp_http import AuthInfo, HttpTransportOptions
+from adcp_http import json as jsontext
 from adcp_http.signing import generate_key, public_jwk, sign_request
 from adcp_http.signing.keys import Key
 from benchmarks import wire, work, worst_shapes

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jsonschema_rs
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.core.protocol import schemas
 
 HOLE = "\0hole"
@@ -50,10 +50,10 @@ class Shape(NamedTuple):
         request = place.request | {"adcp_version": place.release}
         if "idempotency_key" in request:
             request["idempotency_key"] = f"key-{random.SystemRandom().getrandbits(128):x}"
-        frame = jsontext.encode(request)
+        frame = json.encode(request)
         values -= 20 + _values_in(frame)
         filling = FILLINGS[place.kind][self.filling](place.example, values, size - len(frame) - 300)
-        return frame.replace(jsontext.encode(HOLE), filling)
+        return frame.replace(json.encode(HOLE), filling)
 
 
 def _values_in(text):
@@ -81,17 +81,17 @@ def _same(text):
 
 
 def _copies(example):
-    text = jsontext.encode(example)
+    text = json.encode(example)
     return lambda n: text
 
 
 def _as_text(example):
-    return _copies(jsontext.encode(example).decode())
+    return _copies(json.encode(example).decode())
 
 
 def _distinct(example):
     if isinstance(example, dict):
-        before, after = jsontext.encode(example | {"x": HOLE}).split(jsontext.encode(HOLE))
+        before, after = json.encode(example | {"x": HOLE}).split(json.encode(HOLE))
         return lambda n: b"%b%d%b" % (before, n, after)
     return lambda n: (b'"a%d"' if isinstance(example, str) else b"%d") % n
 
@@ -113,9 +113,9 @@ def _beside(fill):
     """The example, with the filling as one more member."""
 
     def inside(example, values, size):
-        text = jsontext.encode((example if isinstance(example, dict) else {}) | {"x": HOLE})
+        text = json.encode((example if isinstance(example, dict) else {}) | {"x": HOLE})
         return text.replace(
-            jsontext.encode(HOLE), fill(None, values - _values_in(text), size - len(text))
+            json.encode(HOLE), fill(None, values - _values_in(text), size - len(text))
         )
 
     return inside
@@ -201,7 +201,7 @@ def _example(release, schema, depth=0):
     if "const" in form or "enum" in form:
         return form.get("const", form.get("enum", [None])[0])
     if kind == "string":
-        return _fitting_text(jsontext.encode(form))
+        return _fitting_text(json.encode(form))
     if kind == "array":
         return [_example(release, form.get("items"), depth + 1)] if depth < 8 else []
     if kind == "object":
@@ -213,7 +213,7 @@ def _example(release, schema, depth=0):
 
 @cache
 def _fitting_text(schema):
-    form = jsontext.decode(schema)
+    form = json.decode(schema)
     rules = {name: form[name] for name in ("pattern", "minLength", "maxLength") if name in form}
     guesses = filter(jsonschema_rs.Draft7Validator(rules).is_valid, _GUESSES)
     return _TEXTS.get(form.get("format")) or next(guesses, "a")
@@ -223,7 +223,7 @@ def places(release, tool, seen):
     """`seen` holds the schemas already visited, each of which is visited once."""
 
     def visit(schema, path, put):
-        if (key := jsontext.encode([path.rpartition(".")[2], schema])) in seen:
+        if (key := json.encode([path.rpartition(".")[2], schema])) in seen:
             return
         seen.add(key)
 

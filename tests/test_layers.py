@@ -11,14 +11,14 @@ from tests.support.programs import ROOT
 from tests.support.worker import environment
 
 PACKAGE = ROOT / "adcp_http"
-BASICS = {"jsontext", "caller", "settings", "exchange", "jobs", "threads"}
+BASICS = {"json", "caller", "settings", "exchange", "concurrency", "threads"}
 LOWEST_FIRST = [
-    "jsontext", "caller", "settings", "exchange", "jobs", "threads", "pulse", "store", "outbound",
-    "signing", "webhooks", "core", "edge", "transports", "runtime", "server", "routing",
-    "operations", "options", "discovery", "lifecycle", "factory", "loading", "aws", "cli",
-    "__main__",
+    "json", "caller", "settings", "exchange", "concurrency", "threads", "store", "outbound",
+    "signing", "webhooks", "core", "selling", "sandbox", "runtime", "middleware", "transports",
+    "server", "routing", "operations", "options", "discovery", "lifecycle", "applications",
+    "loading", "aws", "cli", "__main__",
 ]  # fmt: skip
-BLIND_TO = {"core": {"exchange"}, "transports": {"edge"}}
+BLIND_TO = {"core": {"exchange"}, "transports": {"middleware"}}
 
 
 def imports_by_layer():
@@ -55,8 +55,8 @@ def test_imports_point_down():
         assert used not in BLIND_TO.get(layer, ()), f"{path} imports {used}"
 
 
-def test_the_edge_knows_no_adcp():
-    assert {used for _, _, used in own_imports("edge")} <= BASICS | {"store"}
+def test_the_middleware_knows_no_adcp():
+    assert {used for _, _, used in own_imports("middleware")} <= BASICS | {"store"}
 
 
 def test_the_core_knows_no_http():

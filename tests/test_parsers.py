@@ -12,16 +12,20 @@ from hypothesis import strategies as st
 
 from adcp_http import AdcpError, ConfigError, paginate
 from adcp_http.core.paging import cursor_at, position_in
-from adcp_http.edge.addresses import Trust, parse_address, parse_trust
-from adcp_http.edge.names import check_secure_url, parse_authority, parse_host_pattern, parse_origin
 from adcp_http.exchange import Refusal
+from adcp_http.middleware.origins import (
+    check_secure_url,
+    parse_authority,
+    parse_host_pattern,
+    parse_origin,
+)
+from adcp_http.middleware.proxy import Trust, parse_address, parse_trust
 from adcp_http.outbound.urls import BadUrl, parse_url
 from adcp_http.seller import Seller
-from adcp_http.signing.fields import parse_signature
-from adcp_http.signing.message import SignatureError
+from adcp_http.signing.message import SignatureError, parse_signature
 from adcp_http.store import open_store
-from adcp_http.store.urls import hide_password
-from adcp_http.transports.mcp.following import _read_event_id
+from adcp_http.store.backends.urls import hide_password
+from adcp_http.transports.mcp.sessions.streams import _read_event_id
 from adcp_http.transports.sse import read_accept
 from tests.seller.buyer import DISPLAY, GUARANTEED, Buyer, banner
 

@@ -42,7 +42,7 @@ sqlite3.connect = lambda database, **named: connect(database, **named)
 FILL_THE_LOG = """
 import asyncio, os
 from adcp_http.store import Add, Put, open_store
-from adcp_http.store.sqlite_sql import LOG_BYTES
+from adcp_http.store.backends.sqlite import LOG_BYTES
 
 async def main():
     store = open_store("sqlite:///adcp.db")

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adcp_http import AdcpServer, AuthInfo, HttpTransportOptions, create_app, jsontext
+from adcp_http import AdcpServer, AuthInfo, HttpTransportOptions, create_app
+from adcp_http import json as jsontext
 from adcp_http.core.protocol.schemas import validator
 from adcp_http.core.protocol.violations import find_violations
 from adcp_http.signing import generate_key, public_jwk, sign_request

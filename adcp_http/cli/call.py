@@ -58,6 +58,6 @@ def _seconds(text: str) -> float:
 
 
 def _run(arguments: Namespace) -> int:
-    from adcp_http.cli.calling.command import run
+    from adcp_http.cli.client.command import run
 
     return run(arguments)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from adcp_http.cli.common import Failure, add_server_argument, printable, read_options, with_store
 
 if TYPE_CHECKING:
-    from adcp_http.core.server import AdcpCore
-    from adcp_http.factory import AdcpApp
+    from adcp_http.applications import AdcpApp
+    from adcp_http.runtime import AdcpCore
     from adcp_http.settings import Settings
 
 

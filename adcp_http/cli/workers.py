@@ -4,27 +4,59 @@ import asyncio
 import gc
 import logging
 import os
+import shlex
+import shutil
 import socket
 import sys
 from collections.abc import Awaitable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn import Config, Server
 from uvicorn.config import STARTUP_FAILURE
 
-from adcp_http.cli.banner import banner
+from adcp_http.applications import AdcpApp
 from adcp_http.cli.common import Failure, with_store
+from adcp_http.cli.http_protocol import ImpatientProtocol
 from adcp_http.cli.quick_heads import QuickHeads
-from adcp_http.cli.slow_clients import ImpatientProtocol
-from adcp_http.edge.proxy import AS_RECEIVED
-from adcp_http.factory import AdcpApp
 from adcp_http.loading import load_app
+from adcp_http.middleware.proxy import AS_RECEIVED
 from adcp_http.operations.probes import refuse_unfit
 from adcp_http.options import HttpTransportOptions
 from adcp_http.settings import ConfigError
 from adcp_http.store import Store
+
+_REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def banner(app: AdcpApp, host: str, port: int, *, store_is_new: bool) -> str:
+    name = _REACHED_AT.get(host, host).strip("[]")
+    url = f"http://[{name}]:{port}/mcp" if ":" in name else f"http://{name}:{port}/mcp"
+    everywhere = ", on every interface" if host in _REACHED_AT else ""
+    lines = [f"Serving {app.server.name} {app.server.version} at {url}{everywhere}"]
+    if store_is_new:
+        lines.append(f"Made a new, empty store: {app.runtime.store}")
+    else:
+        lines.append(f"The store is {app.runtime.store}")
+    token_file, is_open = app.edge.token_file, app.options.auth == "none"
+    call = ["get_adcp_capabilities"]
+    if "get_products" in app.runtime.tools and (token_file or is_open):
+        call = ["get_products", '{"buying_mode": "brief", "brief": "video"}']
+    if token_file:
+        lines.append(f"No auth is set up, so the bearer token is in {token_file}")
+        call += ["--token-file", str(token_file)]
+    elif is_open:
+        lines.append("MCP_AUTH is none: every tool is open to everyone")
+    return "\n".join([*lines, "Try it:", f"  {shlex.join([*_program(), 'call', url, *call])}"])
+
+
+def _program() -> list[str]:
+    """How to run us from another terminal, where no virtual environment may be active."""
+    script = shutil.which("adcp-http", path=Path(sys.executable).parent)
+    return [script] if script else [sys.executable, "-m", "adcp_http"]
+
 
 KEEP_ALIVE_SECONDS = 75
 """Above a load balancer's usual 60, so that it never sends on a connection that we are closing."""

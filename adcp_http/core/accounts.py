@@ -5,15 +5,15 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.core.call import Call
 from adcp_http.core.context import Context
-from adcp_http.core.data.transaction import DocumentChanged
+from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.protocol.dialects import CONTROLLER
 from adcp_http.core.tools import Handler
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 
 _SPENDING_TOOLS = ("create_media_buy", "buy_products", "accept_proposal")
 _DISCOVERY_TOOLS = ("get_products", "list_products")
@@ -51,7 +51,7 @@ def _natural_id(reference: Mapping[str, Any], *more: Any) -> str:
         bool(reference.get("sandbox")),
         *more,
     ]
-    return "acc_" + hashlib.sha256(jsontext.encode(identity)).hexdigest()[:24]
+    return "acc_" + hashlib.sha256(json.encode(identity)).hexdigest()[:24]
 
 
 async def resolve(call: Call, reference: Json, resolver: Handler | None) -> None:

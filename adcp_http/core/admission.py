@@ -3,17 +3,16 @@
 import re
 from typing import Any
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.core import limits
 from adcp_http.core.call import Call
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.protocol import tolerance
 from adcp_http.core.protocol.credentials import find_credential
-from adcp_http.core.protocol.excerpts import Path
 from adcp_http.core.protocol.schemas import Contract
 from adcp_http.core.protocol.versions import Versions, release_of
-from adcp_http.core.protocol.violations import Violation, find_violations, schema_error
-from adcp_http.jsontext import InvalidJson, Json
+from adcp_http.core.protocol.violations import Path, Violation, find_violations, schema_error
+from adcp_http.json import InvalidJson, Json
 
 _KEY = re.compile(r"[A-Za-z0-9_.:-]{16,255}")
 
@@ -53,14 +52,14 @@ def idempotency_key(call: Call) -> str | None:
 
 def _read_arguments(call: Call) -> None:
     if not isinstance(call.arguments, dict):
-        if not jsontext.is_object_text(call.arguments):
+        if not json.is_object_text(call.arguments):
             violation = Violation((), "type", "must be an object")
             raise schema_error(call.options.schema_error_code, [violation])
         texts = _Texts(call)
         texts.adopt(texts.decode(call.arguments, ()))
         return
     try:
-        call.text = jsontext.encode_exactly(call.arguments)
+        call.text = json.encode_exactly(call.arguments)
     except (TypeError, ValueError, RecursionError) as error:
         raise AdcpError(call.options.schema_error_code, f"Not JSON: {error}") from None
     limits.check(call.arguments, call.text, call.options, anonymous=_is_stranger(call))
@@ -138,7 +137,7 @@ def _is_valid(call: Call, contract: Contract) -> bool:
         return contract.request.is_valid(_declared_part(call.arguments, contract))
     except ValueError:
         # Only a caller in this process can pass a date, a model or the like.
-        call.arguments = jsontext.decode(call.text)
+        call.arguments = json.decode(call.text)
         return contract.request.is_valid(_declared_part(call.arguments, contract))
 
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from adcp_http.core.data.documents import Documents
+from adcp_http.core.documents.collections import Documents
 from adcp_http.core.errors import busy
 from adcp_http.threads import PoolFull, ThreadPool, pool_for
 

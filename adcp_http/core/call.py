@@ -1,14 +1,18 @@
-"""What the pipeline knows about one tool call."""
+"""One tool call as the pipeline knows it, and as it is stored for another process to finish."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol
 
+import msgspec
+
+from adcp_http import json
 from adcp_http.caller import AuthInfo
-from adcp_http.core.data.transaction import Transaction
+from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.protocol.schemas import Contract
+from adcp_http.core.protocol.versions import release_of
 from adcp_http.core.tools import Tool
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.store import Store
 from adcp_http.threads import ThreadPool
 
@@ -71,3 +75,58 @@ class Call:
     def principal(self) -> str:
         """The caller's name, or "" for a call that has none."""
         return self.auth_info.principal if self.auth_info else ""
+
+
+class Snapshot(msgspec.Struct):
+    tool: str
+    version: str
+    principal: str
+    account_id: str | None
+    sandbox: bool | None
+    downstream_key: str | None
+    arguments: str
+
+    @property
+    def request(self) -> Any:
+        return json.decode(self.arguments)
+
+    @property
+    def shown_request(self) -> Any:
+        """The request, fit to be shown again."""
+        request = self.request
+        for private in ("idempotency_key", "governance_context"):
+            request.pop(private, None)
+        return _without_secrets(request)
+
+    def restore(self, tools: Mapping[str, Tool], store: Store, options: CoreOptions) -> Call:
+        caller = AuthInfo(self.principal) if self.principal else None
+        call = Call(tools[self.tool], self.request, caller, store, options)
+        call.version = self.version
+        call.contract = call.tool.contracts[release_of(self.version)]
+        call.text = self.arguments.encode()
+        call.context = call.arguments.get("context")
+        call.account_id = self.account_id
+        call.transaction.sandbox = self.sandbox
+        call.downstream_key = self.downstream_key
+        return call
+
+
+def snapshot_of(call: Call, arguments: bytes | None = None) -> Snapshot:
+    return Snapshot(
+        call.tool.name,
+        str(call.version),
+        call.principal,
+        call.account_id,
+        call.transaction.sandbox,
+        call.downstream_key,
+        (arguments or call.text).decode(),
+    )
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            name: "***" if name in ("credentials", "token") else _without_secrets(member)
+            for name, member in value.items()
+        }
+    return [_without_secrets(member) for member in value] if isinstance(value, list) else value

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.protocol import schemas
 from adcp_http.core.protocol.versions import MAJOR, Versions
 from adcp_http.core.tools import Tool
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 
 """Gives the capabilities that a layer outside the core provides."""
 
@@ -98,7 +98,7 @@ def compliance_testing(scenarios: Iterable[str], release: str) -> Json:
 def merge(base: Json, extension: Any) -> Json:
     """Objects merge, key by key, and experimental features add up. Anything else replaces."""
     merged = dict(base)
-    for name, value in jsontext.decode(jsontext.encode(extension)).items():
+    for name, value in json.decode(json.encode(extension)).items():
         if name == _EXPERIMENTAL and isinstance(value, list):
             value = [*value, *(id for id in merged.get(name, ()) if id not in value)]
         both = isinstance(value, dict) and isinstance(merged.get(name), dict)

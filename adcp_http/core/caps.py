@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from adcp_http.core.call import Call
-from adcp_http.core.data.records import key_part
+from adcp_http.core.documents.records import key_part
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.protocol.schemas import ENVELOPE_FIELDS

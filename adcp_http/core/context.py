@@ -5,12 +5,12 @@ from typing import Any
 
 from adcp_http.caller import AuthInfo
 from adcp_http.core.call import Call, HttpInfo
-from adcp_http.core.data.documents import SHARED, Documents, private
+from adcp_http.core.documents.collections import SHARED, Documents, private
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.protocol import schemas
 from adcp_http.core.protocol.violations import find_violations, schema_error
 from adcp_http.core.tasks import records as task_records
-from adcp_http.jsontext import Json, decode, encode
+from adcp_http.json import Json, decode, encode
 
 log = logging.getLogger(__name__)
 

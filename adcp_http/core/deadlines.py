@@ -3,7 +3,7 @@
 import asyncio
 from functools import lru_cache
 
-from adcp_http.pulse import Pulse
+from adcp_http.concurrency import Pulse
 
 
 @lru_cache(maxsize=4)

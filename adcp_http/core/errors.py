@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 from adcp_http.core.protocol import schemas
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 
 Recovery = Literal["transient", "correctable", "terminal"]
 
@@ -96,3 +96,9 @@ def refusal_error(reason: str, message: str, retry_after: int | None = None) -> 
     """The JSON-RPC code and the AdCP error for a request turned away before dispatch."""
     rpc_code, code = _REFUSALS[reason]
     return rpc_code, AdcpError(code, message, retry_after=retry_after).to_json()
+
+
+class InvalidTransition(AdcpError):
+    def __init__(self, noun: str, current: str, wanted: str) -> None:
+        message = f"The {noun} is {current}, so it cannot become {wanted}"
+        super().__init__("INVALID_STATE", message, details={"current_state": current})

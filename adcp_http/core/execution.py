@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.core.call import Call
 from adcp_http.core.context import Context
-from adcp_http.core.data.transaction import DocumentChanged
 from adcp_http.core.deadlines import Deadline
+from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.replies import InvalidReply, narrow
-from adcp_http.core.response import ToolResponse
+from adcp_http.core.replies import InvalidReply, ToolResponse, narrow
 from adcp_http.core.tasks.records import names_no_task
 from adcp_http.core.tools import Handler
 
@@ -47,7 +46,7 @@ async def execute(
             if not rerunnable or (runs := runs + 1) > MAX_RUNS:
                 raise
             await transaction.start_again(changed)
-            request = jsontext.decode(call.text)
+            request = json.decode(call.text)
         except asyncio.CancelledError as cancelled:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise

@@ -4,9 +4,9 @@ import asyncio
 import gc
 from typing import Any
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.core.errors import AdcpError
-from adcp_http.jsontext import InvalidJson, Json
+from adcp_http.json import InvalidJson, Json
 from adcp_http.settings import Settings, option
 
 HEAVY_BYTES = 512 * 1024
@@ -53,14 +53,14 @@ def parse(text: bytes, limits: RequestLimits, *, anonymous: bool = False) -> Any
     """Decodes any JSON text that a caller sent, or raises `InvalidJson` with what to tell it."""
     most = _most_values(limits, anonymous)
     if len(text) > most:
-        could_be_over = jsontext.most_values(text) > most or jsontext.may_hold_huge_integers(text)
+        could_be_over = json.most_values(text) > most or json.may_hold_huge_integers(text)
         if could_be_over and (problem := _too_many_values(text, limits, anonymous)):
             raise InvalidJson(problem)
     if len(text) <= HEAVY_BYTES or not gc.isenabled():
-        return jsontext.parse(text, limits.max_nesting)
+        return json.parse(text, limits.max_nesting)
     gc.disable()  # It would go over the growing document again and again, and free nothing.
     try:
-        return jsontext.parse(text, limits.max_nesting)
+        return json.parse(text, limits.max_nesting)
     finally:
         gc.enable()
 
@@ -68,13 +68,13 @@ def parse(text: bytes, limits: RequestLimits, *, anonymous: bool = False) -> Any
 def check(arguments: Json, text: bytes, limits: RequestLimits, *, anonymous: bool) -> None:
     """Refuses arguments past a limit, whether or not they came as text."""
     most = limits.max_context_bytes
-    if len(text) > most and len(jsontext.encode(arguments.get("context", 0))) > most:
+    if len(text) > most and len(json.encode(arguments.get("context", 0))) > most:
         problem = f"context is over {most:,} bytes (MCP_MAX_CONTEXT_BYTES): send an id instead"
         raise AdcpError("INVALID_REQUEST", problem, field="context")
     most = _most_values(limits, anonymous)
     if len(text) * _MOST_VALUES_PER_BYTE > most:
-        could_be_over = len(text) > most and jsontext.most_values(text) > most
-        could_be_over = could_be_over or jsontext.may_hold_long_numbers(arguments)
+        could_be_over = len(text) > most and json.most_values(text) > most
+        could_be_over = could_be_over or json.may_hold_long_numbers(arguments)
         if could_be_over and (refusal := _too_many_values(text, limits, anonymous)):
             raise AdcpError("INVALID_REQUEST", refusal)
 
@@ -92,17 +92,17 @@ class EmbeddedTexts:
     def decode(self, text: str) -> Any:
         """Raises `InvalidJson`."""
         if self._around and not self.found:
-            self._values_left -= jsontext.count_values(self._around, self._values_left)
+            self._values_left -= json.count_values(self._around, self._values_left)
         encoded, self.found = text.encode(), True
-        self._values_left -= jsontext.count_values(encoded, self._values_left)
+        self._values_left -= json.count_values(encoded, self._values_left)
         if self._values_left < 0:
             raise InvalidJson(_values_refusal(self._limits, self._anonymous))
-        return jsontext.parse(encoded, self._limits.max_nesting)
+        return json.parse(encoded, self._limits.max_nesting)
 
     def check_nesting(self, arguments: bytes) -> None:
         """Raises `InvalidJson` if they would be too deep in the `params` of a message."""
         if self.found:
-            jsontext.parse(b"[[%b]]" % arguments, self._limits.max_nesting)
+            json.parse(b"[[%b]]" % arguments, self._limits.max_nesting)
 
 
 async def give_way() -> None:
@@ -117,7 +117,7 @@ def _most_values(limits: RequestLimits, anonymous: bool) -> int:
 
 def _too_many_values(text: bytes, limits: RequestLimits, anonymous: bool) -> str | None:
     most = _most_values(limits, anonymous)
-    return _values_refusal(limits, anonymous) if jsontext.has_more_values(text, most) else None
+    return _values_refusal(limits, anonymous) if json.has_more_values(text, most) else None
 
 
 def _values_refusal(limits: RequestLimits, anonymous: bool) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.models import Fields, fields_of
-from adcp_http.jsontext import Json, encode
+from adcp_http.json import Json, encode
 
 Item = TypeVar("Item")
 

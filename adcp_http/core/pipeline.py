@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from adcp_http.core import accounts, background, limits, replies
+from adcp_http import concurrency
+from adcp_http.core import accounts, limits, replies
 from adcp_http.core.admission import admit, idempotency_key
 from adcp_http.core.call import Call
 from adcp_http.core.caps import Caps
@@ -12,12 +13,11 @@ from adcp_http.core.idempotency.once import Idempotency
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.protocol.dialects import CONTROLLER
 from adcp_http.core.protocol.versions import Versions
-from adcp_http.core.queueing import ready_to_run
-from adcp_http.core.response import ToolResponse
-from adcp_http.core.sandbox import controller
+from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks import webhooks as task_webhooks
 from adcp_http.core.tools import Handler
-from adcp_http.core.turns import names_in
+from adcp_http.core.turns import names_in, ready_to_run
+from adcp_http.sandbox import controller
 from adcp_http.webhooks import Webhooks
 
 Run = Callable[[Call], Awaitable[ToolResponse]]
@@ -50,7 +50,7 @@ class Pipeline:
         if key is None and not call.tool.mutating:
             return await self._serve(call, key)
         # In a task of its own, so that a caller who hangs up cancels nothing.
-        return await asyncio.shield(background.spawn(self._serve(call, key)))
+        return await asyncio.shield(concurrency.spawn(self._serve(call, key)))
 
     async def _serve(self, call: Call, key: str | None) -> ToolResponse:
         try:

@@ -5,20 +5,47 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 from jsonschema_rs import Validator
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.core.call import Call
-from adcp_http.core.data.transaction import DocumentChanged
+from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.protocol import dialects, formats
 from adcp_http.core.protocol.violations import find_violations
-from adcp_http.core.response import ToolResponse
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.settings import ConfigError
 from adcp_http.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
+
+
+class ToolResponse(msgspec.Struct):
+    body: bytes
+    """The AdCP response as JSON. Transports send these bytes as they are."""
+    outcome: str
+    """"completed", "submitted" and so on, "replayed", or the error's code."""
+    is_error: bool = False
+
+    @property
+    def structured_content(self) -> Json:
+        content: Json = json.decode(self.body)
+        return content
+
+    @property
+    def handed_off_as(self) -> str | None:
+        """The id of the task that goes on with the work, if this is or replays a hand-off."""
+        if self.outcome not in ("submitted", "replayed"):
+            return None
+        content = self.structured_content
+        return content.get("task_id") if content.get("status") == "submitted" else None
+
+    @property
+    def content(self) -> list[Json]:
+        """The same JSON as MCP text content."""
+        return [{"type": "text", "text": self.body.decode()}]
+
 
 _ENVELOPE = ("status", "adcp_version", "context", "replayed")
 _ERROR_ARM = frozenset({*_ENVELOPE, "errors", "adcp_error", "message", "ext"})
@@ -46,7 +73,7 @@ def narrow(call: Call, result: Any) -> ToolResponse:
     if (allowed := contract.response_fields) is not None:
         reply = {name: v for name, v in reply.items() if name in allowed or name not in _ENVELOPE}
     try:
-        body = jsontext.encode_exactly(_with_format_options(reply, call))
+        body = json.encode_exactly(_with_format_options(reply, call))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidReply(str(error)) from None
     _validate(contract.response(status), reply, body)
@@ -55,11 +82,11 @@ def narrow(call: Call, result: Any) -> ToolResponse:
 
 def replay(call: Call, stored: bytes) -> ToolResponse:
     """A stored reply, marked as such, with the context of this retry."""
-    reply = jsontext.decode(stored) | {"replayed": True}
+    reply = json.decode(stored) | {"replayed": True}
     reply.pop("context", None)
     if call.context is not None:
         reply["context"] = call.context
-    return ToolResponse(jsontext.encode(reply), "replayed")
+    return ToolResponse(json.encode(reply), "replayed")
 
 
 def failure(call: Call, cause: Exception) -> ToolResponse:
@@ -68,7 +95,7 @@ def failure(call: Call, cause: Exception) -> ToolResponse:
     if call.tool.name == dialects.CONTROLLER:
         refusal = dialects.controller_failure(error)
         _add_envelope(refusal, call)
-        return ToolResponse(jsontext.encode(refusal), error.code)
+        return ToolResponse(json.encode(refusal), error.code)
     errors = [
         each.to_json() | {"code": dialects.error_code(each.code, call.version)}
         for each in (error, *error.others)
@@ -79,7 +106,7 @@ def failure(call: Call, cause: Exception) -> ToolResponse:
         reply |= {name: error.reply[name] for name in needed if name in error.reply}
     _add_envelope(reply, call)
     try:
-        return ToolResponse(jsontext.encode(reply), error.code, is_error=True)
+        return ToolResponse(json.encode(reply), error.code, is_error=True)
     except (TypeError, ValueError) as unwritable:
         return failure(call, InvalidReply(f"the details of {error.code}: {unwritable}"))
 
@@ -109,7 +136,7 @@ def _fields_of(result: Any) -> Json:
     if isinstance(result, Mapping):
         return dict(result)
     if hasattr(result, "model_dump"):
-        return dict(jsontext.decode(jsontext.encode_exactly(result)))
+        return dict(json.decode(json.encode_exactly(result)))
     if isinstance(result, AdcpError):
         raise result
     if inspect.iscoroutine(result):
@@ -123,7 +150,7 @@ def _raise_if_fatal(reply: Json) -> None:
     errors = reply.get("errors") or reply.get("adcp_error")
     if errors and (reply.get("status") == "failed" or reply.keys() <= _ERROR_ARM):
         try:
-            plain = jsontext.decode(jsontext.encode(errors))
+            plain = json.decode(json.encode(errors))
             error = _ReturnedError.from_list(plain if isinstance(plain, list) else [plain])
         except (KeyError, TypeError, ValueError):
             raise InvalidReply("each of errors needs a code and a message") from None
@@ -155,6 +182,6 @@ def _validate(validator: Validator, reply: Json, body: bytes) -> None:
             return
     except ValueError:
         pass  # It holds a date, a model or the like, so only its JSON form can be judged.
-    sent = jsontext.decode(body)
+    sent = json.decode(body)
     if not validator.is_valid(sent):
         raise InvalidReply("; ".join(map(str, find_violations(validator, sent, len(body)))))

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from adcp_http.core.blocking import run_in_thread
 from adcp_http.core.models import as_model
 from adcp_http.core.protocol import schemas
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.settings import nearest
 
 Handler = Callable[[Json, Any], Awaitable[Any]]

@@ -9,8 +9,8 @@ from contextlib import suppress
 from contextvars import Context
 from urllib.parse import unquote
 
+from adcp_http.concurrency import is_running
 from adcp_http.core.protocol import schemas
-from adcp_http.jobs import is_running
 from adcp_http.operations.call_log import Finished
 from adcp_http.operations.options import OperationsOptions
 from adcp_http.settings import ConfigError

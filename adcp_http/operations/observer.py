@@ -8,7 +8,7 @@ from time import perf_counter
 
 from adcp_http.core.call import Call
 from adcp_http.core.pipeline import Run
-from adcp_http.core.response import ToolResponse
+from adcp_http.core.replies import ToolResponse
 from adcp_http.operations import call_log
 from adcp_http.operations.call_log import Finished
 from adcp_http.operations.metrics import Metrics

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from hmac import compare_digest
 from importlib import import_module
 
-from adcp_http.edge.auth import read_credentials
 from adcp_http.exchange import Exchange, Refusal
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
+from adcp_http.middleware.auth.authentication import read_credentials
 from adcp_http.operations.metrics import Metrics
 from adcp_http.settings import ConfigError
 from adcp_http.store import Identity, Store, StoreUnavailable

@@ -4,7 +4,7 @@ from opentelemetry import propagate, trace
 
 from adcp_http.core.call import Call
 from adcp_http.core.pipeline import Run
-from adcp_http.core.response import ToolResponse
+from adcp_http.core.replies import ToolResponse
 
 
 def has_provider() -> bool:

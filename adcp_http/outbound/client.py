@@ -23,7 +23,7 @@ from adcp_http.outbound.guard import (
 from adcp_http.outbound.options import OutboundOptions
 from adcp_http.outbound.urls import Url
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Resolver = Callable[[str], Awaitable[list[str]]]
 
@@ -96,7 +96,7 @@ class OutboundClient:
 
     async def _addresses(self, url: Url) -> list[Address]:
         if self._options.outbound_loopback_only and not is_loopback(url):
-            logger.warning("Dropped a request to %s: MCP_OUTBOUND_LOOPBACK_ONLY is on", url.origin)
+            log.warning("Dropped a request to %s: MCP_OUTBOUND_LOOPBACK_ONLY is on", url.origin)
             raise Blocked("it is not on loopback, and MCP_OUTBOUND_LOOPBACK_ONLY is on")
         if known := known_addresses(url):
             return known

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.signing.options import SigningOptions
 
 _METHOD_IN_3_1 = re.compile(r"[a-z][a-z0-9_]*/[a-z][a-z0-9_]*")

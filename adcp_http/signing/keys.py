@@ -4,8 +4,8 @@ import re
 import secrets
 from typing import Any
 
-from adcp_http import jsontext
-from adcp_http.jsontext import Json
+from adcp_http import json
+from adcp_http.json import Json
 
 # A JWK's `alg`, `kty` and `crv`, by the name that RFC 9421 gives the algorithm.
 ALGORITHMS = {
@@ -79,7 +79,7 @@ def read_private_key(text: str, kid: str | None = None) -> Key:
         if "-----BEGIN" in text:
             jwk = _as_jwk(load_pem_private_key(text.encode(), None), kid)
         else:
-            jwk = jsontext.decode(text) | ({"kid": kid} if kid else {})
+            jwk = json.decode(text) | ({"kid": kid} if kid else {})
     except (ValueError, TypeError):
         raise ValueError("it is not a JWK or an unencrypted Ed25519 or P-256 PEM key") from None
     if "d" not in jwk:

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.outbound.options import OutboundOptions
 from adcp_http.settings import AnyCase, ConfigError, TextList, beside_file, option
 
@@ -56,7 +56,7 @@ class Buyer(BaseModel):
 
 
 def _buyers(value: Any) -> list[Buyer]:
-    entries = jsontext.decode(value) if isinstance(value, str) else value
+    entries = json.decode(value) if isinstance(value, str) else value
     if not isinstance(entries, list | tuple):
         raise ValueError("it must be a list: write [[signing.buyers]] for each buyer")
     buyers = [_buyer(entry, number) for number, entry in enumerate(entries, 1)]

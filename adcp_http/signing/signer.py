@@ -6,7 +6,7 @@ from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Mapping
 from hashlib import sha256
 
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.signing.declarations import is_before_3_2
 from adcp_http.signing.keys import Key
 from adcp_http.signing.message import DERIVED, MAX_LIFETIME, REQUEST_TAG, Message, signature_base

@@ -1,6 +1,7 @@
 """AdCP's verifier checklist, in its order."""
 
 import json
+import logging
 import time
 from hashlib import sha256
 from typing import Any
@@ -9,7 +10,6 @@ from adcp_http.outbound.urls import BadUrl
 from adcp_http.settings import ConfigError
 from adcp_http.signing.buyers import BuyerKey, Buyers
 from adcp_http.signing.declarations import is_before_3_2
-from adcp_http.signing.fields import Signature, malformed, parse_signature
 from adcp_http.signing.keys import ALGORITHMS
 from adcp_http.signing.message import (
     CLOCK_SKEW,
@@ -17,13 +17,54 @@ from adcp_http.signing.message import (
     MAX_LIFETIME,
     REQUEST_TAG,
     Message,
+    Signature,
     SignatureError,
     failure,
+    malformed,
+    parse_signature,
     signature_base,
 )
-from adcp_http.signing.nonces import Nonces
 from adcp_http.signing.options import SigningOptions
-from adcp_http.store import Store
+from adcp_http.store import Add, Check, Conflict, Put, Store, key_of
+
+log = logging.getLogger(__name__)
+
+
+class Nonces:
+    """The nonces of one key."""
+
+    def __init__(self, store: Store, buyer: str, kid: str, cap: int) -> None:
+        self._store = store
+        self._counter = key_of("nonces", buyer, kid)
+        self._cap = cap
+        self.near_cap = False
+
+    async def require_room(self) -> None:
+        """Step 9a, needed only while `near_cap`. `spend` has the last word."""
+        [count] = await self._store.get(self._counter)
+        self.near_cap = count is not None and int(count) >= self._cap
+        if self.near_cap:
+            raise self._abuse()
+
+    async def spend(self, nonce: str, seconds: float) -> None:
+        """Steps 12 and 13, in one commit."""
+        key = f"{self._counter}/{nonce}"
+        count_it = Add(self._counter, 1, MAX_LIFETIME + CLOCK_SKEW)
+        try:
+            [count] = await self._store.commit(
+                [Check(key, None), Put(key, b"1", seconds, listed=False), count_it], durable=False
+            )
+        except Conflict:
+            raise failure("replayed", "the nonce has been used") from None
+        if count >= self._cap and not self.near_cap:
+            self.near_cap = True
+            log.error("%s is at MCP_SIGNING_MAX_NONCES: is the key stolen?", self._counter)
+        if count > self._cap:
+            raise self._abuse()
+
+    def _abuse(self) -> SignatureError:
+        return failure("rate_abuse", f"the key has used {self._cap} nonces")
+
 
 BODY_MALFORMED = "request_body_malformed"
 

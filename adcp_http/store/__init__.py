@@ -1,5 +1,6 @@
 """Storage: one small interface, on SQLite, Redis or PostgreSQL."""
 
+from adcp_http.store.backends.urls import hide_password
 from adcp_http.store.base import (
     Add,
     Check,
@@ -14,10 +15,9 @@ from adcp_http.store.base import (
     Store,
     StoreUnavailable,
     key_of,
+    scan_all,
 )
 from adcp_http.store.opening import open_store
-from adcp_http.store.scans import scan_all
-from adcp_http.store.urls import hide_password
 
 __all__ = [
     "Add",

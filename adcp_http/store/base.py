@@ -1,7 +1,7 @@
 """The one storage interface. Every feature that keeps state is written once on top of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -148,3 +148,14 @@ class Store(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Releases connections, threads and listeners. A later use opens the store again."""
+
+
+_BATCH = 500
+
+
+async def scan_all(store: Store, prefix: str) -> AsyncIterator[tuple[str, bytes]]:
+    after = None
+    while rows := await store.scan(prefix, after=after, limit=_BATCH):
+        for row in rows:
+            yield row
+        after = rows[-1][0]

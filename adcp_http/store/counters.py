@@ -8,8 +8,7 @@ import math
 import time
 from collections import Counter
 
-from adcp_http.store.base import Add, Store
-from adcp_http.store.scans import scan_all
+from adcp_http.store.base import Add, Store, scan_all
 
 NEVER = 0
 _STEPS = 32

@@ -9,12 +9,11 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextvars import Context
 
 from adcp_http.settings import ConfigError
-from adcp_http.store import sweeping
-from adcp_http.store.backend import Backend, StoreRefused
+from adcp_http.store import batches
+from adcp_http.store.backends.base import Backend, StoreRefused
 from adcp_http.store.base import Identity, Listener, Operation, Owner, Put, Store
-from adcp_http.store.groups import Commits, Gets, Scan
+from adcp_http.store.batches import Commits, Gets, Lane, Scan
 from adcp_http.store.identity import IdentityCheck, Writer, not_pinned_store
-from adcp_http.store.lane import Lane
 from adcp_http.store.link import Link, Primary
 from adcp_http.store.listeners import Listeners
 
@@ -30,7 +29,7 @@ class GroupedStore(Store):
         self.persistent = backend.persistent
         self.file = backend.file
         self._backend = backend
-        self._sweeper = sweeping.Sweeper()
+        self._sweeper = batches.Sweeper()
         self._identity = IdentityCheck()
         self._states: dict[asyncio.AbstractEventLoop, _LoopState] = {}
 
@@ -123,7 +122,7 @@ class _LoopState:
     """A store as one event loop uses it."""
 
     def __init__(
-        self, store: Store, backend: Backend, sweeper: sweeping.Sweeper, writer: Writer
+        self, store: Store, backend: Backend, sweeper: batches.Sweeper, writer: Writer
     ) -> None:
         self.writer = writer
         self.loop = asyncio.get_running_loop()
@@ -138,7 +137,7 @@ class _LoopState:
         self._store = weakref.ref(store)
         self._writes = False
         self._sweep: asyncio.Future[list[int]] | None = None
-        self._schedule(sweeping.PAUSE)
+        self._schedule(batches.PAUSE)
         _open_states.add(self)
 
     def commit(self, operations: Sequence[Operation], durable: bool) -> asyncio.Future[list[int]]:
@@ -179,12 +178,12 @@ class _LoopState:
             self._sweep = self.commit((), durable=False)
             self._sweep.add_done_callback(self._tidied)
         else:
-            self._schedule(sweeping.IDLE_PAUSE)
+            self._schedule(batches.IDLE_PAUSE)
 
     def _tidied(self, sweep: asyncio.Future[list[int]]) -> None:
         behind = not sweep.cancelled() and sweep.exception() is None and self._sweeper.behind
         if not self.closed:
-            self._schedule(sweeping.BACKLOG_PAUSE if behind else sweeping.IDLE_PAUSE)
+            self._schedule(batches.BACKLOG_PAUSE if behind else batches.IDLE_PAUSE)
 
 
 _open_states: set[_LoopState] = set()

@@ -12,7 +12,7 @@ import time
 
 import msgspec
 
-from adcp_http.store.backend import (
+from adcp_http.store.backends.base import (
     CHECK,
     PUT,
     PUT_UNLISTED,

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from adcp_http.store.backend import TIMEOUT, Backend, Connection, StoreRefused
+from adcp_http.store.backends.base import TIMEOUT, Backend, Connection, StoreRefused
 from adcp_http.store.base import StoreUnavailable
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextvars import Context
 from functools import partial
 
-from adcp_http.store.backend import TIMEOUT, Backend
+from adcp_http.store.backends.base import TIMEOUT, Backend
 from adcp_http.store.base import Listener, Notify, StoreUnavailable
 from adcp_http.store.link import Link, Primary
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from urllib.parse import parse_qsl
 
 from adcp_http.settings import ConfigError
-from adcp_http.store.backend import Backend
+from adcp_http.store.backends.base import Backend
+from adcp_http.store.backends.sqlite import SqliteFile, SqliteMemory
+from adcp_http.store.backends.urls import DEFAULT_NAMESPACE, bad_url, take_namespace
 from adcp_http.store.base import Store
 from adcp_http.store.grouped import GroupedStore
-from adcp_http.store.sqlite import SqliteFile, SqliteMemory
-from adcp_http.store.urls import DEFAULT_NAMESPACE, bad_url, take_namespace
 
 
 def open_store(url: str) -> Store:
@@ -26,12 +26,12 @@ def _backend(url: str) -> Backend:
             return SqliteFile(_path(url, rest))
         case "redis://" | "rediss://":
             _require("redis", extra="redis")
-            from adcp_http.store.redis import Redis
+            from adcp_http.store.backends.redis import Redis
 
             return Redis(url)
         case "postgresql://" | "postgres://":
             _require("asyncpg", extra="postgresql")
-            from adcp_http.store.postgresql import Postgresql
+            from adcp_http.store.backends.postgresql import Postgresql
 
             return Postgresql(url)
     raise bad_url(url, "write sqlite:///path, memory://, redis://host or postgresql://host/name")

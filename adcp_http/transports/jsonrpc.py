@@ -1,16 +1,19 @@
-"""JSON-RPC 2.0 messages, read from an HTTP request and written as bytes."""
+"""JSON-RPC 2.0 over HTTP: messages read from a request, and written as bytes."""
 
 import codecs
 import re
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Raw
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.core import limits
 from adcp_http.core.errors import AdcpError, refusal_error
-from adcp_http.exchange import Exchange, Reason, Refusal
-from adcp_http.jsontext import Json, encode
+from adcp_http.exchange import EXCHANGE, Exchange, Reason, Refusal, let_others_catch_up, send_json
+from adcp_http.json import Json, encode
+from adcp_http.store import StoreUnavailable
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -52,7 +55,7 @@ async def read_body(http: Exchange, options: limits.RequestLimits) -> Any:
         raise Refusal(415, "bad_request", "Send the body as Content-Type: application/json")
     try:
         body = limits.parse(http.body, options, anonymous=http.auth_info is None)
-    except jsontext.InvalidJson as error:
+    except json.InvalidJson as error:
         _refuse_encoded(http)
         marked = http.body.startswith(_BYTE_ORDER_MARKS)
         problem = "The body starts with a byte order mark: send UTF-8 without one"
@@ -149,3 +152,28 @@ def word_refusal(refusal: Refusal) -> bytes:
 def store_refusal() -> Refusal:
     """What a caller is told while the store is out of reach."""
     return Refusal(503, "unavailable", "The agent's store is out of reach: retry", retry_after=1)
+
+
+Handler = Callable[[Exchange, Receive, Send], Awaitable[None]]
+
+
+def route(handlers: Mapping[str, Handler]) -> ASGIApp:
+    """An app that serves each HTTP method with its handler, and words their failures."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if (handler := handlers.get(scope["method"])) is None:
+            raise not_allowed(", ".join(handlers))
+        await let_others_catch_up()
+        try:
+            await handler(scope[EXCHANGE], receive, send)
+        except RpcError as error:
+            await send_json(send, 400, error_message(error.id, error))
+        except StoreUnavailable:
+            raise store_refusal() from None
+
+    return serve
+
+
+def not_allowed(methods: str) -> Refusal:
+    allow = [(b"allow", methods.encode())]
+    return Refusal(405, "bad_request", f"This address takes only {methods}", headers=allow)

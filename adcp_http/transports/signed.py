@@ -1,25 +1,140 @@
 """Verifies signed requests in front of every transport, and turns away those that must be."""
 
 import logging
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from urllib.parse import quote, unquote
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from adcp_http import json
 from adcp_http.caller import AuthInfo
-from adcp_http.core.limits import RequestLimits
+from adcp_http.core.limits import RequestLimits, parse
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
-from adcp_http.settings import ConfigError
+from adcp_http.json import Json
+from adcp_http.settings import ConfigError, nearest
 from adcp_http.signing.buyers import BuyerKey
 from adcp_http.signing.message import Message, SignatureError
 from adcp_http.signing.options import SigningOptions
 from adcp_http.signing.verifier import BODY_MALFORMED, Verifier
 from adcp_http.store import Store
 from adcp_http.transports.a2a.dialects import METHODS
-from adcp_http.transports.signing_policy import Policy
+from adcp_http.transports.a2a.requests import invocations_in
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
+
+# An operation and a JSON-RPC method are never matched against each other's lists.
+Call = tuple[str, str]
+OPERATION, METHOD = "operation", "method"
+
+_ESCAPED_NAME = re.compile(r"\\u00(3\d|[4-7][\da-fA-F])")
+
+
+class Policy:
+    def __init__(
+        self, options: SigningOptions, operations: Collection[str] | None, limits: RequestLimits
+    ) -> None:
+        self._limits = limits
+        if operations is not None:
+            _require_known((*options.signing_required_for, *options.signing_warn_for), operations)
+        self._required = _calls(options.signing_required_for, options.signing_methods_required_for)
+        self._warned = _calls(options.signing_warn_for, options.signing_methods_warn_for)
+        self._warned -= self._required
+        self._signed_only = {buyer.caller for buyer in options.signing_buyers if buyer.signed_only}
+
+    def demand(self, body: bytes, caller: AuthInfo | None) -> str | None:
+        """Why this unsigned request needs a signature, if it does."""
+        messages = _messages(body, self._limits)
+        calls = {call for message in messages for call in _calls_in(message)}
+        if caller is None or caller.principal in self._signed_only:
+            for _, name in calls & self._required:
+                return f"{name} needs a signature"
+        could_register = b"authentication" in body or b"\\u" in body
+        if could_register and any(map(_registers_credentials, messages)):
+            return "it registers credentials for a webhook"
+        for _, name in calls & self._warned:
+            log.warning("%s came unsigned from %r", name, caller and caller.principal)
+        return None
+
+    def forgives(self, body: bytes, caller: AuthInfo | None) -> bool:
+        """Whether a failed signature is only logged: every message must be on trial."""
+        if caller is None or not self._warned:
+            return False
+        messages = _messages(body, self._limits)
+        return bool(messages) and all(map(self._is_on_trial, messages))
+
+    def _is_on_trial(self, message: Json) -> bool:
+        calls = {*_calls_in(message)}
+        judged = {call for call in calls if call[0] == OPERATION} or calls
+        on_trial = bool(judged) and judged <= self._warned and not calls & self._required
+        return on_trial and not _registers_credentials(message)
+
+
+def _require_known(names: tuple[str, ...], operations: Collection[str]) -> None:
+    for name in names:
+        if name not in operations:
+            meant = nearest(name, operations)
+            advice = f"did you mean {meant}?" if meant else "take it out"
+            raise ConfigError(f"[signing] lists {name}, which this agent does not serve: {advice}")
+
+
+def _calls(operations: tuple[str, ...], methods: tuple[str, ...]) -> set[Call]:
+    return {(OPERATION, name) for name in operations} | {(METHOD, name) for name in methods}
+
+
+def _messages(body: bytes, limits: RequestLimits) -> list[Json]:
+    """Reads the body with the transports' own parser, so both see the same calls."""
+    try:
+        value = parse(body, limits)
+    except json.InvalidJson:
+        return []
+    return [item for item in (value if type(value) is list else [value]) if type(item) is dict]
+
+
+def _calls_in(message: Json) -> Iterator[Call]:
+    method = message.get("method")
+    if isinstance(method, str):
+        yield METHOD, method
+    params = message.get("params")
+    if type(params) is dict:
+        if method == "tools/call":
+            names = [params.get("name")]
+        else:
+            names = [data["skill"] for data in invocations_in(params)]
+        yield from ((OPERATION, name) for name in names if isinstance(name, str))
+
+
+def _registers_credentials(message: Json) -> bool:
+    """Looks for `authentication` in any notification config, AdCP's or A2A's, at any depth."""
+    pending = [(_names_a_webhook(str(message.get("method"))), message.get("params"))]
+    while pending:
+        inside, value = pending.pop()
+        if type(value) is list:
+            pending += [(inside, item) for item in value if type(item) in (dict, list, str)]
+        elif type(value) is dict:
+            if inside and value.get("authentication") is not None:
+                return True
+            pending += [
+                (inside or _names_a_webhook(name), item)
+                for name, item in value.items()
+                if type(item) in (dict, list, str)
+            ]
+        elif type(value) is str and json.opens(value) and _may_register(value, inside):
+            return True
+    return False
+
+
+def _may_register(text: str, inside: bool) -> bool:
+    """The core may decode this text. One that spells names in escapes is taken to hide some."""
+    if _ESCAPED_NAME.search(text):
+        return True
+    return "authentication" in text and (inside or _names_a_webhook(text))
+
+
+def _names_a_webhook(name: str) -> bool:
+    return "notificationconfig" in name.lower().replace("_", "")
+
 
 ANONYMOUS = "anonymous"
 _NEVER_FORGIVEN = ("request_signature_header_malformed", BODY_MALFORMED)
@@ -60,7 +175,7 @@ class SignedRequests:
         try:
             await self._verifier.verify(message, head_only=True)
         except SignatureError as error:
-            logger.warning("A signature from %s failed: %s", exchange.ip, error)
+            log.warning("A signature from %s failed: %s", exchange.ip, error)
             raise _refused(error) from None
 
     async def _verify(self, exchange: Exchange, scope: Scope) -> None:
@@ -70,7 +185,7 @@ class SignedRequests:
         try:
             signer = await self._verifier.verify(message)
         except SignatureError as error:
-            logger.warning("A signature from %s failed: %s", exchange.ip, error)
+            log.warning("A signature from %s failed: %s", exchange.ip, error)
             if error.code in _NEVER_FORGIVEN or not self._policy.forgives(exchange.body, other):
                 raise _refused(error) from None
         else:
@@ -99,7 +214,7 @@ def _one_caller(signer: BuyerKey, other: AuthInfo | None) -> AuthInfo:
     if other is None:
         return signed
     if other.principal != signed.principal:
-        logger.warning(
+        log.warning(
             "Buyer %s signed a request that carries the credentials of %r. If they are one "
             "caller, give that name as the buyer's principal in [[signing.buyers]]",
             signer.buyer.name,

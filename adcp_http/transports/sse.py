@@ -11,9 +11,9 @@ from typing import NamedTuple
 from starlette.types import Receive, Send
 
 from adcp_http.caller import AuthInfo, on_expiry
+from adcp_http.concurrency import Pulse
 from adcp_http.exchange import Header, Refusal, let_others_catch_up
-from adcp_http.jsontext import on_one_line
-from adcp_http.pulse import Pulse
+from adcp_http.json import on_one_line
 from adcp_http.transports.options import TransportOptions
 
 HEADERS = (

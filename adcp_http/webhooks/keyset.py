@@ -3,8 +3,8 @@
 import time
 from contextlib import suppress
 
-from adcp_http import jsontext
-from adcp_http.jsontext import Json
+from adcp_http import json
+from adcp_http.json import Json
 from adcp_http.signing import Key, generate_key, public_jwk
 from adcp_http.store import Check, Conflict, Put, Store
 
@@ -51,10 +51,10 @@ class KeySet:
         while (stored := (await self._store.get(KEYS))[0]) is None:
             with suppress(Conflict):
                 await self._replace(None, [{"jwk": generate_key(), "from": 0}])
-        entries = jsontext.decode(stored)
+        entries = json.decode(stored)
         while len(entries) > 1 and entries[1]["from"] + OVERLAP_SECONDS < time.time():
             del entries[0]
         return stored, entries
 
     async def _replace(self, stored: bytes | None, entries: list[Json]) -> None:
-        await self._store.commit([Check(KEYS, stored), Put(KEYS, jsontext.encode(entries))])
+        await self._store.commit([Check(KEYS, stored), Put(KEYS, json.encode(entries))])

@@ -18,8 +18,8 @@ from typing import NamedTuple, Self
 
 import msgspec
 
-from adcp_http import jsontext
-from adcp_http.jsontext import Json
+from adcp_http import json
+from adcp_http.json import Json
 from adcp_http.outbound.urls import BadUrl, parse_url
 from adcp_http.store import Delete, Notify, Operation, Put, Store
 from adcp_http.store.counters import count, expiry_after, read_counts
@@ -86,7 +86,7 @@ def enqueue(
     config: Json, payload: Json, *, owner: str, headers: Mapping[str, str] | None = None
 ) -> list[Operation]:
     """The operations that put one webhook in the outbox, for the commit that gives rise to it."""
-    body = jsontext.encode(payload).decode()
+    body = json.encode(payload).decode()
     url = config["url"].strip()
     letter = Letter(url, owner, body, dict(headers or {}), config.get("authentication"))
     return post(secrets.token_hex(12), letter, Progress())
@@ -94,12 +94,12 @@ def enqueue(
 
 def post(id: str, letter: Letter, progress: Progress) -> list[Operation]:
     slot = Slot(_short(letter.owner), _short(letter.receiver), 0, id).at(time.time())
-    return [*keeping(id, letter), Put(slot.key, jsontext.encode(progress)), Notify(CHANNEL)]
+    return [*keeping(id, letter), Put(slot.key, json.encode(progress)), Notify(CHANNEL)]
 
 
 def keeping(id: str, letter: Letter, ttl: float | None = None) -> list[Operation]:
     kept = msgspec.structs.replace(letter, counted_until=expiry_after(ttl))
-    return [Put(LETTERS + id, jsontext.encode(kept), ttl), *_adding(kept, 1), *_adding(letter, -1)]
+    return [Put(LETTERS + id, json.encode(kept), ttl), *_adding(kept, 1), *_adding(letter, -1)]
 
 
 def forgetting(id: str, letter: Letter) -> list[Operation]:

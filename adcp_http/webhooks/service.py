@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from adcp_http import jsontext
-from adcp_http.jobs import is_running
-from adcp_http.jsontext import Json
+from adcp_http import json
+from adcp_http.concurrency import is_running
+from adcp_http.json import Json
 from adcp_http.outbound.guard import Blocked, vet
 from adcp_http.signing.declarations import is_before_3_2
 from adcp_http.signing.message import WEBHOOK_TAG
@@ -29,16 +29,15 @@ from adcp_http.store import (
     StoreUnavailable,
     scan_all,
 )
-from adcp_http.webhooks.dispatcher import Dispatcher
 from adcp_http.webhooks.keyset import KeySet
-from adcp_http.webhooks.modes import legacy_mode
 from adcp_http.webhooks.options import WebhookOptions
 from adcp_http.webhooks.outbox import DEAD, DUE, LETTERS, Letter, Progress, Slot, post
+from adcp_http.webhooks.sender import Dispatcher, legacy_mode
 
 if TYPE_CHECKING:
-    from adcp_http.webhooks.courier import Courier
+    from adcp_http.webhooks.sender import Courier
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 LAST_ATTEMPT_SECONDS = 1
 """How long a worker that is stopping goes on with the webhooks that are due."""
@@ -64,7 +63,7 @@ class Webhooks:
             raise ValueError(f"The webhook URL cannot be used: {error}") from None
         if authentication is not None:
             scheme, _ = legacy_mode(authentication if isinstance(authentication, dict) else {})
-            logger.warning("A webhook to %s is registered in legacy %s mode", url.origin, scheme)
+            log.warning("A webhook to %s is registered in legacy %s mode", url.origin, scheme)
 
     def capability(self, release: str) -> Json:
         """The `webhook_signing` block of `get_adcp_capabilities`."""
@@ -97,7 +96,7 @@ class Webhooks:
         try:
             await asyncio.gather(*(self._attempt(slot, puts[slot.key]) for slot in allowed))
         except StoreUnavailable as error:
-            logger.warning("A webhook is waiting for the store: %s", error)
+            log.warning("A webhook is waiting for the store: %s", error)
 
     async def drain(self) -> dict[str, int]:
         """Tries each due webhook once; counts them as `delivered`, `retrying` or `dead`."""
@@ -105,7 +104,7 @@ class Webhooks:
 
     async def dead_letters(self) -> list[Json]:
         """The webhooks that were given up, oldest first, without their bodies or secrets."""
-        letters = [jsontext.decode(value) async for _, value in scan_all(self._store, DEAD)]
+        letters = [json.decode(value) async for _, value in scan_all(self._store, DEAD)]
         return sorted(letters, key=lambda letter: letter["failed_at"])
 
     async def retry(self, id: str, *, send_now: bool = True) -> bool:
@@ -116,7 +115,7 @@ class Webhooks:
         if obituary is None or text is None:
             return False
         letter = msgspec.json.decode(text, type=Letter)
-        began = datetime.fromisoformat(jsontext.decode(obituary)["first_attempt_at"]).timestamp()
+        began = datetime.fromisoformat(json.decode(obituary)["first_attempt_at"]).timestamp()
         progress = Progress(first_attempt=began)
         if time.time() >= began + self._options.webhook_retry_horizon_seconds:
             letter, progress = _as_new_event(letter), Progress()
@@ -172,14 +171,14 @@ class Webhooks:
     async def _attempt(self, slot: Slot, stored: bytes) -> str | None:
         if self._courier is None:
             # The HTTP client is slow to import, and calls are being served meanwhile.
-            module = await asyncio.to_thread(import_module, "adcp_http.webhooks.courier")
+            module = await asyncio.to_thread(import_module, "adcp_http.webhooks.sender")
             self._courier = self._courier or module.Courier(self._store, self._options, self._keys)
         return await self._courier.attempt(slot, stored)
 
 
 def _as_new_event(letter: Letter) -> Letter:
     """AdCP forbids using an idempotency key again once the declared horizon has passed."""
-    payload = jsontext.decode(letter.body)
+    payload = json.decode(letter.body)
     if "idempotency_key" in payload:
         payload["idempotency_key"] = str(uuid.uuid4())
-    return msgspec.structs.replace(letter, body=jsontext.encode(payload).decode())
+    return msgspec.structs.replace(letter, body=json.encode(payload).decode())

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from adcp_http import jsontext
+from adcp_http import json as jsontext
 from adcp_http.core.protocol import schemas
 from benchmarks import worst_cases, worst_shapes
 from tests.support.programs import program

@@ -269,4 +269,4 @@ def test_it_loads_neither_an_sdk_nor_the_server(worker):
     ran = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert "httpx2" in imported
-    assert not imported & {"mcp", "mcp_types", "a2a", "uvicorn", "adcp_http.core.server"}
+    assert not imported & {"mcp", "mcp_types", "a2a", "uvicorn", "adcp_http.runtime"}

@@ -13,7 +13,7 @@ from adcp_http.signing.message import WEBHOOK_TAG, SignatureError
 from adcp_http.signing.options import SigningOptions
 from adcp_http.signing.verifier import Verifier
 from adcp_http.store import open_store
-from adcp_http.transports.signing_policy import Policy
+from adcp_http.transports.signed import Policy
 from tests.support import rpc
 from tests.support.clock import Clock
 from tests.support.programs import ROOT, npm_packages, program

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from adcp_http import AdcpError, DocumentChanged
-from adcp_http.core.data import holds
+from adcp_http.core.documents import holds
 from tests.support.bookings import Gate, book, bookings, buy, code, lapse
 from tests.support.samples import buy_reply, buy_request
 from tests.support.stores import until

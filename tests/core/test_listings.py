@@ -5,7 +5,7 @@ import random
 import pytest
 
 from adcp_http import AdcpError, paginate
-from adcp_http.core.data import listings
+from adcp_http.core.documents import listings
 from tests.support.bookings import ask, buy
 from tests.support.samples import ACCOUNT, buy_reply, buy_request
 from tests.support.stores import until

@@ -3,7 +3,8 @@ import uuid
 import jsonschema_rs
 import pytest
 
-from adcp_http import AdcpServer, AuthInfo, jsontext, seller
+from adcp_http import AdcpServer, AuthInfo, seller
+from adcp_http import json as jsontext
 from adcp_http.core.protocol import schemas
 from tests.support.instances import Instances
 from tests.support.samples import ACCOUNT, buy_request

@@ -1,6 +1,7 @@
 import pytest
 
-from adcp_http import AdcpServer, AuthInfo, jsontext
+from adcp_http import AdcpServer, AuthInfo
+from adcp_http import json as jsontext
 from tests.support.samples import buy_reply, buy_request, product, products_reply, products_request
 
 BUYER = AuthInfo("buyer")

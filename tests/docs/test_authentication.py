@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from adcp_http.edge.options import EdgeOptions
-from adcp_http.edge.stack import Edge
+from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.stack import Edge
 from adcp_http.store import open_store
 from tests.support.docs import examples
 from tests.support.edge import call, describe, word_refusal

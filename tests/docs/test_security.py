@@ -4,7 +4,7 @@ from pathlib import Path
 import httpx2
 
 from adcp_http import HttpTransportOptions
-from adcp_http.edge.addresses import KEYWORDS
+from adcp_http.middleware.proxy import KEYWORDS
 from adcp_http.settings import spelling_of
 from tests.support.docs import examples
 from tests.support.edge import call, make_edge

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from adcp_http import ConfigError
-from adcp_http.store import Add, StoreUnavailable, groups, open_store
+from adcp_http.store import Add, StoreUnavailable, open_store
+from adcp_http.store import batches as groups
 from tests.operations.agent import METRICS_TOKEN, SETTINGS, TOKEN
 from tests.support.operating import scrape, stop
 from tests.support.rpc import Rpc, tool_call

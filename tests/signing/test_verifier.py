@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from adcp_http.settings import ConfigError
 from adcp_http.signing import Key, generate_key, public_jwk, read_private_key, sign_request
-from adcp_http.signing.fields import parse_signature
-from adcp_http.signing.message import WEBHOOK_TAG, SignatureError
+from adcp_http.signing.message import WEBHOOK_TAG, SignatureError, parse_signature
 from adcp_http.signing.options import SigningOptions
 from adcp_http.signing.verifier import Verifier
 from adcp_http.store import open_store

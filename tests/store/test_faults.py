@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from adcp_http.store import Add, Notify, Put, StoreUnavailable, lane
+from adcp_http.store import Add, Notify, Put, StoreUnavailable
+from adcp_http.store import batches as lane
 from adcp_http.store.link import Link
 from tests.support.services import PostgresServer, RedisServer
 from tests.support.stores import python, until

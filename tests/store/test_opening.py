@@ -12,7 +12,7 @@ import pytest
 
 from adcp_http.settings import ConfigError
 from adcp_http.store import Add, Put, StoreUnavailable, hide_password, open_store
-from adcp_http.store.urls import ServerUrl
+from adcp_http.store.backends.urls import ServerUrl
 from tests.support.programs import missing, program
 from tests.support.services import PostgresServer, RedisServer
 from tests.support.worker import free_port

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from adcp_http.store import Add, Put, sqlite_checkpoints
-from adcp_http.store.sqlite_sql import CHECKPOINT, LOG_BYTES
+from adcp_http.store import Add, Put
+from adcp_http.store.backends import sqlite as sqlite_checkpoints
+from adcp_http.store.backends.sqlite import CHECKPOINT, LOG_BYTES
 from tests.support.stores import python, until
 
 MEBIBYTE = 2**20

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 
-from adcp_http.edge.options import EdgeOptions
-from adcp_http.edge.stack import Edge
 from adcp_http.exchange import EXCHANGE, Refusal
+from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.stack import Edge
 from adcp_http.store import open_store
 
 EDGE_ARGUMENTS = ("store", "authenticate", "serverless", "bind_host", "check_signature")

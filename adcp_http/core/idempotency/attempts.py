@@ -4,27 +4,65 @@ import asyncio
 import enum
 import logging
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 from functools import partial
 from typing import Any
 
-from adcp_http import jsontext
-from adcp_http.core import background
+from adcp_http import concurrency, json
+from adcp_http.concurrency import pauses
 from adcp_http.core.call import Call
 from adcp_http.core.caps import NEAR_CAP, Caps
-from adcp_http.core.data.backoff import pauses
-from adcp_http.core.data.transaction import DocumentChanged
+from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute, had_no_effect
-from adcp_http.core.idempotency.backlog import Backlog
 from adcp_http.core.idempotency.claims import KeySlot, read_claim
 from adcp_http.core.idempotency.quota import USAGE
-from adcp_http.core.replies import InvalidReply, public_error
-from adcp_http.core.response import ToolResponse
-from adcp_http.jsontext import Json
+from adcp_http.core.replies import InvalidReply, ToolResponse, public_error
+from adcp_http.json import Json
 from adcp_http.store import Conflict, Operation, StoreUnavailable
 
 log = logging.getLogger(__name__)
+
+Record = Callable[[], Awaitable[object]]
+"""Safe to repeat: its commit checks the claim, which a commit that landed has changed."""
+
+_MOST = 10_000
+_PAUSE_SECONDS = 0.5
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self._records = deque[Record]()
+        self._due_on: asyncio.AbstractEventLoop | None = None
+
+    def add(self, record: Record) -> None:
+        # The first are those that were running when the store went, and so matter most.
+        if len(self._records) < _MOST:
+            self._records.append(record)
+        if self._due_on is not asyncio.get_running_loop():
+            self._try_later()
+
+    def _try_later(self) -> None:
+        self._due_on = loop = asyncio.get_running_loop()
+        loop.call_later(_PAUSE_SECONDS, lambda: concurrency.spawn(self._try()), context=Context())
+
+    async def _try(self) -> None:
+        while self._records:
+            try:
+                await self._records[0]()
+            except StoreUnavailable:
+                self._records.rotate(-1)
+                self._try_later()
+                return
+            except Conflict:
+                pass  # It had landed, or someone has settled the call.
+            except Exception:
+                log.exception("Could not record the outcome of a call")
+            self._records.popleft()
+        self._due_on = None
+
 
 RECHECK_SECONDS = 60
 
@@ -77,7 +115,7 @@ class Attempt:
             await slot.usage.refresh(call.store)
             return not slot.usage.is_full(call) and await self.take(check_usage=False)
         except StoreUnavailable:
-            background.spawn(self._record(slot.freeing()))  # It may have landed all the same.
+            concurrency.spawn(self._record(slot.freeing()))  # It may have landed all the same.
             raise
         if unmarked:
             self._caps.checks_passed(call)
@@ -143,7 +181,7 @@ class Attempt:
     def _begin(self) -> None:
         if self.started:
             self._call.transaction.discard()
-            self._call.arguments = jsontext.decode(self._call.text)
+            self._call.arguments = json.decode(self._call.text)
         self.started, self.produced = True, None
         self._slot.keep()
 

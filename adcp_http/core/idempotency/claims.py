@@ -16,16 +16,15 @@ from contextlib import suppress
 import msgspec
 from jsonschema_rs.canonical.json import to_string as canonical_json
 
-from adcp_http import jsontext
-from adcp_http.core.call import Call
-from adcp_http.core.data.leases import Lease
-from adcp_http.core.data.transaction import Write
+from adcp_http import json
+from adcp_http.core.call import Call, Snapshot, snapshot_of
+from adcp_http.core.documents.transaction import Write
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.idempotency.quota import Usage, counting_unknown
 from adcp_http.core.limits import HEAVY_BYTES
-from adcp_http.core.snapshots import Snapshot, snapshot_of
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.store import Check, Delete, Operation, Put
+from adcp_http.store.leases import Lease
 
 LEASES, CLAIMS, REPLIES, SPENT = "lease/", "claim/", "reply/", "spent/"
 SANDBOX = b"sandbox"
@@ -68,10 +67,10 @@ def fingerprint_of(tool: str, arguments: bytes, decoded: Json | None = None) -> 
     """
     if decoded is not None and len(arguments) > HEAVY_BYTES:
         with suppress(TypeError, ValueError):
-            if jsontext.encode(decoded) == arguments:
+            if json.encode(decoded) == arguments:
                 return _digest(tool, dict(decoded))
     try:
-        return _digest(tool, jsontext.decode(arguments))
+        return _digest(tool, json.decode(arguments))
     except ValueError:
         raise AdcpError("INVALID_REQUEST", "The request is nested too deeply") from None
 
@@ -91,7 +90,7 @@ def _digest(tool: str, request: Json) -> str:
 def slot_of(call: Call, account_id: str | None, key: str) -> str:
     # Test credentials see all their accounts as one, so their keys are one space too.
     account = None if call.sandbox_caller else account_id
-    return hashlib.sha256(jsontext.encode([call.principal, account, key])).hexdigest()[:40]
+    return hashlib.sha256(json.encode([call.principal, account, key])).hexdigest()[:40]
 
 
 def split_record(stored: bytes) -> tuple[str, bytes]:
@@ -132,7 +131,7 @@ class KeySlot:
             deadline = now + call.options.call_timeout_seconds
             snapshot = snapshot_of(call, self._without_context(call.text))
             claim = Claim(self._token, self.fingerprint, now, deadline, snapshot)
-            self.claim, self._uncounting = jsontext.encode(claim), []
+            self.claim, self._uncounting = json.encode(claim), []
             taking.append(Put(CLAIMS + self.id, self.claim))
         return taking
 
@@ -179,11 +178,11 @@ class KeySlot:
         claim.reason, claim.writes = reason, self._call.transaction.writes
         claim.reply = self._without_context(body).decode() if body else None
         claim.may_act_until = may_act_until
-        claim.counted = size = len(jsontext.encode(claim))
+        claim.counted = size = len(json.encode(claim))
         key = CLAIMS + self.id
         return [
             Check(key, self.claim),
-            Put(key, jsontext.encode(claim)),
+            Put(key, json.encode(claim)),
             Delete(self.lease.key),
             self.usage.adding_unknown(size),
         ]
@@ -194,4 +193,4 @@ class KeySlot:
             return message
         fields = _read_fields(message)
         fields.pop("context", None)
-        return jsontext.encode(fields)
+        return json.encode(fields)

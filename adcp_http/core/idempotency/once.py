@@ -4,15 +4,14 @@ import asyncio
 import time
 from contextlib import AbstractAsyncContextManager, suppress
 
-from adcp_http import jsontext
+from adcp_http import json
+from adcp_http.concurrency import pauses
 from adcp_http.core import replies
 from adcp_http.core.call import Call
 from adcp_http.core.caps import Caps
-from adcp_http.core.data.backoff import pauses
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute
-from adcp_http.core.idempotency.attempts import Attempt, in_flight
-from adcp_http.core.idempotency.backlog import Backlog
+from adcp_http.core.idempotency.attempts import Attempt, Backlog, in_flight
 from adcp_http.core.idempotency.claims import (
     EXACT,
     KeySlot,
@@ -21,12 +20,10 @@ from adcp_http.core.idempotency.claims import (
     slot_of,
     split_record,
 )
-from adcp_http.core.idempotency.new_keys import NewKeyLimit
-from adcp_http.core.idempotency.quota import Usages
+from adcp_http.core.idempotency.quota import NewKeyLimit, Usages
 from adcp_http.core.options import CoreOptions
-from adcp_http.core.queueing import must_wait, ready_to_run
-from adcp_http.core.response import ToolResponse
-from adcp_http.core.turns import Name, names_in
+from adcp_http.core.replies import ToolResponse
+from adcp_http.core.turns import Name, must_wait, names_in, ready_to_run
 from adcp_http.store import StoreUnavailable
 
 _RECENT_KEYS = 10_000
@@ -78,7 +75,7 @@ class Idempotency:
         finally:
             if attempt.started:
                 call.transaction.discard()
-                call.arguments = jsontext.decode(call.text)
+                call.arguments = json.decode(call.text)
 
     async def _run_or_answer(
         self, call: Call, slot: KeySlot, attempt: Attempt, *, is_former: bool = False

@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from adcp_http import jsontext
-from adcp_http.core.call import Call
+from adcp_http import json
+from adcp_http.core.call import Call, Snapshot
 from adcp_http.core.idempotency.claims import CLAIMS, LEASES, Claim, KeySlot, read_claim
 from adcp_http.core.idempotency.quota import Usage
-from adcp_http.core.queueing import ready_to_run
 from adcp_http.core.replies import narrow
-from adcp_http.core.snapshots import Snapshot
 from adcp_http.core.tasks.records import discard_all_but_the_task, discard_the_task, names_no_task
-from adcp_http.core.turns import names_in
-from adcp_http.jsontext import Json
+from adcp_http.core.turns import names_in, ready_to_run
+from adcp_http.json import Json
 from adcp_http.store import Conflict, Store, scan_all
 
 
@@ -62,7 +60,7 @@ class Unsettled:
             else:
                 raise ValueError(f"Call {id} produced no reply: give the one that the buyer gets")
             call.transaction.writes.update(claim.writes)
-            answer = jsontext.decode(body)
+            answer = json.decode(body)
             if not keep_writes:
                 discard_all_but_the_task(call.transaction)
             if answer.get("status") != "submitted":
@@ -111,6 +109,6 @@ def _describe(id: str, claim: Claim) -> UnknownOutcome:
         datetime.fromtimestamp(claim.started_at, UTC),
         claim.reason,
         call.shown_request,
-        None if claim.reply is None else jsontext.decode(claim.reply),
+        None if claim.reply is None else json.decode(claim.reply),
         [key.split("/", 2)[2] for key in claim.writes],
     )

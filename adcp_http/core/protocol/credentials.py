@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from adcp_http.core.protocol import schemas
-from adcp_http.core.protocol.excerpts import Path
+from adcp_http.core.protocol.violations import Path
 
 _NAMES = frozenset({"authorization", "bearer", "jwk", "jwks", "jwksuri"})
 _ENDINGS = (

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from adcp_http.core.errors import AdcpError
+from adcp_http.core.errors import AdcpError, InvalidTransition
 from adcp_http.core.protocol import formats
 from adcp_http.core.protocol.schemas import Contract
-from adcp_http.core.selling.lifecycles import InvalidTransition
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 
 CONTROLLER = "comply_test_controller"
 

@@ -8,9 +8,9 @@ import logging
 from functools import cache, lru_cache
 from typing import Any
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.core.protocol import schemas
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def with_format_options(products: list[Any]) -> list[Any]:
     for product in products:
         if type(product) is dict and "format_options" not in product and "format_ids" in product:
             if product["format_ids"] != ids:  # Neighbours often have the same.
-                options = _options_for(jsontext.encode(ids := product["format_ids"]))
+                options = _options_for(json.encode(ids := product["format_ids"]))
             if options:
                 product = product.copy()
                 product["format_options"] = options
@@ -59,7 +59,7 @@ def _warn_once(product_id: str) -> None:
 def _options_for(format_ids: bytes) -> list[Any] | None:
     """All or none, because the two lists must describe the same formats."""
     try:
-        options = list(map(_option_for, jsontext.decode(format_ids)))
+        options = list(map(_option_for, json.decode(format_ids)))
     except (KeyError, TypeError):
         return None  # Validation will say what is wrong with them.
     return options if all(options) else None

@@ -1,18 +1,18 @@
 """The official AdCP schemas, read from the packed archive and compiled on first use."""
 
-import json
 import zipfile
 from collections.abc import Iterator
 from functools import cache, cached_property, partial
 from importlib.resources import files
 from io import BytesIO
+from json import loads
 from typing import Any
 
 import jsonschema_rs
 from jsonschema_rs.canonical.json import to_string as canonical_json
 
-from adcp_http import jsontext
-from adcp_http.jsontext import Json
+from adcp_http import json
+from adcp_http.json import Json
 
 RELEASES = ("3.0", "3.1", "3.2")
 
@@ -45,7 +45,7 @@ def _archive() -> zipfile.ZipFile:
 def load(release: str, reference: str) -> Any:
     """The schema at a path in the release, such as "/core/error.json#/properties/code"."""
     path, _, pointer = reference.partition("#")
-    schema = jsontext.decode(_archive().read(f"{release}/{path.lstrip('/')}"))
+    schema = json.decode(_archive().read(f"{release}/{path.lstrip('/')}"))
     for step in pointer.split("/")[1:]:
         schema = schema[int(step) if isinstance(schema, list) else step]
     return schema
@@ -85,10 +85,10 @@ def validator(release: str, path: str, *, for_replies: bool = False) -> jsonsche
 
 def _load_for_validator(release: str, path: str, for_replies: bool) -> Any:
     schema = load(release, path)
-    text = jsontext.encode(schema)
+    text = json.encode(schema)
     if b"uniqueItems" not in text:
         return schema
-    return json.loads(text, object_hook=partial(_unique_in_linear_time, for_replies))
+    return loads(text, object_hook=partial(_unique_in_linear_time, for_replies))
 
 
 def _unique_in_linear_time(for_replies: bool, schema: Json) -> Json:

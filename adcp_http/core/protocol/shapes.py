@@ -5,7 +5,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from adcp_http.core.protocol import schemas
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 
 Declaration = tuple[str, Any]
 """A release, and one of its schemas."""

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from adcp_http.core.protocol import dialects
-from adcp_http.core.protocol.excerpts import Path
 from adcp_http.core.protocol.schemas import Contract
 from adcp_http.core.protocol.shapes import Shape, request_shape
-from adcp_http.jsontext import Json, encode, opens
+from adcp_http.core.protocol.violations import Path
+from adcp_http.json import Json, encode, opens
 
 Decode = Callable[[str, Path], Any]
 """Reads the JSON text found at a path, within the limits on input."""

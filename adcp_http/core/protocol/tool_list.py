@@ -11,7 +11,7 @@ from collections.abc import Collection
 from adcp_http.core.protocol import dialects
 from adcp_http.core.protocol.shapes import Shape, request_shape
 from adcp_http.core.tools import Tool
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 
 _LONGEST_TOOL_TEXT = 300
 _LONGEST_FIELD_TEXT = 100

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.protocol.schemas import RELEASES
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.settings import ConfigError
 
 log = logging.getLogger(__name__)

@@ -5,16 +5,14 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.core import replies
-from adcp_http.core.call import Call
-from adcp_http.core.data.transaction import Transaction
-from adcp_http.core.data.workspace import committing
+from adcp_http.core.call import Call, Snapshot
+from adcp_http.core.documents.collections import committing
+from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute, had_no_effect
-from adcp_http.core.queueing import ready_to_run
-from adcp_http.core.response import ToolResponse
-from adcp_http.core.snapshots import Snapshot
+from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks import webhooks as task_webhooks
 from adcp_http.core.tasks.records import (
     BEGUN,
@@ -29,8 +27,8 @@ from adcp_http.core.tasks.records import (
     task_documents,
 )
 from adcp_http.core.tools import as_handler, is_plain
-from adcp_http.core.turns import names_in
-from adcp_http.jsontext import Json
+from adcp_http.core.turns import names_in, ready_to_run
+from adcp_http.json import Json
 from adcp_http.store import Operation
 
 _UNFINISHED = (*OPEN_STATUSES, "input-required", "auth-required")
@@ -209,7 +207,7 @@ async def _end(call: Call, task_id: str, changes: Json, response: ToolResponse) 
     documents = task_documents(call.transaction)
     # A rerun lets go of its holds for a moment, in which another process may end the task.
     summary = _require_open(task_id, await documents.get(SUMMARIES, task_id))
-    call.arguments = jsontext.decode(call.text)  # The handler may have changed them.
+    call.arguments = json.decode(call.text)  # The handler may have changed them.
     ended, ttl = now(), call.options.task_ttl_seconds
     summary |= changes | {"updated_at": ended, "completed_at": ended}
     summary.pop("progress", None)

@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Any
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.core.accounts import account_id_of, former_id_of
 from adcp_http.core.context import Context
-from adcp_http.core.data.documents import Documents
-from adcp_http.core.data.transaction import Transaction
+from adcp_http.core.documents.collections import Documents
+from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.paging import paginate, paging
 from adcp_http.core.protocol import schemas
@@ -25,7 +25,7 @@ from adcp_http.core.tasks.records import (
     scope_of,
     stored_tasks,
 )
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 
 POLLS = ("get_task_status", "tasks/get", "tasks_get")
 _PRIVATE = ("owner", "account_id", "weight")
@@ -177,8 +177,8 @@ def _matches(summary: Json, filters: Json) -> bool:
 
 async def _mentions(documents: Documents, task: Json, text: str) -> bool:
     """Whether the text is in the task's request or result."""
-    escaped, history = jsontext.encode(text)[1:-1], await _history(documents, task)
-    return any(escaped in jsontext.encode(entry["data"]) for entry in history)
+    escaped, history = json.encode(text)[1:-1], await _history(documents, task)
+    return any(escaped in json.encode(entry["data"]) for entry in history)
 
 
 def _moment(text: str, name: str) -> datetime:

@@ -5,14 +5,13 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from adcp_http.core.call import Call
-from adcp_http.core.data.documents import Documents
-from adcp_http.core.data.listings import Listing
-from adcp_http.core.data.records import DOCUMENTS
-from adcp_http.core.data.transaction import Transaction
+from adcp_http.core.call import Call, Snapshot, snapshot_of
+from adcp_http.core.documents.collections import Documents
+from adcp_http.core.documents.listings import Listing
+from adcp_http.core.documents.records import DOCUMENTS
+from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.ids import new_id
-from adcp_http.core.snapshots import Snapshot, snapshot_of
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.store import key_of
 from adcp_http.store.counters import longest
 

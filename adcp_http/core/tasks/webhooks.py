@@ -5,7 +5,7 @@ from typing import Any
 
 from adcp_http.core.call import Call
 from adcp_http.core.errors import AdcpError
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.store import Operation
 from adcp_http.webhooks import Webhooks
 from adcp_http.webhooks.outbox import enqueue

@@ -1,7 +1,7 @@
 """The agent card: one document that clients of both versions can read."""
 
-from adcp_http.core.server import AdcpCore
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
+from adcp_http.runtime import AdcpCore
 from adcp_http.transports.a2a.dialects import DIALECTS
 from adcp_http.transports.a2a.names import PROFILE
 from adcp_http.transports.a2a.requests import EXAMPLE

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from adcp_http.jsontext import Json, encode
+from adcp_http.json import Json, encode
 from adcp_http.transports.a2a.tasks import Hook, Task, random_id
 
 

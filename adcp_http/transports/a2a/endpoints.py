@@ -5,20 +5,18 @@ from functools import partial
 
 from starlette.types import ASGIApp, Receive, Send
 
-from adcp_http.core.server import AdcpCore
 from adcp_http.exchange import Exchange, send_json
-from adcp_http.jsontext import encode
+from adcp_http.json import encode
+from adcp_http.runtime import AdcpCore
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.a2a import names
 from adcp_http.transports.a2a.card import Card
-from adcp_http.transports.a2a.listing import list_tasks
-from adcp_http.transports.a2a.methods import TaskMethods
+from adcp_http.transports.a2a.methods import TaskMethods, list_tasks
 from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.requests import Request
 from adcp_http.transports.a2a.sending import Sending
-from adcp_http.transports.jsonrpc import RpcError
-from adcp_http.transports.route import route
+from adcp_http.transports.jsonrpc import RpcError, route
 from adcp_http.transports.sse import EventStream, Streams
 
 PATH = "/a2a"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from adcp_http.core.tasks.webhooks import blank, registration
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.store import Operation
 from adcp_http.transports.a2a.dialects import DIALECTS, Dialect
 from adcp_http.transports.a2a.requests import read_id

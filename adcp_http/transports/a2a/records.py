@@ -8,10 +8,10 @@ from functools import lru_cache
 
 import msgspec
 
-from adcp_http.core.data.listings import Entry, Search, group_sizes, relisting
+from adcp_http.core.documents.listings import Entry, Search, group_sizes, relisting
 from adcp_http.core.errors import refusal_error
-from adcp_http.core.server import AdcpCore
-from adcp_http.jsontext import encode
+from adcp_http.json import encode
+from adcp_http.runtime import AdcpCore
 from adcp_http.store import Check, Conflict, Operation, Put, key_of, scan_all
 from adcp_http.store.counters import expiry_after, ttl_until
 from adcp_http.transports.a2a import names

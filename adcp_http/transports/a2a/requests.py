@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from adcp_http.exchange import Exchange, Refusal
-from adcp_http.jsontext import Json, encode, is_object_text
+from adcp_http.json import Json, encode, is_object_text
 from adcp_http.transports.a2a import names
 from adcp_http.transports.a2a.dialects import DIALECTS, METHODS, Dialect
 from adcp_http.transports.jsonrpc import (

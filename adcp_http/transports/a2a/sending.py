@@ -1,6 +1,8 @@
 """Serves a message in one of three ways: in the reply, in the background, or as a stream."""
 
 import asyncio
+import logging
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -8,23 +10,97 @@ from typing import Any
 
 import msgspec
 
+from adcp_http import concurrency
 from adcp_http.caller import on_expiry
-from adcp_http.core import background
-from adcp_http.core.response import ToolResponse
-from adcp_http.core.server import AdcpCore
+from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.records import now
+from adcp_http.runtime import AdcpCore
+from adcp_http.settings import ConfigError
+from adcp_http.store import Operation, StoreUnavailable
 from adcp_http.transports.a2a import names, push
-from adcp_http.transports.a2a.records import Records
+from adcp_http.transports.a2a.records import Edit, Records
 from adcp_http.transports.a2a.requests import (
     Request,
     check_nothing_is_dropped,
     read_id,
     read_invocation,
 )
-from adcp_http.transports.a2a.running import Keeper, settle
 from adcp_http.transports.a2a.tasks import Task, random_id
 from adcp_http.transports.jsonrpc import INVALID_PARAMS, RpcError, result_message
 from adcp_http.transports.sse import EventStream, event
+from adcp_http.webhooks.outbox import count_webhooks
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.25
+"""How often a running task's record is looked at, by its runner and by a subscriber."""
+
+Work = asyncio.Task[ToolResponse]
+
+
+class Keeper:
+    def __init__(self, core: AdcpCore, records: Records) -> None:
+        self._core = core
+        self._records = records
+
+    async def keep(self, owner: str, task: Task) -> bool:
+        """Stores a task if it can. If not, the caller must be given the result directly."""
+        task.alive_until = time.time() + self._core.options.lease_seconds
+        try:
+            if task.hooks and await self._has_too_many_webhooks(owner):
+                return False
+            return await self._records.add(owner, task)
+        except (StoreUnavailable, ConfigError) as error:
+            log.warning("An A2A task could not be kept: %s", error)
+            return False
+
+    async def see_through(self, owner: str, task: Task, work: Work) -> None:
+        """Follows a kept task to its end, which it leaves in `task` and in the store."""
+        while not (await asyncio.wait([work], timeout=LOOK_SECONDS))[0]:
+            stored = await self._change(owner, task, lambda stored: self._refresh(stored, task))
+            if stored is not None and stored.state == "canceled":
+                work.cancel()
+        settle(task, work)
+
+        def end(stored: Task) -> list[Operation]:
+            if stored.state == "canceled":
+                task.end("canceled")
+                return []
+            stored.end(task.state)
+            stored.result, stored.handed_off_as = task.result, task.handed_off_as
+            return push.announcing(owner, stored, stored.hooks)
+
+        give_up = time.monotonic() + self._core.options.lease_seconds
+        while await self._change(owner, task, end) is None and time.monotonic() < give_up:  # noqa: ASYNC110
+            await asyncio.sleep(4 * LOOK_SECONDS)
+
+    async def _has_too_many_webhooks(self, owner: str) -> bool:
+        core = self._core
+        return await count_webhooks(core.store, owner) >= core.options.max_webhooks_per_caller
+
+    def _refresh(self, stored: Task, task: Task) -> None:
+        lease = self._core.options.lease_seconds
+        if stored.state == "working":
+            stored.progress, stored.timestamp = task.progress, task.timestamp
+            if stored.alive_until - time.time() < lease * 2 / 3:
+                stored.alive_until = time.time() + lease
+
+    async def _change(self, owner: str, task: Task, edit: Edit) -> Task | None:
+        try:
+            return await self._records.change(owner, task.id, edit, as_runner=True)
+        except StoreUnavailable as error:
+            log.warning("A2A task %s could not be updated: %s", task.id, error)
+            return None
+        except RpcError:  # The store was reset, or has lost it.
+            return task
+
+
+def settle(task: Task, work: Work) -> None:
+    if work.cancelled():
+        task.end("canceled")
+    else:
+        task.answer(work.result())
+
 
 QUICK_SECONDS = 0.1
 """A streamed call that ends within this time goes out in one piece, like any other reply."""
@@ -65,11 +141,11 @@ class Sending:
         push.check(task.hooks, self._core.webhooks)
         task.timestamp = now()
         feed = Feed(request, task, stream)
-        work = background.spawn(job.invoke(progress=feed.report))
+        work = concurrency.spawn(job.invoke(progress=feed.report))
         await asyncio.wait([work], timeout=QUICK_SECONDS)
         # The client learns the id of an unfinished task only once every worker can find it.
         if owner and (task.hooks or not work.done()) and await self._keeper.keep(owner, task):
-            ending = background.spawn(self._keeper.see_through(owner, task, work))
+            ending = concurrency.spawn(self._keeper.see_through(owner, task, work))
             feed.open()
             with on_expiry(request.http.auth_info, stream.end):
                 await asyncio.shield(ending)
@@ -115,8 +191,8 @@ class Sending:
         async def report(done: float, total: float | None, message: str | None) -> None:
             task.report(done, total, message)
 
-        work = background.spawn(job.invoke(progress=report))
-        background.spawn(self._keeper.see_through(owner, task, work))
+        work = concurrency.spawn(job.invoke(progress=report))
+        concurrency.spawn(self._keeper.see_through(owner, task, work))
         return True
 
     async def _keep_answered(self, owner: str, task: Task) -> None:

@@ -7,9 +7,9 @@ from typing import Literal
 
 import msgspec
 
-from adcp_http.core.response import ToolResponse
+from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.records import now
-from adcp_http.jsontext import Json, encode
+from adcp_http.json import Json, encode
 
 State = Literal["working", "completed", "failed", "canceled"]
 

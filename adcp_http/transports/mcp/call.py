@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 
 from adcp_http.caller import AuthInfo
 from adcp_http.exchange import Exchange
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.transports.jsonrpc import Id, Message, RpcError, request_message
 
 LISTS = ""

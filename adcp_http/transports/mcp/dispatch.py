@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from msgspec import Raw
 
 from adcp_http.caller import AuthInfo
-from adcp_http.core.server import AdcpCore
 from adcp_http.exchange import Refusal
-from adcp_http.jsontext import Json, encode, is_object_text
+from adcp_http.json import Json, encode, is_object_text
+from adcp_http.runtime import AdcpCore
 from adcp_http.store import StoreUnavailable
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.jsonrpc import INVALID_PARAMS, Message, RpcError
@@ -18,8 +18,8 @@ from adcp_http.transports.mcp.call import McpCall, Profile
 from adcp_http.transports.mcp.revisions import CANCELLED, MODERN, SERVER_KEY, SUPPORTED, negotiate
 
 if TYPE_CHECKING:
-    from adcp_http.transports.mcp.kernel import Kernel
-    from adcp_http.transports.mcp.sessions import Sessions
+    from adcp_http.transports.mcp.sdk import Kernel
+    from adcp_http.transports.mcp.sessions.manager import Sessions
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager, ExitStack
 from typing import Any
 
 from adcp_http.caller import AuthInfo
-from adcp_http.jobs import Jobs
-from adcp_http.jsontext import Json
+from adcp_http.concurrency import Jobs
+from adcp_http.json import Json
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.jsonrpc import Id, Message, RpcError
 from adcp_http.transports.mcp import revisions

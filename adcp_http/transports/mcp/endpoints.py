@@ -3,13 +3,13 @@
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.exchange import Exchange, Refusal
+from adcp_http.transports.jsonrpc import Handler, not_allowed, route
 from adcp_http.transports.mcp.dispatch import Dispatcher
 from adcp_http.transports.mcp.legacy import LegacySse
 from adcp_http.transports.mcp.revisions import MODERN
-from adcp_http.transports.mcp.sessions import Sessions
+from adcp_http.transports.mcp.sessions.manager import Sessions
 from adcp_http.transports.mcp.streamable import SESSION_HEADER, VERSION_HEADER, StreamableHttp
 from adcp_http.transports.options import TransportOptions
-from adcp_http.transports.route import Handler, not_allowed, route
 from adcp_http.transports.sse import Streams
 
 

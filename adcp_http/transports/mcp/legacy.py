@@ -12,12 +12,12 @@ from adcp_http.store import StoreUnavailable
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.mcp.call import LISTS, McpCall, Profile
 from adcp_http.transports.mcp.dispatch import Dispatcher
-from adcp_http.transports.mcp.events import STANDALONE, EventPage
-from adcp_http.transports.mcp.following import Follower, listening_stream, require_sse
 from adcp_http.transports.mcp.revisions import HANDSHAKE
-from adcp_http.transports.mcp.session import Session
-from adcp_http.transports.mcp.session_records import SessionEnded
-from adcp_http.transports.mcp.sessions import Sessions
+from adcp_http.transports.mcp.sessions.events import STANDALONE, EventPage
+from adcp_http.transports.mcp.sessions.manager import Sessions
+from adcp_http.transports.mcp.sessions.records import SessionEnded
+from adcp_http.transports.mcp.sessions.session import Session
+from adcp_http.transports.mcp.sessions.streams import Follower, listening_stream, require_sse
 from adcp_http.transports.sse import EventStream, Streams, event
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from base64 import b64encode
 from collections.abc import Mapping
 from typing import Any
 
-from adcp_http.jsontext import Json
+from adcp_http.json import Json
 from adcp_http.transports.jsonrpc import INVALID_PARAMS, METHOD_NOT_FOUND, Id, Message, RpcError
 
 MODERN = "2026-07-28"

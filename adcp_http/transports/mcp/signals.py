@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from adcp_http.core.server import AdcpCore
+from adcp_http.runtime import AdcpCore
 from adcp_http.store import Listener
 
 

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, BinaryIO
 
-from adcp_http import jsontext
+from adcp_http import json
 from adcp_http.core import limits
 from adcp_http.transports.jsonrpc import PARSE_ERROR, RpcError, error_message
 from adcp_http.transports.mcp.duplex import Write
@@ -37,7 +37,7 @@ async def stdio_link(
         async for line in _lines_of(source):
             try:
                 yield limits.parse(line, options)
-            except jsontext.InvalidJson as error:
+            except json.InvalidJson as error:
                 _write_line(sink, error_message(None, RpcError(PARSE_ERROR, str(error))))
 
     try:
@@ -49,7 +49,7 @@ async def stdio_link(
 
 def _write_line(sink: BinaryIO, message: bytes) -> None:
     with suppress(BrokenPipeError):  # The client has left, and its end of stdin will say so.
-        sink.write(jsontext.on_one_line(message) + b"\n")
+        sink.write(json.on_one_line(message) + b"\n")
         sink.flush()
 
 

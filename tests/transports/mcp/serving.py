@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, nullcontext
 import uvicorn
 
 from adcp_http import HttpTransportOptions, create_app
-from adcp_http.edge.stack import Edge
+from adcp_http.middleware.stack import Edge
 from adcp_http.routing import Routes, not_found
 from adcp_http.transports.jsonrpc import word_refusal
 from adcp_http.transports.mcp.endpoints import McpEndpoints

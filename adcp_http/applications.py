@@ -1,0 +1,178 @@
+"""Wires the layers into an app. No other module knows them all."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+from starlette.applications import Starlette
+from starlette.middleware.exceptions import ExceptionMiddleware
+from starlette.routing import BaseRoute, Mount, Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from adcp_http.core.registry import CAPABILITIES
+from adcp_http.discovery import Discovery, app_capabilities
+from adcp_http.exchange import Refusal
+from adcp_http.lifecycle import AppLifecycle
+from adcp_http.middleware.auth.authentication import Authenticate
+from adcp_http.middleware.auth.metadata import ENDPOINTS, WELL_KNOWN
+from adcp_http.middleware.auth.tokens import generated_token
+from adcp_http.middleware.request_ids import RequestIds
+from adcp_http.middleware.stack import Edge
+from adcp_http.operations.metrics import Metrics, metrics_for
+from adcp_http.operations.observer import Observer
+from adcp_http.operations.probes import METRICS_TYPE, Readiness, Scrape, health, refuse_unfit
+from adcp_http.operations.serverless import NoStore
+from adcp_http.options import HttpTransportOptions
+from adcp_http.routing import AsIfMounted, Routes, UserRoutes, document, not_found, page
+from adcp_http.server import AdcpServer
+from adcp_http.settings import ConfigError
+from adcp_http.store import Store
+from adcp_http.transports.a2a.endpoints import A2aEndpoints
+from adcp_http.transports.jsonrpc import refusal_for, word_refusal
+from adcp_http.transports.mcp.endpoints import McpEndpoints
+from adcp_http.transports.mcp.runtime import Runtime
+
+if TYPE_CHECKING:
+    from adcp_http.transports.signed import SignedRequests
+
+
+def create_app(
+    server: AdcpServer,
+    options: HttpTransportOptions | None = None,
+    *,
+    authenticate: Authenticate | None = None,
+) -> "AdcpApp":
+    """A Starlette app that serves `server`. Options default to the environment and TOML."""
+    if not isinstance(server, AdcpServer):
+        raise TypeError(f"create_app needs an AdcpServer, not {type(server).__qualname__}")
+    return AdcpApp(server, options or HttpTransportOptions(), authenticate)
+
+
+class AdcpApp(Starlette):
+    def __init__(
+        self, server: AdcpServer, options: HttpTransportOptions, authenticate: Authenticate | None
+    ) -> None:
+        super().__init__(lifespan=self.lifespan)
+        self.router.default = not_found
+        self.server, self.options = server, options
+
+        store = _store_for(server, options)
+        metrics = metrics_for(options, store, server.name)
+        self._observer = Observer(metrics, logs=options.call_log, serverless=options.serverless)
+        declare = partial(app_capabilities, options)
+        self.runtime = runtime = server.bind(
+            options, store=store, declare=declare, observe=self._observer.observe
+        )
+        discovery = Discovery(runtime, options)
+
+        secured, serverless = options.auth != "none", options.serverless
+        mcp = McpEndpoints(runtime.dispatcher, options, serverless=serverless)
+        a2a = A2aEndpoints(runtime, options, mcp.streams, secured=secured, serverless=serverless)
+        runtime.dispatcher.challenges_handshake = partial(
+            _challenges_handshake, runtime, options, authenticate
+        )
+        endpoints = discovery.routes | mcp.routes | a2a.routes
+        routes = Routes(endpoints, self._other_routes)
+        probes: dict[str, ASGIApp] = {}
+        signed = _verifying_signatures(routes, runtime, options)
+        self.edge = Edge(
+            RequestIds(signed or routes),
+            options,
+            store=store,
+            word_refusal=self._word_refusal,
+            authenticate=authenticate,
+            serverless=serverless,
+            bind_host=options.host,
+            check_signature=signed.check_head if signed else None,
+            probes=probes,
+            read_error=refusal_for,
+        )
+        self.lifecycle = AppLifecycle(self.edge, runtime, mcp, self._observer, options)
+        probes |= self._probes(metrics)
+        endpoints |= probes
+        self._well_known = [path for path in endpoints if path.startswith("/.well-known/")]
+
+    def mounted_at(self, prefix: str) -> list[BaseRoute]:
+        """Routes for an outer app: this one below `prefix`, and its documents at the root."""
+        mount = Mount(prefix, self)
+        paths = list(self._well_known)
+        if self.options.oauth_enabled:
+            paths += [WELL_KNOWN, *(WELL_KNOWN + mount.path + endpoint for endpoint in ENDPOINTS)]
+        return [*(Route(path, AsIfMounted(self, mount.path)) for path in paths), mount]
+
+    async def close(self) -> None:
+        """What the end of the lifespan does."""
+        await self.lifecycle.close()
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Starlette's error pages are left out: the edge words every failure, with its headers."""
+        if self.exception_handlers.keys() & {500, Exception}:
+            raise ConfigError(
+                "The agent words every unhandled error itself: register your exception handler "
+                "for a narrower class than Exception, and not for 500"
+            )
+        app: ASGIApp = self.lifecycle
+        for layer, args, kwargs in reversed(self.user_middleware):
+            app = layer(app, *args, **kwargs)
+        return app
+
+    def _probes(self, metrics: Metrics | None) -> dict[str, ASGIApp]:
+        ready = Readiness(self.runtime.store, lambda: self.lifecycle.stopping)
+        probes = {"/health": document(health), "/ready": document(ready)}
+        if metrics is not None:
+            token, token_file = self.options.metrics_token, self.edge.token_file
+            if token is None and token_file is not None:
+                token = generated_token(token_file)
+            probes["/metrics"] = page(Scrape(metrics, token, self._observer.flush), METRICS_TYPE)
+        return probes
+
+    def _word_refusal(self, refusal: Refusal) -> bytes:
+        self._observer.count_refusal(refusal.status, refusal.reason)
+        return word_refusal(refusal)
+
+    async def _other_routes(self, scope: Scope, receive: Receive, send: Send) -> None:
+        routes = ExceptionMiddleware(UserRoutes(self.router), self.exception_handlers)
+        await routes(scope, receive, send)
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """Starts and stops the agent. For an outer app: `Starlette(lifespan=agent.lifespan)`."""
+        try:
+            self.runtime.owner.serving = True
+            if not self.options.serverless:  # where a lifespan may come with every request
+                await refuse_unfit(self.runtime.store)
+            self.lifecycle.start()
+            yield
+        finally:
+            await self.close()
+
+
+def _store_for(server: AdcpServer, options: HttpTransportOptions) -> Store:
+    store = server.store_under(options)
+    dies_with_instance = options.serverless and not store.shared_between_hosts
+    return NoStore() if dies_with_instance else store
+
+
+def _challenges_handshake(
+    runtime: Runtime, options: HttpTransportOptions, authenticate: Authenticate | None
+) -> bool:
+    """Some connectors start a login only if their first request gets a 401."""
+    if options.auth_challenge_handshake is not None:
+        return options.auth_challenge_handshake
+    if not options.oauth_enabled or options.auth_tokens or options.signing_enabled or authenticate:
+        return False
+    return not any(tool.public for name, tool in runtime.tools.items() if name != CAPABILITIES)
+
+
+def _verifying_signatures(
+    app: ASGIApp, runtime: Runtime, options: HttpTransportOptions
+) -> "SignedRequests | None":
+    if not options.signing_enabled:
+        return None
+    from adcp_http.transports.signed import SignedRequests  # brings cryptography
+
+    release = runtime.get_adcp_version()
+    return SignedRequests(
+        app, options, store=runtime.store, limits=options, release=release, operations=runtime.tools
+    )

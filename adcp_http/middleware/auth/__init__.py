@@ -1,0 +1,1 @@
+"""Who is calling: tokens, JWTs, and how a client learns to log in."""

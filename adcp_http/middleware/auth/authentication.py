@@ -1,0 +1,126 @@
+"""Finds out who is calling. A request with no credentials passes, with no caller."""
+
+import inspect
+from base64 import b64decode
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from adcp_http.caller import AuthInfo
+from adcp_http.exchange import EXCHANGE, Exchange, Refusal
+from adcp_http.middleware.auth.metadata import challenge
+from adcp_http.middleware.auth.tokens import StaticTokens
+from adcp_http.middleware.options import EdgeOptions
+from adcp_http.threads import PoolFull, pool_for
+
+if TYPE_CHECKING:
+    from adcp_http.middleware.auth.access_tokens import AccessTokens
+
+Authenticate = Callable[[Exchange], Awaitable[AuthInfo | None] | AuthInfo | None]
+
+ANONYMOUS = AuthInfo("anonymous")
+
+AUTHENTICATE_THREADS = 40
+
+
+class NoAuth:
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        scope[EXCHANGE].auth_info = ANONYMOUS
+        return self.app(scope, receive, send)
+
+
+class Auth:
+    """Tries static tokens, then JWTs, then the user's callback."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        options: EdgeOptions,
+        tokens: StaticTokens,
+        access_tokens: "AccessTokens | None",
+        authenticate: Authenticate | None,
+    ) -> None:
+        self.app = app
+        self._options = options
+        self._tokens = tokens
+        self._access_tokens = access_tokens
+        self._authenticate = authenticate
+        self._required_scopes = frozenset(options.required_scopes)
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        exchange: Exchange = scope[EXCHANGE]
+        name, token = read_credentials(exchange.fields)
+        if token is not None:
+            caller = self._tokens.caller_of(token)
+            if caller is None or (name and name != caller.principal.encode()):
+                return self._ask_others(token, scope, receive, send)
+            exchange.auth_info = caller
+        elif self._authenticate is not None:
+            return self._ask_others(None, scope, receive, send)
+        return self.app(scope, receive, send)
+
+    async def _ask_others(
+        self, token: bytes | None, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        exchange: Exchange = scope[EXCHANGE]
+        caller, refusal = None, None
+        if self._access_tokens is not None and token and token.count(b".") == 2:
+            try:
+                caller = await self._access_tokens.verify(token)
+            except Refusal as failure:
+                refusal = failure
+        if caller is None and self._authenticate is not None:
+            caller = await _call(self._authenticate, exchange)
+        if caller is None and token is not None:
+            raise refusal or Refusal(401, "auth_invalid", "The credentials are not valid")
+        if caller is not None and caller.expired:
+            raise Refusal(401, "auth_invalid", "The credentials have expired")
+        if caller is not None and not self._required_scopes.issubset(caller.scopes):
+            missing = " ".join(sorted(self._required_scopes.difference(caller.scopes)))
+            header = challenge(exchange, self._options, "insufficient_scope")
+            raise Refusal(
+                403, "forbidden", f"The credentials lack scope {missing}", headers=[header]
+            )
+        exchange.auth_info = caller
+        await self.app(scope, receive, send)
+
+
+def read_credentials(fields: dict[bytes, bytes]) -> tuple[bytes, bytes | None]:
+    """Basic's user name, and the token: None if none was sent, empty if it cannot be read."""
+    header = fields.get(b"authorization")
+    if not header:
+        # The official Python client can put a scheme here too.
+        return b"", fields.get(b"x-adcp-auth", b"").removeprefix(b"Bearer ").strip() or None
+    scheme, _, value = header.partition(b" ")
+    scheme = scheme.lower()
+    if scheme == b"bearer":
+        return b"", value.strip()
+    if scheme == b"basic":
+        try:
+            name, _, password = b64decode(value.strip(), validate=True).partition(b":")
+        except ValueError:
+            return b"", b""
+        return name, password
+    return b"", b""
+
+
+async def _call(authenticate: Authenticate, exchange: Exchange) -> AuthInfo | None:
+    if inspect.iscoroutinefunction(authenticate):
+        result: object = authenticate(exchange)
+    else:
+        pool = pool_for(id(authenticate), AUTHENTICATE_THREADS)
+        try:
+            await pool.reserve()
+        except PoolFull:
+            problem = "Credentials cannot be checked just now. Try again shortly"
+            raise Refusal(503, "unavailable", problem, retry_after=2) from None
+        result = await pool.run(authenticate, exchange)
+    if inspect.isawaitable(result):
+        result = await result
+    if result is None or isinstance(result, AuthInfo):
+        return result
+    raise TypeError(f"authenticate must return an AuthInfo or None, not {type(result).__name__}")

@@ -1,0 +1,277 @@
+"""Limits requests per client address, over all workers, before the body is read."""
+
+import asyncio
+import heapq
+import logging
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from functools import lru_cache
+from math import ceil
+from pathlib import Path
+from time import monotonic, time
+from typing import Any, cast
+
+from limits import RateLimitItemPerSecond
+from limits.storage import Storage
+from slowapi import Limiter
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from adcp_http.concurrency import Jobs, is_running
+from adcp_http.exchange import EXCHANGE, Exchange, Refusal
+from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.proxy import parse_address
+from adcp_http.store import Add, Check, Conflict, Put, Store, key_of
+
+log = logging.getLogger(__name__)
+
+SCHEME = "adcp-http-windows"
+
+
+@dataclass(slots=True)
+class Window:
+    """One client's fixed window, which opens with its first request."""
+
+    ends: float
+    count: int = 0
+    unreported: int = 0
+    """The part of `count` that other workers have not been told of."""
+    agreed: bool = False
+    """Whether `ends` is the time that all workers use."""
+    report: asyncio.Task[None] | None = None
+
+
+class Windows(Storage):
+    STORAGE_SCHEME = [SCHEME]  # noqa: RUF012
+
+    def __init__(self, uri: str, *, seconds: str, capacity: str) -> None:
+        super().__init__(uri)
+        self._seconds = float(seconds)
+        self._capacity = int(capacity)
+        self._windows: dict[str, Window] = {}
+
+    def current(self, key: str, now: float) -> Window:
+        window = self._windows.get(key)
+        if window is None or window.ends <= now:
+            if window is None and len(self._windows) >= self._capacity:
+                self._keep_busiest_half(now)
+            window = self._windows[key] = Window(now + self._seconds)
+        return window
+
+    def _keep_busiest_half(self, now: float) -> None:
+        """A flood of new addresses pushes out its own kind, not a client at its limit."""
+        running = [entry for entry in self._windows.items() if entry[1].ends > now]
+        self._windows = dict(heapq.nlargest(self._capacity // 2, running, lambda e: e[1].count))
+
+    def incr(self, key: str, expiry: int, amount: int = 1) -> int:
+        """Counts in the window that `current` gave: `expiry`, in whole seconds, is too coarse."""
+        window = self._windows[key]
+        window.count += amount
+        return window.count
+
+    def get(self, key: str) -> int:
+        return self.current(key, time()).count
+
+    def get_expiry(self, key: str) -> float:
+        return self.current(key, time()).ends
+
+    def clear(self, key: str) -> None:
+        self._windows.pop(key, None)
+
+    def reset(self) -> None:
+        self._windows.clear()
+
+    def check(self) -> bool:
+        return True
+
+    @property
+    def base_exceptions(self) -> tuple[type[Exception], ...]:
+        return ()
+
+
+PATIENCE_SECONDS = 1.0
+"""How long a request waits for the store before the worker limits alone."""
+GIVE_UP_SECONDS = 5.0
+RETRY_SECONDS = 1.0
+
+
+class SharedCounts:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._reports = Jobs()
+        self._alone = False
+        self._retry_at = 0.0
+
+    async def report(self, client: str, window: Window) -> bool:
+        """Brings `window` up to date. False if the store is out, and the worker is on its own."""
+        if self._alone:
+            if monotonic() >= self._retry_at and not is_running(window.report):
+                self._retry_at = monotonic() + RETRY_SECONDS
+                self._start(client, window)
+            return False
+        task = window.report if is_running(window.report) else self._start(client, window)
+        done, _ = await asyncio.wait([task], timeout=PATIENCE_SECONDS)
+        if not done:
+            self._go_alone("no answer")
+        return not self._alone
+
+    async def close(self) -> None:
+        self._reports.cancel()
+        await self._reports.finish()
+
+    def _start(self, client: str, window: Window) -> asyncio.Task[None]:
+        window.report = self._reports.spawn(self._try_to_add(client, window))
+        return window.report
+
+    async def _try_to_add(self, client: str, window: Window) -> None:
+        try:
+            async with asyncio.timeout(GIVE_UP_SECONDS):
+                await self._add(client, window)
+        except Exception as error:
+            self._go_alone(type(error).__name__)
+        else:
+            if self._alone:
+                log.info("The store answers again: workers share the rate limit")
+            self._alone = False
+        finally:
+            window.report = None
+
+    async def _add(self, client: str, window: Window) -> None:
+        if not window.agreed:
+            await self._agree_on_end(key_of("rate", client), window)
+        amount = window.unreported
+        counter = Add(key_of("rate", client, repr(window.ends)), amount, _time_left(window) + 1)
+        try:
+            (total,) = await self._store.commit([counter], durable=False)
+        finally:
+            # A commit that fails may have landed, and no request may count twice.
+            window.unreported -= amount
+        window.count = max(window.count, total + window.unreported)
+
+    async def _agree_on_end(self, key: str, window: Window) -> None:
+        """The first worker to report a client decides when its window ends."""
+        proposal = Put(key, repr(window.ends).encode(), _time_left(window))
+        try:
+            await self._store.commit([Check(key, None), proposal], durable=False)
+        except Conflict:
+            (ends,) = await self._store.get(key)
+            if ends is not None and float(ends) > time():
+                window.ends = float(ends)
+        window.agreed = True
+
+    def _go_alone(self, cause: str) -> None:
+        if not self._alone:
+            log.warning("The store failed (%s): this worker counts the rate limit alone", cause)
+        self._alone = True
+        self._retry_at = monotonic() + RETRY_SECONDS
+
+
+def _time_left(window: Window) -> float:
+    return max(window.ends - time(), 0.001)
+
+
+BATCHES = 20
+"""A worker reports after each twentieth of the limit: the most that it can admit unawares."""
+ROUNDING = 1e-6
+"""What float arithmetic on the clock can add, which would turn 60 seconds into 61."""
+
+
+class _PerClient(RateLimitItemPerSecond):
+    def key_for(self, *identifiers: Any) -> str:
+        """The storage holds one limit, so the client alone is the key."""
+        client: str = identifiers[0]
+        return client
+
+
+class RateLimit:
+    def __init__(self, app: ASGIApp, options: EdgeOptions, shared: SharedCounts | None) -> None:
+        self.app = app
+        self._shared = shared
+        self._max = options.rate_limit_max
+        self._batch = max(1, self._max // BATCHES)
+        self._seconds = options.rate_limit_window_ms / 1000
+        self._host_bits = 128 - options.rate_limit_ipv6_prefix
+        self._subnet_of = lru_cache(4096)(self._find_subnet)
+        self._limit = _PerClient(self._max, ceil(self._seconds))
+        self._limiter = Limiter(
+            key_func=str,
+            strategy="fixed-window",
+            storage_uri=f"{SCHEME}://",
+            storage_options={
+                "seconds": str(self._seconds),
+                "capacity": str(options.rate_limit_max_clients),
+            },
+            # A file with no settings in it, or slowapi would read the user's `.env`.
+            config_filename=str(Path(__file__).with_name("__init__.py")),
+        ).limiter
+        self._windows = cast(Windows, self._limiter.storage)
+        self._policy = (b"ratelimit-policy", b"%d;w=%d" % (self._max, ceil(self._seconds)))
+        self._ceiling = (b"ratelimit-limit", b"%d" % self._max)
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        exchange: Exchange = scope[EXCHANGE]
+        exchange.rate_limit = self
+        client = self._subnet_of(exchange.ip) if ":" in exchange.ip else exchange.ip
+        now = time()
+        window = self._windows.current(client, now)
+        if self._shared and window.unreported >= self._batch and window.count < self._max:
+            return self._report_first(self._shared, client, scope, receive, send)
+        self._count(exchange, client, window, now)
+        return self.app(scope, receive, send)
+
+    async def count_more(self, exchange: Exchange, requests: int) -> None:
+        """For a batch, which is admitted whole or not at all."""
+        client = self._subnet_of(exchange.ip) if ":" in exchange.ip else exchange.ip
+        window = self._windows.current(client, time())
+        if self._shared and window.unreported + requests > self._batch:
+            await self._shared.report(client, window)
+        window = self._windows.current(client, now := time())
+        if window.count + requests > self._max:
+            wait = ceil(window.ends - now - ROUNDING) or 1
+            message = (
+                f"A batch counts as its {requests + 1} calls, which is over {self._max} requests "
+                f"in {self._seconds:g} s from one address (MCP_RATE_LIMIT_MAX): "
+                f"send fewer, or try again in {wait} s"
+            )
+            raise Refusal(429, "rate_limited", message, retry_after=wait)
+        window.count += requests
+        window.unreported += requests
+        remaining = (b"ratelimit-remaining", b"%d" % (self._max - window.count))
+        exchange.reply_headers = [
+            remaining if header[0] == remaining[0] else header for header in exchange.reply_headers
+        ]
+        if self._shared and window.unreported >= self._batch:
+            await self._shared.report(client, window)
+
+    async def _report_first(
+        self, shared: SharedCounts, client: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        in_touch = True
+        while True:
+            now = time()
+            window = self._windows.current(client, now)
+            if not in_touch or window.unreported < self._batch or window.count >= self._max:
+                break
+            in_touch = await shared.report(client, window)
+        self._count(scope[EXCHANGE], client, window, now)
+        await self.app(scope, receive, send)
+
+    def _count(self, exchange: Exchange, client: str, window: Window, now: float) -> None:
+        admitted = self._limiter.hit(self._limit, client)
+        reset = ceil(window.ends - now - ROUNDING) or 1
+        exchange.reply_headers += (
+            self._policy,
+            self._ceiling,
+            (b"ratelimit-remaining", b"%d" % (self._max - window.count) if admitted else b"0"),
+            (b"ratelimit-reset", b"%d" % reset),
+        )
+        if not admitted:
+            message = (
+                f"Over {self._max} requests in {self._seconds:g} s from one address "
+                f"(MCP_RATE_LIMIT_MAX): try again in {reset} s"
+            )
+            raise Refusal(429, "rate_limited", message, retry_after=reset)
+        window.unreported += 1
+
+    def _find_subnet(self, ip: str) -> str:
+        address = parse_address(ip)
+        return f"{int(address) >> self._host_bits:x}::" if address else ip

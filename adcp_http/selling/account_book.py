@@ -1,0 +1,183 @@
+"""`AccountBook`: accounts that buyers declare themselves, kept in `ctx.store`."""
+
+from collections.abc import Sequence
+
+from adcp_http.core.accounts import account_id_of, countries_in, former_id_of
+from adcp_http.core.context import Context
+from adcp_http.core.errors import AdcpError
+from adcp_http.core.models import Fields, fields_of
+from adcp_http.core.paging import Page, paging
+from adcp_http.json import Json, encode
+from adcp_http.selling.lifecycles import ACCOUNT
+
+_MEDIA_BUY_EVENTS = ("scheduled", "final", "delayed", "adjusted", "window_update", "impairment")
+
+
+def paused_subscribers(configs: list[Json]) -> list[Json]:
+    """The subscribers as they are kept and shown, without credentials.
+
+    No account event is ever sent, so an active subscriber is refused rather than left waiting.
+    """
+    kept: dict[str, Json] = {}
+    for number, config in enumerate(configs):
+        field = f"notification_configs[{number}]"
+        if config["subscriber_id"] in kept:
+            message = "Each subscriber_id may be given once"
+            raise AdcpError("INVALID_REQUEST", message, field=f"{field}.subscriber_id")
+        for position, event in enumerate(config["event_types"]):
+            if event in _MEDIA_BUY_EVENTS:
+                message = f"{event} is an event of a media buy, not of an account"
+                raise AdcpError(
+                    "INVALID_REQUEST", message, field=f"{field}.event_types[{position}]"
+                )
+        if config.get("active", True):
+            message = "This seller sends no account events: a subscriber needs active: false"
+            raise AdcpError("UNSUPPORTED_FEATURE", message, field=f"{field}.active")
+        kept[config["subscriber_id"]] = {k: v for k, v in config.items() if k != "authentication"}
+    return list(kept.values())
+
+
+_ACCOUNTS = "accounts"
+_MOST_BYTES = 64 * 1024
+_IDENTITY = ("brand", "operator", "operator_unit", "currency", "timezone")
+_SETTINGS = ("billing", "billing_entity", "payment_terms")
+_UNSUPPORTED = ("operator_identity", "destination_billing_entity", "reporting_delivery_configs")
+
+
+class AccountBook:
+    """Gives a seller its `resolve_account`, two tools and two controller scenarios.
+
+    Any brand and operator name an active account, so a new buyer needs no set-up.
+    """
+
+    def __init__(self, *, billing: Sequence[str] = ("operator",)) -> None:
+        self.billing = list(billing)
+
+    async def resolve(self, reference: Fields, ctx: Context) -> Json | None:
+        """The account, which is stored only once it is synced or kept."""
+        reference = dict(fields_of(reference))
+        stored = await _find(reference, ctx)
+        if stored or not ("brand" in reference or ctx.sandbox_caller):
+            return stored
+        return self._new(reference, ctx)
+
+    async def keep(self, ctx: Context) -> None:
+        """Stores the call's account, so that it is listed and its id can be used."""
+        if ctx.account and not await ctx.store.get(_ACCOUNTS, ctx.account["account_id"]):
+            await _save(ctx, _small(ctx.account))
+
+    async def sync_accounts(self, request: Fields, ctx: Context) -> Json:
+        request = fields_of(request)
+        if request.get("delete_missing"):
+            message = "Accounts are closed by the seller: leave delete_missing out"
+            raise AdcpError("UNSUPPORTED_FEATURE", message, field="delete_missing")
+        results = [await self._sync(entry, ctx) for entry in request["accounts"]]
+        if request.get("dry_run"):
+            ctx.discard_writes()
+            return {"accounts": results, "dry_run": True}
+        return {"accounts": results}
+
+    async def list_accounts(self, request: Fields, ctx: Context) -> Json:
+        request = fields_of(request)
+        where: Json = {name: request[name] for name in ("status", "sandbox") if name in request}
+        if ctx.account_id:
+            account = await ctx.store.get(_ACCOUNTS, ctx.account_id)
+            page = Page([account] if account and where.items() <= account.items() else [])
+        else:
+            page = await ctx.store.list(_ACCOUNTS, where=where, **paging(request))
+        return {"accounts": [_shown(account) for account in page], "pagination": page.pagination}
+
+    async def force_account_status(self, params: Json, ctx: Context) -> Json:
+        account = await ctx.store.get(_ACCOUNTS, params["account_id"])
+        if account is None:
+            raise AdcpError("REFERENCE_NOT_FOUND", "There is no such account")
+        states = ACCOUNT.move(account, params["status"])
+        await _save(ctx, account)
+        return states
+
+    async def seed_account(self, params: Json, ctx: Context) -> Json:
+        fixture = params.get("fixture", {})
+        account = self._new(fixture | {"account_id": params["account_id"]}, ctx)
+        account |= fixture | {"account_id": params["account_id"], "sandbox": True}
+        ctx.require_valid(account, "core/account.json")
+        await _save(ctx, account)
+        return {}
+
+    def _new(self, reference: Json, ctx: Context) -> Json:
+        identity = {name: reference[name] for name in _IDENTITY if name in reference}
+        account_id = account_id_of(reference)
+        return {
+            "account_id": account_id,
+            "name": identity.get("brand", {}).get("domain", account_id),
+            **identity,
+            "billing": self.billing[0],
+            "status": "active",
+            "sandbox": ctx.sandbox or reference.get("sandbox", False),
+        }
+
+    async def _sync(self, entry: Json, ctx: Context) -> Json:
+        reference = entry.get("account", entry)
+        if ctx.sandbox_caller:
+            reference = reference | {"sandbox": True}
+        stored = await _find(reference, ctx)
+        before = stored or self._new(reference, ctx)
+        if "brand" not in before:
+            raise AdcpError("ACCOUNT_NOT_FOUND", "There is no such account for this caller")
+        try:
+            account = _small(before | self._settings_in(entry, before))
+        except AdcpError as error:
+            failure = {"action": "failed", "status": "rejected", "errors": [error.to_json()]}
+            return {"brand": before["brand"], "operator": before["operator"], **failure}
+        action = "created" if not stored else "unchanged" if account == stored else "updated"
+        if action != "unchanged":
+            await _save(ctx, account)
+        return _shown(account) | {"action": action}
+
+    def _settings_in(self, entry: Json, account: Json) -> Json:
+        if ACCOUNT.is_final(account["status"]):
+            raise AdcpError("INVALID_STATE", f"The account is {account['status']}")
+        if entry.get("billing", self.billing[0]) not in self.billing:
+            raise AdcpError(
+                "BILLING_NOT_SUPPORTED",
+                f"This seller bills only: {', '.join(self.billing)}",
+                field="billing",
+                details={"scope": "capability", "supported_billing": self.billing},
+            )
+        for name in _UNSUPPORTED:
+            if entry.get(name):
+                raise AdcpError("UNSUPPORTED_FEATURE", f"{name} is not supported", field=name)
+        settings = {name: entry[name] for name in _SETTINGS if name in entry}
+        if "notification_configs" in entry:
+            settings["notification_configs"] = paused_subscribers(entry["notification_configs"])
+        return settings
+
+
+async def _find(reference: Json, ctx: Context) -> Json | None:
+    """An account that the first release stored keeps the id that it was given."""
+    stored: Json | None = await ctx.store.get(_ACCOUNTS, account_id_of(reference))
+    if stored is None and (former_id := former_id_of(reference)):
+        former: Json | None = await ctx.store.get(_ACCOUNTS, former_id)
+        if former and countries_in(former) == countries_in(reference):
+            return former
+    return stored
+
+
+def _small(account: Json) -> Json:
+    if (size := len(encode(account))) > _MOST_BYTES:
+        message = f"An account can take {_MOST_BYTES:,} bytes as JSON, and this takes {size:,}"
+        raise AdcpError("INVALID_REQUEST", message, field="account")
+    return account
+
+
+async def _save(ctx: Context, account: Json) -> None:
+    index = {"status": account["status"], "sandbox": account["sandbox"]}
+    await ctx.store.put(
+        _ACCOUNTS, account["account_id"], account, index=index, sandbox=account["sandbox"]
+    )
+
+
+def _shown(account: Json) -> Json:
+    """Bank details are write-only."""
+    if entity := account.get("billing_entity"):
+        return account | {"billing_entity": {k: v for k, v in entity.items() if k != "bank"}}
+    return account

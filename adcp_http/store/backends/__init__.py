@@ -1,0 +1,1 @@
+"""One file for each database. None holds any feature's logic."""

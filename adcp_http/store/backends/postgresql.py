@@ -1,0 +1,373 @@
+"""PostgreSQL 13 or later."""
+
+import asyncio
+import re
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn, TypeAlias
+
+import asyncpg
+
+from adcp_http.store.backends.base import (
+    ADD,
+    CHECK,
+    DELETE,
+    FORMAT,
+    HEARTBEAT,
+    NOTIFY,
+    PUT,
+    PUT_UNLISTED,
+    TIMEOUT,
+    Backend,
+    Connection,
+    Outcome,
+    Plan,
+    ReadOnly,
+    StoreRefused,
+    require_format,
+)
+from adcp_http.store.backends.postgresql_url import PostgresqlUrl
+from adcp_http.store.backends.urls import WRONG_LOGIN
+
+# The SQL of the PostgreSQL back end.
+#
+# A group of commits is one call of one function, so the server never waits for a worker while it
+# holds a lock. Rows cannot lock absent keys, so the function takes an advisory lock for each key,
+# all at once and in order, which also rules out deadlocks.
+
+# A group with more keys locks the whole store, since the server's lock table is small.
+_MOST_LOCKS = 200
+_NOW = "date_part('epoch', statement_timestamp())"
+
+# Every query has one good plan, by index, and a plan made while the table was empty must hold.
+SET_UP = """
+SET default_transaction_isolation = 'read committed';
+SET enable_seqscan = off;
+SET enable_bitmapscan = off;
+SET enable_hashjoin = off;
+SET enable_mergejoin = off;
+SET jit = off;
+SET plan_cache_mode = force_generic_plan;
+SET lock_timeout = '3s';
+-- Set even if it is right, so that a reload of the server's settings cannot turn it off.
+SELECT set_config('synchronous_commit', CASE mode WHEN 'off' THEN 'on' ELSE mode END, false)
+FROM current_setting('synchronous_commit') AS mode;
+"""
+
+# One that a pooler restores for each of its clients, so it reaches no other. RDS Proxy answers any
+# SET by giving the client a session of its own.
+HARMLESS_SETTING = "SET standard_conforming_strings = on"
+SERVER = "SELECT date_part('epoch', pg_postmaster_start_time())::text"
+
+
+class Statements:
+    """The statements for one namespace, which is a schema."""
+
+    def __init__(self, namespace: str) -> None:
+        records = f'"{namespace}".store_records'
+        live = f"(expires IS NULL OR expires > {_NOW})"
+        self.channel = f"{namespace}_broadcasts"
+        self.lay_out = _lay_out(namespace, records, _function(namespace, records, self.channel))
+        self.format = f'SELECT version FROM "{namespace}".store_format'
+        self.grants = (
+            f'USAGE ON SCHEMA "{namespace}", SELECT, INSERT, UPDATE and DELETE on its tables, and'
+            " EXECUTE on its functions"
+        )
+        self.is_granted = f"""
+            SELECT bool_and(has_table_privilege(to_regclass('{records}'), needed)) AND (
+                SELECT bool_and(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc
+                WHERE pronamespace = '"{namespace}"'::regnamespace AND proname = 'store_apply'
+            ) FROM unnest('{{SELECT,INSERT,UPDATE,DELETE}}'::text[]) AS needed"""
+        self.apply = f"""
+            WITH applied AS MATERIALIZED (
+                SELECT "{namespace}".store_apply(
+                    $1, array_replace($2::int[], {PUT_UNLISTED}, {PUT}), $3, $4, $5, $6, $7, $8, $9
+                ) AS outcome WHERE $11::bytea[] = ARRAY(
+                    SELECT (SELECT value FROM {records} WHERE key = required)
+                    FROM unnest($10::text[]) AS required
+                )
+            ) SELECT (outcome).* FROM applied"""
+        self.get = f"""
+            SELECT ARRAY(
+                SELECT (SELECT value FROM {records} WHERE key = wanted AND {live})
+                FROM unnest($1::text[]) AS wanted
+            )"""
+        self.scan = f"""
+            SELECT key, value FROM {records} WHERE key >= $1 AND key < $2 AND {live}
+            ORDER BY key LIMIT $3"""
+
+
+def _lay_out(namespace: str, records: str, function: str) -> str:
+    laid_out = (
+        f"SELECT FROM pg_tables WHERE (schemaname, tablename) = ('{namespace}', 'store_format')"
+    )
+    return f"""
+DO $lay_out$ BEGIN
+    IF EXISTS ({laid_out}) THEN RETURN; END IF;
+    PERFORM pg_advisory_xact_lock(hashtext('{namespace}'), 1);
+    IF EXISTS ({laid_out}) THEN RETURN; END IF;
+    IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = '{namespace}') THEN
+        CREATE SCHEMA "{namespace}";
+    END IF;
+    CREATE TABLE "{namespace}".store_format AS SELECT {FORMAT} AS version;
+    CREATE TABLE {records} (key text COLLATE "C" PRIMARY KEY, expires float8, value bytea NOT NULL);
+    CREATE INDEX ON {records} (expires) WHERE expires IS NOT NULL;
+    {function}
+END $lay_out$"""
+
+
+def _function(namespace: str, records: str, channel: str) -> str:
+    live = "key = step.key AND (expires IS NULL OR expires > now)"
+    upsert = "ON CONFLICT (key) DO UPDATE SET expires = excluded.expires, value = excluded.value"
+    return f"""
+CREATE FUNCTION "{namespace}".store_apply(
+    numbers int[], kinds int[], keys text[], starts int[], lengths int[], ttls float8[],
+    joined bytea, durable bool, sweep int, OUT conflicts int[], OUT totals int8[], OUT swept int
+) LANGUAGE plpgsql AS $apply$
+DECLARE
+    locks int8[] := ARRAY(
+        SELECT DISTINCT hashtextextended(key, hashtext('{namespace}'))
+        FROM unnest(keys, kinds) AS steps (key, kind) WHERE kind <> {NOTIFY} ORDER BY 1
+    );
+    step record;
+    failed int := -1;
+    now float8;
+    held bytea;
+    due float8;
+    total int8;
+BEGIN
+    conflicts := '{{}}'; totals := '{{}}'; swept := 0;
+    IF NOT durable THEN PERFORM set_config('synchronous_commit', 'off', true); END IF;
+    IF cardinality(locks) > {_MOST_LOCKS} THEN
+        PERFORM pg_advisory_xact_lock(hashtext('{namespace}'), 0);
+    ELSE
+        PERFORM pg_advisory_xact_lock_shared(hashtext('{namespace}'), 0);
+        PERFORM pg_advisory_xact_lock(id) FROM unnest(locks) AS id;
+    END IF;
+    now := date_part('epoch', clock_timestamp());
+
+    FOR step IN
+        SELECT number, kind, key, ttl, place - 1 AS place,
+            CASE WHEN length >= 0 THEN substr(joined, start, length) END AS value
+        FROM unnest(numbers, kinds, keys, starts, lengths, ttls)
+            WITH ORDINALITY AS steps (number, kind, key, start, length, ttl, place)
+    LOOP
+        CONTINUE WHEN step.number = failed;
+        IF step.kind = {CHECK} THEN
+            SELECT value INTO held FROM {records} WHERE {live};
+            IF held IS DISTINCT FROM step.value THEN
+                failed := step.number;
+                conflicts := conflicts || step.place::int;
+            END IF;
+        ELSIF step.kind = {PUT} THEN
+            INSERT INTO {records} VALUES (step.key, now + step.ttl, step.value) {upsert};
+        ELSIF step.kind = {DELETE} THEN
+            DELETE FROM {records} WHERE key = step.key;
+        ELSIF step.kind = {ADD} THEN
+            SELECT value, expires INTO held, due FROM {records} WHERE {live};
+            IF NOT FOUND THEN due := now + step.ttl; END IF;
+            total := encode(step.value, 'escape')::int8 + coalesce(
+                substring(encode(held, 'escape') FROM '^-?[1-9][0-9]{{0,17}}$')::int8, 0
+            );
+            INSERT INTO {records} VALUES (step.key, due, decode(total::text, 'escape')) {upsert};
+            totals := totals || total;
+        ELSE
+            PERFORM pg_notify('{channel}', step.key);
+        END IF;
+    END LOOP;
+
+    -- Last, and skipping what is locked: others may wait for a sweep, but it waits for nobody.
+    IF sweep > 0 THEN
+        DELETE FROM {records} WHERE key = ANY (ARRAY(
+            SELECT key FROM {records} WHERE expires <= now
+            ORDER BY expires LIMIT sweep FOR UPDATE SKIP LOCKED
+        ));
+        GET DIAGNOSTICS swept = ROW_COUNT;
+    END IF;
+END $apply$;"""
+
+
+SAFE_SETTINGS = {"fsync": "on"}
+
+GOODBYE_SECONDS = 0.1
+"""Nothing is lost if a hung server does not confirm the end of a connection."""
+HOST_SECONDS = 1.5
+"""For each host but the last, so that one which is silent leaves time for the next."""
+POOL_SECONDS = 1.0
+
+Session: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
+
+
+class Postgresql(Backend):
+    def __init__(self, url: str) -> None:
+        self._url = PostgresqlUrl(url, list(SAFE_SETTINGS))
+        self._sql = Statements(self._url.namespace)
+        self.name = self._url.shown
+
+    def connection(self) -> Connection:
+        return _PostgresqlConnection(self._url, self._sql)
+
+
+class _PostgresqlConnection(Connection):
+    _server: Session
+
+    def __init__(self, url: PostgresqlUrl, sql: Statements) -> None:
+        self._url = url
+        self._sql = sql
+
+    async def prepare(self) -> None:
+        self._server = await _connect(self._url)
+        if await _shares_sessions(self._server, self._url):
+            raise StoreRefused(
+                "it is behind a pooler that does transaction pooling, and the store needs sessions"
+                " of its own: connect to the server directly, or set pool_mode=session"
+            )
+        self.server = await self._server.fetchval(SERVER)
+        await self.vet()
+        await self._server.execute(SET_UP)
+        try:
+            await self._server.execute(self._sql.lay_out)
+        except asyncpg.InsufficientPrivilegeError as error:
+            fix = f'grant it CREATE on the database, or on a schema "{self._url.namespace}"'
+            raise StoreRefused(f"its user cannot make the tables ({error}): {fix}") from None
+        with suppress(asyncpg.InsufficientPrivilegeError):
+            require_format(await self._server.fetchval(self._sql.format))
+            if await self._server.fetchval(self._sql.is_granted) is not False:
+                return
+        raise StoreRefused(f"its user lacks a right: grant it {self._sql.grants}")
+
+    async def vet(self) -> None:
+        self._url.vet({"fsync": await self._server.fetchval("SHOW fsync")}, SAFE_SETTINGS)
+
+    async def is_lost(self) -> bool:
+        return self._server.is_closed()
+
+    async def reaches_primary(self) -> bool:
+        return bool(await self._server.fetchval("SHOW transaction_read_only") == "off")
+
+    async def get(self, keys: list[str]) -> list[bytes | None]:
+        values: list[bytes | None] = await self._server.fetchval(self._sql.get, keys)
+        return values
+
+    async def scan(self, above: str, below: str, limit: int) -> list[tuple[str, bytes]]:
+        rows = await self._server.fetch(self._sql.scan, above, below, limit)
+        return [(key, value) for key, value in rows]
+
+    async def apply(self, plan: Plan) -> Outcome | None:
+        columns = zip(*plan.steps, strict=True) if plan.steps else [()] * 6
+        required = list(plan.required), [text.encode() for text in plan.required.values()]
+        try:
+            # `fetch` reads on to the end of the transaction, where it becomes durable.
+            rows = await self._server.fetch(
+                self._sql.apply, *columns, plan.values, plan.durable, plan.sweep, *required
+            )
+        except asyncpg.ReadOnlySQLTransactionError as error:
+            raise ReadOnly(str(error)) from None
+        except (asyncpg.UndefinedTableError, asyncpg.InvalidSchemaNameError):
+            raise StoreRefused(
+                "its table has been dropped, so a retry could book twice. Restore it, and service"
+                " resumes. To go on without the buys and keys that were lost, drop the schema"
+                f" {self._url.namespace} and restart the whole agent"
+            ) from None
+        return Outcome(*rows[0]) if rows else None
+
+    async def watch(self, ready: Callable[[], None], hear: Callable[[str], None]) -> NoReturn:
+        lost = asyncio.Event()
+        self._server.add_termination_listener(lambda _: lost.set())
+        await self._server.add_listener(
+            self._sql.channel, lambda _server, _pid, _channel, text: hear(str(text))
+        )
+        ready()
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(lost.wait(), HEARTBEAT)
+            await self._server.execute("SELECT", timeout=TIMEOUT)
+
+    async def close(self) -> None:
+        try:
+            async with asyncio.timeout(GOODBYE_SECONDS):
+                await self._server.close()
+        finally:
+            self._server.terminate()
+
+
+async def _connect(url: PostgresqlUrl) -> Session:
+    *others, last = hosts = url.for_each_host
+    for host in others:
+        try:
+            return await _connect_to(host, url, HOST_SECONDS)
+        except TimeoutError:
+            hosts.sort(key=host.__eq__)  # It goes last from now on.
+        except (OSError, asyncpg.TargetServerAttributeNotMatched, asyncpg.CannotConnectNowError):
+            pass
+    try:
+        return await _connect_to(last, url, TIMEOUT)
+    except asyncpg.TargetServerAttributeNotMatched:
+        raise ReadOnly("none of its hosts answers as the primary") from None
+
+
+async def _connect_to(host: str, url: PostgresqlUrl, seconds: float) -> Session:
+    seconds = min(seconds, url.connect_timeout or seconds)
+    try:
+        return await asyncpg.connect(
+            host, ssl=url.tls, timeout=seconds, max_cached_statement_lifetime=0
+        )
+    except Exception as error:
+        if refusal := _lasting_fault(error, url):
+            raise StoreRefused(refusal) from None
+        raise
+
+
+def _lasting_fault(error: Exception, url: PostgresqlUrl) -> str | None:
+    """The cause and the fix, if waiting will not help. A pooler's errors differ only in words."""
+    cause = str(error).partition("\n")[0]
+    if unknown := re.search(r'(?:configuration parameter "|startup parameter: )([^"]*)', cause):
+        return f"the server does not take {url.naming(unknown[1])}: remove it from the URL"
+    if isinstance(error, ssl.SSLCertVerificationError) or "rejected SSL upgrade" in cause:
+        if url.verifies_instead_of_binding:
+            return (
+                f"{cause}. channel_binding=require is met by verifying the server's certificate:"
+                " name its authority with sslrootcert, or remove channel_binding"
+            )
+        return f"{cause}: check sslmode and sslrootcert"
+    if isinstance(error, asyncpg.InvalidAuthorizationSpecificationError) or (
+        "authentication failed" in cause
+    ):
+        return f"{cause}: {WRONG_LOGIN}"
+    if isinstance(error, asyncpg.InvalidCatalogNameError) or "no such database" in cause:
+        return f"{cause}: create it, or correct its name"
+    if isinstance(error, asyncpg.InsufficientPrivilegeError):
+        return f"{cause}: grant its user CONNECT, and any setting that the URL changes"
+    if isinstance(error, asyncpg.ClientConfigurationError | asyncpg.InvalidParameterValueError):
+        return f"{cause}: correct the URL"
+    return None
+
+
+async def _shares_sessions(first: Session, url: PostgresqlUrl) -> bool:
+    """Whether a pooler passes server processes from client to client. It leaves no trace."""
+    if await _process_of(first) == first.get_server_pid():  # A pooler makes that number up.
+        return False
+    await first.execute(HARMLESS_SETTING)
+    ours = {await _process_of(first) for _ in range(3)}
+    if len(ours) > 1:
+        return True
+    # If the pool has no process to spare, the first client is holding on to its own.
+    with suppress(TimeoutError, asyncpg.PostgresError):
+        async with asyncio.timeout(POOL_SECONDS):
+            second = await _connect(url)
+            try:
+                await second.execute(HARMLESS_SETTING)
+                theirs = set()
+                for _ in range(3):
+                    theirs.add(await _process_of(second))
+                    ours.add(await _process_of(first))
+                return len(ours) > 1 or len(theirs) > 1 or ours == theirs
+            finally:
+                second.terminate()
+    return False
+
+
+async def _process_of(session: Session) -> int:
+    unnamed = await session.prepare("SELECT pg_backend_pid()", name="")
+    return int(await unnamed.fetchval())

@@ -1,0 +1,63 @@
+"""A server bound, once, to its options and store, with MCP in front of it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from adcp_http.caller import AuthInfo
+from adcp_http.concurrency import Jobs
+from adcp_http.runtime import AdcpCore
+from adcp_http.store import Owner
+from adcp_http.transports.mcp.dispatch import Dispatcher
+from adcp_http.transports.mcp.duplex import DuplexPeer, Link
+
+if TYPE_CHECKING:
+    from adcp_http.transports.mcp.sdk import Kernel
+
+log = logging.getLogger(__name__)
+
+serving: ContextVar["Runtime | None"] = ContextVar("serving", default=None)
+"""The runtime whose request this is, which `server.tasks` and the like then mean."""
+
+
+class Runtime(AdcpCore):
+    def __init__(
+        self, *core: Any, owner: str, kernel: "Callable[[], Kernel | None]", **hooks: Any
+    ) -> None:
+        super().__init__(*core, **hooks)
+        self.owner = self.store.belong_to(Owner(owner, self.options.store_id))
+        self.dispatcher = Dispatcher(self, kernel)
+        self.connections = Jobs()
+
+    async def connect(self, link: Link, auth_info: AuthInfo) -> None:
+        """Returns once serving."""
+        self.owner.serving = True
+        started = asyncio.Event()
+
+        async def serve() -> None:
+            serving.set(self)
+            await DuplexPeer(self.dispatcher, auth_info).serve(link, started)
+
+        connection = self.connections.spawn(serve())
+        connection.add_done_callback(lambda _: started.set())
+        await started.wait()
+        if connection.done():
+            connection.result()
+        connection.add_done_callback(_log_failure)
+
+    async def close(self) -> None:
+        """Ends the connections, and releases everything else."""
+        self.connections.cancel()
+        await self.connections.finish()
+        if (kernel := self.dispatcher.kernel) is not None:
+            kernel.changes.close(self.store)
+        if self.dispatcher.sessions is not None:
+            self.dispatcher.sessions.close()
+        await super().close()
+
+
+def _log_failure(connection: asyncio.Task[None]) -> None:
+    if not connection.cancelled() and (error := connection.exception()):
+        log.error("An MCP connection failed", exc_info=error)

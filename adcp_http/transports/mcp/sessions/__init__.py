@@ -1,0 +1,1 @@
+"""Sessions and their resumable streams, which any worker can serve."""

@@ -1,0 +1,197 @@
+"""A worker's cache of sessions, which signals from the other workers keep true."""
+
+import asyncio
+import re
+import time
+from contextlib import suppress
+from itertools import takewhile
+
+from adcp_http.exchange import Exchange
+from adcp_http.json import decode
+from adcp_http.runtime import AdcpCore
+from adcp_http.store import Operation, StoreUnavailable
+from adcp_http.transports.mcp.call import Profile
+from adcp_http.transports.mcp.sessions.events import EventLog
+from adcp_http.transports.mcp.sessions.journal import Journal
+from adcp_http.transports.mcp.sessions.records import (
+    CHANNEL,
+    SessionEnded,
+    SessionRecord,
+    SessionRecords,
+)
+from adcp_http.transports.mcp.sessions.session import Session
+from adcp_http.transports.mcp.signals import Signals
+from adcp_http.transports.sse import Streams
+
+_ID = re.compile(r"[0-9a-f]{32}")
+
+
+class Sessions:
+    def __init__(self, core: AdcpCore, streams: Streams) -> None:
+        self.core = core
+        self.options = streams.options
+        self.records = SessionRecords(core, self.options)
+        self.journal = Journal(core, streams)
+        self.events: EventLog = self.journal
+        if self.options.event_store is not None:
+            from adcp_http.transports.mcp.sessions.sdk_events import SdkEvents
+
+            self.events = SdkEvents(self.options.event_store)
+        self._pulse = streams.pulse
+        self._signals = Signals(core, CHANNEL, self._hear)
+        self._cache: dict[str, Session] = {}
+        """In the order of their last look at the store."""
+
+    def __len__(self) -> int:
+        """How many sessions this worker has in memory."""
+        return len(self._cache)
+
+    async def open(self, http: Exchange, profile: Profile, *, legacy: bool = False) -> Session:
+        await self._listen()
+        record = SessionRecord(
+            version=profile.version,
+            client=profile.client,
+            capabilities=profile.capabilities,
+            topics=profile.topics,
+            owner=http.auth_info.principal if http.auth_info else None,
+            address=http.ip,
+            renewed=time.time(),
+            legacy=legacy,
+        )
+        session = Session(self, await self.records.create(record))
+        session.learn(record)
+        self._keep(session)
+        return session
+
+    def cached(self, id: str, http: Exchange, *, legacy: bool = False) -> Session | None:
+        """The caller's session, if that can be told without the store."""
+        session = self._cache.get(id)
+        if (
+            session is not None
+            and session.fresh_until > time.time()
+            and session.owner == (http.auth_info.principal if http.auth_info else None)
+            and session.legacy is legacy
+            and self._signals.loop is asyncio.get_running_loop()
+        ):
+            return session
+        return None
+
+    async def find(
+        self, id: str, http: Exchange, *, legacy: bool = False, unsigned: bool = False
+    ) -> Session:
+        """The caller's session, or `SessionEnded`.
+
+        With `unsigned`, a request with no credentials also finds one that a signature took.
+        """
+        if session := self.cached(id, http, legacy=legacy):
+            return session
+        if not _ID.fullmatch(id):
+            raise SessionEnded
+        await self._listen()
+        session = self._cache.get(id) or Session(self, id)
+        self._keep(session)  # first, so that a signal which overtakes the reading finds it
+        principal = http.auth_info.principal if http.auth_info else None
+        record = await self._refresh(session, principal, legacy, signed=_only_signed(http))
+        tolerated = unsigned and principal is None and record.signed
+        if not (record.owner == principal or tolerated) or record.legacy is not legacy:
+            raise SessionEnded
+        return session
+
+    async def end(self, session: Session) -> None:
+        await self.records.delete(session.id)
+        self._forget(session)
+
+    async def announce(self, topic: str, message: bytes) -> None:
+        """Sends a notification to every session that subscribes to `topic`."""
+        async for id in self.records.watchers(topic):
+            if (session := self._cache.get(id)) is None or not session.version:
+                session = Session(self, id)
+                with suppress(SessionEnded):
+                    session.learn(await session.profile())
+            await session.send(message)
+
+    def log_of(self, session: Session) -> EventLog:
+        return self.journal if session.legacy else self.events
+
+    async def commit(self, *operations: Operation) -> None:
+        await self.core.store.commit(operations, durable=False)
+
+    def close(self) -> None:
+        self._signals.stop()
+        self._cache.clear()
+
+    def tick(self, seconds: float) -> None:
+        now = time.time()
+        for session in list(takewhile(lambda each: each.fresh_until < now, self._cache.values())):
+            if session.busy:
+                self._keep(session)
+                self._pulse.spawn(self._renew(session))
+            else:
+                del self._cache[session.id]
+        if not self._cache:
+            self._cache.clear()  # gives back the table
+            self._pulse.remove(self)
+
+    async def _listen(self) -> None:
+        if self._signals.loop is not asyncio.get_running_loop():
+            if self._signals.loop is not None:
+                self._cache.clear()  # what they hold belongs to the former loop
+            await self._signals.start()
+
+    async def _refresh(
+        self, session: Session, principal: str | None, legacy: bool, *, signed: bool = False
+    ) -> SessionRecord:
+        doubts = session.doubts
+        try:
+            record = await session.profile()
+            if record.legacy is legacy and record.owner is None and principal is not None:
+                record = await self.records.adopt(session.id, principal, signed=signed)
+            due = record.renewed + self.records.fresh_seconds <= time.time()
+            if due and record.owner == principal:
+                record = await session.edit(lambda _: None)
+        except SessionEnded:
+            self._forget(session)
+            raise
+        if session.ended:
+            raise SessionEnded
+        session.learn(record)
+        if session.doubts != doubts:
+            session.fresh_until = 0
+        self._keep(session)
+        return record
+
+    async def _renew(self, session: Session) -> None:
+        with suppress(SessionEnded, StoreUnavailable):
+            await self._refresh(session, session.owner, session.legacy)
+
+    def _keep(self, session: Session) -> None:
+        self._cache.pop(session.id, None)
+        self._cache[session.id] = session
+        self._pulse.add(self)
+
+    def _forget(self, session: Session) -> None:
+        self._cache.pop(session.id, None)
+        session.finish()
+
+    def _hear(self, message: str | None) -> None:
+        if message is None:
+            for each in self._cache.values():
+                each.doubt()
+            return
+        kind, id, detail = message.split(" ", 2)
+        if (session := self._cache.get(id)) is None:
+            return
+        if kind == "wake":
+            session.wake(detail)
+        elif kind == "cancel":
+            session.cancel_here(decode(detail))
+        elif kind == "end":
+            self._forget(session)
+        else:
+            session.doubt()
+
+
+def _only_signed(http: Exchange) -> bool:
+    """Clients sign the calls that need it, where they send a token with every request."""
+    names = http.fields.keys()
+    return b"signature" in names and names.isdisjoint((b"authorization", b"x-adcp-auth"))

@@ -1,0 +1,286 @@
+"""Sends the webhooks that are due, sharing the attempts fairly among their receivers."""
+
+import asyncio
+import hmac
+import logging
+import math
+import random
+import re
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from adcp_http import json
+from adcp_http.json import Json
+from adcp_http.outbound.client import OutboundClient, Reply, Unreachable
+from adcp_http.signing import Key, sign_request
+from adcp_http.signing.message import WEBHOOK_TAG
+from adcp_http.store import Check, Conflict, Delete, Operation, Put, Store, StoreUnavailable
+from adcp_http.webhooks.keyset import KeySet
+from adcp_http.webhooks.options import WebhookOptions
+from adcp_http.webhooks.outbox import (
+    CHANNEL,
+    DEAD,
+    DUE,
+    LETTERS,
+    Letter,
+    Progress,
+    Slot,
+    forgetting,
+    keeping,
+)
+
+log = logging.getLogger(__name__)
+
+_SCHEMES = {"bearer": "Bearer", "hmac-sha256": "HMAC-SHA256"}
+MIN_HMAC_SECRET_LENGTH = 32
+
+
+def legacy_mode(authentication: Json) -> tuple[str, str]:
+    """The scheme and its secret. Raises ValueError with a message for the buyer."""
+    schemes, secret = authentication.get("schemes"), authentication.get("credentials")
+    named = schemes[0] if isinstance(schemes, list) and schemes else None
+    scheme = _SCHEMES.get(str(named).lower())
+    if scheme is None:
+        raise ValueError('authentication.schemes must be ["Bearer"] or ["HMAC-SHA256"]')
+    if not isinstance(secret, str) or not secret.strip():
+        raise ValueError("authentication.credentials is missing")
+    if scheme == "Bearer" and not (secret.isascii() and secret.strip().isprintable()):
+        raise ValueError("authentication.credentials must be printable ASCII to go in a header")
+    if scheme == "HMAC-SHA256" and len(secret) < MIN_HMAC_SECRET_LENGTH:
+        problem = f"authentication.credentials needs {MIN_HMAC_SECRET_LENGTH} characters or more"
+        raise ValueError(problem)
+    return scheme, secret
+
+
+def headers_for(letter: Letter, body: bytes, key: Key) -> dict[str, str]:
+    """The headers of one attempt, fresh each time."""
+    headers = dict(letter.headers)
+    if "content-type" not in map(str.lower, headers):
+        headers["Content-Type"] = "application/json"
+    if not all(value.isascii() and value.isprintable() for value in headers.values()):
+        raise ValueError("a header is not printable ASCII")
+    if letter.authentication is None:
+        return sign_request("POST", letter.url, headers, body, key, tag=WEBHOOK_TAG)
+    scheme, secret = legacy_mode(letter.authentication)
+    if scheme == "Bearer":
+        return headers | {"Authorization": f"Bearer {secret.strip()}"}
+    timestamp = str(int(time.time()))
+    digest = hmac.digest(secret.encode(), f"{timestamp}.".encode() + body, "sha256")
+    return headers | {"X-ADCP-Timestamp": timestamp, "X-ADCP-Signature": f"sha256={digest.hex()}"}
+
+
+Outcome = Literal["delivered", "retrying", "dead"]
+
+LEASE_MARGIN_SECONDS = 5
+MAX_WAIT_SECONDS = 3600
+_SIGNATURE_REFUSED = re.compile(r'error="?(webhook_\w{1,64})', re.ASCII)
+
+
+class Failure(NamedTuple):
+    reason: str
+    final: bool = False
+    retry_after: float = 0
+
+
+class Courier:
+    def __init__(self, store: Store, options: WebhookOptions, keys: KeySet) -> None:
+        self._store = store
+        self._options = options
+        self._keys = keys
+        self._client = OutboundClient(options)
+
+    async def attempt(self, slot: Slot, stored: bytes) -> Outcome | None:
+        """Returns None if another worker has the webhook."""
+        now = time.time()
+        before = msgspec.json.decode(stored, type=Progress)
+        first_attempt = before.first_attempt or now
+        progress = Progress(before.attempts + 1, first_attempt)
+        lease = slot.at(now + self._options.outbound_timeout_seconds + LEASE_MARGIN_SECONDS)
+        claimed = json.encode(progress)
+        try:
+            await self._leave(slot, stored, Put(lease.key, claimed))
+            [text] = await self._store.get(LETTERS + slot.id)
+            if text is None:
+                await self._leave(lease, claimed)
+                return None
+            letter = msgspec.json.decode(text, type=Letter)
+            horizon = first_attempt + self._options.webhook_retry_horizon_seconds
+            failure = await self._send(letter) if now < horizon else Failure("out of time", True)
+            outcome, writes = self._settle(lease, letter, progress, failure, horizon)
+            await self._leave(lease, claimed, *writes)
+        except Conflict:
+            return None
+        return outcome
+
+    async def _leave(self, slot: Slot, stored: bytes, *writes: Operation) -> None:
+        # Losing such a commit only means one more attempt, so it need not wait for the disk.
+        operations = [Check(slot.key, stored), Delete(slot.key), *writes]
+        await self._store.commit(operations, durable=False)
+
+    async def _send(self, letter: Letter) -> Failure | None:
+        body = letter.body.encode()
+        key = await self._keys.current()
+        try:
+            reply = await self._client.post(letter.url, headers_for(letter, body, key), body)
+        except Unreachable as error:
+            return Failure(str(error))
+        except ValueError as error:
+            return Failure(f"not sent: {error}", final=True)
+        return _failure_in(reply)
+
+    def _settle(
+        self, slot: Slot, letter: Letter, progress: Progress, failure: Failure | None, end: float
+    ) -> tuple[Outcome, list[Operation]]:
+        if failure is None:
+            return "delivered", forgetting(slot.id, letter)
+        wait = self._options.webhook_first_retry_seconds * 2 ** min(progress.attempts - 1, 40)
+        wait = min(wait, MAX_WAIT_SECONDS) * random.uniform(0.75, 1)
+        due = time.time() + max(wait, min(failure.retry_after, MAX_WAIT_SECONDS))
+        about = (slot.id, letter.receiver, failure.reason)
+        if not failure.final and due < end:
+            log.info("Webhook %s to %s failed and will be retried: %s", *about)
+            return "retrying", [Put(slot.at(due).key, json.encode(progress))]
+        log.warning("Webhook %s to %s is now a dead letter: %s", *about)
+        kept = self._options.webhook_dead_letter_seconds
+        return "dead", [
+            Put(DEAD + slot.id, _obituary(slot.id, letter, progress, failure), kept),
+            *keeping(slot.id, letter, kept),
+        ]
+
+
+def _failure_in(reply: Reply) -> Failure | None:
+    if 200 <= reply.status < 300:
+        return None
+    reason = f"HTTP {reply.status}"
+    refusal = _SIGNATURE_REFUSED.search(reply.headers.get("www-authenticate", ""))
+    if reply.status == 401 and refusal:
+        return Failure(f"{reason} {refusal[1]}", final=True)
+    asked = reply.headers.get("retry-after", "")
+    return Failure(reason, reply.status == 409, float(asked) if asked.isdecimal() else 0)
+
+
+def _obituary(id: str, letter: Letter, progress: Progress, failure: Failure) -> bytes:
+    return json.encode(
+        {
+            "id": id,
+            "owner": letter.owner,
+            "receiver": letter.receiver,
+            "task_id": json.decode(letter.body).get("task_id"),
+            "attempts": progress.attempts,
+            "first_attempt_at": datetime.fromtimestamp(progress.first_attempt or 0, UTC),
+            "failed_at": datetime.now(UTC),
+            "error": failure.reason,
+        }
+    )
+
+
+Attempt = Callable[[Slot, bytes], Awaitable[str | None]]
+
+PAGE = 200
+IDLE_SECONDS = 30
+PAUSE_SECONDS = 2
+
+
+class Dispatcher:
+    """Belongs to the event loop that runs it."""
+
+    def __init__(self, store: Store, attempt: Attempt, per_receiver: int) -> None:
+        self._store = store
+        self._attempt = attempt
+        self._per_receiver = per_receiver
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._load: Counter[str] = Counter()
+        self._changed = asyncio.Event()
+        self._fault: Exception | None = None
+        self._outcomes = dict.fromkeys(("delivered", "retrying", "dead"), 0)
+
+    async def run(self) -> None:
+        """Delivers until cancelled, through any outage of the store."""
+        stop_listening = None
+        try:
+            while True:
+                try:
+                    stop_listening = stop_listening or await self._store.listen(
+                        CHANNEL, lambda _: self._changed.set()
+                    )
+                    next_due = await self._sweep(time.time())
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(min(next_due - time.time(), IDLE_SECONDS)):
+                            await self._changed.wait()
+                    continue
+                except StoreUnavailable as error:
+                    log.warning("Webhooks are waiting for the store: %s", error)
+                except Exception:
+                    log.exception("Webhook delivery failed and will go on")
+                await asyncio.sleep(PAUSE_SECONDS)
+        finally:
+            if stop_listening:
+                stop_listening()
+            await self._cancel_attempts()
+
+    async def drain(self) -> dict[str, int]:
+        """Makes one attempt at each webhook that is due now."""
+        began = time.time()
+        try:
+            while True:
+                await self._sweep(began)
+                if not self._running and not self._changed.is_set():
+                    return self._outcomes
+                await self._changed.wait()
+        finally:
+            await self._cancel_attempts()
+
+    async def _sweep(self, now: float) -> float:
+        """Starts what is due and has room; returns when the next webhook falls due."""
+        self._changed.clear()
+        if fault := self._fault:
+            self._fault = None
+            raise fault
+        next_due, after = math.inf, None
+        while True:
+            rows = await self._store.scan(DUE, after=after, limit=PAGE)
+            for key, stored in rows:
+                slot = Slot.parse(key)
+                if slot.due > now:
+                    next_due = min(next_due, slot.due)
+                elif slot.id in self._running or self._start(slot, stored):
+                    after = key
+                    continue
+                # Nothing later in this lane can start, so a backlog of any length costs one page.
+                after = f"{slot.lane}~"
+            if len(rows) < PAGE:
+                return next_due
+
+    def _start(self, slot: Slot, stored: bytes) -> bool:
+        if (
+            self._load[slot.lane] >= self._per_receiver
+            or self._load[slot.caller] >= 4 * self._per_receiver
+            or len(self._running) >= 32 * self._per_receiver
+        ):
+            return False
+        self._load.update((slot.lane, slot.caller))
+        self._running[slot.id] = asyncio.create_task(self._carry(slot, stored))
+        return True
+
+    async def _carry(self, slot: Slot, stored: bytes) -> None:
+        try:
+            if outcome := await self._attempt(slot, stored):
+                self._outcomes[outcome] += 1
+        except Exception as error:
+            self._fault = error
+        finally:
+            del self._running[slot.id]
+            self._load -= Counter((slot.lane, slot.caller))
+            self._changed.set()
+
+    async def _cancel_attempts(self) -> None:
+        attempts = list(self._running.values())
+        for attempt in attempts:
+            attempt.cancel()
+        await asyncio.gather(*attempts, return_exceptions=True)
