@@ -29,9 +29,9 @@ from adcp_http.server import AdcpServer
 from adcp_http.settings import ConfigError
 from adcp_http.store import Store
 from adcp_http.transports.a2a.endpoints import A2aEndpoints
-from adcp_http.transports.jsonrpc import refusal_for, word_refusal
+from adcp_http.transports.jsonrpc import refusal_for, render_refusal
 from adcp_http.transports.mcp.endpoints import McpEndpoints
-from adcp_http.transports.mcp.runtime import Runtime
+from adcp_http.transports.mcp.runtime import McpRuntime
 
 if TYPE_CHECKING:
     from adcp_http.transports.signed import SignedRequests
@@ -80,7 +80,7 @@ class AdcpApp(Starlette):
             RequestIds(signed or routes),
             options,
             store=store,
-            word_refusal=self._word_refusal,
+            render_refusal=self._render_refusal,
             authenticate=authenticate,
             serverless=serverless,
             bind_host=options.host,
@@ -127,9 +127,9 @@ class AdcpApp(Starlette):
             probes["/metrics"] = page(Scrape(metrics, token, self._observer.flush), METRICS_TYPE)
         return probes
 
-    def _word_refusal(self, refusal: Refusal) -> bytes:
+    def _render_refusal(self, refusal: Refusal) -> bytes:
         self._observer.count_refusal(refusal.status, refusal.reason)
-        return word_refusal(refusal)
+        return render_refusal(refusal)
 
     async def _other_routes(self, scope: Scope, receive: Receive, send: Send) -> None:
         routes = ExceptionMiddleware(UserRoutes(self.router), self.exception_handlers)
@@ -155,7 +155,7 @@ def _store_for(server: AdcpServer, options: HttpTransportOptions) -> Store:
 
 
 def _challenges_handshake(
-    runtime: Runtime, options: HttpTransportOptions, authenticate: Authenticate | None
+    runtime: McpRuntime, options: HttpTransportOptions, authenticate: Authenticate | None
 ) -> bool:
     """Some connectors start a login only if their first request gets a 401."""
     if options.auth_challenge_handshake is not None:
@@ -166,7 +166,7 @@ def _challenges_handshake(
 
 
 def _verifying_signatures(
-    app: ASGIApp, runtime: Runtime, options: HttpTransportOptions
+    app: ASGIApp, runtime: McpRuntime, options: HttpTransportOptions
 ) -> "SignedRequests | None":
     if not options.signing_enabled:
         return None

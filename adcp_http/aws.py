@@ -17,7 +17,7 @@ from adcp_http.loading import load_app
 from adcp_http.middleware.auth.metadata import WELL_KNOWN
 from adcp_http.options import HttpTransportOptions
 from adcp_http.settings import ConfigError
-from adcp_http.transports.jsonrpc import word_refusal
+from adcp_http.transports.jsonrpc import render_refusal
 
 try:
     from mangum import Mangum
@@ -90,5 +90,5 @@ def _refusing(error: ConfigError) -> ASGIApp:
     """Names the settings, but leaves their values to the log."""
     settings = ", ".join(dict.fromkeys(re.findall(r"MCP_[A-Z_]+", str(error)))) or "its options"
     problem = f"This agent is not set up: its operator must check {settings}. Its log says more"
-    body = word_refusal(Refusal(503, "unavailable", problem))
+    body = render_refusal(Refusal(503, "unavailable", problem))
     return lambda scope, receive, send: send_json(send, 503, body)

@@ -14,7 +14,7 @@ def is_running(task: asyncio.Task[Any] | None) -> TypeGuard[asyncio.Task[Any]]:
     return task is not None and not task.done() and task.get_loop() is asyncio.get_running_loop()
 
 
-class Jobs:
+class TaskSet:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -39,7 +39,7 @@ class Jobs:
             await asyncio.wait(running)
 
 
-_jobs = Jobs()
+_jobs = TaskSet()
 spawn, finish = _jobs.spawn, _jobs.finish
 
 
@@ -48,12 +48,12 @@ class Ticking(Protocol):
         """Called every `seconds`; the first time, sooner."""
 
 
-class Pulse:
+class Ticker:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._members: set[Ticking] = set()
         self._beating_on: asyncio.AbstractEventLoop | None = None
-        self._chores = Jobs()
+        self._chores = TaskSet()
 
     def add(self, member: Ticking) -> None:
         self._members.add(member)

@@ -9,14 +9,14 @@ from adcp_http.exchange import Exchange
 from adcp_http.json import Json
 from adcp_http.options import HttpTransportOptions
 from adcp_http.routing import document
-from adcp_http.runtime import AdcpCore
+from adcp_http.runtime import Runtime
 from adcp_http.signing import brand_json, capability
 
 BRAND_PATH = "/.well-known/brand.json"
 
 
 class Discovery:
-    def __init__(self, server: AdcpCore, options: HttpTransportOptions) -> None:
+    def __init__(self, server: Runtime, options: HttpTransportOptions) -> None:
         self._server = server
         # A2A buyers are often given the bare address, and look that up to verify a webhook.
         self._paths = ["/mcp", "/a2a", "/"] if options.a2a_enabled else ["/mcp"]
@@ -34,7 +34,7 @@ class Discovery:
         return brand_json(exchange.base_url, server.name, role, self._paths)
 
 
-def app_capabilities(options: HttpTransportOptions, server: AdcpCore, ctx: Context) -> Json:
+def app_capabilities(options: HttpTransportOptions, server: Runtime, ctx: Context) -> Json:
     release = ctx.adcp_version
     declared: Json = {}
     if options.oauth_enabled and release >= "3.2":

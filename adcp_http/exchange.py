@@ -91,7 +91,7 @@ class Refusal(Exception):
 async def send_json(send: Send, status: int, body: bytes, headers: Iterable[Header] = ()) -> None:
     fields = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     fields += headers
-    await let_others_catch_up(len(body))
+    await yield_to_loop(len(body))
     await send({"type": "http.response.start", "status": status, "headers": fields})
     await send({"type": "http.response.body", "body": body})
 
@@ -99,13 +99,13 @@ async def send_json(send: Send, status: int, body: bytes, headers: Iterable[Head
 async def send_status(send: Send, status: int, headers: Iterable[Header] = ()) -> None:
     """Sends a reply with no body."""
     fields = [] if status == 204 else [(b"content-length", b"0")]
-    await let_others_catch_up()
+    await yield_to_loop()
     await send({"type": "http.response.start", "status": status, "headers": [*fields, *headers]})
     await send({"type": "http.response.body", "body": b""})
 
 
 @types.coroutine
-def let_others_catch_up(holding_bytes: int = 0) -> Generator[None, None, None]:
+def yield_to_loop(holding_bytes: int = 0) -> Generator[None, None, None]:
     """Parts one stage from the next, so that under load all requests go through a stage together.
 
     That keeps the processor's caches warm, and wakes the peer once instead of once a reply.

@@ -20,9 +20,9 @@ from adcp_http.middleware.stack import Edge
 from adcp_http.operations.observer import Observer
 from adcp_http.operations.options import SERVERLESS_MARKS
 from adcp_http.options import HttpTransportOptions
-from adcp_http.transports.jsonrpc import word_refusal
+from adcp_http.transports.jsonrpc import render_refusal
 from adcp_http.transports.mcp.endpoints import McpEndpoints
-from adcp_http.transports.mcp.runtime import Runtime, serving
+from adcp_http.transports.mcp.runtime import McpRuntime, serving
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class AppLifecycle:
     def __init__(
         self,
         edge: Edge,
-        runtime: Runtime,
+        runtime: McpRuntime,
         mcp: McpEndpoints,
         observer: Observer,
         options: HttpTransportOptions,
@@ -211,7 +211,7 @@ class AppLifecycle:
 
 async def _say_cut_short(scope: Scope, send: Send) -> None:
     problem = "The worker stopped before it could answer. Send the request again, unchanged"
-    body = word_refusal(Refusal(503, "unavailable", problem, retry_after=1))
+    body = render_refusal(Refusal(503, "unavailable", problem, retry_after=1))
     headers = [(b"retry-after", b"1"), *scope[EXCHANGE].reply_headers]
     with suppress(RuntimeError, OSError, TimeoutError):  # The reply may be under way already.
         async with asyncio.timeout(0.1):

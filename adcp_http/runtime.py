@@ -26,10 +26,10 @@ from adcp_http.sandbox.controller import Controller
 from adcp_http.store import Store
 from adcp_http.webhooks import Webhooks
 
-Declaration = Callable[["AdcpCore", Context], Json]
+Declaration = Callable[["Runtime", Context], Json]
 
 
-class AdcpCore:
+class Runtime:
     def __init__(
         self,
         registry: Registry,

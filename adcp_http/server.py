@@ -28,13 +28,13 @@ from adcp_http.transports.jsonrpc import read_message, result_message
 from adcp_http.transports.mcp import revisions
 from adcp_http.transports.mcp.call import McpCall
 from adcp_http.transports.mcp.duplex import Link
-from adcp_http.transports.mcp.runtime import Runtime, serving
+from adcp_http.transports.mcp.runtime import McpRuntime, serving
 from adcp_http.webhooks import Webhooks
 
 if TYPE_CHECKING:
     from mcp.server.mcpserver import MCPServer
 
-    from adcp_http.transports.mcp.sdk import Kernel
+    from adcp_http.transports.mcp.sdk import SdkBridge
     from adcp_http.transports.mcp.sdk_link import Transport
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -65,9 +65,9 @@ class AdcpServer:
         )
         self._own_store = open_store(store) if isinstance(store, str) else store
         self._stores: dict[str, Store] = {}
-        self._kernel: Kernel | None = None
-        self._runtimes = WeakSet[Runtime]()
-        self._default_runtime: Runtime | None = None
+        self._sdk_bridge: SdkBridge | None = None
+        self._runtimes = WeakSet[McpRuntime]()
+        self._default_runtime: McpRuntime | None = None
 
     @overload
     def tool(self, function: Function, /) -> Function: ...
@@ -106,11 +106,11 @@ class AdcpServer:
     @property
     def mcp(self) -> "MCPServer[Any]":
         """Registers plain MCP tools, resources and prompts. First use imports the `mcp` SDK."""
-        if self._kernel is None:
-            from adcp_http.transports.mcp.sdk import Kernel
+        if self._sdk_bridge is None:
+            from adcp_http.transports.mcp.sdk import SdkBridge
 
-            self._kernel = Kernel(self.name, self.version, lambda: self.runtime.dispatcher)
-        return self._kernel.mcp
+            self._sdk_bridge = SdkBridge(self.name, self.version, lambda: self.runtime.dispatcher)
+        return self._sdk_bridge.mcp
 
     @property
     def compliance(self) -> Compliance:
@@ -130,14 +130,14 @@ class AdcpServer:
         store: Store | None = None,
         declare: Declaration | None = None,
         observe: Callable[[Run], Run] | None = None,
-    ) -> Runtime:
+    ) -> McpRuntime:
         """A new runtime, which becomes the default. Those made before stay as they are."""
-        self.runtime = runtime = Runtime(
+        self.runtime = runtime = McpRuntime(
             self._registry,
             options,
             store or self.store_under(options),
             owner=self.store_owner,
-            kernel=lambda: self._kernel,
+            sdk_bridge=lambda: self._sdk_bridge,
             declare=declare,
             observe=observe,
         )
@@ -145,7 +145,7 @@ class AdcpServer:
         return runtime
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> McpRuntime:
         """The one that is serving this request, else the newest, else one from the environment."""
         runtime = serving.get()
         if runtime is not None and runtime.registry is self._registry:
@@ -153,7 +153,7 @@ class AdcpServer:
         return self._default_runtime or self.bind(CoreOptions())
 
     @runtime.setter
-    def runtime(self, default: Runtime) -> None:
+    def runtime(self, default: McpRuntime) -> None:
         self._default_runtime = default
 
     async def invoke(

@@ -88,7 +88,7 @@ def test_every_module_imports_on_windows():
 
 
 PATTERNS = """
-from adcp_http.signing.fields import parse_signature
+from adcp_http.signing.message import parse_signature
 from adcp_http.store import hide_password
 
 print(hide_password("user:hunter2@db.example/adcp"))

@@ -8,7 +8,7 @@ from adcp_http.cli.common import Failure, add_server_argument, printable, read_o
 
 if TYPE_CHECKING:
     from adcp_http.applications import AdcpApp
-    from adcp_http.runtime import AdcpCore
+    from adcp_http.runtime import Runtime
     from adcp_http.settings import Settings
 
 
@@ -86,7 +86,7 @@ async def _try_agent(app: "AdcpApp") -> None:
     print(f"{server.name} {server.version} serves AdCP {server.get_adcp_version()}: {tools}")
 
 
-async def _try_products(runtime: "AdcpCore") -> None:
+async def _try_products(runtime: "Runtime") -> None:
     from adcp_http.caller import AuthInfo
     from adcp_http.core.protocol import formats
 

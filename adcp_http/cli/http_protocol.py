@@ -17,7 +17,7 @@ _MALFORMED = "Invalid HTTP request received."
 _TOO_LARGE = b"431 Request Header Fields Too Large", b"The headers are over 64 KiB"
 
 
-class ImpatientProtocol(HttpToolsProtocol):
+class TimeoutProtocol(HttpToolsProtocol):
     def __init__(self, *, patience: float, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._pause = patience / LOOKS

@@ -19,7 +19,7 @@ from uvicorn.config import STARTUP_FAILURE
 
 from adcp_http.applications import AdcpApp
 from adcp_http.cli.common import Failure, with_store
-from adcp_http.cli.http_protocol import ImpatientProtocol
+from adcp_http.cli.http_protocol import TimeoutProtocol
 from adcp_http.cli.quick_heads import QuickHeads
 from adcp_http.loading import load_app
 from adcp_http.middleware.proxy import AS_RECEIVED
@@ -80,7 +80,7 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
         getattr(options if options.origin_of(name) == "the command line" else app.options, name)
         for name in ("host", "port")
     )
-    protocol: Any = partial(ImpatientProtocol, patience=app.options.slow_client_seconds)
+    protocol: Any = partial(TimeoutProtocol, patience=app.options.slow_client_seconds)
     factory = partial(worker_app, store_id) if workers > 1 else lambda: _launched(app)
     config = Config(
         f"{__name__}:worker_app" if reload else factory,

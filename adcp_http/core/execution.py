@@ -9,7 +9,7 @@ from adcp_http.core.context import Context
 from adcp_http.core.deadlines import Deadline
 from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.replies import InvalidReply, ToolResponse, narrow
+from adcp_http.core.replies import InvalidReply, ToolResponse, build_response
 from adcp_http.core.tasks.records import names_no_task
 from adcp_http.core.tools import Handler
 
@@ -29,7 +29,7 @@ async def execute(
             with Deadline(call.options.call_timeout_seconds):
                 result = await handler(request, Context(call))
             transaction.require_awaited()
-            response = narrow(call, result)
+            response = build_response(call, result)
             if transaction.opens_task and response.outcome != "submitted":
                 # The buyer would have a booking, and whoever approves the task would make another.
                 raise InvalidReply("it called ctx.submit(), so it must return what that gave")

@@ -61,7 +61,7 @@ class _ReturnedError(AdcpError):
     reply: Json
 
 
-def narrow(call: Call, result: Any) -> ToolResponse:
+def build_response(call: Call, result: Any) -> ToolResponse:
     """Raises `AdcpError` if the handler returned the error arm."""
     reply = dict(result) if type(result) is dict else _fields_of(result)
     if "errors" in reply or "adcp_error" in reply:

@@ -16,7 +16,7 @@ from limits.storage import Storage
 from slowapi import Limiter
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adcp_http.concurrency import Jobs, is_running
+from adcp_http.concurrency import TaskSet, is_running
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
 from adcp_http.middleware.options import EdgeOptions
 from adcp_http.middleware.proxy import parse_address
@@ -97,7 +97,7 @@ RETRY_SECONDS = 1.0
 class SharedCounts:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._reports = Jobs()
+        self._reports = TaskSet()
         self._alone = False
         self._retry_at = 0.0
 

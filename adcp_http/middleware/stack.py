@@ -86,7 +86,7 @@ class Edge:
         options: EdgeOptions,
         *,
         store: Store,
-        word_refusal: Callable[[Refusal], bytes],
+        render_refusal: Callable[[Refusal], bytes],
         authenticate: Authenticate | None = None,
         serverless: bool = False,
         bind_host: str = "127.0.0.1",
@@ -102,7 +102,7 @@ class Edge:
         self._read_error = read_error
         self._base_path = options.base_path
         self._options = options
-        self._word_refusal = word_refusal
+        self._render_refusal = render_refusal
         self._shared_counts = None if serverless else SharedCounts(store)
         self._access_tokens = _access_tokens(options)
         _check_callback(options, authenticate)
@@ -205,7 +205,7 @@ class Edge:
             headers.append(challenge(exchange, self._options, error))
         if refusal.retry_after is not None and b"retry-after" not in given:
             headers.append((b"retry-after", b"%d" % refusal.retry_after))
-        return send_json(send, refusal.status, self._word_refusal(refusal), headers)
+        return send_json(send, refusal.status, self._render_refusal(refusal), headers)
 
     async def close(self) -> None:
         """Ends the edge's own background work. The store is its owner's to close."""

@@ -15,7 +15,7 @@ from adcp_http.core.documents.records import Record
 from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.errors import AdcpError, InvalidTransition
 from adcp_http.core.protocol import schemas
-from adcp_http.core.replies import InvalidReply, ToolResponse, narrow
+from adcp_http.core.replies import InvalidReply, ToolResponse, build_response
 from adcp_http.core.tasks.completion import Tasks
 from adcp_http.core.tasks.records import OPEN_STATUSES
 from adcp_http.core.tools import Handler, Tool
@@ -104,7 +104,7 @@ class Controller:
                 return await ctx.submit(forced.get("message"), task_id=forced["task_id"])
             result = await tool.handler(request, ctx)
             wants_webhook = tool.mutating and _awaits_signed_webhook(request)
-            if not wants_webhook or narrow(call, result).outcome != "completed":
+            if not wants_webhook or build_response(call, result).outcome != "completed":
                 return result
             made.append(result)
             return await ctx.submit()

@@ -256,7 +256,7 @@ PATIENCE = 1.0
 """Requests that have waited this long behind a failure share it, instead of trying afresh."""
 
 
-class Lane(Generic[G]):
+class BatchQueue(Generic[G]):
     def __init__(self, link: Link, loop: asyncio.AbstractEventLoop) -> None:
         self._link = link
         self._loop = loop

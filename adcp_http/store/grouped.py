@@ -12,7 +12,7 @@ from adcp_http.settings import ConfigError
 from adcp_http.store import batches
 from adcp_http.store.backends.base import Backend, StoreRefused
 from adcp_http.store.base import Identity, Listener, Operation, Owner, Put, Store
-from adcp_http.store.batches import Commits, Gets, Lane, Scan
+from adcp_http.store.batches import BatchQueue, Commits, Gets, Scan
 from adcp_http.store.identity import IdentityCheck, Writer, not_pinned_store
 from adcp_http.store.link import Link, Primary
 from adcp_http.store.listeners import Listeners
@@ -127,12 +127,12 @@ class _LoopState:
         self.writer = writer
         self.loop = asyncio.get_running_loop()
         primary = Primary()
-        self.gets = Lane[Gets](Link(backend, primary), self.loop)
-        self.scans = Lane[Scan](Link(backend, primary), self.loop)
+        self.gets = BatchQueue[Gets](Link(backend, primary), self.loop)
+        self.scans = BatchQueue[Scan](Link(backend, primary), self.loop)
         self.listeners = Listeners(backend, primary)
         self.closed = False
         self.lifetime = self._live()
-        self._commits = Lane[Commits](Link(backend, primary), self.loop)
+        self._commits = BatchQueue[Commits](Link(backend, primary), self.loop)
         self._sweeper = sweeper
         self._store = weakref.ref(store)
         self._writes = False

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from adcp_http import json
 from adcp_http.core import limits
 from adcp_http.core.errors import AdcpError, refusal_error
-from adcp_http.exchange import EXCHANGE, Exchange, Reason, Refusal, let_others_catch_up, send_json
+from adcp_http.exchange import EXCHANGE, Exchange, Reason, Refusal, send_json, yield_to_loop
 from adcp_http.json import Json, encode
 from adcp_http.store import StoreUnavailable
 
@@ -144,7 +144,7 @@ def refusal_for(error: Exception) -> Refusal | None:
     return Refusal(status, reason, error.message, retry_after=wait, error=error.to_json())
 
 
-def word_refusal(refusal: Refusal) -> bytes:
+def render_refusal(refusal: Refusal) -> bytes:
     """The body of a refusal, in the form that MCP and A2A clients read."""
     return error_message(None, as_rpc_error(refusal))
 
@@ -163,7 +163,7 @@ def route(handlers: Mapping[str, Handler]) -> ASGIApp:
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         if (handler := handlers.get(scope["method"])) is None:
             raise not_allowed(", ".join(handlers))
-        await let_others_catch_up()
+        await yield_to_loop()
         try:
             await handler(scope[EXCHANGE], receive, send)
         except RpcError as error:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from starlette.types import Receive, Send
 
 from adcp_http.caller import AuthInfo, on_expiry
-from adcp_http.concurrency import Pulse
-from adcp_http.exchange import Header, Refusal, let_others_catch_up
+from adcp_http.concurrency import Ticker
+from adcp_http.exchange import Header, Refusal, yield_to_loop
 from adcp_http.json import on_one_line
 from adcp_http.transports.options import TransportOptions
 
@@ -126,7 +126,7 @@ class EventStream:
         """Stops at once, and releases everything."""
         was_open, self.ended, self._complete = not self.ended, True, True
         self._backlog.clear()
-        self._streams.pulse.remove(self)
+        self._streams.ticker.remove(self)
         for work in (self._soon, self._writer, self._watcher):
             if work is not None:
                 work.cancel()
@@ -150,7 +150,7 @@ class EventStream:
         if self._writer is None and not self._complete:
             self._wrote_at = time.monotonic()
             self._writer = asyncio.create_task(self._write_backlog())
-            self._streams.pulse.add(self)
+            self._streams.ticker.add(self)
             self.watch()
 
     async def _written(self) -> None:
@@ -166,7 +166,7 @@ class EventStream:
             if (headers := self._headers) is not None:
                 self._headers = None
                 if self.ended:  # The whole reply is known, so it can go out in one piece.
-                    await let_others_catch_up(len(self._backlog))
+                    await yield_to_loop(len(self._backlog))
                     headers.append((b"content-length", b"%d" % len(self._backlog)))
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             while not self._complete and (self._backlog or self.ended):
@@ -194,7 +194,9 @@ class Streams:
 
     def __init__(self, options: TransportOptions) -> None:
         self.options = options
-        self.pulse = Pulse(min(1, options.keep_alive_seconds / 2, options.session_idle_seconds / 8))
+        self.ticker = Ticker(
+            min(1, options.keep_alive_seconds / 2, options.session_idle_seconds / 8)
+        )
         self.draining = False
         self._held: dict[object, Callable[[], object]] = {}
         self._callers: Counter[str | None] = Counter()

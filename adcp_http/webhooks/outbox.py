@@ -31,7 +31,7 @@ DEAD = "webhooks/dead/"
 _COUNT = "webhooks/count/"
 
 
-class Letter(msgspec.Struct, frozen=True):
+class Delivery(msgspec.Struct, frozen=True):
     url: str
     owner: str
     body: str
@@ -88,21 +88,21 @@ def enqueue(
     """The operations that put one webhook in the outbox, for the commit that gives rise to it."""
     body = json.encode(payload).decode()
     url = config["url"].strip()
-    letter = Letter(url, owner, body, dict(headers or {}), config.get("authentication"))
+    letter = Delivery(url, owner, body, dict(headers or {}), config.get("authentication"))
     return post(secrets.token_hex(12), letter, Progress())
 
 
-def post(id: str, letter: Letter, progress: Progress) -> list[Operation]:
+def post(id: str, letter: Delivery, progress: Progress) -> list[Operation]:
     slot = Slot(_short(letter.owner), _short(letter.receiver), 0, id).at(time.time())
     return [*keeping(id, letter), Put(slot.key, json.encode(progress)), Notify(CHANNEL)]
 
 
-def keeping(id: str, letter: Letter, ttl: float | None = None) -> list[Operation]:
+def keeping(id: str, letter: Delivery, ttl: float | None = None) -> list[Operation]:
     kept = msgspec.structs.replace(letter, counted_until=expiry_after(ttl))
     return [Put(LETTERS + id, json.encode(kept), ttl), *_adding(kept, 1), *_adding(letter, -1)]
 
 
-def forgetting(id: str, letter: Letter) -> list[Operation]:
+def forgetting(id: str, letter: Delivery) -> list[Operation]:
     return [Delete(LETTERS + id), *_adding(letter, -1)]
 
 
@@ -111,7 +111,7 @@ async def count_webhooks(store: Store, owner: str) -> int:
     return (await read_counts(store, _COUNT + _short(owner))).total()
 
 
-def _adding(letter: Letter, amount: int) -> list[Operation]:
+def _adding(letter: Delivery, amount: int) -> list[Operation]:
     expiry = letter.counted_until
     return [] if expiry is None else [count(_COUNT + _short(letter.owner), amount, expiry)]
 

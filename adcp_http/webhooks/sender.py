@@ -28,7 +28,7 @@ from adcp_http.webhooks.outbox import (
     DEAD,
     DUE,
     LETTERS,
-    Letter,
+    Delivery,
     Progress,
     Slot,
     forgetting,
@@ -58,7 +58,7 @@ def legacy_mode(authentication: Json) -> tuple[str, str]:
     return scheme, secret
 
 
-def headers_for(letter: Letter, body: bytes, key: Key) -> dict[str, str]:
+def headers_for(letter: Delivery, body: bytes, key: Key) -> dict[str, str]:
     """The headers of one attempt, fresh each time."""
     headers = dict(letter.headers)
     if "content-type" not in map(str.lower, headers):
@@ -88,7 +88,7 @@ class Failure(NamedTuple):
     retry_after: float = 0
 
 
-class Courier:
+class WebhookSender:
     def __init__(self, store: Store, options: WebhookOptions, keys: KeySet) -> None:
         self._store = store
         self._options = options
@@ -109,7 +109,7 @@ class Courier:
             if text is None:
                 await self._leave(lease, claimed)
                 return None
-            letter = msgspec.json.decode(text, type=Letter)
+            letter = msgspec.json.decode(text, type=Delivery)
             horizon = first_attempt + self._options.webhook_retry_horizon_seconds
             failure = await self._send(letter) if now < horizon else Failure("out of time", True)
             outcome, writes = self._settle(lease, letter, progress, failure, horizon)
@@ -123,7 +123,7 @@ class Courier:
         operations = [Check(slot.key, stored), Delete(slot.key), *writes]
         await self._store.commit(operations, durable=False)
 
-    async def _send(self, letter: Letter) -> Failure | None:
+    async def _send(self, letter: Delivery) -> Failure | None:
         body = letter.body.encode()
         key = await self._keys.current()
         try:
@@ -135,7 +135,7 @@ class Courier:
         return _failure_in(reply)
 
     def _settle(
-        self, slot: Slot, letter: Letter, progress: Progress, failure: Failure | None, end: float
+        self, slot: Slot, letter: Delivery, progress: Progress, failure: Failure | None, end: float
     ) -> tuple[Outcome, list[Operation]]:
         if failure is None:
             return "delivered", forgetting(slot.id, letter)
@@ -165,7 +165,7 @@ def _failure_in(reply: Reply) -> Failure | None:
     return Failure(reason, reply.status == 409, float(asked) if asked.isdecimal() else 0)
 
 
-def _obituary(id: str, letter: Letter, progress: Progress, failure: Failure) -> bytes:
+def _obituary(id: str, letter: Delivery, progress: Progress, failure: Failure) -> bytes:
     return json.encode(
         {
             "id": id,

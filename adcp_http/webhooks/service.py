@@ -31,11 +31,11 @@ from adcp_http.store import (
 )
 from adcp_http.webhooks.keyset import KeySet
 from adcp_http.webhooks.options import WebhookOptions
-from adcp_http.webhooks.outbox import DEAD, DUE, LETTERS, Letter, Progress, Slot, post
+from adcp_http.webhooks.outbox import DEAD, DUE, LETTERS, Delivery, Progress, Slot, post
 from adcp_http.webhooks.sender import Dispatcher, legacy_mode
 
 if TYPE_CHECKING:
-    from adcp_http.webhooks.sender import Courier
+    from adcp_http.webhooks.sender import WebhookSender
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Webhooks:
         self._store = store
         self._options = options
         self._keys = KeySet(store)
-        self._courier: Courier | None = None
+        self._courier: WebhookSender | None = None
         self._delivery: asyncio.Task[None] | None = None
         self._background = self._dispatcher()
 
@@ -114,7 +114,7 @@ class Webhooks:
         obituary, text = await self._store.get(DEAD + id, LETTERS + id)
         if obituary is None or text is None:
             return False
-        letter = msgspec.json.decode(text, type=Letter)
+        letter = msgspec.json.decode(text, type=Delivery)
         began = datetime.fromisoformat(json.decode(obituary)["first_attempt_at"]).timestamp()
         progress = Progress(first_attempt=began)
         if time.time() >= began + self._options.webhook_retry_horizon_seconds:
@@ -155,7 +155,7 @@ class Webhooks:
 
     def _may_send(self, letter: bytes) -> bool:
         """A script may lack the settings of the worker that accepted the URL."""
-        url = msgspec.json.decode(letter, type=Letter).url
+        url = msgspec.json.decode(letter, type=Delivery).url
         with suppress(Blocked):
             vet(url, loopback_only=self._options.outbound_loopback_only)
             return True
@@ -172,11 +172,13 @@ class Webhooks:
         if self._courier is None:
             # The HTTP client is slow to import, and calls are being served meanwhile.
             module = await asyncio.to_thread(import_module, "adcp_http.webhooks.sender")
-            self._courier = self._courier or module.Courier(self._store, self._options, self._keys)
+            self._courier = self._courier or module.WebhookSender(
+                self._store, self._options, self._keys
+            )
         return await self._courier.attempt(slot, stored)
 
 
-def _as_new_event(letter: Letter) -> Letter:
+def _as_new_event(letter: Delivery) -> Delivery:
     """AdCP forbids using an idempotency key again once the declared horizon has passed."""
     payload = json.decode(letter.body)
     if "idempotency_key" in payload:

@@ -7,7 +7,7 @@ from adcp_http.middleware.options import EdgeOptions
 from adcp_http.middleware.stack import Edge
 from adcp_http.store import open_store
 from tests.support.docs import examples
-from tests.support.edge import call, describe, word_refusal
+from tests.support.edge import call, describe, render_refusal
 from tests.support.issuer import Issuer
 from tests.support.rpc import Rpc, tool_call
 from tests.support.samples import products_request
@@ -17,7 +17,9 @@ TOKENS, OAUTH, JOINED, ENTRA, COGNITO = examples(PAGE, "toml")
 
 
 def configured_edge():
-    return Edge(describe, EdgeOptions(), store=open_store("memory://"), word_refusal=word_refusal)
+    return Edge(
+        describe, EdgeOptions(), store=open_store("memory://"), render_refusal=render_refusal
+    )
 
 
 @pytest.mark.parametrize("source", ["environment", "file"])

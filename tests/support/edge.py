@@ -29,7 +29,7 @@ async def describe(scope, receive, send):
     await JSONResponse(seen)(scope, receive, send)
 
 
-def word_refusal(refusal):
+def render_refusal(refusal):
     return json.dumps({"reason": refusal.reason, "message": refusal.message}).encode()
 
 
@@ -39,7 +39,7 @@ def make_edge(app=describe, **settings):
     if "auth" not in settings:
         settings.setdefault("auth_tokens", {"acme": TOKEN})
     arguments.setdefault("store", open_store("memory://"))
-    return Edge(app, EdgeOptions(**settings), word_refusal=word_refusal, **arguments)
+    return Edge(app, EdgeOptions(**settings), render_refusal=render_refusal, **arguments)
 
 
 class Reply(NamedTuple):

@@ -10,7 +10,7 @@ from adcp_http import json
 from adcp_http.core.call import Call, Snapshot
 from adcp_http.core.idempotency.claims import CLAIMS, LEASES, Claim, KeySlot, read_claim
 from adcp_http.core.idempotency.quota import Usage
-from adcp_http.core.replies import narrow
+from adcp_http.core.replies import build_response
 from adcp_http.core.tasks.records import discard_all_but_the_task, discard_the_task, names_no_task
 from adcp_http.core.turns import names_in, ready_to_run
 from adcp_http.json import Json
@@ -54,7 +54,7 @@ class Unsettled:
         """
         async with self._taken(id) as (call, slot, claim):
             if reply is not None:
-                body = narrow(call, reply).body
+                body = build_response(call, reply).body
             elif claim.reply is not None:
                 body = claim.reply.encode()
             else:

@@ -1,7 +1,7 @@
 """The agent card: one document that clients of both versions can read."""
 
 from adcp_http.json import Json
-from adcp_http.runtime import AdcpCore
+from adcp_http.runtime import Runtime
 from adcp_http.transports.a2a.dialects import DIALECTS
 from adcp_http.transports.a2a.names import PROFILE
 from adcp_http.transports.a2a.requests import EXAMPLE
@@ -24,17 +24,17 @@ _PROFILE = {"uri": PROFILE, "description": f"Send a data part like {EXAMPLE}", "
 
 
 class Card:
-    def __init__(self, core: AdcpCore, description: str, *, secured: bool) -> None:
-        self._core = core
+    def __init__(self, runtime: Runtime, description: str, *, secured: bool) -> None:
+        self._runtime = runtime
         self._description = description
         self._secured = secured
         self._listed: tuple[int, list[Json]] = (-1, [])
 
     def at(self, url: str) -> Json:
         return {
-            "name": self._core.name,
+            "name": self._runtime.name,
             "description": self._description,
-            "version": self._core.version,
+            "version": self._runtime.version,
             "supportedInterfaces": [
                 {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": version}
                 for version in DIALECTS
@@ -54,8 +54,8 @@ class Card:
         }
 
     def _skills(self) -> list[Json]:
-        if self._listed[0] != len(self._core.tools):
-            self._listed = len(self._core.tools), list(map(_skill, self._core.tool_list()))
+        if self._listed[0] != len(self._runtime.tools):
+            self._listed = len(self._runtime.tools), list(map(_skill, self._runtime.tool_list()))
         return self._listed[1]
 
 

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Send
 
 from adcp_http.exchange import Exchange, send_json
 from adcp_http.json import encode
-from adcp_http.runtime import AdcpCore
+from adcp_http.runtime import Runtime
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.a2a import names
 from adcp_http.transports.a2a.card import Card
@@ -29,7 +29,7 @@ class A2aEndpoints:
 
     def __init__(
         self,
-        server: AdcpCore,
+        server: Runtime,
         options: A2aOptions,
         streams: Streams,
         *,

@@ -9,7 +9,7 @@ import msgspec
 from adcp_http.core.errors import AdcpError
 from adcp_http.exchange import Refusal
 from adcp_http.json import Json
-from adcp_http.runtime import AdcpCore
+from adcp_http.runtime import Runtime
 from adcp_http.store import Operation, StoreUnavailable
 from adcp_http.transports.a2a import names, push
 from adcp_http.transports.a2a.records import Records
@@ -85,8 +85,8 @@ def _read_query(params: Json) -> Query:
 
 
 class TaskMethods:
-    def __init__(self, core: AdcpCore, records: Records, streams: Streams) -> None:
-        self._core = core
+    def __init__(self, runtime: Runtime, records: Records, streams: Streams) -> None:
+        self._runtime = runtime
         self._records = records
         self._streams = streams
 
@@ -128,7 +128,7 @@ class TaskMethods:
     async def set_hook(self, request: Request) -> bytes:
         owner, id, dialect = request.owner, require_id(request.params, "taskId"), request.dialect
         hook = push.read_hook(dialect.hook_to_set(request.params), dialect, id)
-        push.check([hook], self._core.webhooks)
+        push.check([hook], self._runtime.webhooks)
         if not self._records.allowance.has_room(owner, len(request.http.body)):
             problem = "Too many tasks are stored for this caller (MCP_A2A_MAX_TASK_BYTES)"
             raise Refusal(429, "rate_limited", problem, retry_after=60)

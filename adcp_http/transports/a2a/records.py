@@ -11,7 +11,7 @@ import msgspec
 from adcp_http.core.documents.listings import Entry, Search, group_sizes, relisting
 from adcp_http.core.errors import refusal_error
 from adcp_http.json import encode
-from adcp_http.runtime import AdcpCore
+from adcp_http.runtime import Runtime
 from adcp_http.store import Check, Conflict, Operation, Put, key_of, scan_all
 from adcp_http.store.counters import expiry_after, ttl_until
 from adcp_http.transports.a2a import names
@@ -45,9 +45,9 @@ class Allowance:
 
 
 class Records:
-    def __init__(self, core: AdcpCore, options: A2aOptions) -> None:
+    def __init__(self, runtime: Runtime, options: A2aOptions) -> None:
         self.allowance = Allowance(options.a2a_max_task_bytes, options.a2a_task_seconds)
-        self._core = core
+        self._runtime = runtime
         self._seconds = options.a2a_task_seconds
 
     async def add(self, owner: str, task: Task) -> bool:
@@ -57,7 +57,7 @@ class Records:
         if not self.allowance.has_room(owner, len(text)):
             return False
         self.allowance.spend(owner, len(text))
-        await self._core.store.commit(_saving(owner, None, task, text), durable=False)
+        await self._runtime.store.commit(_saving(owner, None, task, text), durable=False)
         return True
 
     async def get(self, owner: str, id: str) -> Task:
@@ -79,7 +79,7 @@ class Records:
         await self._list_earlier_tasks(owner)
         if context_id:
             await self._list_in_own_context(owner, context_id)
-        store, collection = self._core.store, _collection(owner)
+        store, collection = self._runtime.store, _collection(owner)
         groups = await group_sizes(store, collection, context_id)
         groups = [(facets, size) for facets, size in groups if facets["state"] in states]
 
@@ -93,7 +93,7 @@ class Records:
 
     async def _list_earlier_tasks(self, owner: str) -> None:
         """Migrates the tasks that were stored without a listing, on a caller's first search."""
-        store, marker = self._core.store, f"backfill/{_collection(owner)}"
+        store, marker = self._runtime.store, f"backfill/{_collection(owner)}"
         if await store.get(marker) == [None]:
             async for _, text in scan_all(store, _collection(owner)):
                 if (task := _read(text)).expiry is None:
@@ -114,7 +114,7 @@ class Records:
             saving = _saving(owner, _read(before), task, text)
             operations = [Check(_key(owner, id), before), *saving, *others]
             try:
-                await self._core.store.commit(operations, durable=bool(others))
+                await self._runtime.store.commit(operations, durable=bool(others))
             except Conflict:
                 continue
             letters = sum(len(each.value) for each in others if isinstance(each, Put))
@@ -122,14 +122,14 @@ class Records:
             return task
 
     async def _text(self, owner: str, id: str) -> bytes:
-        [text] = await self._core.store.get(_key(owner, id)) if id.isascii() else [None]
+        [text] = await self._runtime.store.get(_key(owner, id)) if id.isascii() else [None]
         if text is None:
             problem = "Task not found. Tasks expire, and a read answered at once is not kept"
             raise RpcError(names.TASK_NOT_FOUND, problem)
         return text
 
     def _expiry_of(self, task: Task) -> int:
-        running = self._core.options.lease_seconds if task.state == "working" else 0
+        running = self._runtime.options.lease_seconds if task.state == "working" else 0
         return expiry_after(running + self._seconds)
 
 

@@ -14,7 +14,7 @@ from adcp_http import concurrency
 from adcp_http.caller import on_expiry
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.records import now
-from adcp_http.runtime import AdcpCore
+from adcp_http.runtime import Runtime
 from adcp_http.settings import ConfigError
 from adcp_http.store import Operation, StoreUnavailable
 from adcp_http.transports.a2a import names, push
@@ -38,14 +38,14 @@ LOOK_SECONDS = 0.25
 Work = asyncio.Task[ToolResponse]
 
 
-class Keeper:
-    def __init__(self, core: AdcpCore, records: Records) -> None:
-        self._core = core
+class TaskRunner:
+    def __init__(self, runtime: Runtime, records: Records) -> None:
+        self._runtime = runtime
         self._records = records
 
     async def keep(self, owner: str, task: Task) -> bool:
         """Stores a task if it can. If not, the caller must be given the result directly."""
-        task.alive_until = time.time() + self._core.options.lease_seconds
+        task.alive_until = time.time() + self._runtime.options.lease_seconds
         try:
             if task.hooks and await self._has_too_many_webhooks(owner):
                 return False
@@ -70,16 +70,16 @@ class Keeper:
             stored.result, stored.handed_off_as = task.result, task.handed_off_as
             return push.announcing(owner, stored, stored.hooks)
 
-        give_up = time.monotonic() + self._core.options.lease_seconds
+        give_up = time.monotonic() + self._runtime.options.lease_seconds
         while await self._change(owner, task, end) is None and time.monotonic() < give_up:  # noqa: ASYNC110
             await asyncio.sleep(4 * LOOK_SECONDS)
 
     async def _has_too_many_webhooks(self, owner: str) -> bool:
-        core = self._core
-        return await count_webhooks(core.store, owner) >= core.options.max_webhooks_per_caller
+        runtime = self._runtime
+        return await count_webhooks(runtime.store, owner) >= runtime.options.max_webhooks_per_caller
 
     def _refresh(self, stored: Task, task: Task) -> None:
-        lease = self._core.options.lease_seconds
+        lease = self._runtime.options.lease_seconds
         if stored.state == "working":
             stored.progress, stored.timestamp = task.progress, task.timestamp
             if stored.alive_until - time.time() < lease * 2 / 3:
@@ -115,10 +115,10 @@ class Job(msgspec.Struct):
 
 
 class Sending:
-    def __init__(self, core: AdcpCore, records: Records, *, serverless: bool) -> None:
-        self._core = core
+    def __init__(self, runtime: Runtime, records: Records, *, serverless: bool) -> None:
+        self._runtime = runtime
         self._records = records
-        self._keeper = Keeper(core, records)
+        self._keeper = TaskRunner(runtime, records)
         self._serverless = serverless
 
     async def send(self, request: Request) -> bytes:
@@ -138,7 +138,7 @@ class Sending:
         if job is None:
             raise await self._why_not_continued(request)
         task, owner = job.task, job.owner
-        push.check(task.hooks, self._core.webhooks)
+        push.check(task.hooks, self._runtime.webhooks)
         task.timestamp = now()
         feed = Feed(request, task, stream)
         work = concurrency.spawn(job.invoke(progress=feed.report))
@@ -162,7 +162,7 @@ class Sending:
     def _read(self, request: Request) -> Job | None:
         """None for a message that goes on with an earlier task."""
         message, skill, arguments = read_invocation(request)
-        http, tool = request.http, self._core.tools.get(skill)
+        http, tool = request.http, self._runtime.tools.get(skill)
         owner = None if http.auth_info is None and tool and tool.public else request.owner
         if tool is None:
             raise RpcError(INVALID_PARAMS, f"Unknown tool {skill[:100]!r}: see the card's skills")
@@ -175,13 +175,15 @@ class Sending:
         configuration = request.params.get("configuration")
         at_once = bool(configuration) and _configure(task, configuration, request)
         news = push.for_hand_off(task) if configuration else None
-        invoke = partial(self._core.invoke, skill, arguments, http.auth_info, http=http, push=news)
+        invoke = partial(
+            self._runtime.invoke, skill, arguments, http.auth_info, http=http, push=news
+        )
         return Job(task, owner, invoke, at_once)
 
     async def _start(self, request: Request, job: Job, owner: str) -> bool:
         """Runs the call in the background, if it can be kept and the host lets work go on."""
         task = job.task
-        push.check(task.hooks, self._core.webhooks)
+        push.check(task.hooks, self._runtime.webhooks)
         task.timestamp = now()
         if self._serverless or not await self._keeper.keep(owner, task):
             return False

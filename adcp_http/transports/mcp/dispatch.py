@@ -10,7 +10,7 @@ from msgspec import Raw
 from adcp_http.caller import AuthInfo
 from adcp_http.exchange import Refusal
 from adcp_http.json import Json, encode, is_object_text
-from adcp_http.runtime import AdcpCore
+from adcp_http.runtime import Runtime
 from adcp_http.store import StoreUnavailable
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.jsonrpc import INVALID_PARAMS, Message, RpcError
@@ -18,7 +18,7 @@ from adcp_http.transports.mcp.call import McpCall, Profile
 from adcp_http.transports.mcp.revisions import CANCELLED, MODERN, SERVER_KEY, SUPPORTED, negotiate
 
 if TYPE_CHECKING:
-    from adcp_http.transports.mcp.sdk import Kernel
+    from adcp_http.transports.mcp.sdk import SdkBridge
     from adcp_http.transports.mcp.sessions.manager import Sessions
 
 log = logging.getLogger(__name__)
@@ -46,23 +46,23 @@ def read_profile(params: Json) -> Profile:
 
 
 class Dispatcher:
-    """Serves AdCP tools, the handshake and discovery itself, and the rest through `kernel`."""
+    """Serves AdCP tools, the handshake and discovery itself, and the rest through `sdk_bridge`."""
 
-    def __init__(self, core: AdcpCore, kernel: "Callable[[], Kernel | None]") -> None:
-        self.core = core
-        self._kernel = kernel
+    def __init__(self, runtime: Runtime, sdk_bridge: "Callable[[], SdkBridge | None]") -> None:
+        self.runtime = runtime
+        self._sdk_bridge = sdk_bridge
         self.sessions: Sessions | None = None
         self.can_listen = True
         """Whether clients can hold a stream open, to be told of changes."""
         self.challenges_handshake: Callable[[], bool] = lambda: False
-        self._identity = {"name": core.name, "version": core.version}
+        self._identity = {"name": runtime.name, "version": runtime.version}
         self._stamp = {"resultType": "complete", "_meta": {SERVER_KEY: self._identity}}
         self._listed: tuple[int, list[Raw]] = (-1, [])
 
     @property
-    def kernel(self) -> "Kernel | None":
+    def sdk_bridge(self) -> "SdkBridge | None":
         """There is one once the user has touched `server.mcp`."""
-        return self._kernel()
+        return self._sdk_bridge()
 
     def admit(self, message: Message, caller: AuthInfo | None) -> None:
         """Refuses a request that needs credentials, before anything else is revealed."""
@@ -73,7 +73,7 @@ class Dispatcher:
             return
         name = message.params.get("name")
         if message.method == "tools/call" and type(name) is str:
-            tool = self.core.tools.get(name)
+            tool = self.runtime.tools.get(name)
             if tool is not None and tool.public:
                 return
         raise Refusal(401, "auth_missing", _NEEDS_CREDENTIALS)
@@ -116,15 +116,15 @@ class Dispatcher:
         if arguments is None:
             arguments = {}
         if type(name) is not str or not (
-            type(arguments) is dict or (name in self.core.tools and is_object_text(arguments))
+            type(arguments) is dict or (name in self.runtime.tools and is_object_text(arguments))
         ):
             raise RpcError(INVALID_PARAMS, "tools/call needs a name, and an object as arguments")
-        if name not in self.core.tools:
-            if self.kernel is None or not self.kernel.has_tool(name):
+        if name not in self.runtime.tools:
+            if self.sdk_bridge is None or not self.sdk_bridge.has_tool(name):
                 raise RpcError(INVALID_PARAMS, f"Unknown tool {name[:100]!r}: see tools/list")
-            return await self.kernel.serve(call)
+            return await self.sdk_bridge.serve(call)
         progress = call.progress if "_meta" in call.params else None
-        response = await self.core.invoke(
+        response = await self.runtime.invoke(
             name, arguments, call.auth_info, http=call.http, progress=progress
         )
         result = {
@@ -142,8 +142,8 @@ class Dispatcher:
         elif call.method == "notifications/cancelled":
             if call.peer is not None and jsonrpc.is_id(call.params.get("requestId")):
                 await call.peer.cancel(call.params["requestId"])
-        elif self.kernel is not None and call.auth_info is not None:
-            await self.kernel.take(call)
+        elif self.sdk_bridge is not None and call.auth_info is not None:
+            await self.sdk_bridge.take(call)
 
     def welcome(self, version: str, *, reachable: bool) -> Json:
         """The result of `initialize`. Only a `reachable` client can be told of changes."""
@@ -167,8 +167,8 @@ class Dispatcher:
                 return await self._initialize(call)
             case "subscriptions/listen" if not self.can_listen:
                 pass
-            case method if self.kernel is not None and method not in OPEN_METHODS:
-                return await self.kernel.serve(call)
+            case method if self.sdk_bridge is not None and method not in OPEN_METHODS:
+                return await self.sdk_bridge.serve(call)
             case method if method in _LIST_FIELDS:
                 # Some clients ask whatever is declared, and drop a server that answers an error.
                 empty: Json = {_LIST_FIELDS[method]: []}
@@ -188,16 +188,16 @@ class Dispatcher:
         return self.welcome(told.version, reachable=call.peer is not None)
 
     async def _list_tools(self, call: McpCall) -> Json:
-        tools = self.core.tools
+        tools = self.runtime.tools
         if self._listed[0] != len(tools):
-            self._listed = len(tools), [Raw(encode(tool)) for tool in self.core.tool_list()]
+            self._listed = len(tools), [Raw(encode(tool)) for tool in self.runtime.tool_list()]
         result = {"tools": self._listed[1]}
-        if self.kernel is not None:
-            plain = (await self.kernel.serve(call))["tools"]
+        if self.sdk_bridge is not None:
+            plain = (await self.sdk_bridge.serve(call))["tools"]
             result["tools"] = [*result["tools"], *(t for t in plain if t["name"] not in tools)]
         return result | _UNCACHED | self._stamp if call.version == MODERN else result
 
     def _capabilities(self, *, reachable: bool) -> Json:
-        if self.kernel is None:
+        if self.sdk_bridge is None:
             return {"tools": {}}
-        return self.kernel.capabilities(reachable and self.can_listen)
+        return self.sdk_bridge.capabilities(reachable and self.can_listen)

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, ExitStack
 from typing import Any
 
 from adcp_http.caller import AuthInfo
-from adcp_http.concurrency import Jobs
+from adcp_http.concurrency import TaskSet
 from adcp_http.json import Json
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.jsonrpc import Id, Message, RpcError
@@ -29,14 +29,14 @@ class DuplexPeer(Peer):
         self._profile = Profile(version=revisions.HANDSHAKE[0], topics=[LISTS])
         self._shook_hands = False
         self._asked: dict[Id, asyncio.Future[Json]] = {}
-        self._jobs = Jobs()
+        self._jobs = TaskSet()
 
     async def serve(self, link: Link, serving: asyncio.Event) -> None:
         async with link as (incoming, self._write):
             with ExitStack() as cleanup:
                 cleanup.callback(self._jobs.cancel)
-                if kernel := self._dispatcher.kernel:
-                    cleanup.callback(await kernel.changes.relay(self._tell))
+                if sdk_bridge := self._dispatcher.sdk_bridge:
+                    cleanup.callback(await sdk_bridge.changes.relay(self._tell))
                 serving.set()
                 async for message in incoming:
                     await self._receive(message)

@@ -25,7 +25,7 @@ class McpEndpoints:
         """A `serverless` host sends a reply only once it has ended, so nobody can listen."""
         dispatcher.can_listen = not serverless
         self.streams = Streams(options)
-        self.sessions = dispatcher.sessions = Sessions(dispatcher.core, self.streams)
+        self.sessions = dispatcher.sessions = Sessions(dispatcher.runtime, self.streams)
         self._options = options
         self._streamable = StreamableHttp(dispatcher, self.sessions, self.streams)
         self._legacy = LegacySse(dispatcher, self.sessions, self.streams)
@@ -47,7 +47,7 @@ class McpEndpoints:
 
     async def close(self) -> None:
         self.streams.drain()
-        await self.streams.pulse.close()
+        await self.streams.ticker.close()
         self.sessions.close()
         self.streams.draining = False
 

@@ -17,7 +17,7 @@ from adcp_http.transports.mcp.sessions.events import STANDALONE, EventPage
 from adcp_http.transports.mcp.sessions.manager import Sessions
 from adcp_http.transports.mcp.sessions.records import SessionEnded
 from adcp_http.transports.mcp.sessions.session import Session
-from adcp_http.transports.mcp.sessions.streams import Follower, listening_stream, require_sse
+from adcp_http.transports.mcp.sessions.streams import StreamReader, listening_stream, require_sse
 from adcp_http.transports.sse import EventStream, Streams, event
 
 log = logging.getLogger(__name__)
@@ -37,13 +37,13 @@ class LegacySse:
         session: Session | None = None
 
         def drain() -> None:
-            self._streams.pulse.spawn(_end_when_idle(session, stream))
+            self._streams.ticker.spawn(_end_when_idle(session, stream))
 
         with (
             listening_stream(self._streams, receive, send) as stream,
             self._streams.hold(http.auth_info, drain),
         ):
-            topics = [LISTS] if self._dispatcher.kernel else []
+            topics = [LISTS] if self._dispatcher.sdk_bridge else []
             profile = Profile(version=HANDSHAKE[-1], topics=topics)
             session = await self._sessions.open(http, profile, legacy=True)
             endpoint = f"{quote(http.prefix)}{http.path}/message?sessionId={session.id}"
@@ -51,10 +51,12 @@ class LegacySse:
             session.legacy_stream = stream
             try:
                 with session.waiting(STANDALONE) as woken:
-                    await Follower(session, stream, STANDALONE, "0").follow(EventPage([]), woken)
+                    await StreamReader(session, stream, STANDALONE, "0").follow(
+                        EventPage([]), woken
+                    )
             finally:
                 session.finish()
-                self._streams.pulse.spawn(self._end(session))
+                self._streams.ticker.spawn(self._end(session))
 
     async def post(self, http: Exchange, receive: Receive, send: Send) -> None:
         message = jsonrpc.read_message(await jsonrpc.read_body(http, self._streams.options))

@@ -7,29 +7,29 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from adcp_http.caller import AuthInfo
-from adcp_http.concurrency import Jobs
-from adcp_http.runtime import AdcpCore
+from adcp_http.concurrency import TaskSet
+from adcp_http.runtime import Runtime
 from adcp_http.store import Owner
 from adcp_http.transports.mcp.dispatch import Dispatcher
 from adcp_http.transports.mcp.duplex import DuplexPeer, Link
 
 if TYPE_CHECKING:
-    from adcp_http.transports.mcp.sdk import Kernel
+    from adcp_http.transports.mcp.sdk import SdkBridge
 
 log = logging.getLogger(__name__)
 
-serving: ContextVar["Runtime | None"] = ContextVar("serving", default=None)
+serving: ContextVar["McpRuntime | None"] = ContextVar("serving", default=None)
 """The runtime whose request this is, which `server.tasks` and the like then mean."""
 
 
-class Runtime(AdcpCore):
+class McpRuntime(Runtime):
     def __init__(
-        self, *core: Any, owner: str, kernel: "Callable[[], Kernel | None]", **hooks: Any
+        self, *runtime: Any, owner: str, sdk_bridge: "Callable[[], SdkBridge | None]", **hooks: Any
     ) -> None:
-        super().__init__(*core, **hooks)
+        super().__init__(*runtime, **hooks)
         self.owner = self.store.belong_to(Owner(owner, self.options.store_id))
-        self.dispatcher = Dispatcher(self, kernel)
-        self.connections = Jobs()
+        self.dispatcher = Dispatcher(self, sdk_bridge)
+        self.connections = TaskSet()
 
     async def connect(self, link: Link, auth_info: AuthInfo) -> None:
         """Returns once serving."""
@@ -51,8 +51,8 @@ class Runtime(AdcpCore):
         """Ends the connections, and releases everything else."""
         self.connections.cancel()
         await self.connections.finish()
-        if (kernel := self.dispatcher.kernel) is not None:
-            kernel.changes.close(self.store)
+        if (sdk_bridge := self.dispatcher.sdk_bridge) is not None:
+            sdk_bridge.changes.close(self.store)
         if self.dispatcher.sessions is not None:
             self.dispatcher.sessions.close()
         await super().close()

@@ -125,10 +125,10 @@ class Changes:
 
     @property
     def signals(self) -> Signals:
-        core = self._dispatcher().core
-        if core.store not in self._signals:
-            self._signals[core.store] = Signals(core, CHANNEL, self._hear)
-        return self._signals[core.store]
+        runtime = self._dispatcher().runtime
+        if runtime.store not in self._signals:
+            self._signals[runtime.store] = Signals(runtime, CHANNEL, self._hear)
+        return self._signals[runtime.store]
 
     def close(self, store: Store) -> None:
         self.end_listening()
@@ -138,7 +138,7 @@ class Changes:
     async def publish(self, event: ServerEvent) -> None:
         topic, notice = notice_of(event)
         dispatcher = self._dispatcher()
-        await dispatcher.core.store.commit([Notify(CHANNEL, notice.decode())], durable=False)
+        await dispatcher.runtime.store.commit([Notify(CHANNEL, notice.decode())], durable=False)
         if dispatcher.sessions is not None:
             await dispatcher.sessions.announce(topic, notice)
 
@@ -180,7 +180,7 @@ _STATE_KEY = "mcp/request-state-key"
 Context = ServerRequestContext[Any, Any]
 
 
-class Kernel:
+class SdkBridge:
     def __init__(self, name: str, version: str, dispatcher: Callable[[], Dispatcher]) -> None:
         self._dispatcher = dispatcher
         self.changes = Changes(dispatcher)
@@ -267,7 +267,7 @@ class Kernel:
 
     async def _share_key(self) -> None:
         """`requestState` is sealed by one worker and may come back to any other."""
-        store = self._dispatcher().core.store
+        store = self._dispatcher().runtime.store
         while (key := (await store.get(_STATE_KEY))[0]) is None:
             with suppress(Conflict):
                 await store.commit(

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from adcp_http.runtime import AdcpCore
+from adcp_http.runtime import Runtime
 from adcp_http.store import Listener
 
 
 class Signals:
-    def __init__(self, core: AdcpCore, channel: str, listener: Listener) -> None:
+    def __init__(self, runtime: Runtime, channel: str, listener: Listener) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
         """The loop that is listening."""
-        self._core = core
+        self._runtime = runtime
         self._channel = channel
         self._listener = listener
         self._stop: Callable[[], None] | None = None
@@ -26,7 +26,7 @@ class Signals:
             if self.loop is not loop:
                 had_listened = self._stop is not None
                 self.stop()
-                self._stop = await self._core.store.listen(self._channel, self._listener)
+                self._stop = await self._runtime.store.listen(self._channel, self._listener)
                 self.loop = loop
                 if had_listened:
                     self._listener(None)

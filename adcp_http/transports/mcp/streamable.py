@@ -40,7 +40,7 @@ class Reply:
         self._session: Session | None = None
         self._stream: EventStream | None = None
         self._recorder: Recorder | None = None
-        streams.pulse.add(self)
+        streams.ticker.add(self)
 
     def carry(self, call: McpCall, session: Session | None) -> None:
         """Makes this the reply to `call` alone."""
@@ -78,7 +78,7 @@ class Reply:
 
     def release(self) -> None:
         self._done = True
-        self._streams.pulse.remove(self)
+        self._streams.ticker.remove(self)
         if self._stream is not None:
             self._stream.cut()
         if self._call is not None:
@@ -99,7 +99,7 @@ class Reply:
             self._open().watch()
         # A proxy would give up on a JSON reply that stays silent for long.
         if self._accept.names_sse and self._age >= self._streams.options.keep_alive_seconds:
-            self._streams.pulse.spawn(self.send(None))
+            self._streams.ticker.spawn(self.send(None))
 
     def _open(self) -> EventStream:
         if self._stream is None:
@@ -191,7 +191,7 @@ class StreamableHttp:
             http.fields.get(b"last-event-id", b"").decode("latin-1"),
             receive,
             send,
-            lists_change=self._dispatcher.kernel is not None,
+            lists_change=self._dispatcher.sdk_bridge is not None,
         )
 
     async def delete(self, http: Exchange, receive: Receive, send: Send) -> None:
@@ -224,9 +224,9 @@ class StreamableHttp:
         if not accept.sse:
             raise Refusal(406, "bad_request", "subscriptions/listen needs text/event-stream")
         held: AbstractContextManager[None] = nullcontext()
-        if (kernel := self._dispatcher.kernel) is not None:
-            await kernel.changes.signals.start()  # first, so that no shutdown slips in between
-            held = self._streams.hold(call.auth_info, kernel.changes.end_listening, call.cancel)
+        if (sdk_bridge := self._dispatcher.sdk_bridge) is not None:
+            await sdk_bridge.changes.signals.start()  # first, so that no shutdown slips in between
+            held = self._streams.hold(call.auth_info, sdk_bridge.changes.end_listening, call.cancel)
         with held:
             response = await self._dispatcher.answer(call)
         if call.cancelled:  # A result tells the client that the end was meant.

@@ -9,7 +9,7 @@ import uvicorn
 from adcp_http import HttpTransportOptions, create_app
 from adcp_http.middleware.stack import Edge
 from adcp_http.routing import Routes, not_found
-from adcp_http.transports.jsonrpc import word_refusal
+from adcp_http.transports.jsonrpc import render_refusal
 from adcp_http.transports.mcp.endpoints import McpEndpoints
 from tests.support.rpc import events, messages, tool_call
 from tests.support.samples import products_request
@@ -31,7 +31,7 @@ async def serving_endpoints(server, *, serverless=False, **changes):
     settings = options(**changes)
     endpoints = McpEndpoints(server.runtime.dispatcher, settings, serverless=serverless)
     routes = Routes(endpoints.routes, not_found)
-    app = Edge(routes, settings, store=server.store, word_refusal=word_refusal)
+    app = Edge(routes, settings, store=server.store, render_refusal=render_refusal)
     async with listening(app, lifespan="off") as url:
         yield url, endpoints
     for part in (endpoints, app, server):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from adcp_http.json import decode, encode
-from adcp_http.runtime import AdcpCore
+from adcp_http.runtime import Runtime
 from adcp_http.store import Delete, Operation, Put, StoreUnavailable
 from adcp_http.transports.jsonrpc import INTERNAL_ERROR, Id, RpcError, error_message
 from adcp_http.transports.mcp.call import McpCall
@@ -97,9 +97,9 @@ class _Recorder(Recorder):
 
 
 class Journal:
-    def __init__(self, core: AdcpCore, streams: Streams) -> None:
+    def __init__(self, runtime: Runtime, streams: Streams) -> None:
         self.seconds = streams.options.event_seconds
-        self._core = core
+        self._runtime = runtime
         self._streams = streams
         self._ledgers: dict[str | None, _Ledger] = {}
         self._unsaved: set[_Recorder] = set()
@@ -154,7 +154,7 @@ class Journal:
             self._dropped.append(Delete(oldest))
         ledger.entries.append((time.time() + self.seconds, key, size))
         ledger.size += size
-        self._streams.pulse.add(self)
+        self._streams.ticker.add(self)
         return Put(key, lines, self.seconds)
 
     def save_soon(self, recorder: _Recorder) -> asyncio.Task[None]:
@@ -169,7 +169,7 @@ class Journal:
             if not ledger.entries:
                 del self._ledgers[owner]
         if not self._ledgers:
-            self._streams.pulse.remove(self)
+            self._streams.ticker.remove(self)
 
     def _next_batch(self) -> asyncio.Task[None]:
         if self._gathering is None or self._gathering.done():
@@ -184,13 +184,13 @@ class Journal:
         writes = [write for recorder in recorders for write in recorder.take_writes()]
         dropped, self._dropped = self._dropped, []
         try:
-            await self._core.store.commit([*writes, *dropped], durable=False)
+            await self._runtime.store.commit([*writes, *dropped], durable=False)
         except StoreUnavailable:
             log.warning("The store is out of reach: %d streams cannot be resumed", len(recorders))
 
     async def _rows(self, prefix: str, first: int, limit: int) -> list[tuple[str, bytes]]:
         after = f"{prefix}{first - 1:012}" if first else None
-        rows = await self._core.store.scan(prefix, after=after, limit=limit)
+        rows = await self._runtime.store.scan(prefix, after=after, limit=limit)
         return [(key.removeprefix(prefix), value) for key, value in rows]
 
     async def _rows_once_saved(self, prefix: str, seen: int) -> list[tuple[str, bytes]]:

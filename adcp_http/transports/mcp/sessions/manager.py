@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from adcp_http.exchange import Exchange
 from adcp_http.json import decode
-from adcp_http.runtime import AdcpCore
+from adcp_http.runtime import Runtime
 from adcp_http.store import Operation, StoreUnavailable
 from adcp_http.transports.mcp.call import Profile
 from adcp_http.transports.mcp.sessions.events import EventLog
@@ -27,18 +27,18 @@ _ID = re.compile(r"[0-9a-f]{32}")
 
 
 class Sessions:
-    def __init__(self, core: AdcpCore, streams: Streams) -> None:
-        self.core = core
+    def __init__(self, runtime: Runtime, streams: Streams) -> None:
+        self.runtime = runtime
         self.options = streams.options
-        self.records = SessionRecords(core, self.options)
-        self.journal = Journal(core, streams)
+        self.records = SessionRecords(runtime, self.options)
+        self.journal = Journal(runtime, streams)
         self.events: EventLog = self.journal
         if self.options.event_store is not None:
             from adcp_http.transports.mcp.sessions.sdk_events import SdkEvents
 
             self.events = SdkEvents(self.options.event_store)
-        self._pulse = streams.pulse
-        self._signals = Signals(core, CHANNEL, self._hear)
+        self._ticker = streams.ticker
+        self._signals = Signals(runtime, CHANNEL, self._hear)
         self._cache: dict[str, Session] = {}
         """In the order of their last look at the store."""
 
@@ -114,7 +114,7 @@ class Sessions:
         return self.journal if session.legacy else self.events
 
     async def commit(self, *operations: Operation) -> None:
-        await self.core.store.commit(operations, durable=False)
+        await self.runtime.store.commit(operations, durable=False)
 
     def close(self) -> None:
         self._signals.stop()
@@ -125,12 +125,12 @@ class Sessions:
         for session in list(takewhile(lambda each: each.fresh_until < now, self._cache.values())):
             if session.busy:
                 self._keep(session)
-                self._pulse.spawn(self._renew(session))
+                self._ticker.spawn(self._renew(session))
             else:
                 del self._cache[session.id]
         if not self._cache:
             self._cache.clear()  # gives back the table
-            self._pulse.remove(self)
+            self._ticker.remove(self)
 
     async def _listen(self) -> None:
         if self._signals.loop is not asyncio.get_running_loop():
@@ -167,7 +167,7 @@ class Sessions:
     def _keep(self, session: Session) -> None:
         self._cache.pop(session.id, None)
         self._cache[session.id] = session
-        self._pulse.add(self)
+        self._ticker.add(self)
 
     def _forget(self, session: Session) -> None:
         self._cache.pop(session.id, None)

@@ -12,7 +12,7 @@ import msgspec
 
 from adcp_http.exchange import Refusal
 from adcp_http.json import encode
-from adcp_http.runtime import AdcpCore
+from adcp_http.runtime import Runtime
 from adcp_http.store import Add, Check, Conflict, Delete, Notify, Operation, Put, key_of, scan_all
 from adcp_http.transports.mcp.call import Profile
 from adcp_http.transports.options import TransportOptions
@@ -62,8 +62,8 @@ class SessionRecords:
     counters that expire too. An abandoned session is counted for up to one period too long.
     """
 
-    def __init__(self, core: AdcpCore, options: TransportOptions) -> None:
-        self._core = core
+    def __init__(self, runtime: Runtime, options: TransportOptions) -> None:
+        self._runtime = runtime
         self._options = options
         self.fresh_seconds = options.session_idle_seconds / 4
         self._lifetime = options.session_idle_seconds + self.fresh_seconds
@@ -73,7 +73,7 @@ class SessionRecords:
         stored = Put(_key(id), encode(record), self._lifetime)
         operations = [stored, *self._tally(record, 1), *self._watches(id, record)]
         try:
-            self._enforce_caps(record, await self._core.store.commit(operations, durable=False))
+            self._enforce_caps(record, await self._runtime.store.commit(operations, durable=False))
         except Refusal:
             await self.delete(id)
             raise
@@ -110,13 +110,13 @@ class SessionRecords:
             return [signal("changed", id)]
 
         claim = SessionRecord(version="", owner=principal, address="", renewed=time.time())
-        counts = await self._core.store.commit(self._tally(claim, 0), durable=False)
+        counts = await self._runtime.store.commit(self._tally(claim, 0), durable=False)
         self._enforce_caps(claim, counts, to_come=1)
         return await self.change(id, take)
 
     async def delete(self, id: str) -> None:
         key = _key(id)
-        while (stored := (await self._core.store.get(key))[0]) is not None:
+        while (stored := (await self._runtime.store.get(key))[0]) is not None:
             unlisted = self._unlist(id, _decode(stored))
             if await self._commit([Check(key, stored), Delete(key), *unlisted, signal("end", id)]):
                 return
@@ -124,18 +124,18 @@ class SessionRecords:
     async def watchers(self, topic: str) -> AsyncIterator[str]:
         """The ids of the sessions that subscribe to a topic."""
         prefix = _watch_key(topic, "")
-        async for key, _ in scan_all(self._core.store, prefix):
+        async for key, _ in scan_all(self._runtime.store, prefix):
             yield key.removeprefix(prefix)
 
     async def _stored(self, id: str) -> bytes:
-        [stored] = await self._core.store.get(_key(id))
+        [stored] = await self._runtime.store.get(_key(id))
         if stored is None:
             raise SessionEnded
         return stored
 
     async def _commit(self, operations: Sequence[Operation]) -> bool:
         try:
-            await self._core.store.commit(operations, durable=False)
+            await self._runtime.store.commit(operations, durable=False)
         except Conflict:
             return False
         return True

@@ -114,7 +114,7 @@ class Session(Peer):
                 while answer in (_UNANSWERED, None):
                     await woken.wait()
                     woken.clear()
-                    [answer] = await self.sessions.core.store.get(key)
+                    [answer] = await self.sessions.runtime.store.get(key)
         await self.sessions.commit(Delete(key))
         response: Json = decode(answer or b"")
         return response

@@ -28,7 +28,7 @@ _LOOK_AGAIN_SECONDS = 5
 """No signal tells that the worker behind a request has died."""
 
 
-class Follower:
+class StreamReader:
     """Sends a stream's events as any worker logs them."""
 
     def __init__(self, session: Session, stream: EventStream, name: str, position: str) -> None:
@@ -122,7 +122,7 @@ class GetStreams:
             self._streams.hold(caller, stream.end),
             session.waiting(name) as woken,
         ):
-            follower = Follower(session, stream, name, position)
+            follower = StreamReader(session, stream, name, position)
             if name == STANDALONE:
                 await _take_over(follower, caller, lists_change)
             start = follower.position
@@ -135,7 +135,7 @@ class GetStreams:
             await follower.follow(page, woken)
 
 
-async def _take_over(follower: Follower, caller: AuthInfo | None, lists_change: bool) -> None:
+async def _take_over(follower: StreamReader, caller: AuthInfo | None, lists_change: bool) -> None:
     """Makes this the session's one GET stream. The one before may be dead without our knowing."""
     session = follower.session
 
