@@ -15,6 +15,7 @@ import httpx2
 from adcp_http.outbound.guard import (
     Address,
     Blocked,
+    Unreachable,
     is_loopback,
     known_addresses,
     require_public,
@@ -29,10 +30,6 @@ Resolver = Callable[[str], Awaitable[list[str]]]
 
 # The loop has only a few threads for look-ups, which one buyer's slow name server could fill.
 _LOOK_UPS = ThreadPoolExecutor(256, "look-up")
-
-
-class Unreachable(Exception):
-    """No usable answer came. A later try may do better."""
 
 
 class Reply(NamedTuple):

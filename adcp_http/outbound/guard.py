@@ -13,6 +13,10 @@ _PROTOCOL_ASSIGNMENTS = ip_network("192.0.0.0/24")
 _FOR_DEVELOPMENT = "(an agent in development can set MCP_OUTBOUND_LOOPBACK_ONLY=true)"
 
 
+class Unreachable(Exception):
+    """No usable answer came. A later try may do better."""
+
+
 class Blocked(ValueError):
     """The URL may not be requested, so trying again is of no use."""
 

@@ -14,8 +14,8 @@ from jwt.utils import base64url_decode
 from adcp_http import json
 from adcp_http.caller import AuthInfo
 from adcp_http.json import Json
-from adcp_http.outbound.client import OutboundClient, Unreachable
-from adcp_http.outbound.guard import Blocked, vet
+from adcp_http.outbound.client import OutboundClient
+from adcp_http.outbound.guard import Blocked, Unreachable, vet
 from adcp_http.outbound.urls import parse_url
 from adcp_http.settings import ConfigError, read_text
 from adcp_http.signing.keys import Key

@@ -8,16 +8,16 @@ import random
 import re
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Literal, NamedTuple
+from importlib import import_module
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 
 from adcp_http import json
 from adcp_http.json import Json
-from adcp_http.outbound.client import OutboundClient, Reply, Unreachable
+from adcp_http.outbound.guard import Unreachable
 from adcp_http.signing import Key, sign_request
 from adcp_http.signing.message import WEBHOOK_TAG
 from adcp_http.store import Check, Conflict, Delete, Operation, Put, Store, StoreUnavailable
@@ -34,6 +34,9 @@ from adcp_http.webhooks.outbox import (
     forgetting,
     keeping,
 )
+
+if TYPE_CHECKING:
+    from adcp_http.outbound.client import OutboundClient, Reply
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +96,7 @@ class WebhookSender:
         self._store = store
         self._options = options
         self._keys = keys
-        self._client = OutboundClient(options)
+        self._client: OutboundClient | None = None
 
     async def attempt(self, slot: Slot, stored: bytes) -> Outcome | None:
         """Returns None if another worker has the webhook."""
@@ -124,6 +127,10 @@ class WebhookSender:
         await self._store.commit(operations, durable=False)
 
     async def _send(self, letter: Delivery) -> Failure | None:
+        if self._client is None:
+            # The HTTP client is slow to import, and calls are being served meanwhile.
+            module = await asyncio.to_thread(import_module, "adcp_http.outbound.client")
+            self._client = self._client or module.OutboundClient(self._options)
         body = letter.body.encode()
         key = await self._keys.current()
         try:
@@ -154,7 +161,7 @@ class WebhookSender:
         ]
 
 
-def _failure_in(reply: Reply) -> Failure | None:
+def _failure_in(reply: "Reply") -> Failure | None:
     if 200 <= reply.status < 300:
         return None
     reason = f"HTTP {reply.status}"
@@ -180,8 +187,6 @@ def _obituary(id: str, letter: Delivery, progress: Progress, failure: Failure) -
     )
 
 
-Attempt = Callable[[Slot, bytes], Awaitable[str | None]]
-
 PAGE = 200
 IDLE_SECONDS = 30
 PAUSE_SECONDS = 2
@@ -190,9 +195,9 @@ PAUSE_SECONDS = 2
 class Dispatcher:
     """Belongs to the event loop that runs it."""
 
-    def __init__(self, store: Store, attempt: Attempt, per_receiver: int) -> None:
+    def __init__(self, store: Store, sender: WebhookSender, per_receiver: int) -> None:
         self._store = store
-        self._attempt = attempt
+        self._sender = sender
         self._per_receiver = per_receiver
         self._running: dict[str, asyncio.Task[None]] = {}
         self._load: Counter[str] = Counter()
@@ -270,7 +275,7 @@ class Dispatcher:
 
     async def _carry(self, slot: Slot, stored: bytes) -> None:
         try:
-            if outcome := await self._attempt(slot, stored):
+            if outcome := await self._sender.attempt(slot, stored):
                 self._outcomes[outcome] += 1
         except Exception as error:
             self._fault = error

@@ -8,8 +8,6 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from importlib import import_module
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -32,10 +30,7 @@ from adcp_http.store import (
 from adcp_http.webhooks.keyset import KeySet
 from adcp_http.webhooks.options import WebhookOptions
 from adcp_http.webhooks.outbox import DEAD, DUE, LETTERS, Delivery, Progress, Slot, post
-from adcp_http.webhooks.sender import Dispatcher, legacy_mode
-
-if TYPE_CHECKING:
-    from adcp_http.webhooks.sender import WebhookSender
+from adcp_http.webhooks.sender import Dispatcher, WebhookSender, legacy_mode
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +43,7 @@ class Webhooks:
         self._store = store
         self._options = options
         self._keys = KeySet(store)
-        self._courier: WebhookSender | None = None
+        self._sender = WebhookSender(store, options, self._keys)
         self._delivery: asyncio.Task[None] | None = None
         self._background = self._dispatcher()
 
@@ -94,7 +89,7 @@ class Webhooks:
         slots = [Slot.parse(key) for key in puts if key.startswith(DUE)]
         allowed = [slot for slot in slots if self._may_send(puts[LETTERS + slot.id])]
         try:
-            await asyncio.gather(*(self._attempt(slot, puts[slot.key]) for slot in allowed))
+            await asyncio.gather(*(self._sender.attempt(slot, puts[slot.key]) for slot in allowed))
         except StoreUnavailable as error:
             log.warning("A webhook is waiting for the store: %s", error)
 
@@ -166,16 +161,7 @@ class Webhooks:
         return delivery is not None and not delivery.done() and delivery.get_loop().is_running()
 
     def _dispatcher(self) -> Dispatcher:
-        return Dispatcher(self._store, self._attempt, self._options.webhook_receiver_concurrency)
-
-    async def _attempt(self, slot: Slot, stored: bytes) -> str | None:
-        if self._courier is None:
-            # The HTTP client is slow to import, and calls are being served meanwhile.
-            module = await asyncio.to_thread(import_module, "adcp_http.webhooks.sender")
-            self._courier = self._courier or module.WebhookSender(
-                self._store, self._options, self._keys
-            )
-        return await self._courier.attempt(slot, stored)
+        return Dispatcher(self._store, self._sender, self._options.webhook_receiver_concurrency)
 
 
 def _as_new_event(letter: Delivery) -> Delivery:
