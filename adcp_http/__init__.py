@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from adcp_http.core.accounts import account_id_of as account_id_of
     from adcp_http.core.context import Context as Context
     from adcp_http.core.documents.collections import Documents as Documents
+    from adcp_http.core.documents.records import new_id as new_id
     from adcp_http.core.documents.transaction import DocumentChanged as DocumentChanged
     from adcp_http.core.errors import AdcpError as AdcpError
     from adcp_http.core.errors import UnknownTool as UnknownTool
     from adcp_http.core.idempotency.attempts import NO_EFFECT as NO_EFFECT
-    from adcp_http.core.ids import new_id as new_id
     from adcp_http.core.paging import Page as Page
     from adcp_http.core.paging import paginate as paginate
     from adcp_http.core.paging import paging as paging
@@ -79,7 +79,7 @@ _HOMES = {
     "beside_file": "settings",
     "create_app": "applications",
     "nearest": "settings",
-    "new_id": "core.ids",
+    "new_id": "core.documents.records",
     "option": "settings",
     "paginate": "core.paging",
     "paging": "core.paging",

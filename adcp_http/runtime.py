@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from adcp_http import concurrency
 from adcp_http.caller import AuthInfo
 from adcp_http.core import capabilities
-from adcp_http.core.call import Call, HttpInfo, Progress, Snapshot
+from adcp_http.core.call import Call, HttpInfo, Progress, Snapshot, Tool
 from adcp_http.core.context import Context
 from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.errors import UnknownTool
@@ -17,10 +17,9 @@ from adcp_http.core.protocol import tool_list
 from adcp_http.core.protocol.dialects import CONTROLLER
 from adcp_http.core.protocol.schemas import RELEASES, UNLISTED_TOOLS, contracts
 from adcp_http.core.protocol.versions import Versions
-from adcp_http.core.registry import CAPABILITIES, Registry
+from adcp_http.core.registry import CAPABILITIES, Registry, define_tool
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.polling import POLLS, TaskTools
-from adcp_http.core.tools import Tool, define_tool
 from adcp_http.json import Json
 from adcp_http.sandbox.controller import Controller
 from adcp_http.store import Store

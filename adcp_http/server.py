@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from weakref import WeakSet
 
 from adcp_http.caller import AuthInfo
-from adcp_http.core.call import Call, HttpInfo, Progress, Snapshot
+from adcp_http.core.call import Call, HttpInfo, Progress, Snapshot, Tool
 from adcp_http.core.documents.collections import SHARED, Documents, Workspace, committing, private
 from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.idempotency.unsettled import Unsettled
@@ -15,10 +15,9 @@ from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Run
 from adcp_http.core.protocol.schemas import RELEASES
 from adcp_http.core.protocol.versions import Versions
-from adcp_http.core.registry import Registry
+from adcp_http.core.registry import Registry, as_handler
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.completion import Tasks
-from adcp_http.core.tools import Tool, as_handler
 from adcp_http.core.turns import Turn, in_turn, names_given
 from adcp_http.json import Json, decode, encode
 from adcp_http.runtime import Declaration

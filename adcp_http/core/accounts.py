@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from adcp_http import json
-from adcp_http.core.call import Call
+from adcp_http.core.call import Call, Handler
 from adcp_http.core.context import Context
 from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.protocol.dialects import CONTROLLER
-from adcp_http.core.tools import Handler
 from adcp_http.json import Json
 
 _SPENDING_TOOLS = ("create_media_buy", "buy_products", "accept_proposal")

@@ -1,6 +1,7 @@
-"""One tool call as the pipeline knows it, and as it is stored for another process to finish."""
+"""A tool, a call to it, and that call as it is stored for another process to finish."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import msgspec
@@ -9,14 +10,48 @@ from adcp_http import json
 from adcp_http.caller import AuthInfo
 from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.options import CoreOptions
+from adcp_http.core.protocol import schemas
 from adcp_http.core.protocol.schemas import Contract
 from adcp_http.core.protocol.versions import release_of
-from adcp_http.core.tools import Tool
 from adcp_http.json import Json
 from adcp_http.store import Store
 from adcp_http.threads import ThreadPool
 
 Progress = Callable[[float, float | None, str | None], Awaitable[None]]
+
+
+Handler = Callable[[Json, Any], Awaitable[Any]]
+"""Takes the request and the `Context`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    handler: Handler
+    contracts: dict[str, Contract]
+    public: bool
+    mutating: bool
+    rerunnable: bool
+    reconcile: Handler | None
+    replays: bool
+    """Whether a call that carries an idempotency key is answered from its first reply."""
+    handler_is_plain: bool
+    reconcile_is_plain: bool
+    seller_keeps_tasks: bool = False
+    """Whether buyers poll a tool of the seller's own, which may know tasks that we do not."""
+
+    @property
+    def description(self) -> str:
+        return str(self.descriptions["tool"])
+
+    @property
+    def descriptions(self) -> Json:
+        """The oldest wording wins: newer ones point to tools that this agent may not have."""
+        texts = [
+            schemas.load(release, f"descriptions/{self.name}.json") for release in self.contracts
+        ]
+        fields = {name: text for each in reversed(texts) for name, text in each["fields"].items()}
+        return {"tool": texts[0]["tool"], "fields": fields}
 
 
 class HttpInfo(Protocol):

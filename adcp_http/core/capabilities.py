@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from adcp_http import json
+from adcp_http.core.call import Tool
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.protocol import schemas
 from adcp_http.core.protocol.versions import MAJOR, Versions
-from adcp_http.core.tools import Tool
 from adcp_http.json import Json
 
 """Gives the capabilities that a layer outside the core provides."""

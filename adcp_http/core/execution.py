@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from adcp_http import json
-from adcp_http.core.call import Call
+from adcp_http.core.call import Call, Handler
 from adcp_http.core.context import Context
 from adcp_http.core.deadlines import Deadline
 from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.replies import InvalidReply, ToolResponse, build_response
 from adcp_http.core.tasks.records import names_no_task
-from adcp_http.core.tools import Handler
 
 Commit = Callable[[ToolResponse], Awaitable[None]]
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from adcp_http import concurrency
 from adcp_http.core import accounts, limits, replies
 from adcp_http.core.admission import admit, idempotency_key
-from adcp_http.core.call import Call
+from adcp_http.core.call import Call, Handler
 from adcp_http.core.caps import Caps
 from adcp_http.core.execution import execute
 from adcp_http.core.idempotency.once import Idempotency
@@ -15,7 +15,6 @@ from adcp_http.core.protocol.dialects import CONTROLLER
 from adcp_http.core.protocol.versions import Versions
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks import webhooks as task_webhooks
-from adcp_http.core.tools import Handler
 from adcp_http.core.turns import names_in, ready_to_run
 from adcp_http.sandbox import controller
 from adcp_http.webhooks import Webhooks

@@ -1,14 +1,115 @@
-"""What the user has declared of an agent. It holds no options and no store."""
+"""What the user has declared of an agent: their functions, checked and made into tools."""
 
+import inspect
+import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, Protocol
 from weakref import WeakSet
 
+from pydantic import BaseModel
+
+from adcp_http.core.call import Handler, Tool
+from adcp_http.core.context import run_in_thread
+from adcp_http.core.models import as_model
+from adcp_http.core.protocol import schemas
 from adcp_http.core.protocol.dialects import CONTROLLER
 from adcp_http.core.protocol.schemas import RELEASES
 from adcp_http.core.protocol.versions import Versions
-from adcp_http.core.tools import Handler, Tool, as_handler, define_tool
+from adcp_http.json import Json
+from adcp_http.settings import nearest
+
+
+def define_tool(
+    name: str,
+    function: Callable[..., Any],
+    releases: tuple[str, ...],
+    *,
+    public: bool = False,
+    rerunnable: bool = False,
+    reconcile: Callable[..., Any] | None = None,
+    replays: bool = True,
+) -> Tool:
+    known = schemas.contracts(name)
+    contracts = {release: known[release] for release in releases if release in known}
+    if not contracts:
+        raise ValueError(_why_unknown(name, known))
+    mutating = any(contract.mutating for contract in contracts.values())
+    rerunnable = rerunnable or not mutating
+    if reconcile is not None and not callable(reconcile):
+        raise TypeError(f"{name}'s reconcile must be a function of (request, ctx)")
+    if reconcile and rerunnable:
+        raise ValueError(f"{name} is rerunnable, so it never needs reconciling: drop one of them")
+    return Tool(
+        name,
+        as_handler(function),
+        contracts,
+        public,
+        mutating,
+        rerunnable,
+        as_handler(reconcile) if reconcile else None,
+        replays,
+        is_plain(function),
+        reconcile is not None and is_plain(reconcile),
+    )
+
+
+def is_plain(function: Callable[..., Any]) -> bool:
+    """Whether it needs a thread."""
+    return not inspect.iscoroutinefunction(function)
+
+
+def _why_unknown(name: str, contracts: dict[str, schemas.Contract]) -> str:
+    if contracts:
+        return f"{name} is a tool of AdCP {min(contracts)} and later: raise adcp_version"
+    names = {tool for release in schemas.RELEASES for tool in schemas.manifest(release)["tools"]}
+    return (
+        f"{name} is not an AdCP tool: did you mean {nearest(name, names, 0)}? "
+        "A tool of your own goes on server.mcp"
+    )
+
+
+def as_handler(function: Callable[..., Any]) -> Handler:
+    """Adapts a function that may be plain, leave out `ctx`, or want a pydantic model."""
+    signature = inspect.signature(function)
+    count = next((n for n in (2, 1) if _accepts(signature, n)), None)
+    if count is None:
+        raise TypeError(f"{function.__name__} must take (request, ctx) or (request)")
+    model = _model_of(function, next(iter(signature.parameters.values())).annotation)
+    is_async = not is_plain(function)
+    if is_async and count == 2 and model is None:
+        return function
+
+    async def handler(request: Json, context: Any) -> Any:
+        given = request if model is None else as_model(model, request, context.schema_error_code)
+        if is_async:
+            return await function(*(given, context)[:count])
+        result = await run_in_thread(function, given, context, count)
+        if inspect.isawaitable(result):
+            # A plain wrapper around an `async def`: the rest of it runs on the loop.
+            return await result
+        return result
+
+    return handler
+
+
+def _accepts(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
+def _model_of(function: Callable[..., Any], annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, str):
+        holder = SimpleNamespace(__annotations__={"request": annotation})
+        namespace = getattr(inspect.unwrap(function), "__globals__", {})
+        annotation = typing.get_type_hints(holder, namespace)["request"]
+    is_class = isinstance(annotation, type) and typing.get_origin(annotation) is None
+    return annotation if is_class and issubclass(annotation, BaseModel) else None
+
 
 CAPABILITIES = "get_adcp_capabilities"
 

@@ -12,9 +12,9 @@ from weakref import WeakValueDictionary
 
 from adcp_http import concurrency, json
 from adcp_http.concurrency import pauses
-from adcp_http.core import blocking
 from adcp_http.core.accounts import account_id_of
 from adcp_http.core.call import Call
+from adcp_http.core.context import pool_of, reserve_thread
 from adcp_http.core.errors import busy
 from adcp_http.json import Json
 from adcp_http.store import Conflict, Store
@@ -201,7 +201,7 @@ async def ready_to_run(
         if names:
             await _take(turn, seconds)
         if needs_thread:
-            call.reserved_thread = await blocking.reserve_thread(call)
+            call.reserved_thread = await reserve_thread(call)
 
     try:
         if must_wait(call, names, needs_thread=needs_thread):
@@ -219,7 +219,7 @@ async def ready_to_run(
 
 
 def must_wait(call: Call, names: list[Name], *, needs_thread: bool) -> bool:
-    return bool(names) or (needs_thread and blocking.pool_of(call).is_full)
+    return bool(names) or (needs_thread and pool_of(call).is_full)
 
 
 @asynccontextmanager

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from adcp_http.core.call import Handler
 from adcp_http.core.documents.records import DOCUMENTS, read_record
 from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.idempotency.claims import CLAIMS, LEASES, REPLIES, SANDBOX, SPENT, read_claim
-from adcp_http.core.tools import Handler, as_handler
+from adcp_http.core.registry import as_handler
 from adcp_http.store import Delete, scan_all
 
 Function = TypeVar("Function", bound=Callable[..., Any])

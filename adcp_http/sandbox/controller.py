@@ -9,7 +9,7 @@ from typing import Any
 
 from adcp_http import concurrency, json
 from adcp_http.core import accounts
-from adcp_http.core.call import Call, Snapshot
+from adcp_http.core.call import Call, Handler, Snapshot, Tool
 from adcp_http.core.context import Context
 from adcp_http.core.documents.records import Record
 from adcp_http.core.documents.transaction import Transaction
@@ -18,7 +18,6 @@ from adcp_http.core.protocol import schemas
 from adcp_http.core.replies import InvalidReply, ToolResponse, build_response
 from adcp_http.core.tasks.completion import Tasks
 from adcp_http.core.tasks.records import OPEN_STATUSES
-from adcp_http.core.tools import Handler, Tool
 from adcp_http.json import Json
 from adcp_http.store import Operation
 

@@ -1,6 +1,8 @@
 """How a document and its index lie in the store."""
 
 import re
+import secrets
+import time
 from collections.abc import Iterator, Mapping
 from itertools import combinations
 from typing import Any
@@ -67,3 +69,11 @@ def _index_rows(key: str, record: Record | None) -> Iterator[str]:
     for size in range(1, len(fields) + 1):
         for chosen in combinations(fields, size):
             yield index_prefix(collection + "/", dict(chosen)) + name
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by time, so lists come in the order things were made, and an index grows at one end.
+
+    Each shows the microsecond in which it was made. Its other 80 bits are random.
+    """
+    return f"{prefix}_{time.time_ns() // 1000:014x}{secrets.token_hex(10)}"

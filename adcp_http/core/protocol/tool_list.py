@@ -8,9 +8,9 @@ Some models refuse `const`, a list of types, or a schema with no type, so outlin
 import re
 from collections.abc import Collection
 
+from adcp_http.core.call import Tool
 from adcp_http.core.protocol import dialects
 from adcp_http.core.protocol.shapes import Shape, request_shape
-from adcp_http.core.tools import Tool
 from adcp_http.json import Json
 
 _LONGEST_TOOL_TEXT = 300

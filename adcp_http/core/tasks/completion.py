@@ -12,6 +12,7 @@ from adcp_http.core.documents.collections import committing
 from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute, had_no_effect
+from adcp_http.core.registry import as_handler, is_plain
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks import webhooks as task_webhooks
 from adcp_http.core.tasks.records import (
@@ -26,7 +27,6 @@ from adcp_http.core.tasks.records import (
     stored_tasks,
     task_documents,
 )
-from adcp_http.core.tools import as_handler, is_plain
 from adcp_http.core.turns import names_in, ready_to_run
 from adcp_http.json import Json
 from adcp_http.store import Operation

@@ -8,9 +8,8 @@ import msgspec
 from adcp_http.core.call import Call, Snapshot, snapshot_of
 from adcp_http.core.documents.collections import Documents
 from adcp_http.core.documents.listings import Listing
-from adcp_http.core.documents.records import DOCUMENTS
+from adcp_http.core.documents.records import DOCUMENTS, new_id
 from adcp_http.core.documents.transaction import Transaction
-from adcp_http.core.ids import new_id
 from adcp_http.json import Json
 from adcp_http.store import key_of
 from adcp_http.store.counters import longest
