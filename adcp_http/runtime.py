@@ -21,7 +21,7 @@ from adcp_http.core.registry import CAPABILITIES, Registry, define_tool
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.polling import POLLS, TaskTools
 from adcp_http.json import Json
-from adcp_http.sandbox.controller import Controller
+from adcp_http.sandbox.controller import Controller, admit_to_sandbox
 from adcp_http.store import Store
 from adcp_http.webhooks import Webhooks
 
@@ -120,8 +120,11 @@ class Runtime:
                     yield define_tool(name, function, releases, replays=False)
         if self.options.sandbox:
             handle = self._controller.handle
-            yield declared.get(CONTROLLER) or define_tool(
+            tool = declared.get(CONTROLLER) or define_tool(
                 CONTROLLER, handle, RELEASES, rerunnable=True
+            )
+            yield replace(
+                tool, admit=partial(admit_to_sandbox, resolver=self.registry.resolve_account)
             )
 
     @cached_property

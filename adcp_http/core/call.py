@@ -39,6 +39,8 @@ class Tool:
     reconcile_is_plain: bool
     seller_keeps_tasks: bool = False
     """Whether buyers poll a tool of the seller's own, which may know tasks that we do not."""
+    admit: Callable[["Call"], Awaitable[None]] | None = None
+    """Decides whose account the call is for, in the place of the pipeline's own step."""
 
     @property
     def description(self) -> str:

@@ -11,12 +11,10 @@ from adcp_http.core.caps import Caps
 from adcp_http.core.execution import execute
 from adcp_http.core.idempotency.once import Idempotency
 from adcp_http.core.options import CoreOptions
-from adcp_http.core.protocol.dialects import CONTROLLER
 from adcp_http.core.protocol.versions import Versions
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks import webhooks as task_webhooks
 from adcp_http.core.turns import names_in, ready_to_run
-from adcp_http.sandbox import controller
 from adcp_http.webhooks import Webhooks
 
 Run = Callable[[Call], Awaitable[ToolResponse]]
@@ -53,8 +51,8 @@ class Pipeline:
 
     async def _serve(self, call: Call, key: str | None) -> ToolResponse:
         try:
-            if call.tool.name == CONTROLLER:
-                await controller.admit_to_sandbox(call, self._resolver)
+            if call.tool.admit:
+                await call.tool.admit(call)
             elif "account" in call.arguments and "account" in call.contract.request_fields:
                 await accounts.resolve(call, call.arguments["account"], self._resolver)
             tool = call.tool
