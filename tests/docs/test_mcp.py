@@ -51,4 +51,7 @@ def test_the_table_of_limits_gives_the_real_defaults():
         for name, field in TransportOptions.model_fields.items()
         if name.startswith("max_") or name.endswith("_seconds")
     }
-    assert {name: int(value.replace(",", "")) for value, name in rows} == defaults
+    elsewhere = re.findall(r"\| `(MCP_\w+)` \|", (ROOT / "docs/security.md").read_text())
+    assert {name: int(value.replace(",", "")) for value, name in rows} == {
+        name: default for name, default in defaults.items() if name not in elsewhere
+    }

@@ -349,7 +349,7 @@ async def test_a_legacy_client_that_does_not_read_cannot_pile_up_replies():
     arguments = {"context": {"padding": "x" * 400_000}}  # echoed twice in each reply
     async with (
         serving(legacy_sse_enabled=True, slow_reader_seconds=2, keep_alive_seconds=0.2) as url,
-        Rpc() as rpc,
+        Rpc(token=ALICE) as rpc,
         legacy_stream(rpc, url) as stream,
     ):
         for _ in range(40):
