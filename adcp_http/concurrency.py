@@ -1,10 +1,10 @@
-"""Tasks that nobody awaits, a timer that all waiting shares, and back-off."""
+"""Tasks that nobody awaits, work that many await, a timer that all waiting shares, and back-off."""
 
 import asyncio
 import random
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextvars import Context
-from typing import Any, Protocol, TypeGuard, TypeVar
+from typing import Any, Generic, Protocol, TypeGuard, TypeVar
 
 Result = TypeVar("Result")
 
@@ -39,8 +39,27 @@ class TaskSet:
             await asyncio.wait(running)
 
 
-_jobs = TaskSet()
-spawn, finish = _jobs.spawn, _jobs.finish
+background_tasks = TaskSet()
+"""The process's work that outlives its request. Shutdown waits for it before closing the store."""
+spawn, finish = background_tasks.spawn, background_tasks.finish
+
+
+class SingleFlight(Generic[Result]):
+    """Work that runs once at a time, however many ask for it, such as a fetch of keys."""
+
+    def __init__(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> None:
+        self._work = work
+        self._task: asyncio.Task[Result] | None = None
+
+    @property
+    def running(self) -> bool:
+        return is_running(self._task)
+
+    async def run(self) -> Result:
+        """Joins the run that is under way, or starts one. It outlasts a caller that gives up."""
+        if not is_running(self._task):
+            self._task = asyncio.create_task(self._work())
+        return await asyncio.shield(self._task)
 
 
 class Ticking(Protocol):

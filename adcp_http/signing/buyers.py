@@ -13,6 +13,7 @@ from jwt.utils import base64url_decode
 
 from adcp_http import json
 from adcp_http.caller import AuthInfo
+from adcp_http.concurrency import SingleFlight
 from adcp_http.json import Json
 from adcp_http.outbound.client import OutboundClient
 from adcp_http.outbound.guard import Blocked, Unreachable, vet
@@ -31,14 +32,14 @@ GRACE_IN_POLLS = 4
 Instant = Annotated[datetime, msgspec.Meta(tz=True)]
 
 
-class _Seal(msgspec.Struct):
+class _Signature(msgspec.Struct):
     protected: str
     signature: str
 
 
 class _Jws(msgspec.Struct):
     payload: str
-    signatures: list[_Seal] = []
+    signatures: list[_Signature] = []
     protected: str = ""
     signature: str = ""
 
@@ -48,7 +49,7 @@ class _Header(msgspec.Struct):
     typ: str
 
 
-class _List(msgspec.Struct):
+class _RevocationList(msgspec.Struct):
     issuer: str
     updated: Instant
     next_update: Instant
@@ -68,7 +69,7 @@ class Revocations:
     async def refresh(self, client: OutboundClient, keys: Mapping[str, Key]) -> None:
         try:
             payload = self._verified(await client.get(self.uri), keys)
-            self._adopt(msgspec.json.decode(payload, type=_List))
+            self._adopt(msgspec.json.decode(payload, type=_RevocationList))
         except (Unreachable, ValueError, RecursionError) as error:
             origin = parse_url(self.uri).origin
             log.warning("Cannot use the revocation list at %s: %s", origin, error)
@@ -77,20 +78,22 @@ class Revocations:
         if document.lstrip().startswith(b"{"):
             jws = msgspec.json.decode(document, type=_Jws)
             payload = jws.payload
-            seal = jws.signatures[0] if jws.signatures else _Seal(jws.protected, jws.signature)
+            signed_by = (
+                jws.signatures[0] if jws.signatures else _Signature(jws.protected, jws.signature)
+            )
         else:
             protected, payload, signature = document.decode().strip().split(".")
-            seal = _Seal(protected, signature)
-        header = msgspec.json.decode(base64url_decode(seal.protected), type=_Header)
+            signed_by = _Signature(protected, signature)
+        header = msgspec.json.decode(base64url_decode(signed_by.protected), type=_Header)
         key = None if header.kid in self.revoked else keys.get(header.kid)
-        signed = f"{seal.protected}.{payload}".encode()
-        if key is None or not key.verifies(signed, base64url_decode(seal.signature)):
+        signed = f"{signed_by.protected}.{payload}".encode()
+        if key is None or not key.verifies(signed, base64url_decode(signed_by.signature)):
             raise ValueError("it is not signed by a live key in the buyer's JWKS")
         if header.typ != "adcp-gov-revocation+jws":
             raise ValueError("its typ is not adcp-gov-revocation+jws")
         return base64url_decode(payload)
 
-    def _adopt(self, listed: _List) -> None:
+    def _adopt(self, listed: _RevocationList) -> None:
         if parse_url(listed.issuer).origin != parse_url(self.uri).origin:
             raise ValueError("its issuer is another origin")
         now, updated = time.time(), listed.updated.timestamp()
@@ -167,7 +170,7 @@ class Buyers:
         self._configured: dict[str, list[BuyerKey]] = {}
         self._remote: list[RemoteKeys] = []
         self._attempted = self._refetched = 0.0
-        self._refreshing: asyncio.Task[None] | None = None
+        self._fetch = SingleFlight(self._refresh)
         for buyer in options.signing_buyers:
             try:
                 self._add(buyer, options.outbound_loopback_only)
@@ -205,13 +208,9 @@ class Buyers:
         now = time.time()
         holders = [remote for remote in self._remote if kid in remote.keys]
         usable = bool(holders) and all(self._is_usable(holder, now) for holder in holders)
-        refreshing = self._refreshing
-        if refreshing and not refreshing.done() and refreshing.get_loop().is_running():
-            if not usable:
-                await asyncio.shield(refreshing)
-        elif self._should_refresh(holders, now):
-            self._refreshing = asyncio.create_task(self._refresh())
-            await asyncio.shield(self._refreshing)
+        must_wait = not usable if self._fetch.running else self._should_refresh(holders, now)
+        if must_wait:
+            await self._fetch.run()
         return self._held(kid)
 
     @staticmethod

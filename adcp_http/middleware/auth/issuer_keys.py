@@ -12,7 +12,7 @@ import httpx2
 import jwt
 
 from adcp_http import json
-from adcp_http.concurrency import is_running
+from adcp_http.concurrency import SingleFlight
 from adcp_http.exchange import Refusal
 from adcp_http.middleware.origins import check_secure_url
 
@@ -50,23 +50,21 @@ class IssuerKeys:
         self._jwks_url = jwks_url
         self._keys: KeySet | None = None
         self._fetched_at = self._tried_at = -inf
-        self._fetch: asyncio.Task[KeySet | None] | None = None
+        self._fetch = SingleFlight(self._try_to_fetch)
 
     def fresh(self) -> KeySet | None:
         return self._keys if monotonic() - self._fetched_at < KEEP_SECONDS else None
 
     async def refresh(self) -> KeySet:
-        if not is_running(self._fetch):
-            self._fetch = asyncio.create_task(self._try_to_fetch())
-        keys = await asyncio.shield(self._fetch)
+        keys = await self._fetch.run()
         if keys is None:
             message = "The token cannot be checked now: its issuer's keys are out of reach"
             raise Refusal(503, "unavailable", message, retry_after=5)
         return keys
 
     async def close(self) -> None:
-        if is_running(self._fetch):
-            await asyncio.wait([self._fetch])
+        if self._fetch.running:
+            await self._fetch.run()
 
     async def _try_to_fetch(self) -> KeySet | None:
         # Waiting, where refusing would be quicker, spares a token signed by a brand-new key.
