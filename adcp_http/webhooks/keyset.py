@@ -1,12 +1,14 @@
 """The agent's own signing keys: made once, and shared by every worker through the store."""
 
 import time
-from contextlib import suppress
+
+import msgspec
 
 from adcp_http import json
 from adcp_http.json import Json
 from adcp_http.signing import Key, generate_key, public_jwk
-from adcp_http.store import Check, Conflict, Put, Store
+from adcp_http.store import Put, Store
+from adcp_http.store.retries import Update, get_or_create, update
 
 KEYS = "webhooks/keys"
 # A receiver fetches keys at most every 30 s, and its refusal of an unknown key ends all retries.
@@ -14,47 +16,52 @@ NOTICE_SECONDS = 60
 OVERLAP_SECONDS = 86_400
 
 
-class KeySet:
-    """Holds a list of `{"jwk": …, "from": …}`, oldest first. Each signs until the next begins."""
+class _Entry(msgspec.Struct):
+    """The store holds a list of these, oldest first. Each signs until the next begins."""
 
+    jwk: Json
+    begins: float = msgspec.field(default=0, name="from")
+
+
+class KeySet:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._loaded: Key | None = None
 
     async def current(self) -> Key:
-        _, entries = await self._read()
-        now = time.time()
-        begun = [entry for entry in entries if entry["from"] <= now] or entries[:1]
-        jwk = begun[-1]["jwk"]
+        entries, now = await self._read(), time.time()
+        begun = [entry for entry in entries if entry.begins <= now] or entries[:1]
+        jwk = begun[-1].jwk
         if self._loaded is None or self._loaded.jwk != jwk:
             self._loaded = Key(jwk)
         return self._loaded
 
     async def published(self) -> Json:
-        _, entries = await self._read()
         # Later releases prefer "request-signing", but this is the one value that 3.0 accepts too.
-        return {"keys": [public_jwk(entry["jwk"], "webhook-signing") for entry in entries]}
+        return {"keys": [public_jwk(entry.jwk, "webhook-signing") for entry in await self._read()]}
 
     async def rotate(self, *, compromised: bool) -> str:
         jwk = generate_key()
-        while True:
-            stored, entries = await self._read()
+
+        def add(stored: bytes | None) -> Update[str]:
             if compromised:
-                entries = [{"jwk": jwk, "from": 0}]
+                entries = [_Entry(jwk)]
             else:
-                entries.append({"jwk": jwk, "from": time.time() + NOTICE_SECONDS})
-            with suppress(Conflict):
-                await self._replace(stored, entries)
-                return str(jwk["kid"])
+                entries = [*_live(stored or _first()), _Entry(jwk, time.time() + NOTICE_SECONDS)]
+            return Update(jwk["kid"], [Put(KEYS, json.encode(entries))])
 
-    async def _read(self) -> tuple[bytes, list[Json]]:
-        while (stored := (await self._store.get(KEYS))[0]) is None:
-            with suppress(Conflict):
-                await self._replace(None, [{"jwk": generate_key(), "from": 0}])
-        entries = json.decode(stored)
-        while len(entries) > 1 and entries[1]["from"] + OVERLAP_SECONDS < time.time():
-            del entries[0]
-        return stored, entries
+        return await update(self._store, KEYS, add)
 
-    async def _replace(self, stored: bytes | None, entries: list[Json]) -> None:
-        await self._store.commit([Check(KEYS, stored), Put(KEYS, json.encode(entries))])
+    async def _read(self) -> list[_Entry]:
+        return _live(await get_or_create(self._store, KEYS, _first))
+
+
+def _first() -> bytes:
+    return json.encode([_Entry(generate_key())])
+
+
+def _live(stored: bytes) -> list[_Entry]:
+    entries = msgspec.json.decode(stored, type=list[_Entry])
+    while len(entries) > 1 and entries[1].begins + OVERLAP_SECONDS < time.time():
+        del entries[0]
+    return entries

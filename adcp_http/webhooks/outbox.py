@@ -3,7 +3,7 @@
     webhooks/letter/ID                     what to send, which never changes
     webhooks/due/CALLER/RECEIVER/TIME/ID   when to send it, and how it has fared
     webhooks/dead/ID                       why it was given up
-    webhooks/count/CALLER/EXPIRY           how many letters a caller has, dead ones included
+    webhooks/count/CALLER/EXPIRY           how many webhooks a caller has, dead ones included
 
 A worker claims a webhook by moving its `due` key into the future. If the worker dies, the
 webhook simply falls due again.
@@ -13,8 +13,9 @@ import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import datetime
 from hashlib import sha256
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -25,7 +26,7 @@ from adcp_http.store import Delete, Notify, Operation, Put, Store
 from adcp_http.store.counters import count, expiry_after, read_counts
 
 CHANNEL = "webhooks"
-LETTERS = "webhooks/letter/"
+DELIVERIES = "webhooks/letter/"
 DUE = "webhooks/due/"
 DEAD = "webhooks/dead/"
 _COUNT = "webhooks/count/"
@@ -53,6 +54,23 @@ class Progress(msgspec.Struct, frozen=True):
     first_attempt: float | None = None
 
 
+class DeadLetter(msgspec.Struct, frozen=True):
+    """What the operator is shown of a webhook that was given up: no body, and no secret."""
+
+    id: str
+    owner: str
+    receiver: str
+    task_id: Any
+    attempts: int
+    first_attempt_at: datetime
+    failed_at: datetime
+    error: str
+
+
+read_delivery = msgspec.json.Decoder(Delivery).decode
+read_dead_letter = msgspec.json.Decoder(DeadLetter).decode
+
+
 class Slot(NamedTuple):
     """A `due` key. Keys sort by caller, then receiver, then time."""
 
@@ -63,16 +81,16 @@ class Slot(NamedTuple):
 
     @classmethod
     def parse(cls, key: str) -> Self:
-        caller, receiver, milliseconds, letter = key.removeprefix(DUE).split("/")
-        return cls(caller, receiver, int(milliseconds), letter)
+        caller, receiver, milliseconds, id = key.removeprefix(DUE).split("/")
+        return cls(caller, receiver, int(milliseconds), id)
 
     @property
-    def lane(self) -> str:
+    def queue(self) -> str:
         return f"{DUE}{self.caller}/{self.receiver}/"
 
     @property
     def key(self) -> str:
-        return f"{self.lane}{self.milliseconds:015d}/{self.id}"
+        return f"{self.queue}{self.milliseconds:015d}/{self.id}"
 
     @property
     def due(self) -> float:
@@ -88,22 +106,22 @@ def enqueue(
     """The operations that put one webhook in the outbox, for the commit that gives rise to it."""
     body = json.encode(payload).decode()
     url = config["url"].strip()
-    letter = Delivery(url, owner, body, dict(headers or {}), config.get("authentication"))
-    return post(secrets.token_hex(12), letter, Progress())
+    delivery = Delivery(url, owner, body, dict(headers or {}), config.get("authentication"))
+    return queueing(secrets.token_hex(12), delivery, Progress())
 
 
-def post(id: str, letter: Delivery, progress: Progress) -> list[Operation]:
-    slot = Slot(_short(letter.owner), _short(letter.receiver), 0, id).at(time.time())
-    return [*keeping(id, letter), Put(slot.key, json.encode(progress)), Notify(CHANNEL)]
+def queueing(id: str, delivery: Delivery, progress: Progress) -> list[Operation]:
+    slot = Slot(_short(delivery.owner), _short(delivery.receiver), 0, id).at(time.time())
+    return [*keeping(id, delivery), Put(slot.key, json.encode(progress)), Notify(CHANNEL)]
 
 
-def keeping(id: str, letter: Delivery, ttl: float | None = None) -> list[Operation]:
-    kept = msgspec.structs.replace(letter, counted_until=expiry_after(ttl))
-    return [Put(LETTERS + id, json.encode(kept), ttl), *_adding(kept, 1), *_adding(letter, -1)]
+def keeping(id: str, delivery: Delivery, ttl: float | None = None) -> list[Operation]:
+    kept = msgspec.structs.replace(delivery, counted_until=expiry_after(ttl))
+    return [Put(DELIVERIES + id, json.encode(kept), ttl), *_adding(kept, 1), *_adding(delivery, -1)]
 
 
-def forgetting(id: str, letter: Delivery) -> list[Operation]:
-    return [Delete(LETTERS + id), *_adding(letter, -1)]
+def forgetting(id: str, delivery: Delivery) -> list[Operation]:
+    return [Delete(DELIVERIES + id), *_adding(delivery, -1)]
 
 
 async def count_webhooks(store: Store, owner: str) -> int:
@@ -111,9 +129,9 @@ async def count_webhooks(store: Store, owner: str) -> int:
     return (await read_counts(store, _COUNT + _short(owner))).total()
 
 
-def _adding(letter: Delivery, amount: int) -> list[Operation]:
-    expiry = letter.counted_until
-    return [] if expiry is None else [count(_COUNT + _short(letter.owner), amount, expiry)]
+def _adding(delivery: Delivery, amount: int) -> list[Operation]:
+    expiry = delivery.counted_until
+    return [] if expiry is None else [count(_COUNT + _short(delivery.owner), amount, expiry)]
 
 
 def _short(text: str) -> str:

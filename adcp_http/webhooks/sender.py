@@ -26,13 +26,15 @@ from adcp_http.webhooks.options import WebhookOptions
 from adcp_http.webhooks.outbox import (
     CHANNEL,
     DEAD,
+    DELIVERIES,
     DUE,
-    LETTERS,
+    DeadLetter,
     Delivery,
     Progress,
     Slot,
     forgetting,
     keeping,
+    read_delivery,
 )
 
 if TYPE_CHECKING:
@@ -40,8 +42,16 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SCHEMES = {"bearer": "Bearer", "hmac-sha256": "HMAC-SHA256"}
+Outcome = Literal["delivered", "retrying", "dead"]
+
 MIN_HMAC_SECRET_LENGTH = 32
+LEASE_MARGIN_SECONDS = 5
+MAX_WAIT_SECONDS = 3600
+PAGE = 200
+IDLE_SECONDS = 30
+PAUSE_SECONDS = 2
+_SCHEMES = {"bearer": "Bearer", "hmac-sha256": "HMAC-SHA256"}
+_SIGNATURE_REFUSED = re.compile(r'error="?(webhook_\w{1,64})', re.ASCII)
 
 
 def legacy_mode(authentication: Json) -> tuple[str, str]:
@@ -61,28 +71,21 @@ def legacy_mode(authentication: Json) -> tuple[str, str]:
     return scheme, secret
 
 
-def headers_for(letter: Delivery, body: bytes, key: Key) -> dict[str, str]:
+def headers_for(delivery: Delivery, body: bytes, key: Key) -> dict[str, str]:
     """The headers of one attempt, fresh each time."""
-    headers = dict(letter.headers)
+    headers = dict(delivery.headers)
     if "content-type" not in map(str.lower, headers):
         headers["Content-Type"] = "application/json"
     if not all(value.isascii() and value.isprintable() for value in headers.values()):
         raise ValueError("a header is not printable ASCII")
-    if letter.authentication is None:
-        return sign_request("POST", letter.url, headers, body, key, tag=WEBHOOK_TAG)
-    scheme, secret = legacy_mode(letter.authentication)
+    if delivery.authentication is None:
+        return sign_request("POST", delivery.url, headers, body, key, tag=WEBHOOK_TAG)
+    scheme, secret = legacy_mode(delivery.authentication)
     if scheme == "Bearer":
         return headers | {"Authorization": f"Bearer {secret.strip()}"}
     timestamp = str(int(time.time()))
     digest = hmac.digest(secret.encode(), f"{timestamp}.".encode() + body, "sha256")
     return headers | {"X-ADCP-Timestamp": timestamp, "X-ADCP-Signature": f"sha256={digest.hex()}"}
-
-
-Outcome = Literal["delivered", "retrying", "dead"]
-
-LEASE_MARGIN_SECONDS = 5
-MAX_WAIT_SECONDS = 3600
-_SIGNATURE_REFUSED = re.compile(r'error="?(webhook_\w{1,64})', re.ASCII)
 
 
 class Failure(NamedTuple):
@@ -92,6 +95,8 @@ class Failure(NamedTuple):
 
 
 class WebhookSender:
+    """Makes one attempt: claims a webhook, sends it, and records how it fared."""
+
     def __init__(self, store: Store, options: WebhookOptions, keys: KeySet) -> None:
         self._store = store
         self._options = options
@@ -107,34 +112,34 @@ class WebhookSender:
         lease = slot.at(now + self._options.outbound_timeout_seconds + LEASE_MARGIN_SECONDS)
         claimed = json.encode(progress)
         try:
-            await self._leave(slot, stored, Put(lease.key, claimed))
-            [text] = await self._store.get(LETTERS + slot.id)
+            await self._replace(slot, stored, Put(lease.key, claimed))
+            [text] = await self._store.get(DELIVERIES + slot.id)
             if text is None:
-                await self._leave(lease, claimed)
+                await self._replace(lease, claimed)
                 return None
-            letter = msgspec.json.decode(text, type=Delivery)
+            delivery = read_delivery(text)
             horizon = first_attempt + self._options.webhook_retry_horizon_seconds
-            failure = await self._send(letter) if now < horizon else Failure("out of time", True)
-            outcome, writes = self._settle(lease, letter, progress, failure, horizon)
-            await self._leave(lease, claimed, *writes)
+            failure = await self._send(delivery) if now < horizon else Failure("out of time", True)
+            outcome, writes = self._settle(lease, delivery, progress, failure, horizon)
+            await self._replace(lease, claimed, *writes)
         except Conflict:
             return None
         return outcome
 
-    async def _leave(self, slot: Slot, stored: bytes, *writes: Operation) -> None:
+    async def _replace(self, slot: Slot, stored: bytes, *writes: Operation) -> None:
         # Losing such a commit only means one more attempt, so it need not wait for the disk.
         operations = [Check(slot.key, stored), Delete(slot.key), *writes]
         await self._store.commit(operations, durable=False)
 
-    async def _send(self, letter: Delivery) -> Failure | None:
+    async def _send(self, delivery: Delivery) -> Failure | None:
         if self._client is None:
             # The HTTP client is slow to import, and calls are being served meanwhile.
             module = await asyncio.to_thread(import_module, "adcp_http.outbound.client")
             self._client = self._client or module.OutboundClient(self._options)
-        body = letter.body.encode()
+        body = delivery.body.encode()
         key = await self._keys.current()
         try:
-            reply = await self._client.post(letter.url, headers_for(letter, body, key), body)
+            reply = await self._client.post(delivery.url, headers_for(delivery, body, key), body)
         except Unreachable as error:
             return Failure(str(error))
         except ValueError as error:
@@ -142,22 +147,31 @@ class WebhookSender:
         return _failure_in(reply)
 
     def _settle(
-        self, slot: Slot, letter: Delivery, progress: Progress, failure: Failure | None, end: float
+        self,
+        slot: Slot,
+        delivery: Delivery,
+        progress: Progress,
+        failure: Failure | None,
+        end: float,
     ) -> tuple[Outcome, list[Operation]]:
         if failure is None:
-            return "delivered", forgetting(slot.id, letter)
+            return "delivered", forgetting(slot.id, delivery)
         wait = self._options.webhook_first_retry_seconds * 2 ** min(progress.attempts - 1, 40)
         wait = min(wait, MAX_WAIT_SECONDS) * random.uniform(0.75, 1)
         due = time.time() + max(wait, min(failure.retry_after, MAX_WAIT_SECONDS))
-        about = (slot.id, letter.receiver, failure.reason)
+        about = (slot.id, delivery.receiver, failure.reason)
         if not failure.final and due < end:
             log.info("Webhook %s to %s failed and will be retried: %s", *about)
             return "retrying", [Put(slot.at(due).key, json.encode(progress))]
         log.warning("Webhook %s to %s is now a dead letter: %s", *about)
         kept = self._options.webhook_dead_letter_seconds
         return "dead", [
-            Put(DEAD + slot.id, _obituary(slot.id, letter, progress, failure), kept),
-            *keeping(slot.id, letter, kept),
+            Put(
+                DEAD + slot.id,
+                json.encode(_dead_letter(slot.id, delivery, progress, failure)),
+                kept,
+            ),
+            *keeping(slot.id, delivery, kept),
         ]
 
 
@@ -172,28 +186,21 @@ def _failure_in(reply: "Reply") -> Failure | None:
     return Failure(reason, reply.status == 409, float(asked) if asked.isdecimal() else 0)
 
 
-def _obituary(id: str, letter: Delivery, progress: Progress, failure: Failure) -> bytes:
-    return json.encode(
-        {
-            "id": id,
-            "owner": letter.owner,
-            "receiver": letter.receiver,
-            "task_id": json.decode(letter.body).get("task_id"),
-            "attempts": progress.attempts,
-            "first_attempt_at": datetime.fromtimestamp(progress.first_attempt or 0, UTC),
-            "failed_at": datetime.now(UTC),
-            "error": failure.reason,
-        }
+def _dead_letter(id: str, delivery: Delivery, progress: Progress, failure: Failure) -> DeadLetter:
+    return DeadLetter(
+        id,
+        delivery.owner,
+        delivery.receiver,
+        task_id=json.decode(delivery.body).get("task_id"),
+        attempts=progress.attempts,
+        first_attempt_at=datetime.fromtimestamp(progress.first_attempt or 0, UTC),
+        failed_at=datetime.now(UTC),
+        error=failure.reason,
     )
 
 
-PAGE = 200
-IDLE_SECONDS = 30
-PAUSE_SECONDS = 2
-
-
 class Dispatcher:
-    """Belongs to the event loop that runs it."""
+    """Decides which webhooks to attempt, and when. It belongs to the event loop that runs it."""
 
     def __init__(self, store: Store, sender: WebhookSender, per_receiver: int) -> None:
         self._store = store
@@ -257,23 +264,23 @@ class Dispatcher:
                 elif slot.id in self._running or self._start(slot, stored):
                     after = key
                     continue
-                # Nothing later in this lane can start, so a backlog of any length costs one page.
-                after = f"{slot.lane}~"
+                # Nothing later in this queue can start, so a backlog of any length costs one page.
+                after = f"{slot.queue}~"
             if len(rows) < PAGE:
                 return next_due
 
     def _start(self, slot: Slot, stored: bytes) -> bool:
         if (
-            self._load[slot.lane] >= self._per_receiver
+            self._load[slot.queue] >= self._per_receiver
             or self._load[slot.caller] >= 4 * self._per_receiver
             or len(self._running) >= 32 * self._per_receiver
         ):
             return False
-        self._load.update((slot.lane, slot.caller))
-        self._running[slot.id] = asyncio.create_task(self._carry(slot, stored))
+        self._load.update((slot.queue, slot.caller))
+        self._running[slot.id] = asyncio.create_task(self._attempt(slot, stored))
         return True
 
-    async def _carry(self, slot: Slot, stored: bytes) -> None:
+    async def _attempt(self, slot: Slot, stored: bytes) -> None:
         try:
             if outcome := await self._sender.attempt(slot, stored):
                 self._outcomes[outcome] += 1
@@ -281,7 +288,7 @@ class Dispatcher:
             self._fault = error
         finally:
             del self._running[slot.id]
-            self._load -= Counter((slot.lane, slot.caller))
+            self._load -= Counter((slot.queue, slot.caller))
             self._changed.set()
 
     async def _cancel_attempts(self) -> None:

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
+from operator import attrgetter
 
 import msgspec
 
@@ -29,7 +29,17 @@ from adcp_http.store import (
 )
 from adcp_http.webhooks.keyset import KeySet
 from adcp_http.webhooks.options import WebhookOptions
-from adcp_http.webhooks.outbox import DEAD, DUE, LETTERS, Delivery, Progress, Slot, post
+from adcp_http.webhooks.outbox import (
+    DEAD,
+    DELIVERIES,
+    DUE,
+    Delivery,
+    Progress,
+    Slot,
+    queueing,
+    read_dead_letter,
+    read_delivery,
+)
 from adcp_http.webhooks.sender import Dispatcher, WebhookSender, legacy_mode
 
 log = logging.getLogger(__name__)
@@ -44,7 +54,7 @@ class Webhooks:
         self._options = options
         self._keys = KeySet(store)
         self._sender = WebhookSender(store, options, self._keys)
-        self._delivery: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
         self._background = self._dispatcher()
 
     def check(self, config: Json) -> None:
@@ -77,7 +87,7 @@ class Webhooks:
         if not self._delivers_in_background():
             # An empty context, so that the request that happens to start this leaves no trace.
             self._background = self._dispatcher()
-            self._delivery = asyncio.create_task(
+            self._task = asyncio.create_task(
                 self._background.run(), name="webhooks", context=contextvars.Context()
             )
 
@@ -87,7 +97,7 @@ class Webhooks:
             return
         puts = {put.key: put.value for put in queued if isinstance(put, Put)}
         slots = [Slot.parse(key) for key in puts if key.startswith(DUE)]
-        allowed = [slot for slot in slots if self._may_send(puts[LETTERS + slot.id])]
+        allowed = [slot for slot in slots if self._may_send(puts[DELIVERIES + slot.id])]
         try:
             await asyncio.gather(*(self._sender.attempt(slot, puts[slot.key]) for slot in allowed))
         except StoreUnavailable as error:
@@ -99,24 +109,24 @@ class Webhooks:
 
     async def dead_letters(self) -> list[Json]:
         """The webhooks that were given up, oldest first, without their bodies or secrets."""
-        letters = [json.decode(value) async for _, value in scan_all(self._store, DEAD)]
-        return sorted(letters, key=lambda letter: letter["failed_at"])
+        dead = [read_dead_letter(stored) async for _, stored in scan_all(self._store, DEAD)]
+        return [msgspec.to_builtins(each) for each in sorted(dead, key=attrgetter("failed_at"))]
 
     async def retry(self, id: str, *, send_now: bool = True) -> bool:
         """Puts a dead letter back in the outbox. Returns False if there is none by that id."""
         if not (id.isascii() and id.isalnum() and len(id) < 100):
             return False
-        obituary, text = await self._store.get(DEAD + id, LETTERS + id)
-        if obituary is None or text is None:
+        dead, text = await self._store.get(DEAD + id, DELIVERIES + id)
+        if dead is None or text is None:
             return False
-        letter = msgspec.json.decode(text, type=Delivery)
-        began = datetime.fromisoformat(json.decode(obituary)["first_attempt_at"]).timestamp()
+        delivery = read_delivery(text)
+        began = read_dead_letter(dead).first_attempt_at.timestamp()
         progress = Progress(first_attempt=began)
         if time.time() >= began + self._options.webhook_retry_horizon_seconds:
-            letter, progress = _as_new_event(letter), Progress()
-        queued = post(id, letter, progress)
+            delivery, progress = _as_new_event(delivery), Progress()
+        queued = queueing(id, delivery, progress)
         try:
-            await self._store.commit([Check(DEAD + id, obituary), Delete(DEAD + id), *queued])
+            await self._store.commit([Check(DEAD + id, dead), Delete(DEAD + id), *queued])
         except Conflict:
             return False
         if send_now:
@@ -137,36 +147,36 @@ class Webhooks:
 
     async def close(self) -> None:
         """Stops delivery. An attempt that is cut short is made again by the next worker."""
-        delivery, self._delivery = self._delivery, None
-        if not is_running(delivery):
+        task, self._task = self._task, None
+        if not is_running(task):
             return
         try:
             with suppress(TimeoutError, StoreUnavailable):
                 async with asyncio.timeout(LAST_ATTEMPT_SECONDS):
                     await self._background.drain()
         finally:
-            delivery.cancel()
-            await asyncio.wait([delivery])
+            task.cancel()
+            await asyncio.wait([task])
 
-    def _may_send(self, letter: bytes) -> bool:
+    def _may_send(self, stored: bytes) -> bool:
         """A script may lack the settings of the worker that accepted the URL."""
-        url = msgspec.json.decode(letter, type=Delivery).url
+        url = read_delivery(stored).url
         with suppress(Blocked):
             vet(url, loopback_only=self._options.outbound_loopback_only)
             return True
         return False
 
     def _delivers_in_background(self) -> bool:
-        delivery = self._delivery
-        return delivery is not None and not delivery.done() and delivery.get_loop().is_running()
+        task = self._task
+        return task is not None and not task.done() and task.get_loop().is_running()
 
     def _dispatcher(self) -> Dispatcher:
         return Dispatcher(self._store, self._sender, self._options.webhook_receiver_concurrency)
 
 
-def _as_new_event(letter: Delivery) -> Delivery:
+def _as_new_event(delivery: Delivery) -> Delivery:
     """AdCP forbids using an idempotency key again once the declared horizon has passed."""
-    payload = json.decode(letter.body)
+    payload = json.decode(delivery.body)
     if "idempotency_key" in payload:
         payload["idempotency_key"] = str(uuid.uuid4())
-    return msgspec.structs.replace(letter, body=json.encode(payload).decode())
+    return msgspec.structs.replace(delivery, body=json.encode(payload).decode())
