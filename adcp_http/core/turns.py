@@ -8,17 +8,16 @@ from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from itertools import islice
 from typing import Any, NamedTuple, Self
-from weakref import WeakValueDictionary
 
-from adcp_http import concurrency, json
+from adcp_http import json
 from adcp_http.concurrency import pauses
 from adcp_http.core.accounts import account_id_of
 from adcp_http.core.call import Call
 from adcp_http.core.context import pool_of, reserve_thread
 from adcp_http.core.errors import busy
 from adcp_http.json import Json
-from adcp_http.store import Conflict, Store
-from adcp_http.store.leases import Lease
+from adcp_http.store import Store
+from adcp_http.store.leases import Lock
 
 Name = tuple[str, str]
 """A kind of id, such as "media_buy_id", and the id."""
@@ -82,8 +81,6 @@ _PLACES = {tool: [*map(_Place.at, paths.split())] for tool, paths in NAMED_AT.it
 _KINDS = {place.kind for places in _PLACES.values() for place in places}
 _PREFIX = "turn/"
 
-# Calls in one worker queue here, in order, so that only the first of them polls the store.
-_queues: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
 _enclosing: ContextVar[tuple["Turn", ...]] = ContextVar("turns", default=())
 
 
@@ -126,8 +123,7 @@ class Turn:
         self._store = store
         self._lease_seconds = lease_seconds
         self._keys = {_key(principal, name) for name in names}
-        self._locks: list[asyncio.Lock] = []
-        self._leases: list[Lease] = []
+        self._lock: Lock | None = None
 
     def enclose(self) -> None:
         """Until `release`, code that this task runs does not wait for this turn's names."""
@@ -135,49 +131,23 @@ class Turn:
 
     async def take(self) -> None:
         """Follow it with `release`, however it ends."""
-        store, loop, token = self._store, asyncio.get_running_loop(), secrets.token_hex(12)
-        keys = sorted(self._keys.difference(self._held_by_enclosing()))
-        for key in keys:
-            lock = _queues.setdefault((loop, store, key), asyncio.Lock())
-            await lock.acquire()
-            self._locks.append(lock)
-        self._leases = [Lease(store, key, token.encode(), self._lease_seconds) for key in keys]
-        taking = [operation for lease in self._leases for operation in lease.taking()]
-        busy = None
-        for pause in pauses(longest=0.05) if taking else ():
-            try:
-                if busy is None or await store.get(busy) == [None]:
-                    await store.commit(taking, durable=False)
-                    break
-            except Conflict as conflict:
-                busy = conflict.key
-            await asyncio.sleep(pause)
-        for lease in self._leases:
-            lease.keep()
+        self._lock = Lock(self._store, secrets.token_hex(12).encode(), self._lease_seconds)
+        await self._lock.acquire(self._keys.difference(self._held_by_enclosing()))
 
     async def release(self) -> None:
         _enclosing.set(tuple(turn for turn in _enclosing.get() if turn is not self))
-        leases, locks, self._leases, self._locks = self._leases, self._locks, [], []
-        if locks:
-            # In a task of its own, so that the next in line is let in even if this is cancelled.
-            await asyncio.shield(concurrency.spawn(_release(leases, locks)))
+        lock, self._lock = self._lock, None
+        if lock:
+            await asyncio.shield(lock.release())
 
     def _held_by_enclosing(self) -> Iterator[str]:
         for turn in _enclosing.get():
-            if turn._store is self._store:
-                yield from (lease.key for lease in turn._leases)
+            if turn._lock and turn._store is self._store:
+                yield from (lease.key for lease in turn._lock.leases)
 
 
 def _key(principal: str, name: Name) -> str:
     return _PREFIX + hashlib.sha256(json.encode([principal, *name])).hexdigest()[:32]
-
-
-async def _release(leases: list[Lease], locks: list[asyncio.Lock]) -> None:
-    try:
-        await asyncio.gather(*(lease.release() for lease in leases))
-    finally:
-        for lock in locks:
-            lock.release()
 
 
 # What a mutation waits for before anything records that it began: its turn, then a thread.

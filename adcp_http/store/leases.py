@@ -102,6 +102,10 @@ class Lock:
         """In a task of its own, so that the next in line gets in even if this is cancelled."""
         return background_tasks.spawn(self._release())
 
+    def releasing(self) -> list[Operation]:
+        """Ends the leases in another commit, which `forget` must follow."""
+        return [operation for lease in self.leases for operation in lease.releasing()]
+
     def forget(self) -> None:
         """Lets the next in line in, once the leases have ended in the store."""
         leases, places, self.leases, self._places = self.leases, self._places, [], []

@@ -5,59 +5,23 @@ import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
-from weakref import WeakValueDictionary
 
-from adcp_http import concurrency
 from adcp_http.concurrency import pauses
 from adcp_http.core.errors import AdcpError
 from adcp_http.store import Check, Conflict, Operation, Put, Store, StoreUnavailable
-from adcp_http.store.leases import Lease
+from adcp_http.store.leases import Lock
 
-_WAITS = "wait/"
+_PREFIX, _WAITS = "hold/", "wait/"
+_PATIENCE_SECONDS = 60
 _FIRST_LOOK_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
-
-
-async def until_chosen(store: Store, waiter: bytes, wanted: str) -> None:
-    """Returns if `waiter` is in a circle of waits, and is the one that must give way.
-
-    `wanted` is the key of a hold, whose value names its holder.
-    """
-    notice = Put(_WAITS + waiter.decode(), wanted.encode(), 4 * _LONGEST_PAUSE_SECONDS)
-    for pause in pauses(_FIRST_LOOK_SECONDS, _LONGEST_PAUSE_SECONDS):
-        await asyncio.sleep(pause)
-        with suppress(StoreUnavailable):
-            await store.commit([notice], durable=False)
-            # Whoever waits for the lowest key holds a higher one, so it is out of order.
-            if wanted == min(await _circle(store, waiter, wanted), default=None):
-                return
-
-
-async def _circle(store: Store, waiter: bytes, wanted: str) -> list[str]:
-    """The holds through which `waiter` waits for itself, if it does."""
-    path = [wanted]
-    while holder := (await store.get(path[-1]))[0]:
-        if holder == waiter:
-            return path if len(path) > 1 else []
-        (following,) = await store.get(_WAITS + holder.decode())
-        if following is None or following.decode() in path:
-            break
-        path.append(following.decode())
-    return []
-
-
-_PREFIX = "hold/"
-_PATIENCE_SECONDS = 60
-
-# Calls in one worker queue here, in order, so that only the first of them polls the store.
-_queues: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
 
 
 class Holds:
     def __init__(self, store: Store, lease_seconds: float) -> None:
         self._store = store
         self._lease_seconds = lease_seconds
-        self._held: dict[str, tuple[Lease, asyncio.Lock]] = {}
+        self._held: dict[str, Lock] = {}
 
     def __contains__(self, key: str) -> bool:
         return key in self._held
@@ -90,8 +54,8 @@ class Holds:
         """Ends our holds in a commit, and keeps that commit off what others hold."""
         held = self._held
         operations: list[Operation] = [Check(_PREFIX + k, None) for k in written if k not in held]
-        for lease, _ in held.values():
-            operations += lease.releasing()
+        for lock in held.values():
+            operations += lock.releasing()
         return operations
 
     def blocked(self, conflict: Conflict) -> bool:
@@ -108,10 +72,8 @@ class Holds:
 
     async def release(self) -> None:
         held, self._held = self._held, {}
-        # In a task of its own, so that the next in line is let in even if this one is cancelled.
-        releases = [concurrency.spawn(_release(*hold)) for hold in held.values()]
-        if releases:
-            await asyncio.wait(releases)
+        if held:
+            await asyncio.wait([lock.release() for lock in held.values()])
 
     @cached_property
     def _token(self) -> bytes:
@@ -126,7 +88,7 @@ class Holds:
             await self._take(key)
             return True
         taking = asyncio.create_task(self._take(key))
-        watch = asyncio.create_task(until_chosen(self._store, self._token, _PREFIX + key))
+        watch = asyncio.create_task(_until_chosen(self._store, self._token, _PREFIX + key))
         try:
             await asyncio.wait([taking, watch], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -137,31 +99,42 @@ class Holds:
         return not gave_up
 
     async def _take(self, key: str) -> None:
-        queue = _queues.setdefault((asyncio.get_running_loop(), self._store, key), asyncio.Lock())
-        lease = Lease(self._store, _PREFIX + key, self._token, self._lease_seconds)
-        await queue.acquire()
+        lock = Lock(self._store, self._token, self._lease_seconds)
         try:
-            for pause in pauses(longest=0.05):
-                try:
-                    await self._store.commit(lease.taking(), durable=False)
-                    break
-                except Conflict:
-                    await asyncio.sleep(pause)
+            await lock.acquire([_PREFIX + key])
         except BaseException:
-            concurrency.spawn(_release(lease, queue))  # The last commit may have landed.
+            lock.release()
             raise
-        self._held[key] = lease, queue
-        lease.keep()
+        self._held[key] = lock
 
     def _let_go(self, key: str) -> None:
-        if key in self._held:
-            lease, queue = self._held.pop(key)
-            lease.stop()
-            queue.release()
+        if lock := self._held.pop(key, None):
+            lock.forget()
 
 
-async def _release(lease: Lease, queue: asyncio.Lock) -> None:
-    try:
-        await lease.release()
-    finally:
-        queue.release()
+async def _until_chosen(store: Store, waiter: bytes, wanted: str) -> None:
+    """Returns if `waiter` is in a circle of waits, and is the one that must give way.
+
+    `wanted` is the key of a hold, whose value names its holder.
+    """
+    notice = Put(_WAITS + waiter.decode(), wanted.encode(), 4 * _LONGEST_PAUSE_SECONDS)
+    for pause in pauses(_FIRST_LOOK_SECONDS, _LONGEST_PAUSE_SECONDS):
+        await asyncio.sleep(pause)
+        with suppress(StoreUnavailable):
+            await store.commit([notice], durable=False)
+            # Whoever waits for the lowest key holds a higher one, so it is out of order.
+            if wanted == min(await _circle(store, waiter, wanted), default=None):
+                return
+
+
+async def _circle(store: Store, waiter: bytes, wanted: str) -> list[str]:
+    """The holds through which `waiter` waits for itself, if it does."""
+    path = [wanted]
+    while holder := (await store.get(path[-1]))[0]:
+        if holder == waiter:
+            return path if len(path) > 1 else []
+        (following,) = await store.get(_WAITS + holder.decode())
+        if following is None or following.decode() in path:
+            break
+        path.append(following.decode())
+    return []

@@ -1,17 +1,14 @@
 """One worker's turn with an idempotency key: take it, run, and record the outcome."""
 
-import asyncio
 import enum
 import logging
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable
-from contextvars import Context
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
-from adcp_http import concurrency, json
-from adcp_http.concurrency import pauses
+from adcp_http import json
+from adcp_http.concurrency import background_tasks
 from adcp_http.core.call import Call
 from adcp_http.core.caps import NEAR_CAP, Caps
 from adcp_http.core.documents.transaction import DocumentChanged
@@ -22,56 +19,18 @@ from adcp_http.core.idempotency.quota import USAGE
 from adcp_http.core.replies import InvalidReply, ToolResponse, public_error
 from adcp_http.json import Json
 from adcp_http.store import Conflict, Operation, StoreUnavailable
+from adcp_http.store.retries import Backlog, Commit, through_outage
 
 log = logging.getLogger(__name__)
-
-Record = Callable[[], Awaitable[object]]
-"""Safe to repeat: its commit checks the claim, which a commit that landed has changed."""
-
-_MOST = 10_000
-_PAUSE_SECONDS = 0.5
-
-
-class Backlog:
-    def __init__(self) -> None:
-        self._records = deque[Record]()
-        self._due_on: asyncio.AbstractEventLoop | None = None
-
-    def add(self, record: Record) -> None:
-        # The first are those that were running when the store went, and so matter most.
-        if len(self._records) < _MOST:
-            self._records.append(record)
-        if self._due_on is not asyncio.get_running_loop():
-            self._try_later()
-
-    def _try_later(self) -> None:
-        self._due_on = loop = asyncio.get_running_loop()
-        loop.call_later(_PAUSE_SECONDS, lambda: concurrency.spawn(self._try()), context=Context())
-
-    async def _try(self) -> None:
-        while self._records:
-            try:
-                await self._records[0]()
-            except StoreUnavailable:
-                self._records.rotate(-1)
-                self._try_later()
-                return
-            except Conflict:
-                pass  # It had landed, or someone has settled the call.
-            except Exception:
-                log.exception("Could not record the outcome of a call")
-            self._records.popleft()
-        self._due_on = None
-
 
 RECHECK_SECONDS = 60
 
 
-class _Verdict(enum.Enum):
+class _NoEffect(enum.Enum):
     NO_EFFECT = enum.auto()
 
 
-NO_EFFECT = _Verdict.NO_EFFECT
+NO_EFFECT = _NoEffect.NO_EFFECT
 """What a reconcile function returns when the call never took effect and may run again."""
 
 
@@ -115,7 +74,7 @@ class Attempt:
             await slot.usage.refresh(call.store)
             return not slot.usage.is_full(call) and await self.take(check_usage=False)
         except StoreUnavailable:
-            concurrency.spawn(self._record(slot.freeing()))  # It may have landed all the same.
+            background_tasks.spawn(self._record(slot.freeing()))  # It may have landed all the same.
             raise
         if unmarked:
             self._caps.checks_passed(call)
@@ -241,20 +200,9 @@ class Attempt:
             if self._slot.claim is not None:
                 self._backlog.add(lambda: store.commit(operations))
 
-    async def _persist(self, commit: Callable[[], Awaitable[object]]) -> None:
-        """Outlasts a short outage, since only this worker knows the outcome.
-
-        Repeating is safe: the commit checks the claim, which a commit that landed has changed.
-        """
-        give_up_at = time.monotonic() + self._call.options.lease_seconds
-        for pause in pauses(longest=0.5):
-            try:
-                await commit()
-                return
-            except StoreUnavailable:
-                if time.monotonic() >= give_up_at:
-                    raise
-            await asyncio.sleep(pause)
+    def _persist(self, commit: Commit) -> Awaitable[None]:
+        """Only this worker knows the outcome. Repeating is safe, as the commit checks the claim."""
+        return through_outage(commit, self._call.options.lease_seconds)
 
 
 def in_flight(state: str, *, retry_after: float = RECHECK_SECONDS) -> AdcpError:

@@ -11,7 +11,7 @@ from adcp_http.core.call import Call
 from adcp_http.core.caps import Caps
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute
-from adcp_http.core.idempotency.attempts import Attempt, Backlog, in_flight
+from adcp_http.core.idempotency.attempts import Attempt, in_flight
 from adcp_http.core.idempotency.claims import (
     EXACT,
     KeySlot,
@@ -25,6 +25,7 @@ from adcp_http.core.options import CoreOptions
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.turns import Name, must_wait, names_in, ready_to_run
 from adcp_http.store import StoreUnavailable
+from adcp_http.store.retries import Backlog
 
 _RECENT_KEYS = 10_000
 _LOOKS_WITHOUT_A_PAUSE = 4
