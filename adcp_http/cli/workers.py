@@ -20,7 +20,6 @@ from uvicorn.config import STARTUP_FAILURE
 from adcp_http.applications import AdcpApp
 from adcp_http.cli.common import Failure, with_store
 from adcp_http.cli.http_protocol import TimeoutProtocol
-from adcp_http.cli.quick_heads import QuickHeads
 from adcp_http.loading import load_app
 from adcp_http.middleware.proxy import AS_RECEIVED
 from adcp_http.operations.probes import refuse_unfit
@@ -123,11 +122,9 @@ def worker_app(store_id: str | None = None) -> ASGIApp:
 
 
 def _launched(app: AdcpApp) -> ASGIApp:
-    quick = QuickHeads(app)
-
     def launched(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         scope[AS_RECEIVED] = True  # since `proxy_headers` is off
-        return quick(scope, receive, send)
+        return app(scope, receive, send)
 
     return launched
 
