@@ -1,12 +1,11 @@
 """Refuses foreign Host and Origin headers, which is what stops DNS rebinding."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from functools import lru_cache
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
-from adcp_http.middleware.options import EdgeOptions
 from adcp_http.middleware.origins import (
     DEFAULT_PORTS,
     LONGEST_NAME,
@@ -20,17 +19,22 @@ from adcp_http.middleware.proxy import PROXIED, parse_address
 
 class HostAndOrigin:
     def __init__(
-        self, app: ASGIApp, options: EdgeOptions, *, bind_host: str, serverless: bool
+        self,
+        app: ASGIApp,
+        allowed_hosts: Sequence[str],
+        origins: Sequence[str],
+        *,
+        bind_host: str,
+        serverless: bool,
     ) -> None:
         self.app = app
-        allowed_hosts = options.allowed_hosts
         named = {*allowed_hosts, *LOOPBACK_NAMES, parse_host_pattern(bind_host) or "localhost"}
         self._names = named - {"*"}
         self._suffixes = tuple(name[1:] for name in named if name.startswith("*."))
         self._serverless = serverless
         self._proxies_decide = not allowed_hosts
         self._any_host = "*" in allowed_hosts or (serverless and not allowed_hosts)
-        self._origins = {origin.encode() for origin in options.cors_origin}
+        self._origins = {origin.encode() for origin in origins}
         self._own_origins = lru_cache(256)(self._origins_if_listed)
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:

@@ -7,27 +7,28 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.exchange import EXCHANGE, Header
 from adcp_http.middleware.csp import merge_policy
-from adcp_http.middleware.options import EdgeOptions
 
 
 class SecurityHeaders:
-    def __init__(self, app: ASGIApp, options: EdgeOptions) -> None:
+    def __init__(
+        self, app: ASGIApp, *, policy: str | None, framing: str, hsts_seconds: int | None
+    ) -> None:
+        """`policy` and `framing` may be "false", and `hsts_seconds` None, to send none."""
         self.app = app
-        self._headers = _headers_for(options)
+        self._headers = _headers_for(policy, framing, hsts_seconds)
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         scope[EXCHANGE].reply_headers += self._headers
         return self.app(scope, receive, send)
 
 
-def _headers_for(options: EdgeOptions) -> list[Header]:
-    policy, framing = options.helmet_csp, options.helmet_frame_options
-    hsts = secure.StrictTransportSecurity().max_age(options.helmet_hsts_max_age)
+def _headers_for(policy: str | None, framing: str, hsts_seconds: int | None) -> list[Header]:
+    hsts = secure.StrictTransportSecurity()
     chosen = secure.Secure(
         csp=None if policy == "false" else secure.ContentSecurityPolicy().set(merge_policy(policy)),
         coop=secure.CrossOriginOpenerPolicy().same_origin(),
         corp=secure.CrossOriginResourcePolicy().same_origin(),
-        hsts=hsts.include_subdomains() if options.helmet_hsts else None,
+        hsts=None if hsts_seconds is None else hsts.max_age(hsts_seconds).include_subdomains(),
         referrer=secure.ReferrerPolicy().strict_origin_when_cross_origin(),
         xcto=secure.XContentTypeOptions().nosniff(),
         xdfc=secure.XDnsPrefetchControl().set("off"),

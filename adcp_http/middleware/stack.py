@@ -115,8 +115,19 @@ class Edge:
 
         origins = options.cors_origin
         proxy = partial(Proxy, trust=Trust(options.trust_proxy), serverless=serverless)
-        headers = partial(SecurityHeaders, options=options)
-        hosts = partial(HostAndOrigin, options=options, bind_host=bind_host, serverless=serverless)
+        headers = partial(
+            SecurityHeaders,
+            policy=options.helmet_csp,
+            framing=options.helmet_frame_options,
+            hsts_seconds=options.helmet_hsts_max_age if options.helmet_hsts else None,
+        )
+        hosts = partial(
+            HostAndOrigin,
+            allowed_hosts=options.allowed_hosts,
+            origins=origins,
+            bind_host=bind_host,
+            serverless=serverless,
+        )
         cors = partial(Cors, origins=origins, credentials=options.cors_credentials)
         rate_limit = partial(RateLimit, options=options, shared=self._shared_counts)
         auth = NoAuth if options.auth == "none" else self._auth_layer(authenticate)
