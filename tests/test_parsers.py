@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from adcp_http import AdcpError, ConfigError, paginate
 from adcp_http.core.paging import cursor_at, position_in
 from adcp_http.exchange import Refusal
-from adcp_http.middleware.origins import (
+from adcp_http.middleware.hosts import (
     check_secure_url,
     parse_authority,
     parse_host_pattern,

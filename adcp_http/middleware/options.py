@@ -7,9 +7,9 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from adcp_http import json
 from adcp_http.middleware.auth.tokens import check_name, parse_tokens
-from adcp_http.middleware.csp import merge_policy
-from adcp_http.middleware.origins import check_secure_url, parse_host_pattern, parse_origin
+from adcp_http.middleware.hosts import check_secure_url, parse_host_pattern, parse_origin
 from adcp_http.middleware.proxy import parse_trust
+from adcp_http.middleware.security_headers import merge_policy
 from adcp_http.settings import (
     AnyCase,
     ConfigError,

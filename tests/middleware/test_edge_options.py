@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adcp_http.middleware.auth.tokens import parse_tokens
-from adcp_http.middleware.csp import merge_policy
+from adcp_http.middleware.hosts import check_secure_url, parse_host_pattern, parse_origin
 from adcp_http.middleware.options import EdgeOptions
-from adcp_http.middleware.origins import check_secure_url, parse_host_pattern, parse_origin
 from adcp_http.middleware.proxy import parse_trust
+from adcp_http.middleware.security_headers import merge_policy
 from adcp_http.settings import ConfigError, spelling_of
 
 ISSUER = "https://login.example.com/"

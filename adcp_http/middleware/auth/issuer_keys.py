@@ -14,7 +14,7 @@ import jwt
 from adcp_http import json
 from adcp_http.concurrency import SingleFlight
 from adcp_http.exchange import Refusal
-from adcp_http.middleware.origins import check_secure_url
+from adcp_http.middleware.hosts import check_secure_url
 
 log = logging.getLogger(__name__)
 
