@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from contextvars import Context
+from itertools import accumulate
 from urllib.parse import unquote
 
 from adcp_http.concurrency import is_running
@@ -119,3 +120,39 @@ def metrics_for(options: OperationsOptions, store: Store, agent: str) -> Metrics
     # There each call waits for its own count, which is worth it only if someone can read it.
     wanted = bool(options.metrics_token) if options.serverless else options.metrics
     return Metrics(store, agent) if wanted else None
+
+
+def as_prometheus_text(totals: dict[Series, int]) -> bytes:
+    """Slow the first time, when it imports the library: call it in a thread."""
+    from prometheus_client import generate_latest
+    from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+    from prometheus_client.registry import Collector
+
+    counters = {
+        "calls": CounterMetricFamily(
+            "adcp_calls", "AdCP calls, over all workers.", labels=["tool", "outcome"]
+        ),
+        "refusals": CounterMetricFamily(
+            "adcp_refusals", "Requests turned away.", labels=["status", "reason"]
+        ),
+    }
+    durations = HistogramMetricFamily(
+        "adcp_call_duration_seconds", "How long AdCP calls took.", labels=["tool"]
+    )
+    by_tool: dict[str, Counter[str]] = defaultdict(Counter)
+    for (kind, *labels), total in totals.items():
+        if kind in counters:
+            counters[kind].add_metric(labels, total)
+        elif kind == "bucket":
+            by_tool[labels[0]][labels[1]] = total
+    for tool, counts in by_tool.items():
+        running = accumulate(counts[str(bound)] for bound in BUCKETS)
+        buckets = [(str(float(b)), n) for b, n in zip(BUCKETS, running, strict=True)]
+        seconds = totals.get(("microseconds", tool), 0) / 1e6
+        durations.add_metric([tool], [*buckets, ("+Inf", counts.total())], seconds)
+
+    class Totals(Collector):
+        def collect(self) -> Iterable[Metric]:
+            return [*counters.values(), durations]
+
+    return generate_latest(Totals())

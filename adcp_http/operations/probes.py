@@ -4,12 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable
 from hmac import compare_digest
-from importlib import import_module
 
 from adcp_http.exchange import Exchange, Refusal
 from adcp_http.json import Json
 from adcp_http.middleware.auth.authentication import read_credentials
-from adcp_http.operations.metrics import Metrics
+from adcp_http.operations.metrics import Metrics, as_prometheus_text
 from adcp_http.settings import ConfigError
 from adcp_http.store import Identity, Store, StoreUnavailable
 
@@ -76,7 +75,4 @@ class Scrape:
             problem = "Metrics need the bearer token that MCP_METRICS_TOKEN sets"
             raise Refusal(401, "auth_invalid" if given else "auth_missing", problem)
         self._flush()
-        totals = await self._metrics.totals()
-        exposition = await asyncio.to_thread(import_module, "adcp_http.operations.exposition")
-        text: bytes = exposition.render(totals)
-        return text
+        return await asyncio.to_thread(as_prometheus_text, await self._metrics.totals())
