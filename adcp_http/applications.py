@@ -1,11 +1,12 @@
-"""Wires the layers into an app. No other module knows them all."""
+"""Wires the layers into an app, and orders its middleware. No other module knows them all."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Container
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -14,11 +15,19 @@ from adcp_http.core.registry import CAPABILITIES
 from adcp_http.discovery import Discovery, app_capabilities
 from adcp_http.exchange import Refusal
 from adcp_http.lifecycle import AppLifecycle
-from adcp_http.middleware.auth.authentication import Authenticate
-from adcp_http.middleware.auth.metadata import ENDPOINTS, WELL_KNOWN
+from adcp_http.middleware.auth.authentication import Auth, Authenticate, AuthSources, NoAuth
+from adcp_http.middleware.auth.metadata import ENDPOINTS, WELL_KNOWN, ResourceMetadata
 from adcp_http.middleware.auth.tokens import generated_token
+from adcp_http.middleware.body import BodyLimit, CheckSignature
+from adcp_http.middleware.cors import Cors
+from adcp_http.middleware.hosts import HostAndOrigin
+from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.proxy import HandshakeScheme, Proxy, Trust
+from adcp_http.middleware.rate_limit import RateLimit, SharedCounts
 from adcp_http.middleware.request_ids import RequestIds
-from adcp_http.middleware.stack import Edge
+from adcp_http.middleware.security_headers import SecurityHeaders
+from adcp_http.middleware.shares import Shares
+from adcp_http.middleware.stack import MiddlewareStack
 from adcp_http.operations.metrics import Metrics, metrics_for
 from adcp_http.operations.observer import Observer
 from adcp_http.operations.probes import METRICS_TYPE, Readiness, Scrape, health, refuse_unfit
@@ -76,7 +85,7 @@ class AdcpApp(Starlette):
         routes = Routes(endpoints, self._other_routes)
         probes: dict[str, ASGIApp] = {}
         signed = _verifying_signatures(routes, runtime, options)
-        self.edge = Edge(
+        self.stack = build_stack(
             RequestIds(signed or routes),
             options,
             store=store,
@@ -88,7 +97,7 @@ class AdcpApp(Starlette):
             probes=probes,
             read_error=refusal_for,
         )
-        self.lifecycle = AppLifecycle(self.edge, runtime, mcp, self._observer, options)
+        self.lifecycle = AppLifecycle(self.stack, runtime, mcp, self._observer, options)
         probes |= self._probes(metrics)
         endpoints |= probes
         self._well_known = [path for path in endpoints if path.startswith("/.well-known/")]
@@ -106,7 +115,7 @@ class AdcpApp(Starlette):
         await self.lifecycle.close()
 
     def build_middleware_stack(self) -> ASGIApp:
-        """Starlette's error pages are left out: the edge words every failure, with its headers."""
+        """Starlette's error pages are left out: the stack words every failure, with its headers."""
         if self.exception_handlers.keys() & {500, Exception}:
             raise ConfigError(
                 "The agent words every unhandled error itself: register your exception handler "
@@ -121,7 +130,7 @@ class AdcpApp(Starlette):
         ready = Readiness(self.runtime.store, lambda: self.lifecycle.stopping)
         probes = {"/health": document(health), "/ready": document(ready)}
         if metrics is not None:
-            token, token_file = self.options.metrics_token, self.edge.token_file
+            token, token_file = self.options.metrics_token, self.stack.token_file
             if token is None and token_file is not None:
                 token = generated_token(token_file)
             probes["/metrics"] = page(Scrape(metrics, token, self._observer.flush), METRICS_TYPE)
@@ -146,6 +155,60 @@ class AdcpApp(Starlette):
             yield
         finally:
             await self.close()
+
+
+def build_stack(
+    app: ASGIApp,
+    options: EdgeOptions,
+    *,
+    store: Store,
+    render_refusal: Callable[[Refusal], bytes],
+    authenticate: Authenticate | None = None,
+    serverless: bool = False,
+    bind_host: str = "127.0.0.1",
+    check_signature: CheckSignature | None = None,
+    probes: Container[str] = ("/health", "/ready", "/metrics"),
+    read_error: Callable[[Exception], Refusal | None] = lambda error: None,
+) -> MiddlewareStack:
+    """The middleware around `app`, in its order.
+
+    `probes` are asked by machines that know only an address, so they pass any Host, with no
+    count, caller or body.
+    """
+    signed, origins = check_signature is not None, options.cors_origin
+    sources = AuthSources(
+        options, authenticate, store, serverless=serverless, signatures_count=signed
+    )
+    counts = None if serverless else SharedCounts(store)
+
+    proxy = Middleware(Proxy, Trust(options.trust_proxy), serverless=serverless)
+    headers = Middleware(
+        SecurityHeaders,
+        policy=options.helmet_csp,
+        framing=options.helmet_frame_options,
+        hsts_seconds=options.helmet_hsts_max_age if options.helmet_hsts else None,
+    )
+    hosts = Middleware(
+        HostAndOrigin, options.allowed_hosts, origins, bind_host=bind_host, serverless=serverless
+    )
+    cors = Middleware(Cors, origins, credentials=options.cors_credentials) if origins else None
+    rate_limit = Middleware(RateLimit, options, counts) if options.rate_limit_max else None
+    metadata = Middleware(ResourceMetadata, options) if options.oauth_enabled else None
+    auth = Middleware(NoAuth) if options.auth == "none" else Middleware(Auth, options, sources)
+    body = Middleware(BodyLimit, options, check_signature)
+
+    return MiddlewareStack(
+        Shares(app, options, signatures_count=signed),
+        options,
+        for_requests=[proxy, headers, hosts, cors, rate_limit, metadata, auth, body],
+        for_websockets=[proxy, Middleware(HandshakeScheme), headers, hosts, rate_limit, auth],
+        for_probes=[proxy, headers, cors],
+        probes=probes,
+        auth=sources,
+        shared_counts=counts,
+        render_refusal=render_refusal,
+        read_error=read_error,
+    )
 
 
 def _store_for(server: AdcpServer, options: HttpTransportOptions) -> Store:

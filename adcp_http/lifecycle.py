@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from adcp_http import concurrency
 from adcp_http.core import turns
 from adcp_http.exchange import EXCHANGE, Refusal, send_json
-from adcp_http.middleware.stack import Edge
+from adcp_http.middleware.stack import MiddlewareStack
 from adcp_http.operations.observer import Observer
 from adcp_http.operations.options import SERVERLESS_MARKS
 from adcp_http.options import HttpTransportOptions
@@ -102,18 +102,18 @@ LAST_REPORT_SECONDS = 0.5
 
 
 class AppLifecycle:
-    """An ASGI app around the edge. It needs no lifespan: the first request starts it as well."""
+    """An ASGI app around the middleware. It needs no lifespan: the first request starts it as well."""
 
     def __init__(
         self,
-        edge: Edge,
+        stack: MiddlewareStack,
         runtime: McpRuntime,
         mcp: McpEndpoints,
         observer: Observer,
         options: HttpTransportOptions,
     ) -> None:
-        self.token_announced = edge.token_file is None
-        self._edge = edge
+        self.token_announced = stack.token_file is None
+        self._stack = stack
         self._runtime = runtime
         self._mcp = mcp
         self._observer = observer
@@ -140,10 +140,10 @@ class AppLifecycle:
             shutdown.requests.add(task)
         elif scope["type"] == "lifespan":
             shutdown.owns_server = True
-            return await self._edge(scope, receive, send)
+            return await self._stack(scope, receive, send)
         outer = serving.set(self._runtime)
         try:
-            await self._edge(scope, receive, send)
+            await self._stack(scope, receive, send)
         except asyncio.CancelledError:
             if not (
                 shutdown.overdue and task in shutdown.requests and task and task.uncancel() == 0
@@ -178,7 +178,7 @@ class AppLifecycle:
             async with asyncio.timeout(LAST_REPORT_SECONDS):
                 await self._observer.close()
         await self._mcp.close()
-        await self._edge.close()
+        await self._stack.close()
         await self._runtime.close()
 
     def start(self) -> Shutdown:
@@ -196,7 +196,7 @@ class AppLifecycle:
             self._runtime.webhooks.start()
         if not self.token_announced:
             self.token_announced = True
-            notice = f"no auth is set up, so the bearer token is in {self._edge.token_file}"
+            notice = f"no auth is set up, so the bearer token is in {self._stack.token_file}"
             print(f"adcp-http: {notice}", file=sys.stderr)
         return self._shutdown
 

@@ -4,13 +4,13 @@ from unittest.mock import patch
 
 from adcp_http import AuthInfo, create_app
 from adcp_http.exchange import EXCHANGE, Exchange
-from adcp_http.middleware.stack import Edge
+from adcp_http.middleware.stack import MiddlewareStack
 from benchmarks.agent import server
 
 BUYER = AuthInfo("buyer")
 
 
-class NoEdge(Edge):
+class NoEdge(MiddlewareStack):
     """Does only what the inner layers cannot do without: reads the headers and the body."""
 
     async def __call__(self, scope, receive, send):
@@ -28,5 +28,5 @@ class NoEdge(Edge):
         await self.app(scope, receive, send)
 
 
-with patch("adcp_http.applications.Edge", NoEdge):
+with patch("adcp_http.applications.MiddlewareStack", NoEdge):
     app = create_app(server)

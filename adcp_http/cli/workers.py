@@ -39,7 +39,7 @@ def banner(app: AdcpApp, host: str, port: int, *, store_is_new: bool) -> str:
         lines.append(f"Made a new, empty store: {app.runtime.store}")
     else:
         lines.append(f"The store is {app.runtime.store}")
-    token_file, is_open = app.edge.token_file, app.options.auth == "none"
+    token_file, is_open = app.stack.token_file, app.options.auth == "none"
     call = ["get_adcp_capabilities"]
     if "get_products" in app.runtime.tools and (token_file or is_open):
         call = ["get_products", '{"buying_mode": "brief", "brief": "video"}']

@@ -251,3 +251,16 @@ def _without_socket(scope: Scope, fields: dict[bytes, bytes], chain: str) -> tup
     # A remote client can send its own address and port, so this proves no loopback peer.
     written_with_port = f"{host}:" in chain or f"[{host}]:" in chain
     return UNKNOWN if written_with_port else host, scheme
+
+
+class HandshakeScheme:
+    """A page's origin is `http` or `https`, while the route still expects `ws` or `wss`."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        exchange: Exchange = scope[EXCHANGE]
+        secure = exchange.scheme in ("https", "wss")
+        exchange.scheme, scope["scheme"] = ("https", "wss") if secure else ("http", "ws")
+        return self.app(scope, receive, send)

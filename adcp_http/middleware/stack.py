@@ -1,13 +1,11 @@
-"""The edge as one ASGI app, and the order of its layers."""
+"""Runs a request through the middleware, and words whatever refuses it or fails."""
 
 import logging
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable, Container, Sequence
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -20,42 +18,14 @@ from adcp_http.exchange import (
     restore_base_path,
     send_json,
 )
-from adcp_http.middleware.auth.authentication import Auth, Authenticate, NoAuth
-from adcp_http.middleware.auth.metadata import ResourceMetadata, challenge
-from adcp_http.middleware.auth.tokens import (
-    GENERATED_NAME,
-    TOKEN_FILE,
-    StaticTokens,
-    generated_token,
-)
-from adcp_http.middleware.body import BodyLimit, CheckSignature
-from adcp_http.middleware.cors import Cors
-from adcp_http.middleware.hosts import HostAndOrigin
+from adcp_http.middleware.auth.authentication import AuthSources
+from adcp_http.middleware.auth.metadata import challenge
 from adcp_http.middleware.options import EdgeOptions
-from adcp_http.middleware.proxy import Proxy, Trust
-from adcp_http.middleware.rate_limit import RateLimit, SharedCounts
-from adcp_http.middleware.security_headers import SecurityHeaders
+from adcp_http.middleware.rate_limit import SharedCounts
 from adcp_http.middleware.shares import HAD_TURN, Shares
-from adcp_http.settings import ConfigError
-from adcp_http.store import Store, StoreUnavailable
-
-if TYPE_CHECKING:
-    from adcp_http.middleware.auth.access_tokens import AccessTokens
+from adcp_http.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
-
-
-class HandshakeScheme:
-    """A page's origin is `http` or `https`, while the route still expects `ws` or `wss`."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
-
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        exchange: Exchange = scope[EXCHANGE]
-        secure = exchange.scheme in ("https", "wss")
-        exchange.scheme, scope["scheme"] = ("https", "wss") if secure else ("http", "ws")
-        return self.app(scope, receive, send)
 
 
 def as_denial(scope: Scope, send: Send) -> Send:
@@ -70,101 +40,44 @@ def as_denial(scope: Scope, send: Send) -> Send:
     return deny
 
 
-PROBES = frozenset({"/health", "/ready", "/metrics"})
 _HEADS = frozenset({"http.response.start", "websocket.accept", "websocket.http.response.start"})
 _REASONS: dict[int, Reason] = {401: "auth_invalid", 403: "forbidden", 429: "rate_limited"}
 _CLOSE = (b"connection", b"close")
-Layer = Callable[[ASGIApp], ASGIApp]
+Layers = Sequence[Middleware | None]
+"""Outermost first. None stands for a layer that is turned off."""
 
 
-class Edge:
-    """Puts an `Exchange` in the scope, runs the guards, and sends any layer's `Refusal`."""
+class MiddlewareStack:
+    """Puts an `Exchange` in the scope, runs the layers, and sends any layer's `Refusal`."""
 
     def __init__(
         self,
-        app: ASGIApp,
+        shares: Shares,
         options: EdgeOptions,
         *,
-        store: Store,
+        for_requests: Layers,
+        for_websockets: Layers,
+        for_probes: Layers,
+        probes: Container[str],
+        auth: AuthSources,
+        shared_counts: SharedCounts | None,
         render_refusal: Callable[[Refusal], bytes],
-        authenticate: Authenticate | None = None,
-        serverless: bool = False,
-        bind_host: str = "127.0.0.1",
-        check_signature: CheckSignature | None = None,
-        probes: Container[str] = PROBES,
-        read_error: Callable[[Exception], Refusal | None] = lambda error: None,
+        read_error: Callable[[Exception], Refusal | None],
     ) -> None:
-        """`probes` are asked by machines that know only an address, so they pass any Host, with
-        no count, caller or body. `read_error` knows the errors that are meant for the caller.
-        """
-        self.app = app
-        self._probes = probes
-        self._read_error = read_error
-        self._base_path = options.base_path
+        """`shares` holds the app. `read_error` knows the errors that are meant for the caller."""
+        self.app = shares.app
+        self.token_file = auth.token_file
+        self._shares = shares
         self._options = options
+        self._base_path = options.base_path
+        self._guarded = _wrap(shares, for_requests)
+        self._handshake = _wrap(self.app, for_websockets)
+        self._probed = _wrap(self.app, for_probes)
+        self._probes = probes
+        self._auth = auth
+        self._shared_counts = shared_counts
         self._render_refusal = render_refusal
-        self._shared_counts = None if serverless else SharedCounts(store)
-        self._access_tokens = _access_tokens(options)
-        _check_callback(options, authenticate)
-        self.token_file: Path | None = None
-        """Where the generated token is, if no other way to log in is configured."""
-        configured = options.auth_tokens or options.oauth_enabled or authenticate
-        if not (configured or check_signature or options.auth == "none"):
-            _check_one_host(store, serverless)
-            self.token_file = TOKEN_FILE.absolute()
-
-        origins = options.cors_origin
-        proxy = partial(Proxy, trust=Trust(options.trust_proxy), serverless=serverless)
-        headers = partial(
-            SecurityHeaders,
-            policy=options.helmet_csp,
-            framing=options.helmet_frame_options,
-            hsts_seconds=options.helmet_hsts_max_age if options.helmet_hsts else None,
-        )
-        hosts = partial(
-            HostAndOrigin,
-            allowed_hosts=options.allowed_hosts,
-            origins=origins,
-            bind_host=bind_host,
-            serverless=serverless,
-        )
-        cors = partial(Cors, origins=origins, credentials=options.cors_credentials)
-        rate_limit = partial(RateLimit, options=options, shared=self._shared_counts)
-        auth = NoAuth if options.auth == "none" else self._auth_layer(authenticate)
-        self._shares = Shares(app, options, signatures_count=check_signature is not None)
-        self._guarded = _wrap(
-            self._shares,
-            proxy,
-            headers,
-            hosts,
-            cors if origins else None,
-            rate_limit if options.rate_limit_max else None,
-            partial(ResourceMetadata, options=options) if options.oauth_enabled else None,
-            auth,
-            partial(BodyLimit, options=options, check_signature=check_signature),
-        )
-        self._handshake = _wrap(
-            app,
-            proxy,
-            HandshakeScheme,
-            headers,
-            hosts,
-            rate_limit if options.rate_limit_max else None,
-            auth,
-        )
-        self._probed = _wrap(app, proxy, headers, cors if origins else None)
-
-    def _auth_layer(self, authenticate: Authenticate | None) -> Layer:
-        tokens = self._options.auth_tokens
-        if self.token_file is not None:
-            tokens = {GENERATED_NAME: (generated_token(self.token_file),)}
-        return partial(
-            Auth,
-            options=self._options,
-            tokens=StaticTokens(tokens, self._options.required_scopes),
-            access_tokens=self._access_tokens,
-            authenticate=authenticate,
-        )
+        self._read_error = read_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_http = scope["type"] == "http"
@@ -219,45 +132,16 @@ class Edge:
         return send_json(send, refusal.status, self._render_refusal(refusal), headers)
 
     async def close(self) -> None:
-        """Ends the edge's own background work. The store is its owner's to close."""
-        for part in (self._shared_counts, self._access_tokens):
+        """Ends the layers' background work. The store is its owner's to close."""
+        for part in (self._shared_counts, self._auth.access_tokens):
             if part is not None:
                 await part.close()
 
 
-def _wrap(app: ASGIApp, *outermost_first: Layer | None) -> ASGIApp:
-    for layer in reversed(outermost_first):
-        app = layer(app) if layer else app
+def _wrap(app: ASGIApp, layers: Layers) -> ASGIApp:
+    for layer, args, kwargs in filter(None, reversed(layers)):
+        app = layer(app, *args, **kwargs)
     return app
-
-
-def _access_tokens(options: EdgeOptions) -> "AccessTokens | None":
-    if options.jwt_issuer is None:
-        return None
-    from adcp_http.middleware.auth.access_tokens import AccessTokens
-
-    return AccessTokens(options, options.jwt_issuer)
-
-
-def _check_callback(options: EdgeOptions, authenticate: Authenticate | None) -> None:
-    if authenticate is not None and not callable(authenticate):
-        raise ConfigError("authenticate must be a function that returns an AuthInfo or None")
-    if authenticate is not None and options.auth == "none":
-        raise ConfigError("auth (MCP_AUTH) is none, so authenticate would never run: remove one")
-    if options.required_scopes and not (options.oauth_enabled or authenticate):
-        raise ConfigError(
-            "required_scopes (MCP_AUTH_REQUIRED_SCOPES) needs credentials that carry scopes: "
-            "set MCP_AUTH_JWT_ISSUER or pass authenticate"
-        )
-
-
-def _check_one_host(store: Store, serverless: bool) -> None:
-    if serverless or store.shared_between_hosts:
-        where = "On a serverless host" if serverless else "With a shared store (MCP_STORE_URL)"
-        raise ConfigError(
-            f"{where}, each replica would generate a token of its own: set "
-            "MCP_AUTH_TOKENS=name:token or MCP_AUTH_JWT_ISSUER, or MCP_AUTH=none for no auth"
-        )
 
 
 def _as_refusal(error: Exception, scope: Scope) -> Refusal:

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from adcp_http.applications import build_stack
 from adcp_http.middleware.options import EdgeOptions
-from adcp_http.middleware.stack import Edge
 from adcp_http.store import open_store
 from tests.support.docs import examples
 from tests.support.edge import call, describe, render_refusal
@@ -17,7 +17,7 @@ TOKENS, OAUTH, JOINED, ENTRA, COGNITO = examples(PAGE, "toml")
 
 
 def configured_edge():
-    return Edge(
+    return build_stack(
         describe, EdgeOptions(), store=open_store("memory://"), render_refusal=render_refusal
     )
 

@@ -65,7 +65,7 @@ async def test_the_example_routes():
     example = {}
     exec(examples(PAGE, "python")[0], example)
     app = example["app"]
-    bearer = {"authorization": f"Bearer {app.edge.token_file.read_text().strip()}"}
+    bearer = {"authorization": f"Bearer {app.stack.token_file.read_text().strip()}"}
     assert (await call(app, "/private", method="GET")).status == 401
     assert (await call(app, "/private", bearer, method="GET")).body == b"default"
     assert (await call(app, "/open", method="GET")).body == b"a stranger"

@@ -239,7 +239,7 @@ async def test_forgetting_auth_leaves_every_transport_shut(server, variables, mo
     for reply in replies:
         assert reply.status_code == 401
         assert reply.headers["www-authenticate"].startswith("Bearer realm=")
-    async with Rpc(app=app, token=app.edge.token_file.read_text().strip()) as rpc:
+    async with Rpc(app=app, token=app.stack.token_file.read_text().strip()) as rpc:
         assert "media_buy_id" in await rpc.call("create_media_buy", buy_request())
 
 

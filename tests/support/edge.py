@@ -6,9 +6,9 @@ from typing import NamedTuple
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 
+from adcp_http.applications import build_stack
 from adcp_http.exchange import EXCHANGE, Refusal
 from adcp_http.middleware.options import EdgeOptions
-from adcp_http.middleware.stack import Edge
 from adcp_http.store import open_store
 
 EDGE_ARGUMENTS = ("store", "authenticate", "serverless", "bind_host", "check_signature")
@@ -34,12 +34,12 @@ def render_refusal(refusal):
 
 
 def make_edge(app=describe, **settings):
-    """Takes options and `Edge`'s own arguments alike. Unless told otherwise, TOKEN is acme's."""
+    """Takes options and `build_stack`'s arguments alike. Unless told otherwise, TOKEN is acme's."""
     arguments = {name: settings.pop(name) for name in EDGE_ARGUMENTS if name in settings}
     if "auth" not in settings:
         settings.setdefault("auth_tokens", {"acme": TOKEN})
     arguments.setdefault("store", open_store("memory://"))
-    return Edge(app, EdgeOptions(**settings), render_refusal=render_refusal, **arguments)
+    return build_stack(app, EdgeOptions(**settings), render_refusal=render_refusal, **arguments)
 
 
 class Reply(NamedTuple):

@@ -3,6 +3,7 @@
 import inspect
 from base64 import b64decode
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -10,8 +11,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from adcp_http.caller import AuthInfo
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
 from adcp_http.middleware.auth.metadata import challenge
-from adcp_http.middleware.auth.tokens import StaticTokens
+from adcp_http.middleware.auth.tokens import (
+    GENERATED_NAME,
+    TOKEN_FILE,
+    StaticTokens,
+    generated_token,
+)
 from adcp_http.middleware.options import EdgeOptions
+from adcp_http.settings import ConfigError
+from adcp_http.store import Store
 from adcp_http.threads import PoolFull, pool_for
 
 if TYPE_CHECKING:
@@ -22,6 +30,57 @@ Authenticate = Callable[[Exchange], Awaitable[AuthInfo | None] | AuthInfo | None
 ANONYMOUS = AuthInfo("anonymous")
 
 AUTHENTICATE_THREADS = 40
+
+
+class AuthSources:
+    """The ways to log in that are configured, checked against each other."""
+
+    def __init__(
+        self,
+        options: EdgeOptions,
+        authenticate: Authenticate | None,
+        store: Store,
+        *,
+        serverless: bool,
+        signatures_count: bool,
+    ) -> None:
+        _check_callback(options, authenticate)
+        self.authenticate = authenticate
+        self.access_tokens: AccessTokens | None = None
+        if options.jwt_issuer is not None:
+            from adcp_http.middleware.auth import access_tokens  # brings cryptography
+
+            self.access_tokens = access_tokens.AccessTokens(options, options.jwt_issuer)
+        self.token_file: Path | None = None
+        """Where the generated token is, if no other way to log in is configured."""
+        tokens = options.auth_tokens
+        configured = tokens or options.oauth_enabled or authenticate or signatures_count
+        if not configured and options.auth != "none":
+            _check_one_host(store, serverless)
+            self.token_file = TOKEN_FILE.absolute()
+            tokens = {GENERATED_NAME: (generated_token(self.token_file),)}
+        self.tokens = StaticTokens(tokens, options.required_scopes)
+
+
+def _check_callback(options: EdgeOptions, authenticate: Authenticate | None) -> None:
+    if authenticate is not None and not callable(authenticate):
+        raise ConfigError("authenticate must be a function that returns an AuthInfo or None")
+    if authenticate is not None and options.auth == "none":
+        raise ConfigError("auth (MCP_AUTH) is none, so authenticate would never run: remove one")
+    if options.required_scopes and not (options.oauth_enabled or authenticate):
+        raise ConfigError(
+            "required_scopes (MCP_AUTH_REQUIRED_SCOPES) needs credentials that carry scopes: "
+            "set MCP_AUTH_JWT_ISSUER or pass authenticate"
+        )
+
+
+def _check_one_host(store: Store, serverless: bool) -> None:
+    if serverless or store.shared_between_hosts:
+        where = "On a serverless host" if serverless else "With a shared store (MCP_STORE_URL)"
+        raise ConfigError(
+            f"{where}, each replica would generate a token of its own: set "
+            "MCP_AUTH_TOKENS=name:token or MCP_AUTH_JWT_ISSUER, or MCP_AUTH=none for no auth"
+        )
 
 
 class NoAuth:
@@ -36,19 +95,12 @@ class NoAuth:
 class Auth:
     """Tries static tokens, then JWTs, then the user's callback."""
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        options: EdgeOptions,
-        tokens: StaticTokens,
-        access_tokens: "AccessTokens | None",
-        authenticate: Authenticate | None,
-    ) -> None:
+    def __init__(self, app: ASGIApp, options: EdgeOptions, sources: AuthSources) -> None:
         self.app = app
         self._options = options
-        self._tokens = tokens
-        self._access_tokens = access_tokens
-        self._authenticate = authenticate
+        self._tokens = sources.tokens
+        self._access_tokens = sources.access_tokens
+        self._authenticate = sources.authenticate
         self._required_scopes = frozenset(options.required_scopes)
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:

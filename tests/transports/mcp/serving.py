@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, nullcontext
 import uvicorn
 
 from adcp_http import HttpTransportOptions, create_app
-from adcp_http.middleware.stack import Edge
+from adcp_http.applications import build_stack
 from adcp_http.routing import Routes, not_found
 from adcp_http.transports.jsonrpc import render_refusal
 from adcp_http.transports.mcp.endpoints import McpEndpoints
@@ -31,7 +31,7 @@ async def serving_endpoints(server, *, serverless=False, **changes):
     settings = options(**changes)
     endpoints = McpEndpoints(server.runtime.dispatcher, settings, serverless=serverless)
     routes = Routes(endpoints.routes, not_found)
-    app = Edge(routes, settings, store=server.store, render_refusal=render_refusal)
+    app = build_stack(routes, settings, store=server.store, render_refusal=render_refusal)
     async with listening(app, lifespan="off") as url:
         yield url, endpoints
     for part in (endpoints, app, server):
