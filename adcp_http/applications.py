@@ -21,7 +21,7 @@ from adcp_http.middleware.auth.tokens import generated_token
 from adcp_http.middleware.body import BodyLimit, CheckSignature
 from adcp_http.middleware.cors import Cors
 from adcp_http.middleware.hosts import HostAndOrigin
-from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.options import SecurityOptions
 from adcp_http.middleware.proxy import HandshakeScheme, Proxy, Trust
 from adcp_http.middleware.rate_limit import RateLimit, SharedCounts
 from adcp_http.middleware.request_ids import RequestIds
@@ -159,7 +159,7 @@ class AdcpApp(Starlette):
 
 def build_stack(
     app: ASGIApp,
-    options: EdgeOptions,
+    options: SecurityOptions,
     *,
     store: Store,
     render_refusal: Callable[[Refusal], bytes],

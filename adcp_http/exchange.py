@@ -23,7 +23,7 @@ EXCHANGE = "adcp_http.exchange"
 
 
 class Exchange:
-    """One HTTP request as the edge resolved it. Handlers see it as `ctx.http`."""
+    """One HTTP request as the middleware resolved it. Handlers see it as `ctx.http`."""
 
     __slots__ = (
         "auth_info", "body", "fields", "host", "ip", "lines", "path", "prefix", "query",
@@ -66,7 +66,7 @@ class RequestCounter(Protocol):
 
 
 class Refusal(Exception):
-    """Raised by any layer before the reply starts. The edge sends it, with its own headers."""
+    """Raised by any layer before the reply starts. The middleware sends it, with its headers."""
 
     def __init__(
         self,

@@ -102,7 +102,7 @@ LAST_REPORT_SECONDS = 0.5
 
 
 class AppLifecycle:
-    """An ASGI app around the middleware. It needs no lifespan: the first request starts it as well."""
+    """An ASGI app around the middleware. It needs no lifespan: the first request starts it."""
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import ModelWrapValidatorHandler, model_validator
 
 from adcp_http.core.options import CoreOptions
-from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.options import SecurityOptions
 from adcp_http.operations.options import OperationsOptions, serverless_mark
 from adcp_http.settings import ConfigError, Given, option, unread_file
 from adcp_http.signing.options import SigningOptions
@@ -14,7 +14,7 @@ from adcp_http.transports.options import TransportOptions
 
 
 class HttpTransportOptions(
-    OperationsOptions, SigningOptions, CoreOptions, EdgeOptions, A2aOptions, TransportOptions
+    OperationsOptions, SigningOptions, CoreOptions, SecurityOptions, A2aOptions, TransportOptions
 ):
     """Keyword arguments win over `MCP_*` variables, which win over the TOML file."""
 

@@ -1,4 +1,4 @@
-"""Sends a request that has passed the edge to its endpoint."""
+"""Sends a request that has passed the middleware to its endpoint."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial

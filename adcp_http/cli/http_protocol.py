@@ -104,7 +104,7 @@ class TimeoutProtocol(HttpToolsProtocol):
             return None
         if cycle is None or cycle.response_complete:
             return "head", cycle
-        # The edge limits the time of a whole body, but only from its first byte on.
+        # The middleware limits the time of a whole body, but only from its first byte on.
         return ("body", self._reads) if cycle.more_body and not self.flow.read_paused else None
 
     def _in_head(self) -> bool:

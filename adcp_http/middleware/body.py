@@ -8,7 +8,7 @@ from contextlib import suppress
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
-from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.options import SecurityOptions
 
 CheckSignature = Callable[[Scope], Awaitable[None]]
 """Raises `Refusal` unless a known key signed the request's headers."""
@@ -67,7 +67,7 @@ class BodyLimit:
     """Strangers get a smaller limit: parsed, a body can take forty times its size."""
 
     def __init__(
-        self, app: ASGIApp, options: EdgeOptions, check_signature: CheckSignature | None
+        self, app: ASGIApp, options: SecurityOptions, check_signature: CheckSignature | None
     ) -> None:
         self.app = app
         self._limit = options.body_size_limit
@@ -97,7 +97,7 @@ class BodyLimit:
         unread = True
 
         async def receive_again() -> Message:
-            """Ordinary routes inside the edge still read the body the ASGI way."""
+            """Ordinary routes inside the middleware still read the body the ASGI way."""
             nonlocal unread
             if unread:
                 unread = False

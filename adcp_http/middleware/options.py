@@ -132,7 +132,7 @@ _NEED_AUTH = (
 )
 
 
-class EdgeOptions(Settings):
+class SecurityOptions(Settings):
     allowed_hosts: Hosts = option(
         (),
         "MCP_ALLOWED_HOSTS",
@@ -370,7 +370,7 @@ class EdgeOptions(Settings):
         return self.advertised_scopes or self.required_scopes
 
     @model_validator(mode="after")
-    def _check_edge_options(self) -> Self:
+    def _check_security_options(self) -> Self:
         if self.cors_credentials and "*" in self.cors_origin:
             raise _conflict(
                 "{} cannot be used with * in {}: list the origins",
@@ -390,5 +390,5 @@ class EdgeOptions(Settings):
 
 
 def _conflict(message: str, *names: str) -> ConfigError:
-    spelt = [f"{name} ({spelling_of(EdgeOptions.model_fields[name]).env})" for name in names]
+    spelt = [f"{name} ({spelling_of(SecurityOptions.model_fields[name]).env})" for name in names]
     return ConfigError(message.format(*spelt))

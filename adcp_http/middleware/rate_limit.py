@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.concurrency import TaskSet, is_running
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
-from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.options import SecurityOptions
 from adcp_http.middleware.proxy import parse_address
 from adcp_http.store import Add, Check, Conflict, Put, Store, key_of
 
@@ -183,7 +183,7 @@ class _PerClient(RateLimitItemPerSecond):
 
 
 class RateLimit:
-    def __init__(self, app: ASGIApp, options: EdgeOptions, shared: SharedCounts | None) -> None:
+    def __init__(self, app: ASGIApp, options: SecurityOptions, shared: SharedCounts | None) -> None:
         self.app = app
         self._shared = shared
         self._max = options.rate_limit_max

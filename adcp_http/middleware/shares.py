@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
-from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.options import SecurityOptions
 
 HAD_TURN = "adcp_http.had_turn"
 """In the scope of a request that has been charged for."""
@@ -92,7 +92,7 @@ class Share:
 class Shares:
     """The innermost layer. A small request with credentials passes straight through."""
 
-    def __init__(self, app: ASGIApp, options: EdgeOptions, *, signatures_count: bool) -> None:
+    def __init__(self, app: ASGIApp, options: SecurityOptions, *, signatures_count: bool) -> None:
         self.app = app
         self._signatures_count = signatures_count
         self._most_unread = 4 * options.body_size_limit

@@ -20,7 +20,7 @@ from adcp_http.exchange import (
 )
 from adcp_http.middleware.auth.authentication import AuthSources
 from adcp_http.middleware.auth.metadata import challenge
-from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.options import SecurityOptions
 from adcp_http.middleware.rate_limit import SharedCounts
 from adcp_http.middleware.shares import HAD_TURN, Shares
 from adcp_http.store import StoreUnavailable
@@ -53,7 +53,7 @@ class MiddlewareStack:
     def __init__(
         self,
         shares: Shares,
-        options: EdgeOptions,
+        options: SecurityOptions,
         *,
         for_requests: Layers,
         for_websockets: Layers,

@@ -4,21 +4,21 @@ from pathlib import Path
 import pytest
 
 from adcp_http.applications import build_stack
-from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.options import SecurityOptions
 from adcp_http.store import open_store
 from tests.support.docs import examples
-from tests.support.edge import call, describe, render_refusal
 from tests.support.issuer import Issuer
 from tests.support.rpc import Rpc, tool_call
 from tests.support.samples import products_request
+from tests.support.stack import call, describe, render_refusal
 
 PAGE = "docs/authentication.md"
 TOKENS, OAUTH, JOINED, ENTRA, COGNITO = examples(PAGE, "toml")
 
 
-def configured_edge():
+def configured_stack():
     return build_stack(
-        describe, EdgeOptions(), store=open_store("memory://"), render_refusal=render_refusal
+        describe, SecurityOptions(), store=open_store("memory://"), render_refusal=render_refusal
     )
 
 
@@ -30,7 +30,9 @@ async def test_each_way_to_send_a_static_token(source, monkeypatch):
         monkeypatch.setenv(*examples(PAGE, "ini")[0].strip().split("="))
     for line in examples(PAGE, "http")[0].splitlines():
         name, value = line.split(": ")
-        assert (await call(configured_edge(), headers={name.lower(): value}))["principal"] == "acme"
+        assert (await call(configured_stack(), headers={name.lower(): value}))[
+            "principal"
+        ] == "acme"
 
 
 @pytest.mark.parametrize("joined", [False, True])
@@ -39,7 +41,7 @@ async def test_oauth(joined):
         settings = OAUTH.replace("https://login.example.com", issuer.url)
         Path("config.toml").write_text(settings + (JOINED if joined else ""))
         token = issuer.token(aud="https://ads.example.com/mcp", scope="adcp")
-        reply = await call(configured_edge(), headers={"authorization": f"Bearer {token}"})
+        reply = await call(configured_stack(), headers={"authorization": f"Bearer {token}"})
     assert reply["principal"] == ("acme" if joined else f"jwt:{issuer.url}#buyer-1")
 
 
@@ -55,7 +57,7 @@ async def test_providers(settings, claims):
     with Issuer() as issuer:
         Path("config.toml").write_text(re.sub('https://[^"]+', issuer.url, settings))
         token = issuer.token(**claims)
-        reply = await call(configured_edge(), headers={"authorization": f"Bearer {token}"})
+        reply = await call(configured_stack(), headers={"authorization": f"Bearer {token}"})
     assert reply["principal"] == f"jwt:{issuer.url}#buyer-1"
 
 

@@ -7,10 +7,10 @@ from adcp_http import HttpTransportOptions
 from adcp_http.middleware.proxy import KEYWORDS
 from adcp_http.settings import spelling_of
 from tests.support.docs import examples
-from tests.support.edge import call, make_edge
 from tests.support.nginx import Nginx
 from tests.support.programs import ROOT
 from tests.support.rpc import request
+from tests.support.stack import call, make_stack
 from tests.support.worker import Worker
 
 PAGE = "docs/security.md"
@@ -74,7 +74,7 @@ async def test_the_example_routes():
 
 async def test_the_browser_example():
     Path("config.toml").write_text(examples(PAGE, "toml")[1])
-    reply = await call(make_edge(), headers={"origin": "https://planner.example.com"})
+    reply = await call(make_stack(), headers={"origin": "https://planner.example.com"})
     assert reply.headers["access-control-allow-origin"] == "https://planner.example.com"
     policy = set(reply.headers["content-security-policy"].split(";"))
     assert {"script-src 'none'", "connect-src 'self'", "object-src 'none'"} <= policy

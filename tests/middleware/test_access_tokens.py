@@ -12,8 +12,8 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from adcp_http.middleware.auth import access_tokens, issuer_keys
-from tests.support.edge import BEARER, call, make_edge
 from tests.support.issuer import Issuer
+from tests.support.stack import BEARER, call, make_stack
 from tests.support.worker import free_port
 
 AUDIENCE = "https://seller.localhost/mcp"
@@ -28,11 +28,11 @@ def issuer(monkeypatch):
 
 
 def edge_for(issuer, **settings):
-    return make_edge(jwt_issuer=issuer.url, jwt_audience=AUDIENCE, **settings)
+    return make_stack(jwt_issuer=issuer.url, jwt_audience=AUDIENCE, **settings)
 
 
-def send(edge, token):
-    return call(edge, "/private", {"authorization": f"Bearer {token}"})
+def send(stack, token):
+    return call(stack, "/private", {"authorization": f"Bearer {token}"})
 
 
 def unsigned(header, claims):
@@ -42,23 +42,23 @@ def unsigned(header, claims):
 
 
 async def test_the_principal_is_issuer_and_subject_and_keys_are_fetched_once(issuer):
-    edge = edge_for(issuer)
+    stack = edge_for(issuer)
     tokens = [issuer.token(aud=["x", AUDIENCE], sub=sub, client_id="same") for sub in ("acme", "b")]
-    replies = await asyncio.gather(*(send(edge, token) for token in tokens * 5))
+    replies = await asyncio.gather(*(send(stack, token) for token in tokens * 5))
     assert {reply["principal"] for reply in replies} == {
         f"jwt:{issuer.url}#{s}" for s in ("acme", "b")
     }
-    assert (await call(edge, headers=BEARER))["principal"] == "acme"
+    assert (await call(stack, headers=BEARER))["principal"] == "acme"
     assert issuer.requests.count("/keys") == 1
 
 
 async def test_configuration_can_join_a_subject_to_a_token(issuer):
-    edge = edge_for(issuer, jwt_principals={"buyer-1": "acme"})
-    assert (await send(edge, issuer.token(aud=AUDIENCE)))["principal"] == "acme"
+    stack = edge_for(issuer, jwt_principals={"buyer-1": "acme"})
+    assert (await send(stack, issuer.token(aud=AUDIENCE)))["principal"] == "acme"
 
 
 async def test_each_default_algorithm(issuer):
-    edge, rsa_key = edge_for(issuer), rsa.generate_private_key(65537, 2048)
+    stack, rsa_key = edge_for(issuer), rsa.generate_private_key(65537, 2048)
     for key, algorithm, status in [
         (rsa_key, "RS256", 200),
         (rsa_key, "PS256", 200),
@@ -66,7 +66,7 @@ async def test_each_default_algorithm(issuer):
         (rsa_key, "RS512", 401),
     ]:
         issuer.add_key(key, algorithm)
-        assert (await send(edge, issuer.token(aud=AUDIENCE))).status == status, algorithm
+        assert (await send(stack, issuer.token(aud=AUDIENCE))).status == status, algorithm
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ async def test_bad_claims(issuer, claims, problem):
 
 
 async def test_forged_signatures(issuer):
-    edge, claims, header = edge_for(issuer), issuer.claims(aud=AUDIENCE), {"kid": issuer.key_id}
+    stack, claims, header = edge_for(issuer), issuer.claims(aud=AUDIENCE), {"kid": issuer.key_id}
     stranger = ec.generate_private_key(ec.SECP256R1())
     for token in (
         jwt.encode(claims, None, "none", header),
@@ -103,7 +103,7 @@ async def test_forged_signatures(issuer):
         jwt.encode(claims, stranger, "ES256", {"jku": f"{issuer.url}/chosen", "kid": "x"}),
         unsigned({"alg": "RS256", **header}, claims),
     ):
-        assert (await send(edge, token)).status == 401
+        assert (await send(stack, token)).status == 401
     assert "/chosen" not in issuer.requests
 
 
@@ -118,9 +118,9 @@ def lasting():
 
 @given(st.dictionaries(st.sampled_from(["alg", "crit", "b64", "typ"]), any_json), any_json)
 async def test_any_unsigned_token_is_a_401(lasting, header, expiry):
-    issuer, edge = lasting
+    issuer, stack = lasting
     token = unsigned({"alg": "ES256", "kid": issuer.key_id} | header, issuer.claims(exp=expiry))
-    assert (await send(edge, token)).status == 401
+    assert (await send(stack, token)).status == 401
 
 
 @pytest.mark.parametrize(
@@ -137,11 +137,11 @@ async def test_scopes(issuer, claims, status):
 
 
 async def test_clients_are_told_other_scopes_than_tokens_carry(issuer):
-    edge = edge_for(issuer, required_scopes="adcp", advertised_scopes="api://app/adcp")
-    assert (await call(edge, METADATA, method="GET"))["scopes_supported"] == ["api://app/adcp"]
-    for refused in (await call(edge, "/private"), await send(edge, issuer.token(aud=AUDIENCE))):
+    stack = edge_for(issuer, required_scopes="adcp", advertised_scopes="api://app/adcp")
+    assert (await call(stack, METADATA, method="GET"))["scopes_supported"] == ["api://app/adcp"]
+    for refused in (await call(stack, "/private"), await send(stack, issuer.token(aud=AUDIENCE))):
         assert 'scope="api://app/adcp"' in refused.headers["www-authenticate"]
-    assert (await send(edge, issuer.token(aud=AUDIENCE, scp="adcp"))).status == 200
+    assert (await send(stack, issuer.token(aud=AUDIENCE, scp="adcp"))).status == 200
 
 
 @pytest.mark.parametrize(
@@ -155,8 +155,8 @@ async def test_clients_are_told_other_scopes_than_tokens_carry(issuer):
 async def test_scopes_in_another_claim_count_once_it_is_named(issuer, name, claims):
     token = issuer.token(aud=AUDIENCE, scp="other", **claims)
     assert (await send(edge_for(issuer, required_scopes="adcp"), token)).status == 403
-    edge = edge_for(issuer, required_scopes="adcp other", jwt_scope_claims=["scp", name])
-    assert (await send(edge, token)).status == 200
+    stack = edge_for(issuer, required_scopes="adcp other", jwt_scope_claims=["scp", name])
+    assert (await send(stack, token)).status == 200
 
 
 @pytest.mark.parametrize(
@@ -173,8 +173,8 @@ async def test_scopes_in_another_claim_count_once_it_is_named(issuer, name, clai
     ],
 )
 async def test_tokens_of_a_named_client(issuer, claims, status):
-    edge = edge_for(issuer, jwt_client_ids="ours")
-    assert (await send(edge, issuer.token(**claims))).status == status
+    stack = edge_for(issuer, jwt_client_ids="ours")
+    assert (await send(stack, issuer.token(**claims))).status == status
 
 
 @pytest.mark.parametrize(
@@ -202,57 +202,57 @@ async def test_an_id_token_is_no_access_token(issuer, claims, is_access_token):
 
 
 async def test_a_new_key_works_at_once_and_a_withdrawn_one_stops(issuer):
-    edge, old_key, old = edge_for(issuer), issuer.key_id, issuer.token(aud=AUDIENCE)
-    assert (await send(edge, old)).status == 200
+    stack, old_key, old = edge_for(issuer), issuer.key_id, issuer.token(aud=AUDIENCE)
+    assert (await send(stack, old)).status == 200
     issuer.add_key()
     del issuer.keys[old_key]
-    assert (await send(edge, issuer.token(aud=AUDIENCE))).status == 200
-    assert (await send(edge, old)).status == 401
+    assert (await send(stack, issuer.token(aud=AUDIENCE))).status == 200
+    assert (await send(stack, old)).status == 401
 
 
 async def test_a_remembered_token_still_expires(issuer):
-    edge, expiry = edge_for(issuer, jwt_leeway_seconds=0), int(time.time()) + 3
+    stack, expiry = edge_for(issuer, jwt_leeway_seconds=0), int(time.time()) + 3
     token = issuer.token(aud=AUDIENCE, exp=expiry)
-    assert (await send(edge, token)).status == 200 or time.time() >= expiry
+    assert (await send(stack, token)).status == 200 or time.time() >= expiry
     await asyncio.sleep(expiry - time.time() + 0.05)
-    assert "expired" in (await send(edge, token))["message"]
+    assert "expired" in (await send(stack, token))["message"]
 
 
 async def test_only_so_many_tokens_are_remembered(issuer, monkeypatch):
     monkeypatch.setattr(access_tokens, "REMEMBERED_TOKENS", 2)
-    edge, tokens = edge_for(issuer), [issuer.token(aud=AUDIENCE, sub=sub) for sub in "abc"]
+    stack, tokens = edge_for(issuer), [issuer.token(aud=AUDIENCE, sub=sub) for sub in "abc"]
     for token in tokens:
-        await send(edge, token)
+        await send(stack, token)
     checked, decode = [], jwt.decode
     monkeypatch.setattr(jwt, "decode", lambda t, *a, **k: checked.append(t) or decode(t, *a, **k))
-    assert [(await send(edge, token)).status for token in reversed(tokens)] == [200] * 3
+    assert [(await send(stack, token)).status for token in reversed(tokens)] == [200] * 3
     assert checked == [tokens[0].encode()]
 
 
 async def test_made_up_key_ids_share_a_fetch(issuer):
-    edge = edge_for(issuer)
+    stack = edge_for(issuer)
     tokens = [unsigned({"alg": "ES256", "kid": str(n)}, issuer.claims()) for n in range(50)]
-    replies = await asyncio.gather(*(send(edge, token) for token in tokens))
+    replies = await asyncio.gather(*(send(stack, token) for token in tokens))
     assert {reply.status for reply in replies} == {401}
     assert issuer.requests.count("/keys") == 1
 
 
 async def test_with_the_key_source_down_the_answer_is_503(issuer, monkeypatch):
-    edge, token = edge_for(issuer), issuer.token(aud=AUDIENCE)
+    stack, token = edge_for(issuer), issuer.token(aud=AUDIENCE)
     issuer.down = True
-    reply = await send(edge, token)
+    reply = await send(stack, token)
     assert (reply.status, reply["reason"], reply.headers["retry-after"]) == (
         503,
         "unavailable",
         "5",
     )
-    assert (await call(edge, "/private", BEARER)).status == 200
+    assert (await call(stack, "/private", BEARER)).status == 200
     issuer.down = False
-    assert (await send(edge, token)).status == 200
+    assert (await send(stack, token)).status == 200
     issuer.down = True
-    assert (await send(edge, token)).status == 200, "the keys in hand are still fresh"
+    assert (await send(stack, token)).status == 200, "the keys in hand are still fresh"
     monkeypatch.setattr(issuer_keys, "KEEP_SECONDS", 0)
-    assert (await send(edge, token)).status == 503
+    assert (await send(stack, token)).status == 503
 
 
 async def test_a_key_source_that_refuses_or_talks_nonsense(issuer):
@@ -267,15 +267,15 @@ async def test_keys_are_found_through_openid_metadata_too():
 
 
 async def test_metadata_that_names_another_issuer_is_not_used(issuer, caplog):
-    edge = make_edge(jwt_issuer=issuer.url + "/", jwt_audience=AUDIENCE)
-    assert (await send(edge, issuer.token(aud=AUDIENCE, iss=issuer.url + "/"))).status == 503
+    stack = make_stack(jwt_issuer=issuer.url + "/", jwt_audience=AUDIENCE)
+    assert (await send(stack, issuer.token(aud=AUDIENCE, iss=issuer.url + "/"))).status == 503
     assert "names the issuer" in caplog.text
 
 
 @pytest.mark.parametrize("prefix", ["", "/agents/one"])
 async def test_the_challenge_points_to_metadata_with_the_public_address(issuer, prefix):
-    edge = edge_for(issuer, trust_proxy="loopback", required_scopes="buy")
-    app = Starlette(routes=[Mount(prefix, edge)])
+    stack = edge_for(issuer, trust_proxy="loopback", required_scopes="buy")
+    app = Starlette(routes=[Mount(prefix, stack)])
     proxy = {"x-forwarded-proto": "https", "x-forwarded-host": "seller.localhost"}
     base = f"https://seller.localhost{prefix}"
     challenge = (await call(app, f"{prefix}/private", proxy)).headers["www-authenticate"]
@@ -294,5 +294,5 @@ async def test_the_challenge_points_to_metadata_with_the_public_address(issuer, 
 
 
 async def test_the_challenge_can_point_elsewhere():
-    reply = await call(make_edge(resource_metadata_url="https://a.localhost/doc"), "/private")
+    reply = await call(make_stack(resource_metadata_url="https://a.localhost/doc"), "/private")
     assert reply.headers["www-authenticate"].endswith('resource_metadata="https://a.localhost/doc"')

@@ -13,7 +13,7 @@ from adcp_http.caller import AuthInfo
 from adcp_http.middleware.auth.authentication import read_credentials
 from adcp_http.middleware.auth.tokens import generated_token
 from adcp_http.settings import ConfigError
-from tests.support.edge import BEARER, TOKEN, call, make_edge
+from tests.support.stack import BEARER, TOKEN, call, make_stack
 
 TOKEN_FILE = Path(".adcp/token")
 SHARED_STORE = SimpleNamespace(shared_between_hosts=True)
@@ -36,8 +36,8 @@ def basic(text):
     ],
 )
 async def test_ways_to_send_a_token(headers):
-    edge = make_edge(auth_tokens=f"acme:{TOKEN},acme:next-secret,other:other-secret")
-    assert (await call(edge, "/private", headers))["principal"] == "acme"
+    stack = make_stack(auth_tokens=f"acme:{TOKEN},acme:next-secret,other:other-secret")
+    assert (await call(stack, "/private", headers))["principal"] == "acme"
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ async def test_ways_to_send_a_token(headers):
     ],
 )
 async def test_wrong_credentials_are_refused_even_where_none_are_needed(headers):
-    reply = await call(make_edge(), "/mcp", headers)
+    reply = await call(make_stack(), "/mcp", headers)
     assert (reply.status, reply["reason"]) == (401, "auth_invalid")
     assert reply.headers["www-authenticate"] == (
         'Bearer realm="http://localhost/mcp", error="invalid_token"'
@@ -62,17 +62,17 @@ async def test_wrong_credentials_are_refused_even_where_none_are_needed(headers)
 
 
 async def test_no_credentials_pass_until_a_caller_is_needed():
-    edge = make_edge()
-    assert (await call(edge, headers={"signature": "sig1=:AA==:"}))["principal"] is None
-    reply = await call(edge, "/private")
+    stack = make_stack()
+    assert (await call(stack, headers={"signature": "sig1=:AA==:"}))["principal"] is None
+    reply = await call(stack, "/private")
     assert reply.status == 401
     assert reply.headers["www-authenticate"] == 'Bearer realm="http://localhost/mcp"'
 
 
 async def test_with_auth_off_everyone_is_anonymous():
-    edge = make_edge(auth="none")
-    assert (await call(edge, "/private", BEARER))["principal"] == "anonymous"
-    assert (edge.token_file, TOKEN_FILE.exists()) == (None, False)
+    stack = make_stack(auth="none")
+    assert (await call(stack, "/private", BEARER))["principal"] == "anonymous"
+    assert (stack.token_file, TOKEN_FILE.exists()) == (None, False)
 
 
 @given(st.sampled_from([b"", b"Basic ", b"Bearer "]), st.binary(min_size=1))
@@ -81,13 +81,13 @@ def test_any_authorization_header_counts_as_credentials(scheme, value):
 
 
 async def test_a_token_is_generated_once_and_kept_private():
-    edge = make_edge(auth_tokens={})
-    assert edge.token_file == TOKEN_FILE.absolute()
+    stack = make_stack(auth_tokens={})
+    assert stack.token_file == TOKEN_FILE.absolute()
     assert stat.S_IMODE(TOKEN_FILE.stat().st_mode) == 0o600
     token = TOKEN_FILE.read_text().strip()
     assert len(token) >= 32
-    assert (await call(edge, "/private")).status == 401
-    reply = await call(make_edge(auth_tokens={}), "/private", {"x-adcp-auth": token})
+    assert (await call(stack, "/private")).status == 401
+    reply = await call(make_stack(auth_tokens={}), "/private", {"x-adcp-auth": token})
     assert reply["principal"] == "default"
 
 
@@ -115,15 +115,15 @@ def test_an_edited_token_file():
 def test_nowhere_to_write_a_token():
     Path(".adcp").touch()
     with pytest.raises(ConfigError, match="MCP_AUTH_TOKENS"):
-        make_edge(auth_tokens={})
+        make_stack(auth_tokens={})
 
 
 @pytest.mark.parametrize("replicas", [{"serverless": True}, {"store": SHARED_STORE}])
 def test_replicas_need_auth_to_be_configured(replicas):
     with pytest.raises(ConfigError, match=r"MCP_AUTH_TOKENS.*MCP_AUTH=none"):
-        make_edge(auth_tokens={}, **replicas)
+        make_stack(auth_tokens={}, **replicas)
     for way in ({"check_signature": by_key}, {"authenticate": by_key}, {"auth": "none"}):
-        assert make_edge(auth_tokens={}, **replicas, **way).token_file is None
+        assert make_stack(auth_tokens={}, **replicas, **way).token_file is None
     assert not TOKEN_FILE.exists()
 
 
@@ -138,17 +138,17 @@ async def by_key_async(http):
 
 @pytest.mark.parametrize("authenticate", [by_key, by_key_async, lambda http: by_key_async(http)])
 async def test_a_callback_names_the_caller(authenticate):
-    edge = make_edge(authenticate=authenticate, required_scopes="buy")
-    assert (await call(edge, headers={"x-api-key": "full"}))["principal"] == "key:full@127.0.0.1"
-    assert (await call(edge, headers=BEARER))["principal"] == "acme"
-    assert (await call(edge))["principal"] is None
-    assert (await call(edge, headers={"authorization": "Bearer wrong"})).status == 401
-    assert (await call(edge, headers={"x-api-key": "weak"})).status == 403
+    stack = make_stack(authenticate=authenticate, required_scopes="buy")
+    assert (await call(stack, headers={"x-api-key": "full"}))["principal"] == "key:full@127.0.0.1"
+    assert (await call(stack, headers=BEARER))["principal"] == "acme"
+    assert (await call(stack))["principal"] is None
+    assert (await call(stack, headers={"authorization": "Bearer wrong"})).status == 401
+    assert (await call(stack, headers={"x-api-key": "weak"})).status == 403
 
 
 async def test_a_plain_callback_runs_off_the_event_loop():
-    edge = make_edge(authenticate=lambda _: AuthInfo(threading.current_thread().name))
-    assert (await call(edge))["principal"] != threading.current_thread().name
+    stack = make_stack(authenticate=lambda _: AuthInfo(threading.current_thread().name))
+    assert (await call(stack))["principal"] != threading.current_thread().name
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ async def test_a_plain_callback_runs_off_the_event_loop():
     [(lambda _: 1 / 0, "ZeroDivisionError"), (lambda _: True, "must return an AuthInfo")],
 )
 async def test_a_faulty_callback_lets_nobody_in(authenticate, logged, caplog):
-    assert (await call(make_edge(authenticate=authenticate))).status == 500
+    assert (await call(make_stack(authenticate=authenticate))).status == 500
     assert logged in caplog.text
 
 
@@ -170,4 +170,4 @@ async def test_a_faulty_callback_lets_nobody_in(authenticate, logged, caplog):
 )
 def test_settings_that_could_have_no_effect_are_refused(settings, message):
     with pytest.raises(ConfigError, match=message):
-        make_edge(**settings)
+        make_stack(**settings)

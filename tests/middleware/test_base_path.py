@@ -8,10 +8,10 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Mount
 
 from adcp_http.signing import sign_request
-from tests.support.edge import call
 from tests.support.rpc import Rpc, tool_call
 from tests.support.samples import products_request
 from tests.support.signing import new_buyer
+from tests.support.stack import call
 from tests.transports.mcp.agent import ALICE
 from tests.transports.mcp.serving import app_of, legacy_stream, serving
 

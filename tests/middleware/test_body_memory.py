@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.support.edge import BEARER, call, http_scope, make_edge
+from tests.support.stack import BEARER, call, http_scope, make_stack
 
 OTHER = {"authorization": "Bearer other-secret"}
 
@@ -28,17 +28,17 @@ class Upload:
 
 
 @pytest.fixture
-def edge(monkeypatch):
+def stack(monkeypatch):
     monkeypatch.setenv("MCP_BODY_MEMORY_LIMIT", "10000")
-    return make_edge(body_size_limit=5000, auth_tokens="acme:acme-secret,other:other-secret")
+    return make_stack(body_size_limit=5000, auth_tokens="acme:acme-secret,other:other-secret")
 
 
 @pytest.mark.parametrize("headers", [{}, OTHER], ids=["strangers", "another caller"])
-async def test_bodies_that_never_end_give_way_to_a_buyer(edge, headers):
-    early = Upload(edge, BEARER, 1000)
-    stalled = [Upload(edge, headers, 1000) for _ in range(50)]
+async def test_bodies_that_never_end_give_way_to_a_buyer(stack, headers):
+    early = Upload(stack, BEARER, 1000)
+    stalled = [Upload(stack, headers, 1000) for _ in range(50)]
     await asyncio.sleep(0)
-    assert (await call(edge, "/", BEARER, chunks=[b"x" * 1000] * 3))["size"] == 3000
+    assert (await call(stack, "/", BEARER, chunks=[b"x" * 1000] * 3))["size"] == 3000
 
     outcomes = [await upload.finish() for upload in stalled]
     assert [status for status, _ in outcomes] == [503] * 44 + [200] * 6
@@ -46,10 +46,10 @@ async def test_bodies_that_never_end_give_way_to_a_buyer(edge, headers):
     assert (await early.finish())[1]["size"] == 1000
 
 
-async def test_a_body_gives_its_room_back_however_it_ends(edge):
+async def test_a_body_gives_its_room_back_however_it_ends(stack):
     for _ in range(5):
-        assert (await call(edge, "/", BEARER, chunks=[b"x" * 2000] * 2)).status == 200
-        assert (await call(edge, "/", BEARER, chunks=[b"x" * 2000] * 3)).status == 413
-        assert (await call(edge, "/", BEARER, chunks=[b"x" * 4000], complete=False)).status == 400
-    uploads = [Upload(edge, BEARER, 5000) for _ in range(2)]
+        assert (await call(stack, "/", BEARER, chunks=[b"x" * 2000] * 2)).status == 200
+        assert (await call(stack, "/", BEARER, chunks=[b"x" * 2000] * 3)).status == 413
+        assert (await call(stack, "/", BEARER, chunks=[b"x" * 4000], complete=False)).status == 400
+    uploads = [Upload(stack, BEARER, 5000) for _ in range(2)]
     assert [(await upload.finish())[0] for upload in uploads] == [200, 200]

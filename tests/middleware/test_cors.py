@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.edge import call, make_edge
+from tests.support.stack import call, make_stack
 
 PAGE = "http://localhost:6274"
 
@@ -9,37 +9,37 @@ def names(value):
     return {name.strip().lower() for name in value.split(",")}
 
 
-def preflight(edge, origin=PAGE, asked="mcp-param-region,x-adcp-auth"):
+def preflight(stack, origin=PAGE, asked="mcp-param-region,x-adcp-auth"):
     headers = {"access-control-request-method": "DELETE", "access-control-request-headers": asked}
-    return call(edge, "/private", {"origin": origin, **headers}, method="OPTIONS")
+    return call(stack, "/private", {"origin": origin, **headers}, method="OPTIONS")
 
 
 async def test_cors_is_off_by_default():
-    reply = await call(make_edge(), headers={"origin": "http://localhost"})
+    reply = await call(make_stack(), headers={"origin": "http://localhost"})
     assert reply.status == 200
     assert not [name for name in reply.headers if name.startswith(("access-control", "vary"))]
 
 
 async def test_a_preflight_needs_no_token_and_is_not_counted():
-    edge = make_edge(cors_origin=PAGE, rate_limit_max=1)
+    stack = make_stack(cors_origin=PAGE, rate_limit_max=1)
     for _ in range(3):
-        reply = await preflight(edge)
+        reply = await preflight(stack)
         assert reply.status == 204
     assert "delete" in names(reply.headers["access-control-allow-methods"])
     assert names(reply.headers["access-control-allow-headers"]) >= {
         "authorization", "mcp-protocol-version", "mcp-session-id", "last-event-id",
         "mcp-param-region", "x-adcp-auth",
     }  # fmt: skip
-    assert (await call(edge)).status == 200
+    assert (await call(stack)).status == 200
 
 
 async def test_a_foreign_preflight_is_refused():
-    reply = await preflight(make_edge(cors_origin=PAGE), "http://localhost:1")
+    reply = await preflight(make_stack(cors_origin=PAGE), "http://localhost:1")
     assert (reply.status, reply.headers.get("access-control-allow-origin")) == (403, None)
 
 
 async def test_a_page_can_read_the_headers_that_mcp_needs():
-    reply = await call(make_edge(cors_origin=PAGE), headers={"origin": PAGE})
+    reply = await call(make_stack(cors_origin=PAGE), headers={"origin": PAGE})
     assert names(reply.headers["access-control-expose-headers"]) >= {
         "mcp-session-id", "www-authenticate", "retry-after", "ratelimit-remaining",
         "a2a-extensions",
@@ -48,17 +48,17 @@ async def test_a_page_can_read_the_headers_that_mcp_needs():
 
 
 async def test_credentials():
-    reply = await preflight(make_edge(cors_origin=PAGE, cors_credentials=True))
+    reply = await preflight(make_stack(cors_origin=PAGE, cors_credentials=True))
     assert reply.headers["access-control-allow-credentials"] == "true"
 
 
 async def test_a_star_is_sent_as_a_star():
-    reply = await call(make_edge(cors_origin="*"), headers={"origin": PAGE})
+    reply = await call(make_stack(cors_origin="*"), headers={"origin": PAGE})
     assert reply.headers["access-control-allow-origin"] == "*"
 
 
 async def test_a_reply_to_no_origin_varies_too():
-    assert (await call(make_edge(cors_origin=PAGE))).headers["vary"] == "Origin"
+    assert (await call(make_stack(cors_origin=PAGE))).headers["vary"] == "Origin"
 
 
 @pytest.mark.parametrize(
@@ -73,5 +73,5 @@ async def test_a_reply_to_no_origin_varies_too():
     ],
 )
 async def test_origins_match_as_people_type_them(typed, sent):
-    reply = await call(make_edge(cors_origin=[typed]), headers={"origin": sent})
+    reply = await call(make_stack(cors_origin=[typed]), headers={"origin": sent})
     assert reply.headers["access-control-allow-origin"] == sent

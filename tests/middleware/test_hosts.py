@@ -4,7 +4,7 @@ from starlette.testclient import TestClient
 
 from adcp_http import HttpTransportOptions
 from adcp_http.middleware.proxy import parse_trust
-from tests.support.edge import call, make_edge
+from tests.support.stack import call, make_stack
 
 THROUGH_PROXY = {"x-forwarded-for": "192.0.2.1"}
 
@@ -41,7 +41,7 @@ THROUGH_PROXY = {"x-forwarded-for": "192.0.2.1"}
     ],
 )
 async def test_hosts(settings, host, status):
-    reply = await call(make_edge(**settings), headers={"host": host})
+    reply = await call(make_stack(**settings), headers={"host": host})
     assert reply.status == status
     assert status != 403 or "MCP_ALLOWED_HOSTS" in reply["message"]
 
@@ -56,7 +56,9 @@ async def test_hosts(settings, host, status):
     ],
 )
 async def test_a_trusted_proxy_decides_the_host_unless_there_is_a_list(settings, status):
-    reply = await call(make_edge(**settings), headers={"host": "seller.localhost", **THROUGH_PROXY})
+    reply = await call(
+        make_stack(**settings), headers={"host": "seller.localhost", **THROUGH_PROXY}
+    )
     assert reply.status == status
 
 
@@ -78,7 +80,7 @@ async def test_a_trusted_proxy_decides_the_host_unless_there_is_a_list(settings,
 )
 async def test_origins(settings, host, origin, status):
     headers = {"host": host, "origin": origin, **THROUGH_PROXY}
-    reply = await call(make_edge(**settings), headers=headers)
+    reply = await call(make_stack(**settings), headers=headers)
     assert reply.status == status
     assert status != 403 or "MCP_CORS_ORIGIN" in reply["message"]
 
@@ -96,13 +98,13 @@ async def test_origins(settings, host, origin, status):
     ],
 )
 async def test_the_address_of_the_socket_is_a_bind_host(bound, host, settings, status):
-    reply = await call(make_edge(**settings), headers={"host": host}, server=(bound, 8000))
+    reply = await call(make_stack(**settings), headers={"host": host}, server=(bound, 8000))
     assert reply.status == status
 
 
 async def test_test_clients_work_with_their_usual_hosts():
-    assert TestClient(make_edge()).get("/").json()["host"] == "testserver"
-    transport = httpx2.ASGITransport(make_edge())
+    assert TestClient(make_stack()).get("/").json()["host"] == "testserver"
+    transport = httpx2.ASGITransport(make_stack())
     async with httpx2.AsyncClient(transport=transport, base_url="http://test") as client:
         assert (await client.get("/")).json()["host"] == "test"
         assert (await client.get("/", headers={"host": "other"})).status_code == 403
@@ -116,9 +118,9 @@ async def test_test_clients_work_with_their_usual_hosts():
     ],
 )
 async def test_a_name_outside_ascii_means_what_it_does_in_a_browser(typed, meant, other):
-    edge = make_edge(allowed_hosts=typed, cors_origin=f"https://{typed}")
+    stack = make_stack(allowed_hosts=typed, cors_origin=f"https://{typed}")
     for name, status in (meant, 200), (other, 403):
-        assert (await call(edge, headers={"host": name})).status == status
-        assert (await call(edge, headers={"origin": f"https://{name}"})).status == status
+        assert (await call(stack, headers={"host": name})).status == status
+        assert (await call(stack, headers={"origin": f"https://{name}"})).status == status
     assert HttpTransportOptions(host=typed).host == meant
     assert parse_trust(typed).host_names == (meant,)

@@ -12,8 +12,8 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 from adcp_http.middleware import proxy as addresses
 from adcp_http.middleware.proxy import AS_RECEIVED, Trust
 from adcp_http.settings import ConfigError
-from tests.support.edge import call, make_edge
 from tests.support.programs import ROOT, missing
+from tests.support.stack import call, make_stack
 
 # Where docs/security.md says that we part from Express: its answer, then ours.
 SAFER = {
@@ -37,11 +37,11 @@ class Connection(SimpleNamespace):
         return {"type": "http.request"}
 
 
-def under_uvicorn(edge, *, socket_visible):
+def under_uvicorn(stack, *, socket_visible):
     async def app(scope, receive, send):
         transport = SimpleNamespace(get_extra_info={"peername": scope["client"]}.get)
         receive = Connection(transport=transport).receive if socket_visible else receive
-        await ProxyHeadersMiddleware(edge, ["127.0.0.1", "::1"])(scope, receive, send)
+        await ProxyHeadersMiddleware(stack, ["127.0.0.1", "::1"])(scope, receive, send)
 
     return app
 
@@ -54,8 +54,8 @@ async def test_every_case_gets_the_answer_of_express_or_a_safer_one(rewritten):
     cases = json.loads(path.read_text())["cases"]
     assert len(cases) == 65
     for case in cases:
-        edge = make_edge(trust_proxy=case["trust_proxy"], allowed_hosts="*")
-        app = under_uvicorn(edge, socket_visible=True) if rewritten else edge
+        stack = make_stack(trust_proxy=case["trust_proxy"], allowed_hosts="*")
+        app = under_uvicorn(stack, socket_visible=True) if rewritten else stack
         reply = await call(app, headers=case["headers"], peer=case["peer"])
         expected = [
             SAFER.get(case["expect"][n], case["expect"][n]) for n in ("ip", "protocol", "host")
@@ -77,27 +77,27 @@ async def test_every_case_gets_the_answer_of_express_or_a_safer_one(rewritten):
     ids=lambda value: value[:24],
 )
 async def test_the_client_is_always_a_bare_address(forwarded_for, ip):
-    edge = make_edge(trust_proxy="127.0.0.1")
-    assert (await call(edge, headers={"x-forwarded-for": forwarded_for}))["ip"] == ip
+    stack = make_stack(trust_proxy="127.0.0.1")
+    assert (await call(stack, headers={"x-forwarded-for": forwarded_for}))["ip"] == ip
 
 
 async def test_repeated_lines_form_one_chain():
     lines = [("x-forwarded-for", "192.0.2.66"), ("x-forwarded-for", "192.0.2.1, 127.0.0.2")]
-    assert (await call(make_edge(trust_proxy="loopback"), headers=lines))["ip"] == "192.0.2.1"
+    assert (await call(make_stack(trust_proxy="loopback"), headers=lines))["ip"] == "192.0.2.1"
 
 
 async def test_a_unix_socket_is_loopback_and_a_missing_peer_is_nobody():
-    edge, headers = make_edge(trust_proxy="loopback"), {"x-forwarded-for": "192.0.2.1"}
-    local = await call(edge, headers=headers, client=None, server=("/run/agent.sock", None))
+    stack, headers = make_stack(trust_proxy="loopback"), {"x-forwarded-for": "192.0.2.1"}
+    local = await call(stack, headers=headers, client=None, server=("/run/agent.sock", None))
     assert local["ip"] == "192.0.2.1"
-    assert (await call(edge, headers=headers, client=None))["ip"] == "unknown"
-    assert (await call(edge, client=None))["ip"] == "unknown"
+    assert (await call(stack, headers=headers, client=None))["ip"] == "unknown"
+    assert (await call(stack, client=None))["ip"] == "unknown"
 
 
 async def test_an_untrusted_peer_is_ignored_with_one_warning(caplog):
-    edge = make_edge()
+    stack = make_stack()
     for _ in range(3):
-        assert (await call(edge, headers={"x-forwarded-for": "192.0.2.1"}))["ip"] == "127.0.0.1"
+        assert (await call(stack, headers={"x-forwarded-for": "192.0.2.1"}))["ip"] == "127.0.0.1"
     assert caplog.text.count("MCP_TRUST_PROXY") == 1
 
 
@@ -112,14 +112,14 @@ async def test_an_untrusted_peer_is_ignored_with_one_warning(caplog):
     ids=["the host's proxy", "no client", "an adapter applied it", "Lambda"],
 )
 async def test_a_serverless_host_warns_if_its_clients_share_an_address(caplog, scope, ip, warnings):
-    edge = make_edge(serverless=True)
+    stack = make_stack(serverless=True)
     for _ in range(2):
-        assert (await call(edge, headers={"x-forwarded-for": "192.0.2.1"}, **scope))["ip"] == ip
+        assert (await call(stack, headers={"x-forwarded-for": "192.0.2.1"}, **scope))["ip"] == ip
     assert caplog.text.count("MCP_TRUST_PROXY") == warnings
 
 
 async def test_no_client_chooses_its_address_under_uvicorn_in_serverless_mode():
-    app = under_uvicorn(make_edge(serverless=True), socket_visible=True)
+    app = under_uvicorn(make_stack(serverless=True), socket_visible=True)
     reply = await call(app, headers={"x-forwarded-for": "192.0.2.66", "x-forwarded-proto": "https"})
     assert (reply["ip"], reply["scheme"]) == ("127.0.0.1", "http")
 
@@ -138,17 +138,17 @@ async def test_no_client_chooses_its_address_under_uvicorn_in_serverless_mode():
 async def test_no_client_chooses_its_address_when_middleware_hides_the_socket(
     trust_proxy, peer, forwarded_for, ip, scheme
 ):
-    app = under_uvicorn(make_edge(trust_proxy=trust_proxy), socket_visible=False)
+    app = under_uvicorn(make_stack(trust_proxy=trust_proxy), socket_visible=False)
     headers = {"x-forwarded-for": forwarded_for, "x-forwarded-proto": "https"}
     reply = await call(app, headers=headers, peer=peer)
     assert (reply["ip"], reply["scheme"]) == (ip, scheme)
 
 
 async def test_a_launcher_that_rewrites_nothing_is_taken_at_its_word():
-    edge = make_edge(trust_proxy="loopback")
+    stack = make_stack(trust_proxy="loopback")
 
     async def launched(scope, receive, send):
-        await edge(scope | {AS_RECEIVED: True}, receive, send)
+        await stack(scope | {AS_RECEIVED: True}, receive, send)
 
     headers = {"x-forwarded-for": "203.0.113.7, 198.51.100.9:1", "x-forwarded-proto": "https"}
     reply = await call(launched, headers=headers, peer="198.51.100.9")
@@ -163,9 +163,9 @@ async def test_a_host_name_is_resolved_once_to_all_its_addresses(monkeypatch):
         return [(0, 0, 0, "", (ip, 0)) for ip in ("192.0.2.8", "2001:db8::8")]
 
     monkeypatch.setattr(socket, "getaddrinfo", resolver)
-    edge = make_edge(trust_proxy="Proxy.Example, loopback")
+    stack = make_stack(trust_proxy="Proxy.Example, loopback")
     for peer, ip in [("192.0.2.8", "192.0.2.1"), ("2001:db8::8", "192.0.2.1"), ("192.0.2.9",) * 2]:
-        assert (await call(edge, headers={"x-forwarded-for": "192.0.2.1"}, peer=peer))["ip"] == ip
+        assert (await call(stack, headers={"x-forwarded-for": "192.0.2.1"}, peer=peer))["ip"] == ip
     assert asked == ["proxy.example"]
 
 
@@ -180,7 +180,7 @@ def test_a_host_name_that_does_not_resolve_stops_start_up(monkeypatch, hangs):
     monkeypatch.setattr(socket, "getaddrinfo", resolver)
     monkeypatch.setattr(addresses, "LOOKUP_SECONDS", 0.05)
     with pytest.raises(ConfigError, match=r"loopbak.*MCP_TRUST_PROXY.*loopback"):
-        make_edge(trust_proxy="loopbak")
+        make_stack(trust_proxy="loopbak")
     release.set()
 
 
@@ -203,12 +203,12 @@ HEADERS = [
 
 
 @pytest.fixture(scope="module")
-def lenient_edge():
-    return make_edge(trust_proxy="1", cors_origin="*", allowed_hosts="*")
+def lenient_stack():
+    return make_stack(trust_proxy="1", cors_origin="*", allowed_hosts="*")
 
 
 @given(st.lists(st.tuples(st.sampled_from(HEADERS), header_text)), st.text())
-async def test_no_header_makes_the_edge_fail_or_reaches_a_reply_raw(lenient_edge, lines, prefix):
-    reply = await call(lenient_edge, "/private", lines, method="OPTIONS", root_path=prefix)
+async def test_no_header_makes_the_stack_fail_or_reaches_a_reply_raw(lenient_stack, lines, prefix):
+    reply = await call(lenient_stack, "/private", lines, method="OPTIONS", root_path=prefix)
     assert reply.status < 500
     assert all(value.isascii() and value.isprintable() for value in reply.headers.values())

@@ -11,7 +11,7 @@ from adcp_http.middleware import rate_limit
 from adcp_http.middleware import rate_limit as shared_counts
 from adcp_http.middleware.rate_limit import Window
 from adcp_http.store import StoreUnavailable, open_store
-from tests.support.edge import call, http_scope, make_edge
+from tests.support.stack import call, http_scope, make_stack
 
 HOUR = 3_600_000
 
@@ -44,10 +44,10 @@ async def store(monkeypatch):
     await watched.real.close()
 
 
-async def admitted(edges, requests, *, at_once=1):
+async def admitted(stacks, requests, *, at_once=1):
     statuses = Counter()
     for first in range(0, requests, at_once):
-        calls = [call(edges[(first + n) % len(edges)]) for n in range(at_once)]
+        calls = [call(stacks[(first + n) % len(stacks)]) for n in range(at_once)]
         statuses.update(reply.status for reply in await asyncio.gather(*calls))
     assert set(statuses) <= {200, 429}
     return statuses[200]
@@ -55,7 +55,7 @@ async def admitted(edges, requests, *, at_once=1):
 
 def workers(count, store, limit=200):
     return [
-        make_edge(store=store, rate_limit_max=limit, rate_limit_window_ms=HOUR)
+        make_stack(store=store, rate_limit_max=limit, rate_limit_window_ms=HOUR)
         for _ in range(count)
     ]
 
@@ -63,31 +63,31 @@ def workers(count, store, limit=200):
 async def test_headers_count_down_and_the_window_reopens(store, monkeypatch):
     now = 4e9
     monkeypatch.setattr(rate_limit, "time", lambda: now)
-    edge = make_edge(store=store, rate_limit_max=2, rate_limit_window_ms=1500, serverless=True)
-    first = await call(edge)
+    stack = make_stack(store=store, rate_limit_max=2, rate_limit_window_ms=1500, serverless=True)
+    first = await call(stack)
     assert [first.headers[f"ratelimit-{n}"] for n in ("policy", "limit", "remaining", "reset")] == [
         "2;w=2", "2", "1", "2",
     ]  # fmt: skip
     assert "retry-after" not in first.headers
     now += 1.4
-    assert (await call(edge)).headers["ratelimit-remaining"] == "0"
-    refused = await call(edge)
+    assert (await call(stack)).headers["ratelimit-remaining"] == "0"
+    refused = await call(stack)
     assert (refused.status, refused["reason"]) == (429, "rate_limited")
     assert (refused.headers["retry-after"], refused.headers["ratelimit-remaining"]) == ("1", "0")
     now += 0.11
-    assert (await call(edge)).headers["ratelimit-remaining"] == "1"
+    assert (await call(stack)).headers["ratelimit-remaining"] == "1"
 
 
 async def test_the_limit_is_on_by_default_and_zero_turns_it_off():
-    assert (await call(make_edge())).headers["ratelimit-policy"] == "6000;w=60"
-    assert "ratelimit-policy" not in (await call(make_edge(rate_limit_max=0))).headers
+    assert (await call(make_stack())).headers["ratelimit-policy"] == "6000;w=60"
+    assert "ratelimit-policy" not in (await call(make_stack(rate_limit_max=0))).headers
 
 
 async def test_failed_logins_count_and_a_refusal_reads_no_body(store):
-    (edge,) = workers(1, store, limit=2)
+    (stack,) = workers(1, store, limit=2)
     for _ in range(2):
-        assert (await call(edge, headers={"authorization": "Bearer guess"})).status == 401
-    assert (await call(edge, chunks=[], complete=False)).status == 429
+        assert (await call(stack, headers={"authorization": "Bearer guess"})).status == 401
+    assert (await call(stack, chunks=[], complete=False)).status == 429
 
 
 @pytest.mark.parametrize(
@@ -105,9 +105,9 @@ async def test_failed_logins_count_and_a_refusal_reads_no_body(store):
     ],
 )
 async def test_who_shares_a_count(settings, first, second, status):
-    edge = make_edge(**{"trust_proxy": "127.0.0.1", "rate_limit_max": 1} | settings)
-    assert (await call(edge, headers={"x-forwarded-for": first})).status == 200
-    assert (await call(edge, headers={"x-forwarded-for": second})).status == status
+    stack = make_stack(**{"trust_proxy": "127.0.0.1", "rate_limit_max": 1} | settings)
+    assert (await call(stack, headers={"x-forwarded-for": first})).status == 200
+    assert (await call(stack, headers={"x-forwarded-for": second})).status == status
 
 
 @pytest.mark.parametrize("at_once", [1, 50, 400])
@@ -137,12 +137,12 @@ async def test_without_the_store_a_worker_limits_alone(store, fault, monkeypatch
     monkeypatch.setattr(shared_counts, "PATIENCE_SECONDS", 0.05)
     monkeypatch.setattr(shared_counts, "RETRY_SECONDS", 60)
     store.fault = fault
-    (edge,) = workers(1, store)
-    assert await admitted([edge], 300, at_once=5) == 200
-    assert (await call(edge, "/health")).status == 200
+    (stack,) = workers(1, store)
+    assert await admitted([stack], 300, at_once=5) == 200
+    assert (await call(stack, "/health")).status == 200
     assert store.commits == caplog.text.count("counts the rate limit alone") == 1
     tasks = len(asyncio.all_tasks())
-    await edge.close()
+    await stack.close()
     assert len(asyncio.all_tasks()) == tasks - (fault == "hangs")
 
 
@@ -160,9 +160,9 @@ async def test_sharing_resumes_when_the_store_is_back(store, monkeypatch, caplog
 
 
 async def test_serverless_needs_no_store_task_or_thread(store):
-    edge = make_edge(store=store, rate_limit_max=50, serverless=True)
+    stack = make_stack(store=store, rate_limit_max=50, serverless=True)
     threads, tasks = set(threading.enumerate()), asyncio.all_tasks()
-    assert await admitted([edge], 60) == 50
+    assert await admitted([stack], 60) == 50
     assert store.commits == 0
     assert set(threading.enumerate()) <= threads
     assert asyncio.all_tasks() <= tasks
@@ -170,15 +170,15 @@ async def test_serverless_needs_no_store_task_or_thread(store):
 
 def test_the_count_survives_a_change_of_event_loop():
     store = open_store("memory://")
-    edges = workers(1, store, limit=40)
-    assert [asyncio.run(admitted(edges, 15)) for _ in range(3)] == [15, 15, 10]
+    stacks = workers(1, store, limit=40)
+    assert [asyncio.run(admitted(stacks, 15)) for _ in range(3)] == [15, 15, 10]
     asyncio.run(store.close())
 
 
 async def test_the_settings_of_slowapi_itself_change_nothing(monkeypatch):
     Path(".env").write_text("RATELIMIT_ENABLED=false", encoding="utf-16")
     monkeypatch.setenv("RATELIMIT_ENABLED", "false")
-    assert await admitted([make_edge(rate_limit_max=1)], 2) == 1
+    assert await admitted([make_stack(rate_limit_max=1)], 2) == 1
 
 
 @pytest.mark.parametrize(
@@ -198,13 +198,13 @@ async def test_a_flood_of_addresses_is_bounded_and_frees_nobody(addresses, setti
 
     before = windows()
     # With no store to fall back on, only the worker's own table remembers the client.
-    edge = make_edge(
+    stack = make_stack(
         nothing, rate_limit_max=3, rate_limit_window_ms=HOUR, serverless=True, **settings
     )
     for _ in range(3):
-        await edge(http_scope(), nothing, nothing)
+        await stack(http_scope(), nothing, nothing)
     scope = http_scope()
     for number in range(addresses):
-        await edge(scope | {"client": (str(IPv4Address(number)), 1)}, nothing, nothing)
+        await stack(scope | {"client": (str(IPv4Address(number)), 1)}, nothing, nothing)
     assert most // 2 <= windows() - before <= most
-    assert (await call(edge)).status == 429
+    assert (await call(stack)).status == 429

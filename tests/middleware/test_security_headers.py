@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.edge import call, make_edge
+from tests.support.stack import call, make_stack
 
 CSP = (
     "default-src 'self';base-uri 'self';font-src 'self' https: data:;form-action 'self';"
@@ -42,6 +42,6 @@ HSTS = "strict-transport-security"
     ],
 )
 async def test_headers(settings, changes):
-    headers = dict((await call(make_edge(rate_limit_max=0, **settings))).headers)
+    headers = dict((await call(make_stack(rate_limit_max=0, **settings))).headers)
     del headers["content-type"], headers["content-length"]
     assert headers == {name: value for name, value in (DEFAULTS | changes).items() if value}

@@ -1,4 +1,4 @@
-"""The edge in a whole agent, under plain `uvicorn adcp_http:app`."""
+"""The stack in a whole agent, under plain `uvicorn adcp_http:app`."""
 
 import asyncio
 import re
@@ -15,11 +15,11 @@ from starlette.responses import Response
 
 from adcp_http import AdcpServer, HttpTransportOptions, create_app, public
 from adcp_http.store import StoreUnavailable
-from tests.support.edge import http_scope
 from tests.support.issuer import Issuer
 from tests.support.nginx import Nginx
 from tests.support.rpc import Rpc, request, tool_call
 from tests.support.samples import buy_reply, buy_request, products_request
+from tests.support.stack import http_scope
 from tests.support.worker import Worker, free_port
 
 AGENT = """

@@ -7,7 +7,7 @@ import pytest
 
 from adcp_http.exchange import EXCHANGE
 from adcp_http.middleware import shares
-from tests.support.edge import BEARER, call, describe, make_edge
+from tests.support.stack import BEARER, call, describe, make_stack
 
 HEAVY = [b"x" * 40_000]
 
@@ -26,7 +26,7 @@ def clock(monkeypatch):
 
 
 def working(clock, **settings):
-    """An edge whose app takes 20 ms over a request with a body."""
+    """An stack whose app takes 20 ms over a request with a body."""
 
     async def app(scope, receive, send):
         exchange = scope[EXCHANGE]
@@ -36,14 +36,14 @@ def working(clock, **settings):
             clock.worked += 0.02
         await describe(scope, receive, send)
 
-    return make_edge(app, **settings)
+    return make_stack(app, **settings)
 
 
-async def part_taken(clock, edge, *, beside_a_buyer=True, **request):
+async def part_taken(clock, stack, *, beside_a_buyer=True, **request):
     for _ in range(200):
         if beside_a_buyer:
-            await call(edge, headers=BEARER)
-        assert (await call(edge, **request)).status == 200
+            await call(stack, headers=BEARER)
+        assert (await call(stack, **request)).status == 200
     return clock.worked / clock.now
 
 
@@ -68,33 +68,33 @@ async def test_each_kind_of_request_gets_its_share(clock, sent, settings, least,
     [({"authorization": "Bearer wrong"}, 401), ({"host": "other.example"}, 403)],
 )
 async def test_refusals_are_slowed_too(clock, headers, status):
-    edge = working(clock)
-    assert {(await call(edge, headers=headers)).status for _ in range(1500)} == {status}
+    stack = working(clock)
+    assert {(await call(stack, headers=headers)).status for _ in range(1500)} == {status}
     assert clock.now > 0.1
 
 
 async def test_a_handshake_does_not_wait_for_heavier_strangers(clock):
-    edge = working(clock)
-    await part_taken(clock, edge, chunks=HEAVY)
+    stack = working(clock)
+    await part_taken(clock, stack, chunks=HEAVY)
     before = clock.now
-    assert (await call(edge, peer="127.0.0.2")).status == 200
+    assert (await call(stack, peer="127.0.0.2")).status == 200
     assert clock.now == before
 
 
 async def test_addresses_take_turns(clock):
-    edge = working(clock)
-    await part_taken(clock, edge, chunks=HEAVY)
+    stack = working(clock)
+    await part_taken(clock, stack, chunks=HEAVY)
     clock.served.clear()
     peers = ["127.0.0.2"] * 20 + ["127.0.0.3"]
-    await asyncio.gather(*(call(edge, peer=peer, chunks=HEAVY) for peer in peers))
+    await asyncio.gather(*(call(stack, peer=peer, chunks=HEAVY) for peer in peers))
     assert clock.served.index("127.0.0.3") < 3
 
 
 async def test_a_stranger_who_waits_too_long_is_told_the_limit(clock, monkeypatch):
-    edge = working(clock)
-    await part_taken(clock, edge, chunks=HEAVY)
+    stack = working(clock)
+    await part_taken(clock, stack, chunks=HEAVY)
     monkeypatch.setattr(shares, "LONGEST_WAIT_SECONDS", 0)
-    reply = await call(edge, chunks=HEAVY)
+    reply = await call(stack, chunks=HEAVY)
     assert (reply.status, reply.headers["retry-after"]) == (429, "5")
     assert "MCP_ANONYMOUS_SHARE" in reply["message"]
 
@@ -104,5 +104,5 @@ async def test_a_stranger_who_waits_too_long_is_told_the_limit(clock, monkeypatc
     [({"content-length": "70000"}, False), ({"content-length": "9" * 12}, True)],
 )
 async def test_a_strangers_endless_body_is_not_read_after_the_refusal(headers, closes):
-    reply = await call(make_edge(), headers=headers)
+    reply = await call(make_stack(), headers=headers)
     assert (reply.headers.get("connection") == "close") == closes

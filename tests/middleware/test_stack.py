@@ -12,7 +12,7 @@ from starlette.routing import Mount
 
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
 from adcp_http.store import StoreUnavailable
-from tests.support.edge import BEARER, call, make_edge
+from tests.support.stack import BEARER, call, make_stack
 
 PAGE = "http://localhost:6274"
 
@@ -26,7 +26,7 @@ def raising(error):
 
 async def test_guards_run_in_order():
     """A request that is wrong in every way is put right, one guard at a time."""
-    edge = make_edge(
+    stack = make_stack(
         trust_proxy="loopback",
         allowed_hosts="seller.localhost",
         cors_origin=PAGE,
@@ -34,7 +34,7 @@ async def test_guards_run_in_order():
         body_size_limit=1,
     )
     headers = {"x-forwarded-for": "192.0.2.1", "x-forwarded-host": "seller.localhost"}
-    assert (await call(edge, headers=headers)).status == 200
+    assert (await call(stack, headers=headers)).status == 200
     headers |= {"x-forwarded-host": "other.invalid", "origin": "http://other.invalid"}
     headers |= {"authorization": "Bearer wrong"}
     steps = [
@@ -46,7 +46,7 @@ async def test_guards_run_in_order():
     ]
     for fix, complaint, has_cors, is_counted in steps:
         headers |= fix
-        reply = await call(edge, headers=headers, chunks=[b"xx"])
+        reply = await call(stack, headers=headers, chunks=[b"xx"])
         assert complaint in reply["message"]
         assert reply.headers["x-frame-options"] == "DENY"
         assert ("access-control-allow-origin" in reply.headers) == has_cors
@@ -54,17 +54,17 @@ async def test_guards_run_in_order():
 
 
 async def test_every_reply_has_one_set_of_cors_and_security_headers():
-    edge = make_edge(cors_origin=PAGE, rate_limit_max=4, body_size_limit=1)
+    stack = make_stack(cors_origin=PAGE, rate_limit_max=4, body_size_limit=1)
     origin = {"origin": PAGE}
     replies = [
-        await call(edge, "/mcp", origin),
-        await call(edge, "/private", origin),
-        await call(edge, "/mcp", origin, chunks=[b"xx"]),
-        await call(edge, "/broken", origin),
-        await call(edge, "/mcp", origin),
-        await call(edge, "/health", origin),
+        await call(stack, "/mcp", origin),
+        await call(stack, "/private", origin),
+        await call(stack, "/mcp", origin, chunks=[b"xx"]),
+        await call(stack, "/broken", origin),
+        await call(stack, "/mcp", origin),
+        await call(stack, "/health", origin),
         await call(
-            edge, "/mcp", origin | {"access-control-request-method": "POST"}, method="OPTIONS"
+            stack, "/mcp", origin | {"access-control-request-method": "POST"}, method="OPTIONS"
         ),
     ]
     assert [reply.status for reply in replies] == [200, 401, 413, 500, 429, 200, 204]
@@ -76,19 +76,19 @@ async def test_every_reply_has_one_set_of_cors_and_security_headers():
 
 async def test_a_stream_has_the_headers_too():
     reply = await call(
-        make_edge(StreamingResponse(iter([b"a", b"b"]))), asgi={"spec_version": "2.4"}
+        make_stack(StreamingResponse(iter([b"a", b"b"]))), asgi={"spec_version": "2.4"}
     )
     assert (reply.body, reply.headers["x-frame-options"]) == (b"ab", "DENY")
 
 
 async def test_a_reused_reply_does_not_gather_headers():
-    edge = make_edge(Response(b"same"))
-    first, second = await call(edge), await call(edge)
+    stack = make_stack(Response(b"same"))
+    first, second = await call(stack), await call(stack)
     assert len(first.headers) == len(second.headers)
 
 
 async def test_an_unexpected_error_is_logged_and_not_shown(caplog):
-    reply = await call(make_edge(), "/broken")
+    reply = await call(make_stack(), "/broken")
     assert (reply.status, reply["reason"]) == (500, "unavailable")
     assert b"marker-42" not in reply.body
     assert "marker-42" in caplog.text
@@ -100,28 +100,28 @@ async def test_an_error_after_the_reply_began_is_left_to_the_server():
         raise RuntimeError("late")
 
     with pytest.raises(RuntimeError, match="late"):
-        await call(make_edge(app))
+        await call(make_stack(app))
 
 
 async def test_a_store_outage_inside_is_retryable():
-    reply = await call(make_edge(raising(StoreUnavailable("marker-42"))))
+    reply = await call(make_stack(raising(StoreUnavailable("marker-42"))))
     assert (reply.status, reply.headers["retry-after"]) == (503, "1")
     assert b"marker-42" not in reply.body
 
 
 async def test_a_refusal_keeps_its_own_challenge():
     own = (b"WWW-Authenticate", b'Signature error="x"')
-    reply = await call(make_edge(raising(Refusal(401, "auth_invalid", "No", headers=[own]))))
+    reply = await call(make_stack(raising(Refusal(401, "auth_invalid", "No", headers=[own]))))
     assert [line for line in reply.headers.raw if b"authenticate" in line[0].lower()] == [own]
 
 
 @pytest.mark.parametrize("path", ["/health", "/ready", "/metrics", "/health/"])
 async def test_probes_take_any_host_and_are_not_counted_or_authenticated(path):
-    edge = make_edge(rate_limit_max=1)
+    stack = make_stack(rate_limit_max=1)
     for _ in range(3):
-        reply = await call(edge, path, {"host": "10.0.0.7", "authorization": "Bearer no"})
+        reply = await call(stack, path, {"host": "10.0.0.7", "authorization": "Bearer no"})
         assert reply.status == 200
-    assert (await call(edge)).status == 200
+    assert (await call(stack)).status == 200
 
 
 async def test_other_scopes_pass_untouched():
@@ -130,7 +130,7 @@ async def test_other_scopes_pass_untouched():
     async def app(scope, receive, send):
         seen.append((scope, receive, send))
 
-    await make_edge(app)({"type": "lifespan"}, "receive", "send")
+    await make_stack(app)({"type": "lifespan"}, "receive", "send")
     assert seen == [({"type": "lifespan"}, "receive", "send")]
 
 
@@ -149,18 +149,18 @@ async def test_other_scopes_pass_untouched():
     ],
 )
 async def test_prefix_and_path(root_path, path, prefix, below):
-    reply = await call(make_edge(), path, root_path=root_path)
+    reply = await call(make_stack(), path, root_path=root_path)
     assert (reply["prefix"], reply["path"]) == (prefix, below)
 
 
 async def test_prefix_under_nested_mounts():
-    app = Starlette(routes=[Mount("/a", routes=[Mount("/b", make_edge())])])
+    app = Starlette(routes=[Mount("/a", routes=[Mount("/b", make_stack())])])
     reply = await call(app, "/a/b/mcp")
     assert (reply["prefix"], reply["path"]) == ("/a/b", "/mcp")
 
 
 def test_lambda_sees_the_gateways_client_and_host():
-    handler = Mangum(make_edge(serverless=True), lifespan="off")
+    handler = Mangum(make_stack(serverless=True), lifespan="off")
     event = {
         "version": "2.0",
         "rawQueryString": "",
@@ -179,7 +179,7 @@ def test_lambda_sees_the_gateways_client_and_host():
 async def test_the_body_limit_is_exact(size, style):
     headers = {"content-length": str(size)} if style == "declared" else {}
     chunks = [b"x"] * size if style == "chunked" else [b"x" * size]
-    reply = await call(make_edge(body_size_limit="1kb"), headers=headers, chunks=chunks)
+    reply = await call(make_stack(body_size_limit="1kb"), headers=headers, chunks=chunks)
     if size == 1024:
         assert reply["size"] == 1024
     else:
@@ -207,31 +207,31 @@ async def test_a_large_body_needs_credentials(style, size, headers, settings, st
     if style == "declared":
         headers = headers | {"content-length": str(size)}
     chunks = [b"x" * (size - 1), b"x"] if style == "chunked" else [b"x" * size]
-    reply = await call(make_edge(**settings), headers=headers, chunks=chunks)
+    reply = await call(make_stack(**settings), headers=headers, chunks=chunks)
     assert reply.status == status
     assert status == 200 or "MCP_ANONYMOUS_BODY_SIZE_LIMIT" in reply["message"]
 
 
 @pytest.mark.parametrize("length", ["50000000", "9" * 5000], ids=["50 MB", "absurd"])
 async def test_a_declared_excess_is_refused_unread(length):
-    reply = await call(make_edge(), headers={"content-length": length}, chunks=[], complete=False)
+    reply = await call(make_stack(), headers={"content-length": length}, chunks=[], complete=False)
     assert reply.status == 413
 
 
 async def test_a_disconnect_in_mid_body_runs_nothing_and_logs_nothing(caplog):
     caplog.set_level(logging.DEBUG, "adcp_http")
-    reply = await call(make_edge(), "/broken", chunks=[b"{"], complete=False)
+    reply = await call(make_stack(), "/broken", chunks=[b"{"], complete=False)
     assert (reply.status, caplog.text) == (400, "")
 
 
 async def test_a_trickled_body_is_cut_off():
-    edge = make_edge(body_timeout_seconds=0.05)
+    stack = make_stack(body_timeout_seconds=0.05)
 
     async def trickle():
         await asyncio.sleep(0.005)
         return {"type": "http.request", "body": b" ", "more_body": True}
 
-    reply = await call(lambda scope, _, send: edge(scope, trickle, send))
+    reply = await call(lambda scope, _, send: stack(scope, trickle, send))
     assert (reply.status, reply.headers["connection"]) == (408, "close")
     assert "MCP_BODY_TIMEOUT_SECONDS" in reply["message"]
 
@@ -243,16 +243,16 @@ async def test_an_ordinary_route_can_still_read_the_body():
         assert await receive() == {"type": "http.disconnect"}
         await Response(body)(scope, receive, send)
 
-    assert (await call(make_edge(app), chunks=[b"a", b"b"])).body == b"ab"
+    assert (await call(make_stack(app), chunks=[b"a", b"b"])).body == b"ab"
 
 
 async def test_a_finished_request_frees_its_body_without_the_collector():
-    edge = make_edge(Response(b"done"))
+    stack = make_stack(Response(b"done"))
     gc.collect()
     gc.disable()
     try:
         before = sum(isinstance(each, Exchange) for each in gc.get_objects())
-        await call(edge)
+        await call(stack)
         assert sum(isinstance(each, Exchange) for each in gc.get_objects()) == before
     finally:
         gc.enable()

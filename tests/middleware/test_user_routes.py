@@ -11,8 +11,8 @@ from websockets.asyncio.client import connect
 
 import adcp_http
 from adcp_http.signing import sign_request
-from tests.support.edge import call
 from tests.support.signing import new_buyer
+from tests.support.stack import call
 from tests.transports.mcp.agent import ALICE
 from tests.transports.mcp.serving import app_of, listening
 

@@ -10,7 +10,7 @@ import jwt
 from adcp_http.caller import AuthInfo
 from adcp_http.exchange import Refusal
 from adcp_http.middleware.auth.issuer_keys import IssuerKeys, KeySet
-from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.options import SecurityOptions
 
 Claims = Mapping[str, Any]
 
@@ -85,7 +85,7 @@ class _Verified(NamedTuple):
 
 
 class AccessTokens:
-    def __init__(self, options: EdgeOptions, issuer: str) -> None:
+    def __init__(self, options: SecurityOptions, issuer: str) -> None:
         self._options = options
         self._issuer = issuer
         self._keys = IssuerKeys(issuer, options.jwt_jwks_url)

@@ -17,7 +17,7 @@ from adcp_http.middleware.auth.tokens import (
     StaticTokens,
     generated_token,
 )
-from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.options import SecurityOptions
 from adcp_http.settings import ConfigError
 from adcp_http.store import Store
 from adcp_http.threads import PoolFull, pool_for
@@ -37,7 +37,7 @@ class AuthSources:
 
     def __init__(
         self,
-        options: EdgeOptions,
+        options: SecurityOptions,
         authenticate: Authenticate | None,
         store: Store,
         *,
@@ -62,7 +62,7 @@ class AuthSources:
         self.tokens = StaticTokens(tokens, options.required_scopes)
 
 
-def _check_callback(options: EdgeOptions, authenticate: Authenticate | None) -> None:
+def _check_callback(options: SecurityOptions, authenticate: Authenticate | None) -> None:
     if authenticate is not None and not callable(authenticate):
         raise ConfigError("authenticate must be a function that returns an AuthInfo or None")
     if authenticate is not None and options.auth == "none":
@@ -95,7 +95,7 @@ class NoAuth:
 class Auth:
     """Tries static tokens, then JWTs, then the user's callback."""
 
-    def __init__(self, app: ASGIApp, options: EdgeOptions, sources: AuthSources) -> None:
+    def __init__(self, app: ASGIApp, options: SecurityOptions, sources: AuthSources) -> None:
         self.app = app
         self._options = options
         self._tokens = sources.tokens

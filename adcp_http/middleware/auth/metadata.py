@@ -7,14 +7,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http import json
 from adcp_http.exchange import EXCHANGE, Exchange, Header, Refusal, send_json
-from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.options import SecurityOptions
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 ENDPOINTS = ("/mcp", "/sse", "/a2a")
 
 
 class ResourceMetadata:
-    def __init__(self, app: ASGIApp, options: EdgeOptions) -> None:
+    def __init__(self, app: ASGIApp, options: SecurityOptions) -> None:
         self.app = app
         self._document: json.Json = {
             "authorization_servers": [options.jwt_issuer],
@@ -40,7 +40,7 @@ def _described(exchange: Exchange) -> str | None:
     return next((each for each in ENDPOINTS if named in (each, exchange.prefix + each)), None)
 
 
-def challenge(exchange: Exchange, options: EdgeOptions, error: str | None) -> Header:
+def challenge(exchange: Exchange, options: SecurityOptions, error: str | None) -> Header:
     endpoint = next((known for known in ENDPOINTS if exchange.path.startswith(known)), "/mcp")
     own_metadata = _url(exchange, WELL_KNOWN + endpoint) if options.oauth_enabled else None
     parameters = {

@@ -1,4 +1,4 @@
-"""The edge around a tiny app, called in process."""
+"""The middleware around a tiny app, called in process."""
 
 import json
 from typing import NamedTuple
@@ -8,16 +8,16 @@ from starlette.responses import JSONResponse
 
 from adcp_http.applications import build_stack
 from adcp_http.exchange import EXCHANGE, Refusal
-from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.options import SecurityOptions
 from adcp_http.store import open_store
 
-EDGE_ARGUMENTS = ("store", "authenticate", "serverless", "bind_host", "check_signature")
+STACK_ARGUMENTS = ("store", "authenticate", "serverless", "bind_host", "check_signature")
 TOKEN = "acme-secret"
 BEARER = {"authorization": f"Bearer {TOKEN}"}
 
 
 async def describe(scope, receive, send):
-    """Answers with what the edge resolved. `/private` needs a caller, and `/broken` fails."""
+    """Answers with what the middleware resolved. `/private` needs a caller, and `/broken` fails."""
     exchange = scope[EXCHANGE]
     caller = exchange.auth_info
     if exchange.path == "/broken":
@@ -33,13 +33,13 @@ def render_refusal(refusal):
     return json.dumps({"reason": refusal.reason, "message": refusal.message}).encode()
 
 
-def make_edge(app=describe, **settings):
+def make_stack(app=describe, **settings):
     """Takes options and `build_stack`'s arguments alike. Unless told otherwise, TOKEN is acme's."""
-    arguments = {name: settings.pop(name) for name in EDGE_ARGUMENTS if name in settings}
+    arguments = {name: settings.pop(name) for name in STACK_ARGUMENTS if name in settings}
     if "auth" not in settings:
         settings.setdefault("auth_tokens", {"acme": TOKEN})
     arguments.setdefault("store", open_store("memory://"))
-    return build_stack(app, EdgeOptions(**settings), render_refusal=render_refusal, **arguments)
+    return build_stack(app, SecurityOptions(**settings), render_refusal=render_refusal, **arguments)
 
 
 class Reply(NamedTuple):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from adcp_http.middleware.auth.tokens import parse_tokens
 from adcp_http.middleware.hosts import check_secure_url, parse_host_pattern, parse_origin
-from adcp_http.middleware.options import EdgeOptions
+from adcp_http.middleware.options import SecurityOptions
 from adcp_http.middleware.proxy import parse_trust
 from adcp_http.middleware.security_headers import merge_policy
 from adcp_http.settings import ConfigError, spelling_of
@@ -61,16 +61,16 @@ WRITTEN = {
 
 @pytest.mark.parametrize("source", ["argument", "environment", "file"])
 def test_every_option_can_be_set_every_way(source, monkeypatch):
-    assert set(WRITTEN) == set(EdgeOptions.model_fields) - {"config_file"}
+    assert set(WRITTEN) == set(SecurityOptions.model_fields) - {"config_file"}
     meant, lines = {name: value for name, (*_, value) in WRITTEN.items()}, []
     for name, (text, toml, _) in WRITTEN.items():
-        spelling = spelling_of(EdgeOptions.model_fields[name])
+        spelling = spelling_of(SecurityOptions.model_fields[name])
         if source == "environment":
             monkeypatch.setenv(spelling.env, text)
         elif source == "file":
             lines.append(f"{spelling.toml} = {toml}")
     Path("config.toml").write_text("\r\n".join(lines), encoding="utf-8-sig")
-    options = EdgeOptions(**meant if source == "argument" else {})
+    options = SecurityOptions(**meant if source == "argument" else {})
     assert options.model_dump(exclude={"config_file"}) == meant
 
 
@@ -82,8 +82,8 @@ def test_a_comma_list_equals_a_json_list_and_blanks_take_the_default(monkeypatch
         '["http://localhost:1","http://localhost:2"]',
     ):
         monkeypatch.setenv("MCP_CORS_ORIGIN", text)
-        assert EdgeOptions().cors_origin == ("http://localhost:1", "http://localhost:2")
-    assert EdgeOptions().rate_limit_max == 6000
+        assert SecurityOptions().cors_origin == ("http://localhost:1", "http://localhost:2")
+    assert SecurityOptions().rate_limit_max == 6000
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_a_comma_list_equals_a_json_list_and_blanks_take_the_default(monkeypatch
 )
 def test_a_bad_value_is_refused_with_the_fix(given_options, message):
     with pytest.raises(ConfigError, match=message):
-        EdgeOptions(**given_options)
+        SecurityOptions(**given_options)
 
 
 @pytest.mark.parametrize(
@@ -144,17 +144,17 @@ def test_a_bad_value_is_refused_with_the_fix(given_options, message):
 def test_a_bad_token_list_is_refused_without_showing_it(tokens, monkeypatch):
     monkeypatch.setenv("MCP_AUTH_TOKENS", tokens)
     with pytest.raises(ConfigError, match="MCP_AUTH_TOKENS") as caught:
-        EdgeOptions()
+        SecurityOptions()
     assert "marker-42" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_token_stays_out_of_other_errors_and_of_the_repr(monkeypatch):
     token = "marker-42"
     monkeypatch.setenv("MCP_AUTH_TOKENS", f"acme:{token}")
-    assert token not in repr(EdgeOptions()) + str(EdgeOptions())
+    assert token not in repr(SecurityOptions()) + str(SecurityOptions())
     monkeypatch.setenv("MCP_RATE_LIMIT_MAX", "abc")
     with pytest.raises(ConfigError, match="MCP_RATE_LIMIT_MAX") as caught:
-        EdgeOptions()
+        SecurityOptions()
     assert token not in "".join(traceback.format_exception(caught.value))
 
 
@@ -192,7 +192,7 @@ def test_a_name_has_one_spelling(parse, scheme, text):
 )
 def test_any_value_of_any_option_is_taken_or_refused_in_one_line(name, value):
     try:
-        EdgeOptions(**{name: value})
+        SecurityOptions(**{name: value})
     except ConfigError as error:
         assert name in str(error)
         assert "\n" not in str(error)
