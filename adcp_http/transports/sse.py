@@ -1,10 +1,11 @@
 """Server-sent events over ASGI: framing, keep-alives, slow readers and shutdown."""
 
 import asyncio
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -56,26 +57,34 @@ def event(data: bytes, id: bytes | None = None, name: bytes = b"message") -> byt
     return b"event: %b\nid: %b\ndata: %b\n\n" % (name, id, data)
 
 
-class EventStream:
-    """One SSE reply, which starts with the first write. Its owner must `finish` or `cut` it.
+async def send_events(send: Send, frames: bytes, headers: Sequence[Header] = ()) -> None:
+    """Sends a reply whose events are all known, as one body."""
+    fields = [*HEADERS, *headers, (b"content-length", b"%d" % len(frames))]
+    await yield_to_loop(len(frames))
+    await send({"type": "http.response.start", "status": 200, "headers": fields})
+    await send({"type": "http.response.body", "body": frames})
 
-    `on_end` is called if the stream ends before that: the client left or stopped reading, or
-    `end` was called.
+
+class EventStream:
+    """One SSE reply that any task can write to. Its owner must `finish` or `cut` it.
+
+    An `EventSourceResponse` opens just after the first write, unless the reply is finished by then.
+    `on_end` is called if the stream ends before its owner is done: the client left or stopped
+    reading, or `end` was called.
     """
 
-    def __init__(
-        self, streams: "Streams", receive: Receive, send: Send, headers: Sequence[Header] = ()
-    ) -> None:
+    def __init__(self, streams: "Streams", receive: Receive, send: Send) -> None:
         self.ended = False
         self.on_end: Callable[[], object] | None = None
         self._streams = streams
         self._receive = receive
         self._send = send
-        self._headers: list[Header] | None = [*HEADERS, *headers]
         self._backlog = bytearray()
-        self._complete = False
-        self._soon: asyncio.Handle | None = None
-        self._writer: asyncio.Task[None] | None = None
+        self._is_cut = False
+        self._has_news = asyncio.Event()
+        self._caught_up = asyncio.Event()
+        self._opening: asyncio.Handle | None = None
+        self._response: asyncio.Task[None] | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._wrote_at = time.monotonic()
         self._stuck_for = 0.0
@@ -84,28 +93,28 @@ class EventStream:
     def write(self, frame: bytes) -> None:
         if not self.ended:
             self._backlog += frame
-            if self._soon is None and self._writer is None:
-                self._soon = asyncio.get_running_loop().call_soon(self._start_writer)
+            self._wake()
+            if self._response is None and self._opening is None:
+                self._opening = asyncio.get_running_loop().call_soon(self._open)
 
     async def pace(self) -> None:
         """Lets the writes so far go out, and holds a producer that is far ahead of its reader."""
-        if len(self._backlog) > MAX_BACKLOG:
-            await self._written()
-        elif self._backlog and time.monotonic() - self._wrote_at > BURST_SECONDS:
-            self._start_writer()
+        due = self._backlog and time.monotonic() - self._wrote_at > BURST_SECONDS
+        if len(self._backlog) > MAX_BACKLOG or (due and self._response is None):
+            await self._caught_up.wait()
+        elif due:
             await asyncio.sleep(0)
 
     def watch(self) -> None:
-        """Starts to look out for the client's leaving."""
-        if self._watcher is None and not self.ended:
+        """Looks out for the client's leaving while nothing is written yet."""
+        if self._watcher is None and self._response is None and not self.ended:
             self._watcher = asyncio.create_task(self._await_disconnect())
 
     def end(self) -> None:
-        """Ends the reply cleanly, after what has been written."""
+        """Ends the reply cleanly, after what has been written. With none, it can yet be refused."""
         if not self.ended:
             self.ended = True
-            if self._backlog or self._headers is None:  # else its owner may yet refuse
-                self._start_writer()
+            self._wake()
             if self.on_end:
                 self.on_end()
 
@@ -114,30 +123,37 @@ class EventStream:
         if not self.ended:
             self._backlog += frame
             self.ended = True
+            self._wake()
         try:
-            if self._headers is not None and self._writer is None:
-                await self._write_backlog()  # the whole reply at once, with no task
-            else:
-                await self._written()
+            if self._response is not None:
+                await asyncio.wait([self._response])
+            elif not self._is_cut:
+                frames = bytes(self._backlog)
+                self.cut()
+                with suppress(OSError):  # how some ASGI servers report a client that has left
+                    await send_events(self._send, frames)
         finally:
             self.cut()
 
     def cut(self) -> None:
         """Stops at once, and releases everything."""
-        was_open, self.ended, self._complete = not self.ended, True, True
+        if self._is_cut:
+            return
+        was_open, self.ended, self._is_cut = not self.ended, True, True
         self._backlog.clear()
+        self._caught_up.set()
         self._streams.ticker.remove(self)
-        for work in (self._soon, self._writer, self._watcher):
+        for work in (self._opening, self._response, self._watcher):
             if work is not None:
                 work.cancel()
-        self._soon = self._writer = self._watcher = None
+        self._opening = self._response = self._watcher = None
         on_end, self.on_end = self.on_end, None
         if was_open and on_end:
             on_end()
 
     def tick(self, seconds: float) -> None:
         options = self._streams.options
-        if self._writer is None:
+        if self._caught_up.is_set():
             if time.monotonic() - self._wrote_at + seconds > options.keep_alive_seconds:
                 self.write(KEEP_ALIVE)
         elif self._stuck_for >= (1 if self._streams.draining else options.slow_reader_seconds):
@@ -145,48 +161,47 @@ class EventStream:
         else:
             self._stuck_for += seconds
 
-    def _start_writer(self) -> None:
-        self._soon = None
-        if self._writer is None and not self._complete:
-            self._wrote_at = time.monotonic()
-            self._writer = asyncio.create_task(self._write_backlog())
-            self._streams.ticker.add(self)
-            self.watch()
+    def _wake(self) -> None:
+        self._caught_up.clear()
+        self._has_news.set()
 
-    async def _written(self) -> None:
-        self._start_writer()
-        if self._writer is not None:
-            await asyncio.wait([self._writer])
+    def _open(self) -> None:
+        if self._watcher is not None:
+            self._watcher.cancel()  # the response watches from here on
+        self._response = asyncio.create_task(self._respond())
+        self._streams.ticker.add(self)
 
-    async def _write_backlog(self) -> None:
-        if self._soon is not None:
-            self._soon.cancel()
-            self._soon = None
+    async def _respond(self) -> None:
+        from sse_starlette import EventSourceResponse  # brings uvicorn, which not every host needs
+
+        # Keep-alives and slow readers are left to `tick`, which costs no task or timer a stream.
+        # Shutdown is left to `Streams.drain`: the library's would drop replies still to come.
+        response = EventSourceResponse(self._chunks(), ping=0, shutdown_grace_period=math.inf)
+        response.raw_headers = list(HEADERS)
         try:
-            if (headers := self._headers) is not None:
-                self._headers = None
-                if self.ended:  # The whole reply is known, so it can go out in one piece.
-                    await yield_to_loop(len(self._backlog))
-                    headers.append((b"content-length", b"%d" % len(self._backlog)))
-                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-            while not self._complete and (self._backlog or self.ended):
-                body, last = bytes(self._backlog), self.ended
-                self._backlog.clear()
-                self._complete = last
-                await self._send(
-                    {"type": "http.response.body", "body": body, "more_body": not last}
-                )
-                self._wrote_at, self._stuck_for = time.monotonic(), 0.0
-        except OSError:  # how some ASGI servers report a client that has left
-            self.cut()
+            with suppress(OSError):
+                await response({"type": "http", "method": "GET"}, self._receive, self._send)
         finally:
-            self._writer = None
+            self._response = None
+            self.cut()
+
+    async def _chunks(self) -> AsyncIterator[bytes]:
+        # A stream that is cut waits here to be cancelled, or its client would see a clean end.
+        while self._backlog or not self.ended or self._is_cut:
+            if self._backlog:
+                chunk = bytes(self._backlog)
+                self._backlog.clear()
+                yield chunk
+                self._wrote_at, self._stuck_for = time.monotonic(), 0.0
+            else:
+                self._caught_up.set()
+                self._has_news.clear()
+                await self._has_news.wait()
 
     async def _await_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        if not self._complete:
-            self.cut()
+        self.cut()
 
 
 class Streams:

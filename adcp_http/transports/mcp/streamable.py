@@ -18,7 +18,15 @@ from adcp_http.transports.mcp.sessions.events import Recorder
 from adcp_http.transports.mcp.sessions.manager import Sessions
 from adcp_http.transports.mcp.sessions.session import Session
 from adcp_http.transports.mcp.sessions.streams import GetStreams, require_sse
-from adcp_http.transports.sse import KEEP_ALIVE, Accept, EventStream, Streams, event, read_accept
+from adcp_http.transports.sse import (
+    KEEP_ALIVE,
+    Accept,
+    EventStream,
+    Streams,
+    event,
+    read_accept,
+    send_events,
+)
 
 
 class Reply:
@@ -218,7 +226,7 @@ class StreamableHttp:
         if accept.json:
             await send_json(send, 200, response, headers)
         else:
-            await EventStream(self._streams, receive, send, headers).finish(event(response))
+            await send_events(send, event(response), headers)
 
     async def _listen(self, call: McpCall, reply: Reply, accept: Accept) -> None:
         if not accept.sse:

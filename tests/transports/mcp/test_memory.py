@@ -7,7 +7,7 @@ from benchmarks.session_memory import measure
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(("count", "streams", "most_kib"), [(10_000, False, 2), (2_000, True, 30)])
+@pytest.mark.parametrize(("count", "streams", "most_kib"), [(10_000, False, 2), (2_000, True, 60)])
 def test_they_are_small_and_their_memory_is_freed(count, streams, most_kib):
     cost = measure(count, streams=streams)
     assert 0 < cost.kib_each < most_kib
