@@ -2,30 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from adcp_http import concurrency
 from adcp_http.caller import AuthInfo
 from adcp_http.core import capabilities
-from adcp_http.core.call import Call, HttpInfo, Progress, Snapshot, Tool
+from adcp_http.core.call import Call, HttpInfo, Progress, Tool
 from adcp_http.core.context import Context
-from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.errors import UnknownTool
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Pipeline, Run
 from adcp_http.core.protocol import tool_list
 from adcp_http.core.protocol.dialects import CONTROLLER
-from adcp_http.core.protocol.schemas import RELEASES, UNLISTED_TOOLS, contracts
+from adcp_http.core.protocol.schemas import UNLISTED_TOOLS, contracts
 from adcp_http.core.protocol.versions import Versions
 from adcp_http.core.registry import CAPABILITIES, Registry, define_tool
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.polling import POLLS, TaskTools
 from adcp_http.json import Json
-from adcp_http.sandbox.controller import Controller, admit_to_sandbox
+from adcp_http.sandbox.controller import Controller
 from adcp_http.store import Store
 from adcp_http.webhooks import Webhooks
 
 Declaration = Callable[["Runtime", Context], Json]
+"""Gives the capabilities that a layer outside the core provides."""
 
 
 class Runtime:
@@ -44,14 +44,17 @@ class Runtime:
         self.tools: dict[str, Tool] = {}
         """What is served. The test controller exists only where `MCP_SANDBOX` is set."""
         self._declare = declare
-        self._observe = observe
         highest = registry.written_for.highest
         self._versions = Versions(
             min(highest, options.adcp_version or highest),
             options.prereleases,
             options.schema_error_code,
         )
-        self._controller = Controller(self.tools, registry.scenarios, self.begin, self.restore)
+        self._controller = Controller(self, registry) if options.sandbox else None
+        self._run: Run = Pipeline(options, self._versions, registry.resolve_account).run
+        for wrap in (self._controller and self._controller.wrap, observe):  # Innermost first.
+            if wrap:
+                self._run = wrap(self._run)
         self.tools_changed()
         registry.watchers.add(self)
 
@@ -68,7 +71,7 @@ class Runtime:
         tool = self.tools.get(tool_name)
         if tool is None:
             raise UnknownTool(tool_name)
-        call = Call(tool, {} if args is None else args, auth_info, self.store, self.options)
+        call = Call(self, tool, {} if args is None else args, auth_info)
         call.http, call.progress, call.push = http, progress, push
         return await self._run(call)
 
@@ -85,14 +88,6 @@ class Runtime:
     @cached_property
     def webhooks(self) -> Webhooks:
         return Webhooks(self.store, self.options)
-
-    def begin(self) -> Transaction:
-        return Transaction(self.store, self.options.lease_seconds)
-
-    def restore(self, snapshot: Snapshot) -> Call:
-        if snapshot.tool not in self.tools:
-            raise LookupError(f"That call was to {snapshot.tool}, which {self.name} does not have")
-        return snapshot.restore(self.tools, self.store, self.options)
 
     def tools_changed(self) -> None:
         for tool in self._built_in_and_declared_tools():
@@ -113,33 +108,16 @@ class Runtime:
         keeps_tasks = any(name in declared for name in POLLS)
         yield from (replace(tool, seller_keeps_tasks=True) if keeps_tasks else tool for tool in own)
         if any(contract.can_hand_off for tool in own for contract in tool.contracts.values()):
-            for name, function in (
-                TaskTools(self.begin, self.options.task_ttl_seconds).by_name().items()
-            ):
+            for name, function in TaskTools(self).by_name().items():
                 if name not in declared and min(contracts(name)) in releases:
                     yield define_tool(name, function, releases, replays=False)
-        if self.options.sandbox:
-            handle = self._controller.handle
-            tool = declared.get(CONTROLLER) or define_tool(
-                CONTROLLER, handle, RELEASES, rerunnable=True
-            )
-            yield replace(
-                tool, admit=partial(admit_to_sandbox, resolver=self.registry.resolve_account)
-            )
-
-    @cached_property
-    def _run(self) -> Run:
-        resolver = self.registry.resolve_account
-        run: Run = Pipeline(self._versions, resolver, self.webhooks, self.options).run
-        if self.options.sandbox:
-            run = partial(self._controller.steer, run)
-        return self._observe(run) if self._observe else run
+        if self._controller:
+            yield self._controller.tool()
 
     async def _capabilities(self, request: Json, ctx: Context) -> Json:
         reply = capabilities.derive(self.tools, ctx.adcp_version, self._versions, self.options)
-        if self.options.sandbox:
-            scenarios = self._controller.scenarios(ctx.adcp_version)
-            reply |= capabilities.compliance_testing(scenarios, ctx.adcp_version)
+        if self._controller:
+            reply |= self._controller.capabilities(ctx.adcp_version)
         if self._declare:
             reply = capabilities.merge(reply, self._declare(self, ctx))
         reply = capabilities.merge(reply, self.registry.capabilities)

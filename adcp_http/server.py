@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from weakref import WeakSet
 
 from adcp_http.caller import AuthInfo
-from adcp_http.core.call import Call, HttpInfo, Progress, Snapshot, Tool
+from adcp_http.core.call import HttpInfo, Progress, Tool, begin
 from adcp_http.core.documents.collections import SHARED, Documents, Workspace, committing, private
-from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.idempotency.unsettled import Unsettled
 from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.options import CoreOptions
@@ -113,7 +112,7 @@ class AdcpServer:
 
     @property
     def compliance(self) -> Compliance:
-        return Compliance(self._begin, self._registry.scenarios, lambda: self.options.sandbox)
+        return Compliance(self, self._registry.scenarios)
 
     def store_under(self, options: CoreOptions) -> Store:
         """Runtimes that name one URL share a store, so that `memory://` is one place too."""
@@ -218,15 +217,15 @@ class AdcpServer:
 
     def store_for(self, principal: str) -> Documents:
         """A caller's documents, for code outside a call. Each write lands at once."""
-        return Documents(private(principal), self._begin, at_once=True)
+        return Documents(private(principal), lambda: begin(self), at_once=True)
 
     @property
     def shared(self) -> Documents:
-        return Documents(SHARED, self._begin, at_once=True)
+        return Documents(SHARED, lambda: begin(self), at_once=True)
 
     def transaction(self) -> AbstractAsyncContextManager[Workspace]:
         """Commits at the end of the block, or raises `DocumentChanged` and writes nothing."""
-        return committing(self._begin())
+        return committing(begin(self))
 
     def turn(self, principal: str, **ids: str | Iterable[str]) -> AbstractAsyncContextManager[None]:
         """Runs a block when none of the caller's mutations that name these ids is running."""
@@ -235,11 +234,11 @@ class AdcpServer:
 
     @property
     def tasks(self) -> Tasks:
-        return Tasks(self._begin, self._restore, lambda queued: self.webhooks.send_now(queued))
+        return Tasks(self)
 
     @property
     def unsettled(self) -> Unsettled:
-        return Unsettled(self.store, self._restore)
+        return Unsettled(self.runtime)
 
     @property
     def webhooks(self) -> Webhooks:
@@ -256,9 +255,3 @@ class AdcpServer:
     @property
     def store(self) -> Store:
         return self.runtime.store
-
-    def _begin(self) -> Transaction:
-        return self.runtime.begin()
-
-    def _restore(self, snapshot: Snapshot) -> Call:
-        return self.runtime.restore(snapshot)

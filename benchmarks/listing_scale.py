@@ -15,6 +15,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from adcp_http import new_id
+from adcp_http.core.call import begin
 from adcp_http.core.documents.collections import Workspace
 from adcp_http.core.tasks import records as task_records
 from adcp_http.seller import Seller, buys, library
@@ -33,7 +34,7 @@ BATCH = 500
 
 async def store_copies(seller, count, save):
     for first in range(0, count, BATCH):
-        transaction = seller.runtime.begin()
+        transaction = begin(seller)
         for number in range(first, min(first + BATCH, count)):
             await save(transaction, number)
         await transaction.commit(durable=False)
@@ -52,7 +53,7 @@ def asking(buyer, tool, field):
 
 async def tasks(buyer, http, count):
     made = await buyer.buy(GUARANTEED)
-    stored = task_records.stored_tasks(buyer.seller.runtime.begin)
+    stored = task_records.stored_tasks(buyer.seller)
     model = await stored.get(task_records.SUMMARIES, made["task_id"])
     page = asking(buyer, "list_tasks", "tasks")
     await page()

@@ -16,6 +16,7 @@ from adcp_http.core.protocol.versions import release_of
 from adcp_http.json import Json
 from adcp_http.store import Store
 from adcp_http.threads import ThreadPool
+from adcp_http.webhooks import Webhooks
 
 Progress = Callable[[float, float | None, str | None], Awaitable[None]]
 
@@ -71,6 +72,29 @@ class HttpInfo(Protocol):
     def base_url(self) -> str: ...
 
 
+class Agent(Protocol):
+    """What calls run against: a runtime, or a server, which stands for its current runtime."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def options(self) -> CoreOptions: ...
+
+    @property
+    def store(self) -> Store: ...
+
+    @property
+    def tools(self) -> Mapping[str, Tool]: ...
+
+    @property
+    def webhooks(self) -> Webhooks: ...
+
+
+def begin(agent: Agent) -> Transaction:
+    return Transaction(agent.store, agent.options.lease_seconds)
+
+
 class Call:
     # Each step of the pipeline fills in more of these.
     version: str | None = None
@@ -91,18 +115,14 @@ class Call:
     """The pool that keeps a place for this call's next plain function."""
 
     def __init__(
-        self,
-        tool: Tool,
-        arguments: Json,
-        auth_info: AuthInfo | None,
-        store: Store,
-        options: CoreOptions,
+        self, agent: Agent, tool: Tool, arguments: Json, auth_info: AuthInfo | None
     ) -> None:
+        self.agent = agent
         self.tool = tool
         self.arguments = arguments
         self.auth_info = auth_info
-        self.store = store
-        self.options = options
+        self.store = store = agent.store
+        self.options = options = agent.options
         self.transaction = Transaction(store, options.lease_seconds)
         self.sandbox_caller = bool(auth_info and auth_info.principal in options.sandbox_callers)
         if self.sandbox_caller:
@@ -135,9 +155,11 @@ class Snapshot(msgspec.Struct):
             request.pop(private, None)
         return _without_secrets(request)
 
-    def restore(self, tools: Mapping[str, Tool], store: Store, options: CoreOptions) -> Call:
+    def restore(self, agent: Agent) -> Call:
+        if self.tool not in agent.tools:
+            raise LookupError(f"That call was to {self.tool}, which {agent.name} does not have")
         caller = AuthInfo(self.principal) if self.principal else None
-        call = Call(tools[self.tool], self.request, caller, store, options)
+        call = Call(agent, agent.tools[self.tool], self.request, caller)
         call.version = self.version
         call.contract = call.tool.contracts[release_of(self.version)]
         call.text = self.arguments.encode()

@@ -1,16 +1,13 @@
 """`get_adcp_capabilities`: derived from what is registered and configured, then extended."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from adcp_http import json
 from adcp_http.core.call import Tool
 from adcp_http.core.options import CoreOptions
-from adcp_http.core.protocol import schemas
 from adcp_http.core.protocol.versions import MAJOR, Versions
 from adcp_http.json import Json
-
-"""Gives the capabilities that a layer outside the core provides."""
 
 _PROTOCOLS = {
     "brand": "brand",
@@ -85,14 +82,6 @@ def agent_type(tools: Mapping[str, Tool], release: str, declared: Mapping[str, A
     licenses_only = "get_rights" in served and "get_brand_identity" not in served
     types = (type for protocol, type in _AGENT_TYPES.items() if protocol in protocols)
     return next(types, "rights" if licenses_only else "brand")
-
-
-def compliance_testing(scenarios: Iterable[str], release: str) -> Json:
-    """What an agent with the test controller adds. 3.0 can name only some scenarios here."""
-    response = schemas.load(release, "protocol/get-adcp-capabilities-response.json")
-    allowed = response["properties"]["compliance_testing"]["properties"]["scenarios"]["items"]
-    named = sorted(name for name in scenarios if name in allowed.get("enum", (name,)))
-    return {"compliance_testing": {"scenarios": named}} if named else {}
 
 
 def merge(base: Json, extension: Any) -> Json:

@@ -98,7 +98,7 @@ class Caps:
         """Also marks the caller, or takes the mark off."""
         principal, options = call.principal, self._options
         groups, letters = await asyncio.gather(
-            stored_tasks(call.transaction.another).counts(SUMMARIES, scope_of(principal)),
+            stored_tasks(call.agent).counts(SUMMARIES, scope_of(principal)),
             count_webhooks(call.store, principal),
         )
         promised = (n for f, n in groups if f["has_webhook"] and f["status"] in OPEN_STATUSES)

@@ -1,4 +1,4 @@
-"""The way of a call: version, validate, account, idempotency, handler, narrow, validate."""
+"""The way of a call: version, validate, account, idempotency, handler, response, commit."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -15,22 +15,14 @@ from adcp_http.core.protocol.versions import Versions
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks import webhooks as task_webhooks
 from adcp_http.core.turns import names_in, ready_to_run
-from adcp_http.webhooks import Webhooks
 
 Run = Callable[[Call], Awaitable[ToolResponse]]
 
 
 class Pipeline:
-    def __init__(
-        self,
-        versions: Versions,
-        resolver: Handler | None,
-        webhooks: Webhooks,
-        options: CoreOptions,
-    ) -> None:
+    def __init__(self, options: CoreOptions, versions: Versions, resolver: Handler | None) -> None:
         self._versions = versions
         self._resolver = resolver
-        self._webhooks = webhooks
         self._caps = Caps(options)
         self._idempotency = Idempotency(options, self._caps)
 
@@ -39,7 +31,7 @@ class Pipeline:
         try:
             admit(call, self._versions)
             key = idempotency_key(call)
-            task_webhooks.check_registration(call, self._webhooks)
+            task_webhooks.check_registration(call)
         except Exception as error:
             return replies.failure(call, error)
         if len(call.text) > limits.HEAVY_BYTES:

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from adcp_http.core.call import Handler
+from adcp_http.core.call import Agent, Handler, begin
 from adcp_http.core.documents.records import DOCUMENTS, read_record
-from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.idempotency.claims import CLAIMS, LEASES, REPLIES, SANDBOX, SPENT, read_claim
 from adcp_http.core.registry import as_handler
 from adcp_http.store import Delete, scan_all
@@ -14,15 +13,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Compliance:
-    def __init__(
-        self,
-        begin: Callable[[], Transaction],
-        scenarios: dict[str, Handler],
-        sandbox: Callable[[], bool],
-    ) -> None:
-        self._begin = begin
+    def __init__(self, agent: Agent, scenarios: dict[str, Handler]) -> None:
+        self._agent = agent
         self._scenarios = scenarios
-        self._sandbox = sandbox
 
     def scenario(self, function: Function) -> Function:
         """Registers the test controller's scenario that has the function's name.
@@ -39,9 +32,9 @@ class Compliance:
         On `memory://` it forgets them all. On any other store it needs `MCP_SANDBOX`, and
         forgets only what sandbox accounts wrote.
         """
-        store = self._begin().store
+        store = self._agent.store
         everything = not store.persistent
-        if not everything and not self._sandbox():
+        if not everything and not self._agent.options.sandbox:
             raise RuntimeError(
                 "compliance.reset() would delete stored data: use memory://, or set MCP_SANDBOX"
             )
@@ -57,7 +50,7 @@ class Compliance:
                 await store.commit([Delete(key), Delete(lease), *claim.uncounting()])
 
     async def _forget_document(self, key: str, even_if_live: bool) -> None:
-        transaction = self._begin()
+        transaction = begin(self._agent)
         (record,) = await transaction.read(key)
         if record and (even_if_live or record.sandbox):
             transaction.write(key, None)

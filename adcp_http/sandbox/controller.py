@@ -2,19 +2,22 @@
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from adcp_http import concurrency, json
 from adcp_http.core import accounts
-from adcp_http.core.call import Call, Handler, Snapshot, Tool
+from adcp_http.core.call import Agent, Call, Handler, Snapshot, Tool
 from adcp_http.core.context import Context
 from adcp_http.core.documents.records import Record
 from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.errors import AdcpError, InvalidTransition
+from adcp_http.core.pipeline import Run
 from adcp_http.core.protocol import schemas
+from adcp_http.core.protocol.dialects import CONTROLLER
+from adcp_http.core.registry import Registry, define_tool
 from adcp_http.core.replies import InvalidReply, ToolResponse, build_response
 from adcp_http.core.tasks.completion import Tasks
 from adcp_http.core.tasks.records import OPEN_STATUSES
@@ -46,33 +49,72 @@ _NO_ACCOUNT = accounts.account_id_of({"sandbox": True})
 _TOOLS_WITH_ARMS = ("create_media_buy", "get_products", "get_signals")
 
 
-class Controller:
-    def __init__(
-        self,
-        tools: Mapping[str, Tool],
-        registered: Mapping[str, Handler],
-        begin: Callable[[], Transaction],
-        restore: Callable[[Snapshot], Call],
-    ) -> None:
-        self._registered = registered
-        self._tools = tools
-        self._begin = begin
-        self._restore = restore
+class _TestTasks(Tasks):
+    """Ends tasks inside a buyer's call, whose reply must not wait for their webhooks."""
 
-    def scenarios(self, release: str) -> dict[str, Handler]:
+    context: Json | None = None
+    """Replaces the request's own in the result."""
+
+    def _restore(self, snapshot: Snapshot) -> Call:
+        call = super()._restore(snapshot)
+        if self.context is not None:
+            call.context = self.context
+        return call
+
+    async def _send(self, queued: Sequence[Operation]) -> None:
+        pass
+
+
+class Controller:
+    """Plugs into a runtime with `tool`, `capabilities` and `wrap`."""
+
+    def __init__(self, agent: Agent, registry: Registry) -> None:
+        self._agent = agent
+        self._registry = registry
+
+    def tool(self) -> Tool:
+        tool = self._registry.tools.get(CONTROLLER) or define_tool(
+            CONTROLLER, self._handle, schemas.RELEASES, rerunnable=True
+        )
+        return replace(tool, admit=self._admit)
+
+    def capabilities(self, release: str) -> Json:
+        """3.0 can name only some scenarios here."""
+        response = schemas.load(release, "protocol/get-adcp-capabilities-response.json")
+        allowed = response["properties"]["compliance_testing"]["properties"]["scenarios"]["items"]
+        named = sorted(s for s in self._scenarios(release) if s in allowed.get("enum", (s,)))
+        return {"compliance_testing": {"scenarios": named}} if named else {}
+
+    def wrap(self, run: Run) -> Run:
+        return partial(self._run_with_forced_reply, run)
+
+    async def _admit(self, call: Call) -> None:
+        """Lets a controller call go on only for a sandbox account, and fences its documents."""
+        reference = call.arguments.get("account", {"sandbox": True})
+        if "account_id" in reference:
+            # The request's own word grants nothing: only the seller knows an id's mode.
+            reference = {"account_id": reference["account_id"]}
+        if call.auth_info is not None:
+            await accounts.resolve(call, reference, self._registry.resolve_account)
+        if not call.transaction.sandbox:
+            raise AdcpError("PERMISSION_DENIED", "The test controller is for sandbox accounts only")
+        call.transaction = FencedTransaction(call.store, call.options.lease_seconds)
+        call.transaction.sandbox = True
+
+    def _scenarios(self, release: str) -> dict[str, Handler]:
         """The seller's scenarios, and those that need nothing from the seller."""
         found: dict[str, Handler] = {}
-        for name in self._tools.keys() & _TOOLS_WITH_ARMS:
+        for name in self._agent.tools.keys() & _TOOLS_WITH_ARMS:
             found[f"force_{name}_arm"] = partial(_force_arm, name)
-        if "tasks/get" in self._tools:
+        if "tasks/get" in self._agent.tools:
             found["force_task_completion"] = self._force_task_completion
-        found |= self._registered
+        found |= self._registry.scenarios
         request = schemas.load(release, "compliance/comply-test-controller-request.json")
         known = request["properties"]["scenario"].get("enum", found)
         return {name: handler for name, handler in found.items() if name in known}
 
-    async def handle(self, request: Json, ctx: Context) -> Json:
-        scenarios, name = self.scenarios(ctx.adcp_version), request["scenario"]
+    async def _handle(self, request: Json, ctx: Context) -> Json:
+        scenarios, name = self._scenarios(ctx.adcp_version), request["scenario"]
         if name == "list_scenarios":
             return {"success": True, "scenarios": sorted(scenarios)}
         if name not in scenarios:
@@ -82,9 +124,7 @@ class Controller:
             await _refuse_another_fixture(name, params, ctx)
         return {"success": True, **(await scenarios[name](params, ctx) or {})}
 
-    async def steer(
-        self, run: Callable[[Call], Awaitable[ToolResponse]], call: Call
-    ) -> ToolResponse:
+    async def _run_with_forced_reply(self, run: Run, call: Call) -> ToolResponse:
         """Runs a call, making it answer `submitted` where a sandbox test needs that.
 
         A forced arm leaves the task open. A buy that registers a signed webhook is made and
@@ -112,25 +152,20 @@ class Controller:
             response = await run(call)
             if made and response.outcome == "submitted":
                 task_id = response.structured_content["task_id"]
-                await Tasks(self._begin, self._restore).complete(task_id, made[0])
+                await _TestTasks(self._agent).complete(task_id, made[0])
             return response
 
         call.tool = replace(tool, handler=handler)
         return await asyncio.shield(concurrency.spawn(run_and_complete()))
 
     async def _force_task_completion(self, params: Json, ctx: Context) -> Json:
-        def restore(snapshot: Snapshot) -> Call:
-            # The test's result is delivered as given, with its own context if it has one.
-            call = self._restore(snapshot)
-            call.context = params["result"].get("context", call.context)
-            return call
-
-        tasks = Tasks(self._begin, restore)
+        tasks = _TestTasks(self._agent)
         task = await tasks.get(params["task_id"])
         caller = ctx.auth_info and ctx.auth_info.principal
         if task is None or not task.sandbox or task.principal != caller:
             raise AdcpError("REFERENCE_NOT_FOUND", "There is no such task")
         if task.status in OPEN_STATUSES:
+            tasks.context = params["result"].get("context")  # The result is delivered as given.
             try:
                 await tasks.complete(task.id, params["result"])
             except InvalidReply as invalid:
@@ -138,20 +173,6 @@ class Controller:
         elif task.status != "completed" or not _repeats(params["result"], task.result or {}):
             raise InvalidTransition("task", task.status, "completed with this result")
         return {"previous_state": task.status, "current_state": "completed"}
-
-
-async def admit_to_sandbox(call: Call, resolver: Handler | None) -> None:
-    """Lets a controller call go on only for a sandbox account, and fences its documents."""
-    reference = call.arguments.get("account", {"sandbox": True})
-    if "account_id" in reference:
-        # The request's own word grants nothing: only the seller knows an id's mode.
-        reference = {"account_id": reference["account_id"]}
-    if call.auth_info is not None:
-        await accounts.resolve(call, reference, resolver)
-    if not call.transaction.sandbox:
-        raise AdcpError("PERMISSION_DENIED", "The test controller is for sandbox accounts only")
-    call.transaction = FencedTransaction(call.store, call.options.lease_seconds)
-    call.transaction.sandbox = True
 
 
 async def _refuse_another_fixture(scenario: str, params: Json, ctx: Context) -> None:

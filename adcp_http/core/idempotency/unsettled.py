@@ -1,20 +1,20 @@
 """`server.unsettled`: calls whose outcome is unknown, and how an operator settles them."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from adcp_http import json
-from adcp_http.core.call import Call, Snapshot
+from adcp_http.core.call import Agent, Call
 from adcp_http.core.idempotency.claims import CLAIMS, LEASES, Claim, KeySlot, read_claim
 from adcp_http.core.idempotency.quota import Usage
 from adcp_http.core.replies import build_response
 from adcp_http.core.tasks.records import discard_all_but_the_task, discard_the_task, names_no_task
 from adcp_http.core.turns import names_in, ready_to_run
 from adcp_http.json import Json
-from adcp_http.store import Conflict, Store, scan_all
+from adcp_http.store import Conflict, scan_all
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class UnknownOutcome:
 
 
 class Unsettled:
-    def __init__(self, store: Store, restore: Callable[[Snapshot], Call]) -> None:
-        self._store = store
-        self._restore = restore
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._store = agent.store
 
     async def list(self) -> list[UnknownOutcome]:
         """Oldest first. Calls that a worker is still running are not among them."""
@@ -82,7 +82,7 @@ class Unsettled:
         if stored is None:
             raise LookupError(f"No call with an unknown outcome has the id {id!r}")
         claim = read_claim(stored)
-        call = self._restore(claim.call)
+        call = claim.call.restore(self._agent)
         slot = KeySlot(call, id, claim.fingerprint, Usage(call.principal, call.options))
         try:
             await self._store.commit(slot.taking_over(stored), durable=False)

@@ -1,15 +1,14 @@
 """`server.tasks`: the seller's side of work that was handed off. It works in any process."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from adcp_http import json
 from adcp_http.core import replies
-from adcp_http.core.call import Call, Snapshot
+from adcp_http.core.call import Agent, Call, Snapshot, begin
 from adcp_http.core.documents.collections import committing
-from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute, had_no_effect
 from adcp_http.core.registry import as_handler, is_plain
@@ -51,17 +50,9 @@ class Task:
 
 
 class Tasks:
-    def __init__(
-        self,
-        begin: Callable[[], Transaction],
-        restore: Callable[[Snapshot], Call],
-        send: Callable[[Sequence[Operation]], Awaitable[None]] | None = None,
-    ) -> None:
-        """`send` is given the webhooks of a task that has ended, once nothing is held."""
-        self._send = send
-        self._begin = begin
-        self._restore = restore
-        self._stored = stored_tasks(begin)
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._stored = stored_tasks(agent)
 
     async def get(self, task_id: str) -> Task | None:
         summary = await self._stored.get(SUMMARIES, task_id)
@@ -104,8 +95,7 @@ class Tasks:
                 if may_act and had_no_effect(error):
                     await self._stored.delete(BEGUN, task_id)
                 raise
-        if self._send:
-            await self._send(webhooks)
+        await self._send(webhooks)
         return response.structured_content
 
     async def fail(self, task_id: str, error: AdcpError) -> None:
@@ -127,8 +117,15 @@ class Tasks:
             await save_summary(task_documents(call.transaction), summary)
             await call.transaction.commit()
 
+    def _restore(self, snapshot: Snapshot) -> Call:
+        return snapshot.restore(self._agent)
+
+    async def _send(self, queued: Sequence[Operation]) -> None:
+        """Is given the webhooks of a task that has ended, once nothing is held."""
+        await self._agent.webhooks.send_now(queued)
+
     async def _note_begun(self, call: Call, task_id: str, again: bool) -> None:
-        transaction = self._begin()
+        transaction = begin(self._agent)
         transaction.sandbox = call.transaction.sandbox
         documents = task_documents(transaction)
         async with committing(transaction):
@@ -145,8 +142,7 @@ class Tasks:
             brief = response.structured_content["adcp_error"]
             brief.pop("details", None)
             webhooks = await _end(call, task_id, {"status": status, "error": brief}, response)
-        if self._send:
-            await self._send(webhooks)
+        await self._send(webhooks)
 
     @asynccontextmanager
     async def _held(

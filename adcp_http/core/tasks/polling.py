@@ -9,9 +9,9 @@ from typing import Any
 
 from adcp_http import json
 from adcp_http.core.accounts import account_id_of, former_id_of
+from adcp_http.core.call import Agent
 from adcp_http.core.context import Context
 from adcp_http.core.documents.collections import Documents
-from adcp_http.core.documents.transaction import Transaction
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.paging import paginate, paging
 from adcp_http.core.protocol import schemas
@@ -37,9 +37,9 @@ _EXACT_FILTERS = {
 
 
 class TaskTools:
-    def __init__(self, begin: Callable[[], Transaction], ttl: float) -> None:
-        self._documents = stored_tasks(begin)
-        self._ttl = ttl
+    def __init__(self, agent: Agent) -> None:
+        self._documents = stored_tasks(agent)
+        self._ttl = agent.options.task_ttl_seconds
 
     def by_name(self) -> dict[str, Callable[..., Any]]:
         """3.0 has the names with a slash, which the TypeScript SDK spells `tasks_get` on MCP."""

@@ -1,11 +1,10 @@
 """How a task lies in the store: a small summary to list and poll, and the call behind it."""
 
-from collections.abc import Callable
 from datetime import UTC, datetime
 
 import msgspec
 
-from adcp_http.core.call import Call, Snapshot, snapshot_of
+from adcp_http.core.call import Agent, Call, Snapshot, begin, snapshot_of
 from adcp_http.core.documents.collections import Documents
 from adcp_http.core.documents.listings import Listing
 from adcp_http.core.documents.records import DOCUMENTS, new_id
@@ -41,9 +40,9 @@ def task_documents(transaction: Transaction) -> Documents:
     return Documents(_OWNER, lambda: transaction)
 
 
-def stored_tasks(begin: Callable[[], Transaction]) -> Documents:
+def stored_tasks(agent: Agent) -> Documents:
     """The same documents outside a transaction: each read is fresh, each write lands at once."""
-    return Documents(_OWNER, begin, at_once=True)
+    return Documents(_OWNER, lambda: begin(agent), at_once=True)
 
 
 async def open_task(call: Call, message: str | None, task_id: str | None) -> Json:

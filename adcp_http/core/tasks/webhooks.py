@@ -7,7 +7,6 @@ from adcp_http.core.call import Call
 from adcp_http.core.errors import AdcpError
 from adcp_http.json import Json
 from adcp_http.store import Operation
-from adcp_http.webhooks import Webhooks
 from adcp_http.webhooks.outbox import enqueue
 
 _CONFIG = "push_notification_config"
@@ -25,10 +24,10 @@ def blank(name: str, spellings: dict[str, str] | None = None) -> Json:
     return {_BLANK: name, "spellings": spellings}
 
 
-def check_registration(call: Call, webhooks: Webhooks) -> None:
+def check_registration(call: Call) -> None:
     """Refuses, before the handler runs, a registration that could never be honoured."""
     if call.push is not None and call.contract.can_hand_off:
-        _check(call.push["config"], webhooks, field=None)
+        _check(call, call.push["config"], field=None)
     config = call.arguments.get(_CONFIG)
     if config is None or not _takes_webhooks(call):
         return
@@ -36,12 +35,12 @@ def check_registration(call: Call, webhooks: Webhooks) -> None:
     if needs_id and "operation_id" not in config:
         message = f"{_CONFIG}.operation_id is required: webhooks echo it"
         raise AdcpError("INVALID_REQUEST", message, field=f"{_CONFIG}.operation_id")
-    _check(config, webhooks, field=f"{_CONFIG}.url")
+    _check(call, config, field=f"{_CONFIG}.url")
 
 
-def _check(config: Json, webhooks: Webhooks, field: str | None) -> None:
+def _check(call: Call, config: Json, field: str | None) -> None:
     try:
-        webhooks.check(config)
+        call.agent.webhooks.check(config)
     except ValueError as error:
         raise AdcpError("INVALID_REQUEST", str(error), field=field) from None
 
