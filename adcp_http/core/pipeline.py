@@ -63,6 +63,4 @@ class Pipeline:
         except Exception as error:
             return replies.failure(call, error)
         finally:
-            call.transaction.finished = True
-            if call.transaction.has_held:
-                await call.transaction.release_holds()
+            await call.transaction.end()

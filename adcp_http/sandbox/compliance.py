@@ -50,11 +50,8 @@ class Compliance:
                 await store.commit([Delete(key), Delete(lease), *claim.uncounting()])
 
     async def _forget_document(self, key: str, even_if_live: bool) -> None:
-        transaction = begin(self._agent)
-        (record,) = await transaction.read(key)
-        if record and (even_if_live or record.sandbox):
-            transaction.write(key, None)
-            try:
+        async with begin(self._agent) as transaction:
+            (record,) = await transaction.read(key)
+            if record and (even_if_live or record.sandbox):
+                transaction.write(key, None)
                 await transaction.commit()
-            finally:
-                await transaction.release_holds()

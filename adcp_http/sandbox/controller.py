@@ -98,6 +98,7 @@ class Controller:
             await accounts.resolve(call, reference, self._registry.resolve_account)
         if not call.transaction.sandbox:
             raise AdcpError("PERMISSION_DENIED", "The test controller is for sandbox accounts only")
+        await call.transaction.end()
         call.transaction = FencedTransaction(call.store, call.options.lease_seconds)
         call.transaction.sandbox = True
 

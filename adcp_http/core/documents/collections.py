@@ -259,7 +259,7 @@ class Documents:
             except DocumentChanged:
                 continue
             finally:
-                await batch.release_holds()
+                await batch.end()
 
     def _key(self, collection: str, id: str) -> str:
         if not isinstance(id, str):
@@ -272,10 +272,8 @@ class Documents:
         transaction = self._transaction()
         transaction.write(key, write)
         if self._at_once:
-            try:
+            async with transaction:
                 await transaction.commit()
-            finally:
-                await transaction.release_holds()
 
 
 def _few(fields: Where) -> Where:
@@ -335,9 +333,6 @@ class Workspace:
 
 @asynccontextmanager
 async def committing(transaction: Transaction) -> AsyncIterator[Workspace]:
-    try:
+    async with transaction:
         yield Workspace(transaction)
         await transaction.commit()
-    finally:
-        transaction.finished = True
-        await transaction.release_holds()

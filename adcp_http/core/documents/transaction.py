@@ -3,7 +3,7 @@
 from collections.abc import Coroutine, Sequence
 from functools import cached_property
 from inspect import CORO_CREATED, getcoroutinestate
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -35,25 +35,38 @@ class Write(msgspec.Struct):
 
 
 class Transaction:
+    """Whoever opens one ends it, with `async with` or `end`. Ending commits nothing."""
+
     def __init__(self, store: Store, lease_seconds: float) -> None:
         self.store = store
         self.writes: dict[str, Write | None] = {}
         self.sandbox: bool | None = None
         """The kind of account at work, if there is one."""
-        self.finished = False
         self.rerunnable = False
         """If so, a change shows only at the commit: no part of one run lives on into the next."""
         self.steps: list[Coroutine[Any, Any, Any]] = []
         """The reads and writes that were asked for, whether or not anyone awaited them."""
         self.opens_task = False
+        self._ended = False
         self._committing = False
         self._lease_seconds = lease_seconds
         self._reads: dict[str, bytes | None] = {}
-        self.has_held = False
+        self._has_held = False
 
     @cached_property
     def _holds(self) -> Holds:
         return Holds(self.store, self._lease_seconds)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.end()
+
+    async def end(self) -> None:
+        """Lets go of what is held, and refuses the writes of code that outlives its call."""
+        self._ended = True
+        await self.release_holds()
 
     def another(self) -> "Transaction":
         """A transaction on the same store that commits apart from this one."""
@@ -138,14 +151,15 @@ class Transaction:
             await self._take_holds(wanted)
 
     async def release_holds(self) -> None:
-        await self._holds.release()
+        if self._has_held:
+            await self._holds.release()
 
     async def _take_holds(self, keys: list[str]) -> list[str]:
-        self.has_held = True
+        self._has_held = True
         try:
             return await self._holds.take(keys)
         finally:
-            if self.finished:  # A thread or task that the handler left behind was still waiting.
+            if self._ended:  # A thread or task that the handler left behind was still waiting.
                 await self._holds.release()
 
     async def _changed(self, keys: list[str]) -> list[str]:
@@ -176,7 +190,7 @@ class Transaction:
         return Record(write.id, write.value, index, sandbox, listing)
 
     def _require_open(self) -> None:
-        if self.finished or self._committing:
+        if self._ended or self._committing:
             raise RuntimeError(
                 "This call has ended, so the write would be lost: "
                 "use server.store_for(principal) or server.shared outside a call"

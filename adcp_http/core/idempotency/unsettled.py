@@ -94,7 +94,7 @@ class Unsettled:
         except Conflict:
             raise LookupError(f"Call {id} has just ended or been settled: look again") from None
         finally:
-            await call.transaction.release_holds()
+            await call.transaction.end()
             await slot.lease.release()
 
 

@@ -155,15 +155,11 @@ class Tasks:
         _require_open(task_id, await self._stored.get(SUMMARIES, task_id))
         details = await load_details(self._stored, task_id)
         call = self._restore(details.call)
-        guard, call.push = call.transaction, details.push
+        call.push = details.push
         names, plain = (names_in(call), is_plain(function)) if function else ([], False)
-        async with ready_to_run(call, names, needs_thread=plain):
-            try:
-                summary = await task_documents(guard).hold(SUMMARIES, task_id)
-                yield call, _require_open(task_id, summary)
-            finally:
-                guard.finished = True
-                await guard.release_holds()
+        async with ready_to_run(call, names, needs_thread=plain), call.transaction:
+            summary = await task_documents(call.transaction).hold(SUMMARIES, task_id)
+            yield call, _require_open(task_id, summary)
 
     async def _load(self, summary: Json) -> Task:
         documents, task_id = self._stored, summary["task_id"]
