@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from adcp_http import json
 from adcp_http.core.call import Call, Handler
 from adcp_http.core.context import Context
-from adcp_http.core.deadlines import Deadline
 from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.replies import InvalidReply, ToolResponse, build_response
@@ -25,7 +24,7 @@ async def execute(
     transaction.rerunnable = rerunnable
     while True:
         try:
-            with Deadline(call.options.call_timeout_seconds):
+            async with asyncio.timeout(call.options.call_timeout_seconds):
                 result = await handler(request, Context(call))
             transaction.require_awaited()
             response = build_response(call, result)
