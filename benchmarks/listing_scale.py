@@ -61,7 +61,8 @@ async def tasks(buyer, http, count):
     async def save(transaction, number):
         now, status = task_records.now(), "completed" if number % 5 else "submitted"
         copy = {"task_id": new_id("task"), "created_at": now, "updated_at": now, "status": status}
-        await task_records.save_summary(task_records.task_documents(transaction), model | copy)
+        summary = task_records.as_summary(model | copy)
+        await task_records.save_summary(task_records.task_documents(transaction), summary)
 
     await store_copies(buyer.seller, count - 1, save)
     return {

@@ -19,7 +19,10 @@ from adcp_http.core.tasks.records import (
     OPEN_STATUSES,
     RESULTS,
     SUMMARIES,
+    Summary,
+    as_summary,
     load_details,
+    load_summary,
     now,
     save_ended,
     save_summary,
@@ -55,14 +58,14 @@ class Tasks:
         self._stored = stored_tasks(agent)
 
     async def get(self, task_id: str) -> Task | None:
-        summary = await self._stored.get(SUMMARIES, task_id)
+        summary = await load_summary(self._stored, task_id)
         return await self._load(summary) if summary else None
 
     async def list(self, *, status: str | None = None) -> list[Task]:
         """The tasks with this status, or all open ones, oldest first."""
         where = {"status": status or OPEN_STATUSES}
         summaries = self._stored.each(SUMMARIES, where=where)
-        tasks = [await self._load(summary) async for summary in summaries]
+        tasks = [await self._load(as_summary(stored)) async for stored in summaries]
         return sorted(tasks, key=lambda task: task.created_at)
 
     async def complete(self, task_id: str, result: Any, *, again: bool = False) -> Json:
@@ -84,7 +87,7 @@ class Tasks:
             async def commit(response: ToolResponse) -> None:
                 if (status := response.structured_content.get("status")) in _UNFINISHED:
                     raise replies.InvalidReply(f"a task's result is final, so it is not {status}")
-                webhooks.extend(await _end(call, task_id, {"status": "completed"}, response))
+                webhooks.extend(await _end(call, task_id, "completed", response))
 
             rerunnable = call.tool.rerunnable
             if may_act := callable(result) and not rerunnable:
@@ -113,7 +116,7 @@ class Tasks:
             raise ValueError("percentage is from 0 to 100")
         progress = {"percentage": percentage} | ({} if step is None else {"current_step": step})
         async with self._held(task_id) as (call, summary):
-            summary |= {"status": "working", "updated_at": now(), "progress": progress}
+            summary.status, summary.updated_at, summary.progress = "working", now(), progress
             await save_summary(task_documents(call.transaction), summary)
             await call.transaction.commit()
 
@@ -141,38 +144,38 @@ class Tasks:
             # A poll's `error` has a `details` of its own shape, so those stay in the result.
             brief = response.structured_content["adcp_error"]
             brief.pop("details", None)
-            webhooks = await _end(call, task_id, {"status": status, "error": brief}, response)
+            webhooks = await _end(call, task_id, status, response, brief)
         await self._send(webhooks)
 
     @asynccontextmanager
     async def _held(
         self, task_id: str, function: Callable[..., Any] | None = None
-    ) -> AsyncIterator[tuple[Call, Json]]:
+    ) -> AsyncIterator[tuple[Call, Summary]]:
         """Holds an open task, so that two processes never both end it.
 
         A function that is to complete it waits first, since a call in its turn may need the task.
         """
-        _require_open(task_id, await self._stored.get(SUMMARIES, task_id))
+        _require_open(task_id, await load_summary(self._stored, task_id))
         details = await load_details(self._stored, task_id)
         call = self._restore(details.call)
         call.push = details.push
         names, plain = (names_in(call), is_plain(function)) if function else ([], False)
         async with ready_to_run(call, names, needs_thread=plain), call.transaction:
-            summary = await task_documents(call.transaction).hold(SUMMARIES, task_id)
-            yield call, _require_open(task_id, summary)
+            held = await task_documents(call.transaction).hold(SUMMARIES, task_id)
+            yield call, _require_open(task_id, as_summary(held) if held else None)
 
-    async def _load(self, summary: Json) -> Task:
-        documents, task_id = self._stored, summary["task_id"]
+    async def _load(self, summary: Summary) -> Task:
+        documents, task_id = self._stored, summary.task_id
         call = (await load_details(documents, task_id)).call
         return Task(
             task_id,
             call.tool,
-            summary["status"],
+            summary.status,
             call.principal,
             call.account_id,
             bool(call.sandbox),
-            summary["created_at"],
-            summary.get("message"),
+            summary.created_at,
+            summary.message,
             call.request,
             await documents.get(RESULTS, task_id),
             bool(await documents.get(BEGUN, task_id)),
@@ -186,26 +189,27 @@ def _may_have_acted(task_id: str, otherwise: str) -> ValueError:
     )
 
 
-def _require_open(task_id: str, summary: Json | None) -> Json:
+def _require_open(task_id: str, summary: Summary | None) -> Summary:
     if summary is None:
         raise LookupError(f"There is no task {task_id!r}")
-    if summary["status"] not in OPEN_STATUSES:
-        raise LookupError(f"Task {task_id} has already ended as {summary['status']}")
+    if not summary.is_open:
+        raise LookupError(f"Task {task_id} has already ended as {summary.status}")
     return summary
 
 
-async def _end(call: Call, task_id: str, changes: Json, response: ToolResponse) -> list[Operation]:
+async def _end(
+    call: Call, task_id: str, status: str, response: ToolResponse, error: Json | None = None
+) -> list[Operation]:
     """Returns the operations that queued its webhooks."""
     documents = task_documents(call.transaction)
     # A rerun lets go of its holds for a moment, in which another process may end the task.
-    summary = _require_open(task_id, await documents.get(SUMMARIES, task_id))
+    summary = _require_open(task_id, await load_summary(documents, task_id))
     call.arguments = json.decode(call.text)  # The handler may have changed them.
-    ended, ttl = now(), call.options.task_ttl_seconds
-    summary |= changes | {"updated_at": ended, "completed_at": ended}
-    summary.pop("progress", None)
-    summary.pop("message", None)
+    summary.status, summary.error = status, error
+    summary.updated_at = summary.completed_at = now()
+    summary.progress = summary.message = None
     result = response.structured_content
-    await save_ended(documents, summary, result, ttl)
+    await save_ended(documents, summary, result, call.options.task_ttl_seconds)
     await documents.delete(BEGUN, task_id)
     webhooks = task_webhooks.announcing(call, summary, result)
     await call.transaction.commit(webhooks)

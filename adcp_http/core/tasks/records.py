@@ -20,6 +20,7 @@ OPEN_STATUSES = ("submitted", "working")
 FACETS = ("status", "task_type", "protocol", "has_webhook")
 
 _OWNER = "tasks"
+_PRIVATE = ("owner", "account_id", "weight")
 _BYTES_A_TASK = 16 * 1024
 """A task with a larger request weighs as several against its caller's cap."""
 _KEYS = f"{DOCUMENTS}{_OWNER}/"
@@ -29,6 +30,33 @@ _TASK_PROTOCOLS = {
     "content-standards": "governance",
     "property": "governance",
 }
+
+
+class Summary(msgspec.Struct, omit_defaults=True):
+    task_id: str
+    task_type: str
+    protocol: str
+    status: str
+    created_at: str
+    updated_at: str
+    has_webhook: bool
+    owner: str
+    account_id: str | None
+    weight: int | None = None
+    """What it counts as against its caller's cap. The first release stored none."""
+    message: str | None = None
+    progress: Json | None = None
+    error: Json | None = None
+    completed_at: str | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.status in OPEN_STATUSES
+
+    def shown(self) -> Json:
+        """What the buyer sees of it."""
+        fields = msgspec.to_builtins(self)
+        return {name: value for name, value in fields.items() if name not in _PRIVATE}
 
 
 class Details(msgspec.Struct):
@@ -53,31 +81,32 @@ async def open_task(call: Call, message: str | None, task_id: str | None) -> Jso
     documents = task_documents(call.transaction)
     if task_id is None:
         task_id = new_id("task")
-    elif taken := await documents.get(SUMMARIES, task_id):
+    elif taken := await load_summary(documents, task_id):
         # A conformance run names its tasks, and must be able to run twice.
-        if taken["owner"] != call.principal or not call.transaction.sandbox:
+        if taken.owner != call.principal or not call.transaction.sandbox:
             raise ValueError(f"There is already a task {task_id!r}: give another id, or none")
         await documents.delete(RESULTS, task_id)
         await documents.delete(BEGUN, task_id)
 
     snapshot = snapshot_of(call)
     opened = now()
-    summary = {
-        "task_id": task_id,
-        "task_type": call.tool.name,
-        "protocol": _TASK_PROTOCOLS.get(call.contract.protocol, call.contract.protocol),
-        "status": "submitted",
-        "created_at": opened,
-        "updated_at": opened,
-        "has_webhook": bool(call.push or snapshot.request.get("push_notification_config")),
-        "owner": call.principal,
-        "account_id": call.account_id,
-        "weight": 2 ** (len(call.text) // _BYTES_A_TASK).bit_length(),
-    }
-    note = {} if message is None else {"message": message}
-    await save_summary(documents, summary | note)
+    summary = Summary(
+        task_id=task_id,
+        task_type=call.tool.name,
+        protocol=_TASK_PROTOCOLS.get(call.contract.protocol, call.contract.protocol),
+        status="submitted",
+        created_at=opened,
+        updated_at=opened,
+        has_webhook=bool(call.push or snapshot.request.get("push_notification_config")),
+        owner=call.principal,
+        account_id=call.account_id,
+        weight=2 ** (len(call.text) // _BYTES_A_TASK).bit_length(),
+        message=message,
+    )
+    await save_summary(documents, summary)
     await documents.put(DETAILS, task_id, Details(snapshot, call.push))
     call.transaction.opens_task = True
+    note = {} if message is None else {"message": message}
     return {"status": "submitted", "task_id": task_id, **note}
 
 
@@ -87,8 +116,8 @@ async def names_no_task(call: Call, reply: Json) -> bool:
         return False
     if reply.get("status") != "submitted" or "task_id" not in reply:
         return False
-    summary = await task_documents(call.transaction).get(SUMMARIES, reply["task_id"])
-    return summary is None or summary["owner"] != call.principal
+    summary = await load_summary(task_documents(call.transaction), reply["task_id"])
+    return summary is None or summary.owner != call.principal
 
 
 def discard_all_but_the_task(transaction: Transaction) -> None:
@@ -100,21 +129,23 @@ def discard_the_task(transaction: Transaction) -> None:
     transaction.writes = {k: v for k, v in transaction.writes.items() if not k.startswith(_KEYS)}
 
 
-async def save_summary(documents: Documents, summary: Json, ttl: float | None = None) -> None:
-    index = {name: summary[name] for name in ("owner", "account_id", "status")}
-    task_id, owner = summary["task_id"], summary["owner"]
+async def save_summary(documents: Documents, summary: Summary, ttl: float | None = None) -> None:
+    index = {name: getattr(summary, name) for name in ("owner", "account_id", "status")}
+    task_id, owner = summary.task_id, summary.owner
     listing: Listing = {
-        "scopes": [scope_of(owner), scope_of(owner, summary["account_id"])],
-        "facets": {name: summary[name] for name in FACETS}
-        | {"weight": str(summary.get("weight", 1))},
-        "sort": {name: f"{summary[name]} {task_id}" for name in ("created_at", "updated_at")},
+        "scopes": [scope_of(owner), scope_of(owner, summary.account_id)],
+        "facets": {name: getattr(summary, name) for name in FACETS}
+        | {"weight": str(summary.weight or 1)},
+        "sort": {
+            name: f"{getattr(summary, name)} {task_id}" for name in ("created_at", "updated_at")
+        },
     }
     await documents.put(SUMMARIES, task_id, summary, index=index, ttl=ttl, listing=listing)
 
 
-async def save_ended(documents: Documents, summary: Json, result: Json, ttl: float) -> None:
+async def save_ended(documents: Documents, summary: Summary, result: Json, ttl: float) -> None:
     """The rest of a task outlives its summary, so that whoever finds that finds them too."""
-    task_id, longer = summary["task_id"], longest(ttl) + 60
+    task_id, longer = summary.task_id, longest(ttl) + 60
     await save_summary(documents, summary, ttl)
     await documents.put(RESULTS, task_id, result, ttl=longer)
     await documents.put(DETAILS, task_id, await documents.get(DETAILS, task_id), ttl=longer)
@@ -123,17 +154,26 @@ async def save_ended(documents: Documents, summary: Json, result: Json, ttl: flo
 async def list_earlier_tasks(documents: Documents, owner: str, ttl: float) -> None:
     """Migrates the tasks that were stored without a listing. An ended one starts `ttl` anew."""
 
-    async def save(batch: Documents, summary: Json) -> None:
-        if summary["status"] in OPEN_STATUSES:
+    async def save(batch: Documents, stored: Json) -> None:
+        if (summary := as_summary(stored)).is_open:
             await save_summary(batch, summary)
         else:
-            await save_ended(batch, summary, await batch.get(RESULTS, summary["task_id"]), ttl)
+            await save_ended(batch, summary, await batch.get(RESULTS, summary.task_id), ttl)
 
     await documents.backfill(SUMMARIES, save, where={"owner": owner})
 
 
 def scope_of(owner: str, account_id: str | None = None) -> str:
     return key_of(owner) if account_id is None else key_of(owner, account_id)
+
+
+def as_summary(document: Json) -> Summary:
+    return msgspec.convert(document, Summary)
+
+
+async def load_summary(documents: Documents, task_id: str) -> Summary | None:
+    document = await documents.get(SUMMARIES, task_id)
+    return as_summary(document) if document else None
 
 
 async def load_details(documents: Documents, task_id: str) -> Details:

@@ -5,6 +5,7 @@ from typing import Any
 
 from adcp_http.core.call import Call
 from adcp_http.core.errors import AdcpError
+from adcp_http.core.tasks.records import Summary
 from adcp_http.json import Json
 from adcp_http.store import Operation
 from adcp_http.webhooks.outbox import enqueue
@@ -45,17 +46,17 @@ def _check(call: Call, config: Json, field: str | None) -> None:
         raise AdcpError("INVALID_REQUEST", str(error), field=field) from None
 
 
-def announcing(call: Call, summary: Json, result: Json) -> list[Operation]:
+def announcing(call: Call, summary: Summary, result: Json) -> list[Operation]:
     """Puts the news in the outbox, in the commit that ends the task."""
     return [*_in_adcp_form(call, summary, result), *_in_transport_form(call, summary, result)]
 
 
-def _in_transport_form(call: Call, summary: Json, result: Json) -> list[Operation]:
+def _in_transport_form(call: Call, summary: Summary, result: Json) -> list[Operation]:
     if call.push is None:
         return []
-    if summary["status"] != "completed":
-        result = result | {"status": summary["status"]}
-    payload = _filled(call.push["template"], summary | {"result": result})
+    if summary.status != "completed":
+        result = result | {"status": summary.status}
+    payload = _filled(call.push["template"], summary.shown() | {"result": result})
     return enqueue(call.push["config"], payload, owner=call.principal, headers=call.push["headers"])
 
 
@@ -70,16 +71,16 @@ def _filled(template: Any, values: Json) -> Any:
     return value if spellings is None else spellings[value]
 
 
-def _in_adcp_form(call: Call, summary: Json, result: Json) -> list[Operation]:
+def _in_adcp_form(call: Call, summary: Summary, result: Json) -> list[Operation]:
     config = call.arguments.get(_CONFIG)
     if config is None or not _takes_webhooks(call):
         return []
     optional = {"token": config.get("token"), "context": call.context}
     payload = {
         "idempotency_key": str(uuid.uuid4()),
-        "operation_id": config.get("operation_id", summary["task_id"]),
-        **{name: summary[name] for name in _SUMMARY_FIELDS},
-        "timestamp": summary["updated_at"],
+        "operation_id": config.get("operation_id", summary.task_id),
+        **{name: getattr(summary, name) for name in _SUMMARY_FIELDS},
+        "timestamp": summary.updated_at,
         **{name: value for name, value in optional.items() if value is not None},
         "result": result,
     }
