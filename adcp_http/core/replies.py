@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from jsonschema_rs import Validator
 
 from adcp_http import json
 from adcp_http.core.call import Call
 from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.protocol import dialects, formats
+from adcp_http.core.protocol.schemas import Contract
 from adcp_http.core.protocol.violations import find_violations
 from adcp_http.json import Json
 from adcp_http.settings import ConfigError
@@ -76,7 +76,7 @@ def build_response(call: Call, result: Any) -> ToolResponse:
         body = json.encode_exactly(_with_format_options(reply, call))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidReply(str(error)) from None
-    _validate(contract.response(status), reply, body)
+    _validate(contract, status, reply, body)
     return ToolResponse(body, "submitted" if status == "submitted" else "completed")
 
 
@@ -176,12 +176,16 @@ def _add_envelope(reply: Json, call: Call) -> None:
         del reply["context"]
 
 
-def _validate(validator: Validator, reply: Json, body: bytes) -> None:
+def _validate(contract: Contract, status: object, reply: Json, body: bytes) -> None:
+    validator = contract.response(status)
     try:
         if validator.is_valid(reply):
             return
     except ValueError:
         pass  # It holds a date, a model or the like, so only its JSON form can be judged.
     sent = json.decode(body)
+    if validator.is_valid(sent):
+        return
+    validator = contract.response(status, exact=True)
     if not validator.is_valid(sent):
         raise InvalidReply("; ".join(map(str, find_violations(validator, sent, len(body)))))

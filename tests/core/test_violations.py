@@ -93,3 +93,16 @@ async def test_a_rejected_value_is_not_repeated(server):
     error = await error_of(server, "create_media_buy", buy_request(push_notification_config=config))
     assert error["field"] == "push_notification_config.authentication.credentials"
     assert "marker-42" not in str(error)
+
+
+@pytest.mark.parametrize("count", [3, 40])
+async def test_a_repeated_item_in_a_reply_is_found_however_long_the_array(server, caplog, count):
+    actions = [
+        {"action": "pause", "modes": ["self_serve"], "terms_ref": f"t{n}"} for n in range(count)
+    ]
+    request = products_request(adcp_version="3.2", ext={"allowed_actions": actions})
+    assert not (await server.invoke("get_products", request, BUYER)).is_error
+
+    actions.append(actions[0])
+    assert (await error_of(server, "get_products", request))["code"] == "SERVICE_UNAVAILABLE"
+    assert "products[0].allowed_actions has non-unique elements" in caplog.text

@@ -94,7 +94,7 @@ def _load_for_validator(release: str, path: str, for_replies: bool) -> Any:
 def _unique_in_linear_time(for_replies: bool, schema: Json) -> Json:
     """The library's own check is quadratic on items that it hashes alike, which texts are not.
 
-    A reply may repeat a buyer's items, so a long array in one is checked only if it is of texts.
+    A reply may repeat a buyer's items, so the quick check of one fails any other long array.
     """
     if schema.get("uniqueItems") is True:
         del schema["uniqueItems"]
@@ -102,9 +102,8 @@ def _unique_in_linear_time(for_replies: bool, schema: Json) -> Json:
         choice: Json = {
             "if": {"anyOf": [{"maxItems": few}, {"items": {"type": "string"}}]},
             "then": {"uniqueItems": True},
+            "else": False if for_replies else {DISTINCT_ITEMS: True},
         }
-        if not for_replies:
-            choice["else"] = {DISTINCT_ITEMS: True}
         schema.setdefault("allOf", []).append(choice)
     return schema
 
@@ -165,10 +164,11 @@ class Contract:
     def _response(self) -> jsonschema_rs.Validator:
         return validator(self.release, self._response_path, for_replies=True)
 
-    def response(self, status: object) -> jsonschema_rs.Validator:
+    def response(self, status: object, *, exact: bool = False) -> jsonschema_rs.Validator:
+        """Unless `exact`, it also fails a reply that has too many items to compare quickly."""
         if status != "completed" and (path := self._interim_paths.get(str(status))):
             return validator(self.release, path)
-        return self._response
+        return validator(self.release, self._response_path) if exact else self._response
 
     @cached_property
     def request_fields(self) -> frozenset[str]:
