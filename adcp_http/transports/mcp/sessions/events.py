@@ -6,8 +6,7 @@ from typing import NamedTuple, Protocol
 from adcp_http.exchange import Refusal
 from adcp_http.transports.mcp.call import McpCall
 from adcp_http.transports.mcp.revisions import PRIMED
-from adcp_http.transports.mcp.sessions.records import SessionRecord
-from adcp_http.transports.mcp.sessions.session import Session
+from adcp_http.transports.mcp.sessions.records import Edit, SessionRecord
 from adcp_http.transports.sse import event
 
 STANDALONE = "0"
@@ -18,6 +17,17 @@ class EventsGone(Refusal):
     def __init__(self) -> None:
         problem = "The events after this Last-Event-ID are not kept: send the request again"
         super().__init__(410, "bad_request", problem)
+
+
+class LoggedSession(Protocol):
+    """What a log needs of a session."""
+
+    id: str
+    owner: str | None
+
+    async def profile(self) -> SessionRecord: ...
+
+    async def edit(self, edit: Edit) -> SessionRecord: ...
 
 
 class EventPage(NamedTuple):
@@ -38,7 +48,7 @@ def priming_event(stream: str, position: str) -> bytes:
 class Recorder(ABC):
     """Logs the stream of one request."""
 
-    def __init__(self, session: Session, call: McpCall, stream: str) -> None:
+    def __init__(self, session: LoggedSession, call: McpCall, stream: str) -> None:
         self.session = session
         self.stream = stream
         self.has_given_id = False
@@ -70,15 +80,15 @@ class Recorder(ABC):
 
 
 class EventLog(Protocol):
-    def recorder(self, session: Session, call: McpCall) -> Recorder: ...
+    def recorder(self, session: LoggedSession, call: McpCall) -> Recorder: ...
 
-    async def push(self, session: Session, message: bytes) -> None:
+    async def push(self, session: LoggedSession, message: bytes) -> None:
         """Adds to the standalone stream, from any worker."""
 
-    async def start(self, session: Session, record: SessionRecord) -> str:
+    async def start(self, session: LoggedSession, record: SessionRecord) -> str:
         """The position at which a new standalone stream begins."""
 
-    async def after(self, session: Session, stream: str, position: str) -> EventPage:
+    async def after(self, session: LoggedSession, stream: str, position: str) -> EventPage:
         """The next events, if any, or `EventsGone`."""
 
     def delivered(self, record: SessionRecord, position: str) -> None:

@@ -17,9 +17,14 @@ from adcp_http.runtime import Runtime
 from adcp_http.store import Delete, Operation, Put, StoreUnavailable
 from adcp_http.transports.jsonrpc import INTERNAL_ERROR, Id, RpcError, error_message
 from adcp_http.transports.mcp.call import McpCall
-from adcp_http.transports.mcp.sessions.events import STANDALONE, EventPage, EventsGone, Recorder
+from adcp_http.transports.mcp.sessions.events import (
+    STANDALONE,
+    EventPage,
+    EventsGone,
+    LoggedSession,
+    Recorder,
+)
 from adcp_http.transports.mcp.sessions.records import SessionRecord, signal
-from adcp_http.transports.mcp.sessions.session import Session
 from adcp_http.transports.sse import MAX_BACKLOG, Streams
 
 log = logging.getLogger(__name__)
@@ -50,7 +55,7 @@ class _Ledger:
 
 
 class _Recorder(Recorder):
-    def __init__(self, journal: "Journal", session: Session, call: McpCall) -> None:
+    def __init__(self, journal: "Journal", session: LoggedSession, call: McpCall) -> None:
         super().__init__(session, call, secrets.token_hex(8))
         self._journal = journal
         self._request_id = call.id
@@ -107,10 +112,10 @@ class Journal:
         self._gathering: asyncio.Task[None] | None = None
         self._latest: asyncio.Task[None] | None = None
 
-    def recorder(self, session: Session, call: McpCall) -> Recorder:
+    def recorder(self, session: LoggedSession, call: McpCall) -> Recorder:
         return _Recorder(self, session, call)
 
-    async def push(self, session: Session, message: bytes) -> None:
+    async def push(self, session: LoggedSession, message: bytes) -> None:
         def append(record: SessionRecord) -> list[Operation]:
             record.sent += 1
             entry = self.entry(session, _prefix(session, STANDALONE), record.sent, message)
@@ -120,7 +125,7 @@ class Journal:
         if self._dropped:
             await asyncio.shield(self._next_batch())
 
-    async def start(self, session: Session, record: SessionRecord) -> str:
+    async def start(self, session: LoggedSession, record: SessionRecord) -> str:
         if record.delivered < record.sent and (
             rows := await self._rows(_prefix(session, STANDALONE), record.delivered + 1, 1)
         ):
@@ -130,7 +135,7 @@ class Journal:
     def delivered(self, record: SessionRecord, position: str) -> None:
         record.delivered = max(record.delivered, int(position))
 
-    async def after(self, session: Session, stream: str, position: str) -> EventPage:
+    async def after(self, session: LoggedSession, stream: str, position: str) -> EventPage:
         if not (position.isascii() and position.isdigit() and len(position) <= 12):
             raise EventsGone
         prefix, seen = _prefix(session, stream), int(position)
@@ -143,7 +148,7 @@ class Journal:
             raise EventsGone
         return page
 
-    def entry(self, session: Session, prefix: str, number: int, lines: bytes) -> Put:
+    def entry(self, session: LoggedSession, prefix: str, number: int, lines: bytes) -> Put:
         """Stores a run of events, and drops the caller's oldest to make room."""
         key, size = f"{prefix}{number:012}", max(len(lines), _LEAST_ENTRY_BYTES)
         ledger = self._ledgers.get(session.owner) or _Ledger()
@@ -202,7 +207,7 @@ class Journal:
         raise EventsGone
 
 
-def _prefix(session: Session, stream: str) -> str:
+def _prefix(session: LoggedSession, stream: str) -> str:
     return f"mcp/event/{session.id}/{stream}/"
 
 

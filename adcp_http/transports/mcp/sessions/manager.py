@@ -36,7 +36,7 @@ class Sessions:
         if self.options.event_store is not None:
             from adcp_http.transports.mcp.sessions.sdk_events import SdkEvents
 
-            self.events = SdkEvents(self.options.event_store)
+            self.events = SdkEvents(runtime, self.options.event_store)
         self._ticker = streams.ticker
         self._signals = Signals(runtime, CHANNEL, self._hear)
         self._cache: dict[str, Session] = {}

@@ -10,17 +10,23 @@ from urllib.parse import quote, unquote
 from mcp.server.streamable_http import EventMessage, EventStore
 from mcp_types import JSONRPCError, JSONRPCResponse, jsonrpc_message_adapter
 
+from adcp_http.runtime import Runtime
 from adcp_http.store import StoreUnavailable
 from adcp_http.transports.mcp.call import McpCall
-from adcp_http.transports.mcp.sessions.events import STANDALONE, EventPage, EventsGone, Recorder
+from adcp_http.transports.mcp.sessions.events import (
+    STANDALONE,
+    EventPage,
+    EventsGone,
+    LoggedSession,
+    Recorder,
+)
 from adcp_http.transports.mcp.sessions.records import SessionRecord, signal
-from adcp_http.transports.mcp.sessions.session import Session
 
 log = logging.getLogger(__name__)
 
 
 class _Recorder(Recorder):
-    def __init__(self, events: "SdkEvents", session: Session, call: McpCall) -> None:
+    def __init__(self, events: "SdkEvents", session: LoggedSession, call: McpCall) -> None:
         super().__init__(session, call, secrets.token_hex(8))
         self._events = events
         self._in_order = asyncio.Lock()
@@ -38,31 +44,33 @@ class _Recorder(Recorder):
 
 
 class SdkEvents:
-    def __init__(self, store: EventStore) -> None:
+    def __init__(self, runtime: Runtime, store: EventStore) -> None:
+        self._runtime = runtime
         self._store = store
 
-    def recorder(self, session: Session, call: McpCall) -> Recorder:
+    def recorder(self, session: LoggedSession, call: McpCall) -> Recorder:
         return _Recorder(self, session, call)
 
-    async def append(self, session: Session, stream: str, message: bytes | None) -> str:
+    async def append(self, session: LoggedSession, stream: str, message: bytes | None) -> str:
         typed = jsonrpc_message_adapter.validate_json(message) if message else None
         position = await self._store.store_event(_stream_id(session, stream), typed)
         if message is not None:
             with suppress(StoreUnavailable):
-                await session.sessions.commit(signal("wake", session.id, stream))
+                wake = signal("wake", session.id, stream)
+                await self._runtime.store.commit([wake], durable=False)
         return quote(position, safe="")
 
-    async def push(self, session: Session, message: bytes) -> None:
+    async def push(self, session: LoggedSession, message: bytes) -> None:
         await self.append(session, STANDALONE, message)
 
-    async def start(self, session: Session, record: SessionRecord) -> str:
+    async def start(self, session: LoggedSession, record: SessionRecord) -> str:
         with _as_outage():
             return await self.append(session, STANDALONE, None)
 
     def delivered(self, record: SessionRecord, position: str) -> None:
         """A new stream starts at the end of the log, so there is nothing to note."""
 
-    async def after(self, session: Session, stream: str, position: str) -> EventPage:
+    async def after(self, session: LoggedSession, stream: str, position: str) -> EventPage:
         replayed: list[EventMessage] = []
 
         async def collect(replay: EventMessage) -> None:
@@ -100,5 +108,5 @@ def _as_outage() -> Iterator[None]:
         raise StoreUnavailable("event_store failed") from error
 
 
-def _stream_id(session: Session, stream: str) -> str:
+def _stream_id(session: LoggedSession, stream: str) -> str:
     return f"{session.id}-{stream}"
