@@ -14,9 +14,8 @@ from adcp_http.transports.mcp.call import LISTS, McpCall, Profile
 from adcp_http.transports.mcp.dispatch import Dispatcher
 from adcp_http.transports.mcp.revisions import HANDSHAKE
 from adcp_http.transports.mcp.sessions.events import STANDALONE, EventPage
-from adcp_http.transports.mcp.sessions.manager import Sessions
+from adcp_http.transports.mcp.sessions.manager import Session, Sessions
 from adcp_http.transports.mcp.sessions.records import SessionEnded
-from adcp_http.transports.mcp.sessions.session import Session
 from adcp_http.transports.mcp.sessions.streams import StreamReader, listening_stream, require_sse
 from adcp_http.transports.sse import EventStream, Streams, event
 

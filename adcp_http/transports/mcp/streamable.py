@@ -15,8 +15,7 @@ from adcp_http.transports.mcp.call import McpCall
 from adcp_http.transports.mcp.dispatch import Dispatcher, read_profile
 from adcp_http.transports.mcp.revisions import HANDSHAKE_HEADERS, MODERN, UNSTATED
 from adcp_http.transports.mcp.sessions.events import Recorder
-from adcp_http.transports.mcp.sessions.manager import Sessions
-from adcp_http.transports.mcp.sessions.session import Session
+from adcp_http.transports.mcp.sessions.manager import Session, Sessions
 from adcp_http.transports.mcp.sessions.streams import GetStreams, require_sse
 from adcp_http.transports.sse import (
     KEEP_ALIVE,

@@ -19,8 +19,8 @@ from adcp_http.transports.mcp.sessions.events import (
     event_id,
     priming_event,
 )
+from adcp_http.transports.mcp.sessions.manager import Session
 from adcp_http.transports.mcp.sessions.records import SessionEnded, SessionRecord, signal
-from adcp_http.transports.mcp.sessions.session import Session
 from adcp_http.transports.sse import KEEP_ALIVE, EventStream, Streams, event, read_accept
 
 _EVENT_ID = re.compile(r"(0|[0-9a-f]{16})\.([!-~]+)")
