@@ -49,25 +49,27 @@ async def get_or_create(store: Store, key: str, create: Callable[[], bytes]) -> 
     return await update(store, key, decide)
 
 
-Commit = Callable[[], Awaitable[object]]
-"""Must be safe to repeat, since one that fails may have landed: let it check what it changes."""
+async def through_outage(commit: Callable[[], Awaitable[Result]], seconds: float) -> Result:
+    """Raises `StoreUnavailable` only if the store stays out for that long.
 
-
-async def through_outage(commit: Commit, seconds: float) -> None:
-    """Raises `StoreUnavailable` only if the store stays out for that long."""
+    A commit that fails may have landed, so it must be safe to repeat: let it check what it changes.
+    """
     give_up_at = time.monotonic() + seconds
-    for pause in pauses(longest=_LONGEST_PAUSE_SECONDS):
+    waits = pauses(longest=_LONGEST_PAUSE_SECONDS)
+    while True:
         try:
-            await commit()
-            return
+            return await commit()
         except StoreUnavailable:
             if time.monotonic() >= give_up_at:
                 raise
-        await asyncio.sleep(pause)
+        await asyncio.sleep(next(waits))
+
+
+Commit = Callable[[], Awaitable[object]]
 
 
 class Backlog:
-    """Commits that nobody waits for any more, to be made when the store is back."""
+    """Commits that nobody waits for any more, repeated until the store is back."""
 
     def __init__(self) -> None:
         self._commits = deque[Commit]()

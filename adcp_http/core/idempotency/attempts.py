@@ -165,7 +165,7 @@ class Attempt:
         except Conflict:
             raise _KeyPassedOn from None
 
-    def _finish(self, body: bytes) -> Awaitable[None]:
+    def _finish(self, body: bytes) -> Awaitable[object]:
         call, finishing = self._call, self._slot.finishing(body)
         if self._slot.claim is not None:
             return self._persist(lambda: call.transaction.commit(finishing))
@@ -200,7 +200,7 @@ class Attempt:
             if self._slot.claim is not None:
                 self._backlog.add(lambda: store.commit(operations))
 
-    def _persist(self, commit: Commit) -> Awaitable[None]:
+    def _persist(self, commit: Commit) -> Awaitable[object]:
         """Only this worker knows the outcome. Repeating is safe, as the commit checks the claim."""
         return through_outage(commit, self._call.options.lease_seconds)
 

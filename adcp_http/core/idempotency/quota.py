@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import time
-from collections import defaultdict
+from collections.abc import Hashable
 
 from adcp_http.core.call import Call
 from adcp_http.core.errors import AdcpError
@@ -14,47 +14,58 @@ from adcp_http.store import Add, Check, Operation, Store
 log = logging.getLogger(__name__)
 
 
+class Allowance:
+    """How much each may spend in one period, counted by this worker alone."""
+
+    def __init__(self, limit: float, seconds: float) -> None:
+        self.renews_at = 0.0
+        self._limit = limit
+        self._seconds = seconds
+        self._spent: dict[Hashable, int] = {}
+
+    def has_room(self, spender: Hashable, amount: int = 0) -> bool:
+        if (now := time.monotonic()) >= self.renews_at:
+            self._spent, self.renews_at = {}, now + self._seconds
+        return self._spent.get(spender, 0) + amount < self._limit
+
+    def spend(self, spender: Hashable, amount: int = 1) -> None:
+        self._spent[spender] = self._spent.get(spender, 0) + amount
+
+    def give_back(self, spender: Hashable) -> bool:
+        """False if it has spent nothing in this period."""
+        if spent := self._spent.get(spender):
+            self._spent[spender] = spent - 1
+        return bool(spent)
+
+
 class NewKeyLimit:
     """An allowance for each account, within one for the caller, who can make accounts up."""
 
     def __init__(self, options: CoreOptions) -> None:
-        per_account, per_caller = (
-            options.new_keys_per_minute,
-            options.new_keys_per_caller_per_minute,
+        per_account = options.new_keys_per_minute or math.inf
+        per_caller = options.new_keys_per_caller_per_minute
+        self._accounts = Allowance(per_account, 60)
+        self._callers = Allowance(
+            2 * per_account if per_caller is None else per_caller or math.inf, 60
         )
-        self._per_account = per_account or math.inf
-        self._per_caller = 2 * self._per_account if per_caller is None else per_caller or math.inf
-        # Reads count apart, so that a buyer who polls with keys can still book.
-        self._taken: dict[tuple[str, bool], _Taken] = defaultdict(_Taken)
-        self._window_end = 0.0
 
     def take(self, call: Call) -> bool:
-        if (now := time.monotonic()) >= self._window_end:
-            self._taken.clear()
-            self._window_end = now + 60
-        taken = self._taken[call.principal, call.tool.mutating]
-        for_account = taken.by_account.get(call.account_id, 0)
-        if taken.total >= self._per_caller or for_account >= self._per_account:
-            return False
-        taken.total += 1
-        taken.by_account[call.account_id] = for_account + 1
-        return True
+        # Reads count apart, so that a buyer who polls with keys can still book.
+        caller = call.principal, call.tool.mutating
+        account = caller, call.account_id
+        if has_room := self._callers.has_room(caller) and self._accounts.has_room(account):
+            self._callers.spend(caller)
+            self._accounts.spend(account)
+        return has_room
 
     def give_back(self, call: Call) -> None:
-        taken = self._taken[call.principal, call.tool.mutating]
-        if taken.by_account.get(call.account_id):
-            taken.total -= 1
-            taken.by_account[call.account_id] -= 1
+        caller = call.principal, call.tool.mutating
+        if self._accounts.give_back((caller, call.account_id)):
+            self._callers.give_back(caller)
 
     def error(self) -> AdcpError:
-        wait = max(self._window_end - time.monotonic(), 1)
+        wait = max(self._callers.renews_at - time.monotonic(), 1)
         return AdcpError("RATE_LIMITED", "Too many new idempotency keys", retry_after=wait)
-
-
-class _Taken:
-    def __init__(self) -> None:
-        self.total = 0
-        self.by_account: dict[str | None, int] = {}
 
 
 # Caps the bytes of replies and unknown outcomes that one caller has in the store.

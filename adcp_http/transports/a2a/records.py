@@ -1,7 +1,6 @@
 """How A2A tasks lie in the store. The caller is part of the key, so no other can find them."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -10,10 +9,12 @@ import msgspec
 
 from adcp_http.core.documents.listings import Entry, Search, group_sizes, relisting
 from adcp_http.core.errors import refusal_error
+from adcp_http.core.idempotency.quota import Allowance
 from adcp_http.json import encode
 from adcp_http.runtime import Runtime
-from adcp_http.store import Check, Conflict, Operation, Put, key_of, scan_all
+from adcp_http.store import Operation, Put, key_of, scan_all
 from adcp_http.store.counters import expiry_after, ttl_until
+from adcp_http.store.retries import Update, update
 from adcp_http.transports.a2a import names
 from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.tasks import Task
@@ -22,26 +23,9 @@ from adcp_http.transports.jsonrpc import RpcError
 Edit = Callable[[Task], Sequence[Operation] | None]
 """Changes a task in place. It may return more operations for the same commit."""
 
+_NOT_FOUND = "Task not found. Tasks expire, and a read answered at once is not kept"
 _LOST = "The worker that ran this task has stopped. Send the request again, unchanged"
 _read = msgspec.json.Decoder(Task).decode
-
-
-class Allowance:
-    """The bytes that this worker has stored for each caller in the present period."""
-
-    def __init__(self, limit: int, seconds: float) -> None:
-        self._limit = limit
-        self._seconds = seconds
-        self._spent: Counter[str] = Counter()
-        self._renewal = 0.0
-
-    def has_room(self, owner: str, size: int = 0) -> bool:
-        if (moment := time.monotonic()) >= self._renewal:
-            self._spent, self._renewal = Counter(), moment + self._seconds
-        return self._spent[owner] + size < self._limit
-
-    def spend(self, owner: str, size: int) -> None:
-        self._spent[owner] += size
 
 
 class Records:
@@ -61,7 +45,8 @@ class Records:
         return True
 
     async def get(self, owner: str, id: str) -> Task:
-        return _as_it_stands(await self._text(owner, id))
+        [stored] = await self._runtime.store.get(_key(owner, id))
+        return _as_it_stands(_found(stored))
 
     async def _list_in_own_context(self, owner: str, id: str) -> None:
         """Lists a task under its own id, for a caller who asks for the context that it began."""
@@ -103,30 +88,22 @@ class Records:
 
     async def change(self, owner: str, id: str, edit: Edit, *, as_runner: bool = False) -> Task:
         """Only a task's runner knows better than to give it up when it has been silent."""
-        while True:
-            before = await self._text(owner, id)
+
+        def decide(stored: bytes | None) -> Update[tuple[Task, int]]:
+            before = _found(stored)
             task = _read(before) if as_runner else _as_it_stands(before)
             others = edit(task) or ()
             if encode(task) == before and task.expiry is not None:
-                return task
+                return Update((task, 0))
             task.expiry = self._expiry_of(task)
             text = encode(task)
-            saving = _saving(owner, _read(before), task, text)
-            operations = [Check(_key(owner, id), before), *saving, *others]
-            try:
-                await self._runtime.store.commit(operations, durable=bool(others))
-            except Conflict:
-                continue
-            letters = sum(len(each.value) for each in others if isinstance(each, Put))
-            self.allowance.spend(owner, len(text) - len(before) + letters)
-            return task
+            webhooks = sum(len(each.value) for each in others if isinstance(each, Put))
+            operations = [*_saving(owner, _read(before), task, text), *others]
+            return Update((task, len(text) - len(before) + webhooks), operations, bool(others))
 
-    async def _text(self, owner: str, id: str) -> bytes:
-        [text] = await self._runtime.store.get(_key(owner, id)) if id.isascii() else [None]
-        if text is None:
-            problem = "Task not found. Tasks expire, and a read answered at once is not kept"
-            raise RpcError(names.TASK_NOT_FOUND, problem)
-        return text
+        task, growth = await update(self._runtime.store, _key(owner, id), decide)
+        self.allowance.spend(owner, growth)
+        return task
 
     def _expiry_of(self, task: Task) -> int:
         running = self._runtime.options.lease_seconds if task.state == "working" else 0
@@ -156,7 +133,15 @@ def _collection(owner: str) -> str:
 
 
 def _key(owner: str, id: str) -> str:
+    if not id.isascii():
+        raise RpcError(names.TASK_NOT_FOUND, _NOT_FOUND)
     return _collection(owner) + key_of(id)
+
+
+def _found(stored: bytes | None) -> bytes:
+    if stored is None:
+        raise RpcError(names.TASK_NOT_FOUND, _NOT_FOUND)
+    return stored
 
 
 def _as_it_stands(text: bytes) -> Task:

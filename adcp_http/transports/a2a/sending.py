@@ -10,13 +10,14 @@ from typing import Any
 
 import msgspec
 
-from adcp_http import concurrency
 from adcp_http.caller import on_expiry
+from adcp_http.concurrency import background_tasks
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.records import now
 from adcp_http.runtime import Runtime
 from adcp_http.settings import ConfigError
 from adcp_http.store import Operation, StoreUnavailable
+from adcp_http.store.retries import through_outage
 from adcp_http.transports.a2a import names, push
 from adcp_http.transports.a2a.records import Edit, Records
 from adcp_http.transports.a2a.requests import (
@@ -70,9 +71,7 @@ class TaskRunner:
             stored.result, stored.handed_off_as = task.result, task.handed_off_as
             return push.announcing(owner, stored, stored.hooks)
 
-        give_up = time.monotonic() + self._runtime.options.lease_seconds
-        while await self._change(owner, task, end) is None and time.monotonic() < give_up:  # noqa: ASYNC110
-            await asyncio.sleep(4 * LOOK_SECONDS)
+        await self._change(owner, task, end, patience=self._runtime.options.lease_seconds)
 
     async def _has_too_many_webhooks(self, owner: str) -> bool:
         runtime = self._runtime
@@ -85,9 +84,10 @@ class TaskRunner:
             if stored.alive_until - time.time() < lease * 2 / 3:
                 stored.alive_until = time.time() + lease
 
-    async def _change(self, owner: str, task: Task, edit: Edit) -> Task | None:
+    async def _change(self, owner: str, task: Task, edit: Edit, patience: float = 0) -> Task | None:
+        change = partial(self._records.change, owner, task.id, edit, as_runner=True)
         try:
-            return await self._records.change(owner, task.id, edit, as_runner=True)
+            return await through_outage(change, patience)
         except StoreUnavailable as error:
             log.warning("A2A task %s could not be updated: %s", task.id, error)
             return None
@@ -141,11 +141,11 @@ class Sending:
         push.check(task.hooks, self._runtime.webhooks)
         task.timestamp = now()
         feed = Feed(request, task, stream)
-        work = concurrency.spawn(job.invoke(progress=feed.report))
+        work = background_tasks.spawn(job.invoke(progress=feed.report))
         await asyncio.wait([work], timeout=QUICK_SECONDS)
         # The client learns the id of an unfinished task only once every worker can find it.
         if owner and (task.hooks or not work.done()) and await self._keeper.keep(owner, task):
-            ending = concurrency.spawn(self._keeper.see_through(owner, task, work))
+            ending = background_tasks.spawn(self._keeper.see_through(owner, task, work))
             feed.open()
             with on_expiry(request.http.auth_info, stream.end):
                 await asyncio.shield(ending)
@@ -193,8 +193,8 @@ class Sending:
         async def report(done: float, total: float | None, message: str | None) -> None:
             task.report(done, total, message)
 
-        work = concurrency.spawn(job.invoke(progress=report))
-        concurrency.spawn(self._keeper.see_through(owner, task, work))
+        work = background_tasks.spawn(job.invoke(progress=report))
+        background_tasks.spawn(self._keeper.see_through(owner, task, work))
         return True
 
     async def _keep_answered(self, owner: str, task: Task) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, get_args
 
 import anyio
@@ -30,7 +29,8 @@ from mcp_types import REQUEST_TIMEOUT, ErrorData, LoggingLevel
 from pydantic import ValidationError
 
 from adcp_http.json import Json, decode
-from adcp_http.store import Check, Conflict, Notify, Put, Store
+from adcp_http.store import Notify, Store
+from adcp_http.store.retries import get_or_create
 from adcp_http.transports.jsonrpc import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
@@ -268,11 +268,7 @@ class SdkBridge:
     async def _share_key(self) -> None:
         """`requestState` is sealed by one worker and may come back to any other."""
         store = self._dispatcher().runtime.store
-        while (key := (await store.get(_STATE_KEY))[0]) is None:
-            with suppress(Conflict):
-                await store.commit(
-                    [Check(_STATE_KEY, None), Put(_STATE_KEY, secrets.token_bytes(32))]
-                )
+        key = await get_or_create(store, _STATE_KEY, lambda: secrets.token_bytes(32))
         self._security.codec = AESGCMRequestStateCodec([key])
         self._has_shared_key = True
 

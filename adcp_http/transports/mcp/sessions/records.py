@@ -13,7 +13,8 @@ import msgspec
 from adcp_http.exchange import Refusal
 from adcp_http.json import encode
 from adcp_http.runtime import Runtime
-from adcp_http.store import Add, Check, Conflict, Delete, Notify, Operation, Put, key_of, scan_all
+from adcp_http.store import Add, Delete, Notify, Operation, Put, key_of, scan_all
+from adcp_http.store.retries import Update, update
 from adcp_http.transports.mcp.call import Profile
 from adcp_http.transports.options import TransportOptions
 
@@ -80,24 +81,30 @@ class SessionRecords:
         return id
 
     async def read(self, id: str) -> SessionRecord:
-        return _decode(await self._stored(id))
+        [stored] = await self._runtime.store.get(_key(id))
+        if stored is None:
+            raise SessionEnded
+        return _decode(stored)
 
     async def change(self, id: str, edit: Edit) -> SessionRecord:
         """Applies `edit`, in one commit with the operations that it returns, and renews if due."""
-        while True:
-            stored = await self._stored(id)
+
+        def decide(stored: bytes | None) -> Update[SessionRecord]:
+            if stored is None:
+                raise SessionEnded
             old, new, now = _decode(stored), _decode(stored), time.time()
             operations = list(edit(new) or ())
             if now >= new.renewed + self.fresh_seconds:
                 new.renewed = now
             if new == old and not operations:
-                return new
+                return Update(new)
             if (new.owner, new.renewed, new.topics) != (old.owner, old.renewed, old.topics):
                 operations += [*self._unlist(id, old), *self._count(new, 1)]
                 operations += self._watches(id, new)
             put = Put(_key(id), encode(new), new.renewed + self._lifetime - now)
-            if await self._commit([Check(_key(id), stored), put, *operations]):
-                return new
+            return Update(new, [put, *operations], durable=False)
+
+        return await update(self._runtime.store, _key(id), decide)
 
     async def adopt(self, id: str, principal: str, *, signed: bool) -> SessionRecord:
         """Gives a session that has no owner yet to this caller."""
@@ -115,30 +122,19 @@ class SessionRecords:
         return await self.change(id, take)
 
     async def delete(self, id: str) -> None:
-        key = _key(id)
-        while (stored := (await self._runtime.store.get(key))[0]) is not None:
+        def decide(stored: bytes | None) -> Update[None]:
+            if stored is None:
+                return Update(None)
             unlisted = self._unlist(id, _decode(stored))
-            if await self._commit([Check(key, stored), Delete(key), *unlisted, signal("end", id)]):
-                return
+            return Update(None, [Delete(_key(id)), *unlisted, signal("end", id)], durable=False)
+
+        await update(self._runtime.store, _key(id), decide)
 
     async def watchers(self, topic: str) -> AsyncIterator[str]:
         """The ids of the sessions that subscribe to a topic."""
         prefix = _watch_key(topic, "")
         async for key, _ in scan_all(self._runtime.store, prefix):
             yield key.removeprefix(prefix)
-
-    async def _stored(self, id: str) -> bytes:
-        [stored] = await self._runtime.store.get(_key(id))
-        if stored is None:
-            raise SessionEnded
-        return stored
-
-    async def _commit(self, operations: Sequence[Operation]) -> bool:
-        try:
-            await self._runtime.store.commit(operations, durable=False)
-        except Conflict:
-            return False
-        return True
 
     def _caps(self, record: SessionRecord) -> tuple[_Cap, _Cap]:
         """The client's own cap, then the one it shares."""
