@@ -10,12 +10,11 @@ from typing import Any
 from adcp_http import json
 from adcp_http.concurrency import background_tasks
 from adcp_http.core.call import Call
-from adcp_http.core.caps import NEAR_CAP, Caps
+from adcp_http.core.caps import NEAR_CAP, USAGE, Caps
 from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute, had_no_effect
 from adcp_http.core.idempotency.claims import KeySlot, read_claim
-from adcp_http.core.idempotency.quota import USAGE
 from adcp_http.core.replies import InvalidReply, ToolResponse, public_error
 from adcp_http.json import Json
 from adcp_http.store import Conflict, Operation, StoreUnavailable

@@ -18,9 +18,9 @@ from jsonschema_rs.canonical.json import to_string as canonical_json
 
 from adcp_http import json
 from adcp_http.core.call import Call, Snapshot, snapshot_of
+from adcp_http.core.caps import Usage, counting_unknown
 from adcp_http.core.documents.transaction import Write
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.idempotency.quota import Usage, counting_unknown
 from adcp_http.core.limits import HEAVY_BYTES
 from adcp_http.json import Json
 from adcp_http.store import Check, Delete, Operation, Put

@@ -8,7 +8,7 @@ from adcp_http import json
 from adcp_http.concurrency import pauses
 from adcp_http.core import replies
 from adcp_http.core.call import Call
-from adcp_http.core.caps import Caps
+from adcp_http.core.caps import Caps, NewKeyLimit, Usages
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute
 from adcp_http.core.idempotency.attempts import Attempt, in_flight
@@ -20,7 +20,6 @@ from adcp_http.core.idempotency.claims import (
     slot_of,
     split_record,
 )
-from adcp_http.core.idempotency.quota import NewKeyLimit, Usages
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.turns import Name, must_wait, names_in, ready_to_run

@@ -8,8 +8,8 @@ from typing import Any
 
 from adcp_http import json
 from adcp_http.core.call import Agent, Call
+from adcp_http.core.caps import Usage
 from adcp_http.core.idempotency.claims import CLAIMS, LEASES, Claim, KeySlot, read_claim
-from adcp_http.core.idempotency.quota import Usage
 from adcp_http.core.replies import build_response
 from adcp_http.core.tasks.records import discard_all_but_the_task, discard_the_task, names_no_task
 from adcp_http.core.turns import names_in, ready_to_run

@@ -7,9 +7,9 @@ from functools import lru_cache
 
 import msgspec
 
+from adcp_http.core.caps import Allowance
 from adcp_http.core.documents.listings import Entry, Search, group_sizes, relisting
 from adcp_http.core.errors import refusal_error
-from adcp_http.core.idempotency.quota import Allowance
 from adcp_http.json import encode
 from adcp_http.runtime import Runtime
 from adcp_http.store import Operation, Put, key_of, scan_all
