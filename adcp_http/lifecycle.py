@@ -13,7 +13,7 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from adcp_http import concurrency
+from adcp_http.concurrency import background_tasks
 from adcp_http.core import turns
 from adcp_http.exchange import EXCHANGE, Refusal, send_json
 from adcp_http.middleware.stack import MiddlewareStack
@@ -161,7 +161,7 @@ class AppLifecycle:
         deadline = asyncio.get_running_loop().time() + max(seconds, 0)
         try:
             async with asyncio.timeout_at(deadline):
-                await concurrency.finish()
+                await background_tasks.finish()
         except TimeoutError:
             log.error("Stopping with calls unfinished: see `adcp-http unsettled list`")
         try:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from adcp_http import concurrency
 from adcp_http.caller import AuthInfo
+from adcp_http.concurrency import background_tasks
 from adcp_http.core import capabilities
 from adcp_http.core.call import Call, HttpInfo, Progress, Tool
 from adcp_http.core.context import Context
@@ -96,7 +96,7 @@ class Runtime:
 
     async def close(self) -> None:
         """Lets running mutations finish, then releases everything."""
-        await concurrency.finish()
+        await background_tasks.finish()
         if "webhooks" in vars(self):
             await self.webhooks.close()
         await self.store.close()

@@ -20,6 +20,22 @@ from adcp_http.webhooks.outbox import count_webhooks
 
 log = logging.getLogger(__name__)
 
+USAGE, NEAR_CAP = "usage/", "near-cap/"
+
+_TRUSTED_SECONDS = 1
+"""How long a worker goes by what it last saw of a caller, before a commit checks that again."""
+_MOST_CALLERS = 10_000
+_RECORD_OVERHEAD = 256
+"""Roughly what a key's names, digests and marker take beside its reply."""
+_PERIODS_PER_TTL = 8
+_UNREPORTED_SHARE = 1000
+_NEAR = 0.9
+_RETRY_SECONDS = 600
+_STOPPING = ENVELOPE_FIELDS | {
+    "account", "media_buy_id", "revision", "paused", "canceled", "cancellation_reason",
+}  # fmt: skip
+_FREE_FORM = frozenset({"assets", "artifact", "context", "ext"})
+
 
 class Allowance:
     """How much each may spend in one period, counted by this worker alone."""
@@ -75,33 +91,19 @@ class NewKeyLimit:
         return AdcpError("RATE_LIMITED", "Too many new idempotency keys", retry_after=wait)
 
 
-# Caps the bytes of replies and unknown outcomes that one caller has in the store.
-#
-# For the digest of the caller:
-#
-#     usage/…/unknown   its unknown outcomes, until each is settled
-#     usage/…/START     its replies that still exist in the period that begins at that second
-#
-# A reply is added to every period until it expires, so nothing is ever subtracted for it. Additions
-# and checks ride on commits that a call makes anyway, and only on a few of those.
-
-
-USAGE = "usage/"
-RECORD_OVERHEAD = 256
-"""Roughly what a key's names, digests and marker take beside its reply."""
-
-_PERIODS_PER_TTL = 8
-_TRUSTED_SECONDS = 1
-_UNREPORTED_SHARE = 1000
-_MOST_CALLERS = 10_000
-
-
 def counting_unknown(principal: str, size: int) -> Add:
     return Add(_prefix(principal) + "unknown", size)
 
 
 class Usage:
-    """One caller's use of the store, as far as this worker knows."""
+    """The bytes of one caller's replies and unknown outcomes, as far as this worker knows.
+
+        usage/CALLER/unknown   its unknown outcomes, until each is settled
+        usage/CALLER/START     its replies that still exist in the period that begins at that second
+
+    A reply is added to every period until it expires, so nothing is ever subtracted for it.
+    Additions and checks ride on commits that a call makes anyway, and only on a few of those.
+    """
 
     def __init__(self, principal: str, options: CoreOptions) -> None:
         self._principal = principal
@@ -134,7 +136,7 @@ class Usage:
         self._total = sum(self._counts.values())
 
     def adding_reply(self, size: int, ttl: int) -> list[Operation]:
-        self._unreported += size + RECORD_OVERHEAD
+        self._unreported += size + _RECORD_OVERHEAD
         if not 0 < self._limit <= self._unreported * _UNREPORTED_SHARE:
             return []
         size, self._unreported = self._unreported, 0
@@ -169,7 +171,7 @@ class Usage:
         return [f"{self._prefix}{now - now % self._period}", self._prefix + "unknown"]
 
 
-class Usages(dict[str, Usage]):
+class UsageByCaller(dict[str, Usage]):
     def __init__(self, options: CoreOptions) -> None:
         self._options = options
 
@@ -183,32 +185,20 @@ def _prefix(principal: str) -> str:
     return f"{USAGE}{hashlib.sha256(principal.encode(errors='replace')).hexdigest()[:32]}/"
 
 
-# Caps what a caller's new calls can leave in the store: tasks, webhooks and long texts.
-#
-# Nobody knows beforehand which call will open a task, and counting before each would cost every
-# booking a trip. So tasks and webhooks are counted after a task is opened, and a caller who is near
-# a cap gets a mark in the store. The commit that takes a key checks that there is none.
-
-
-NEAR_CAP = "near-cap/"
-
-_NEAR = 0.9
-_TRUSTED_SECONDS = 1
-_MOST_CALLERS = 10_000
-_RETRY_SECONDS = 600
-_STOPPING = ENVELOPE_FIELDS | {
-    "account", "media_buy_id", "revision", "paused", "canceled", "cancellation_reason",
-}  # fmt: skip
-_FREE_FORM = frozenset({"assets", "artifact", "context", "ext"})
-
-
-class Held(NamedTuple):
+class _Counts(NamedTuple):
     tasks: int
     task_types: set[str]
     webhooks: int
 
 
 class Caps:
+    """Caps a caller's tasks, webhooks and long texts.
+
+    Nobody knows beforehand which call will open a task, and counting before each would cost every
+    booking a trip. So tasks and webhooks are counted after a task is opened, and a caller who is
+    near a cap gets a mark in the store. The commit that takes a key checks that there is none.
+    """
+
     def __init__(self, options: CoreOptions) -> None:
         self._options = options
         self._near: set[str] = set()
@@ -261,18 +251,18 @@ class Caps:
         with suppress(StoreUnavailable):  # The task has landed, and the next one counts again.
             await self._count(call)
 
-    async def _count(self, call: Call) -> Held:
+    async def _count(self, call: Call) -> _Counts:
         """Also marks the caller, or takes the mark off."""
         principal, options = call.principal, self._options
-        groups, letters = await asyncio.gather(
+        groups, queued = await asyncio.gather(
             stored_tasks(call.agent).counts(SUMMARIES, scope_of(principal)),
             count_webhooks(call.store, principal),
         )
         promised = (n for f, n in groups if f["has_webhook"] and f["status"] in OPEN_STATUSES)
-        held = Held(
+        held = _Counts(
             sum(size * int(facets.get("weight", 1)) for facets, size in groups),
             {facets["task_type"] for facets, _ in groups},
-            letters + sum(promised),
+            queued + sum(promised),
         )
         if (
             held.tasks >= _NEAR * options.max_tasks_per_caller

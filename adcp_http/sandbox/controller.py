@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from adcp_http import concurrency, json
+from adcp_http import json
+from adcp_http.concurrency import background_tasks
 from adcp_http.core import accounts
 from adcp_http.core.call import Agent, Call, Handler, Snapshot, Tool
 from adcp_http.core.context import Context
@@ -157,7 +158,7 @@ class Controller:
             return response
 
         call.tool = replace(tool, handler=handler)
-        return await asyncio.shield(concurrency.spawn(run_and_complete()))
+        return await asyncio.shield(background_tasks.spawn(run_and_complete()))
 
     async def _force_task_completion(self, params: Json, ctx: Context) -> Json:
         tasks = _TestTasks(self._agent)

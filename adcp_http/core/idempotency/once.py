@@ -8,7 +8,7 @@ from adcp_http import json
 from adcp_http.concurrency import pauses
 from adcp_http.core import replies
 from adcp_http.core.call import Call
-from adcp_http.core.caps import Caps, NewKeyLimit, Usages
+from adcp_http.core.caps import Caps, NewKeyLimit, UsageByCaller
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute
 from adcp_http.core.idempotency.attempts import Attempt, in_flight
@@ -38,7 +38,7 @@ class Idempotency:
     def __init__(self, options: CoreOptions, caps: Caps) -> None:
         self._caps = caps
         self._limit = NewKeyLimit(options)
-        self._usages = Usages(options)
+        self._usages = UsageByCaller(options)
         self._backlog = Backlog()
         # Only a hint, which saves a trip: a key seen here is looked up first, any other is taken.
         self._recent: set[str] = set()
