@@ -113,6 +113,7 @@ async def test_a_retry_in_another_spelling_replays(call, received):
         ("update_media_buy", CHANGE | {"reporting_webhook": None}, "reporting_webhook"),
         ("sync_creatives", CHANGE | {"dry_run": None}, "dry_run"),
         ("get_products", products_request(context='{"a": 1}'), "context"),
+        ("create_media_buy", buy({"ext": None}), "packages[0].ext"),
         ("get_products", products_request(ext='{"a": 1}'), "ext"),
         ("get_products", products_request(brand='{"domain": '), "brand"),
         ("get_products", products_request(brand='{"domain": 1}'), "brand.domain"),
@@ -131,6 +132,22 @@ async def test_what_the_schema_allows_is_left_alone(call, received):
     meant = buy(package, context=free, ext=free, name='["Spring"]', unknown=None)
     reply = await call("create_media_buy", meant | {"po_number": None})
     assert received == [meant] and reply["context"] == free
+
+
+@pytest.mark.parametrize("field", ["context", "ext"])
+@pytest.mark.parametrize(
+    ("tool", "meant"),
+    [
+        ("get_products", products_request()),
+        ("create_media_buy", buy()),
+        ("update_media_buy", CHANGE),
+    ],
+)
+async def test_a_null_context_or_ext_of_the_request_is_absent(call, received, tool, meant, field):
+    meant = {name: value for name, value in meant.items() if name not in ("context", "ext")}
+    meant["ext" if field == "context" else "context"] = {"context": None, "ext": None}
+    reply = await call(tool, meant | {field: None})
+    assert received == [meant] and reply.get("context") == meant.get("context")
 
 
 async def test_decoded_text_is_scanned_for_credentials(call):

@@ -65,7 +65,9 @@ class _Repair:
     def object(self, value: Json, shape: Shape, path: Path, layers: int) -> Json:
         repaired = value
         for name, member in value.items():
-            if type(member) not in _REPAIRABLE or name in _OPAQUE:
+            if type(member) not in _REPAIRABLE:
+                continue
+            if name in _OPAQUE and (path or member is not None):
                 continue
             field = shape.fields.get(name, shape.others)
             if member is None:
@@ -110,6 +112,8 @@ class _Repair:
 
     def _means_unset(self, path: Path, name: str) -> bool:
         self._count()
+        if name in _OPAQUE:
+            return True  # The request's own, which describe this call and so clear nothing.
         if self._is_update:
             return False  # It may mean "clear".
         if self._is_read:
