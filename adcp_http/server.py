@@ -167,7 +167,7 @@ class AdcpServer:
         """Runs the whole pipeline. It trusts `auth_info`: authenticate before you call it."""
         runtime = self.runtime
         runtime.owner.serving = True
-        arguments = None if args is None else cast(Json, fields_of(args))
+        arguments = args if args is None or isinstance(args, dict) else cast(Json, fields_of(args))
         return await runtime.invoke(
             tool_name, arguments, auth_info, http=http, progress=progress, push=push
         )

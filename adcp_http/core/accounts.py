@@ -63,7 +63,7 @@ async def resolve(call: Call, reference: Json, resolver: Handler | None) -> None
         message = "There is no such account for this caller"
         raise AdcpError("ACCOUNT_NOT_FOUND", message, field="account")
     call.account = account
-    named = account if isinstance(account, str | int) else _field(account, "account_id")
+    named = account if isinstance(account, (str, int)) else _field(account, "account_id")
     call.account_id = account_id_of(reference) if named is None else str(named)
     if (former := former_id_of(reference)) and call.account_id == account_id_of(reference):
         call.former_account_id = former
@@ -91,7 +91,8 @@ async def _ask(call: Call, reference: Json, resolver: Handler) -> Any:
 
 
 def _field(account: Any, name: str) -> Any:
-    return account.get(name) if isinstance(account, Mapping) else getattr(account, name, None)
+    is_mapping = type(account) is dict or isinstance(account, Mapping)
+    return account.get(name) if is_mapping else getattr(account, name, None)
 
 
 def _check_status(call: Call, status: str) -> None:

@@ -121,17 +121,13 @@ class Call:
         self.tool = tool
         self.arguments = arguments
         self.auth_info = auth_info
+        self.principal = auth_info.principal if auth_info else ""
         self.store = store = agent.store
         self.options = options = agent.options
         self.transaction = Transaction(store, options.lease_seconds)
         self.sandbox_caller = bool(auth_info and auth_info.principal in options.sandbox_callers)
         if self.sandbox_caller:
             self.transaction.sandbox = True
-
-    @property
-    def principal(self) -> str:
-        """The caller's name, or "" for a call that has none."""
-        return self.auth_info.principal if self.auth_info else ""
 
 
 class Snapshot(msgspec.Struct):

@@ -66,7 +66,8 @@ class Transaction:
     async def end(self) -> None:
         """Lets go of what is held, and refuses the writes of code that outlives its call."""
         self._ended = True
-        await self.release_holds()
+        if self._has_held:
+            await self.release_holds()
 
     def another(self) -> "Transaction":
         """A transaction on the same store that commits apart from this one."""
@@ -124,7 +125,8 @@ class Transaction:
                 unread = dict(zip(unread, await self.store.get(*unread), strict=True))
         finally:
             self._committing = False
-        self._holds.ended()
+        if self._has_held:
+            self._holds.ended()
         self.discard()
 
     def require_awaited(self) -> None:
@@ -151,8 +153,7 @@ class Transaction:
             await self._take_holds(wanted)
 
     async def release_holds(self) -> None:
-        if self._has_held:
-            await self._holds.release()
+        await self._holds.release()
 
     async def _take_holds(self, keys: list[str]) -> list[str]:
         self._has_held = True
