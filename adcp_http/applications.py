@@ -33,7 +33,7 @@ from adcp_http.operations.observer import Observer
 from adcp_http.operations.probes import METRICS_TYPE, Readiness, Scrape, health, refuse_unfit
 from adcp_http.operations.serverless import NoStore
 from adcp_http.options import HttpTransportOptions
-from adcp_http.routing import AsIfMounted, Routes, UserRoutes, document, not_found, page
+from adcp_http.routing import AgentRoute, AsIfMounted, Routes, UserRoutes, document, not_found, page
 from adcp_http.server import AdcpServer
 from adcp_http.settings import ConfigError
 from adcp_http.store import Store
@@ -81,9 +81,9 @@ class AdcpApp(Starlette):
         runtime.dispatcher.challenges_handshake = partial(
             _challenges_handshake, runtime, options, authenticate
         )
-        endpoints = discovery.routes | mcp.routes | a2a.routes
-        routes = Routes(endpoints, self._other_routes)
-        probes: dict[str, ASGIApp] = {}
+        self._endpoints: dict[str, ASGIApp] = {}
+        self._probe_paths: set[str] = set()
+        routes = Routes(self._endpoints, self._other_routes)
         signed = _verifying_signatures(routes, runtime, options)
         self.stack = build_stack(
             RequestIds(signed or routes),
@@ -94,18 +94,19 @@ class AdcpApp(Starlette):
             serverless=serverless,
             bind_host=options.host,
             check_signature=signed.check_head if signed else None,
-            probes=probes,
+            probes=self._probe_paths,
             read_error=refusal_for,
         )
         self.lifecycle = AppLifecycle(self.stack, runtime, mcp, self._observer, options)
-        probes |= self._probes(metrics)
-        endpoints |= probes
-        self._well_known = [path for path in endpoints if path.startswith("/.well-known/")]
+        probes = self._probes(metrics)
+        self._probe_paths.update(probes)
+        endpoints = mcp.routes | a2a.routes | discovery.routes | probes
+        self.routes.extend(AgentRoute(path, endpoint) for path, endpoint in endpoints.items())
 
     def mounted_at(self, prefix: str) -> list[BaseRoute]:
         """Routes for an outer app: this one below `prefix`, and its documents at the root."""
         mount = Mount(prefix, self)
-        paths = list(self._well_known)
+        paths = [path for path in self._own_routes() if path.startswith("/.well-known/")]
         if self.options.oauth_enabled:
             paths += [WELL_KNOWN, *(WELL_KNOWN + mount.path + endpoint for endpoint in ENDPOINTS)]
         return [*(Route(path, AsIfMounted(self, mount.path)) for path in paths), mount]
@@ -121,10 +122,16 @@ class AdcpApp(Starlette):
                 "The agent words every unhandled error itself: register your exception handler "
                 "for a narrower class than Exception, and not for 500"
             )
+        self._endpoints.update(self._own_routes())
+        self._probe_paths.intersection_update(self._endpoints)
         app: ASGIApp = self.lifecycle
         for layer, args, kwargs in reversed(self.user_middleware):
             app = layer(app, *args, **kwargs)
         return app
+
+    def _own_routes(self) -> dict[str, ASGIApp]:
+        """Those that the user has left in `routes`."""
+        return {route.path: route.app for route in self.routes if isinstance(route, AgentRoute)}
 
     def _probes(self, metrics: Metrics | None) -> dict[str, ASGIApp]:
         ready = Readiness(self.runtime.store, lambda: self.lifecycle.stopping)

@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar, cast
 
+from starlette.authentication import AuthCredentials, SimpleUser, UnauthenticatedUser
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Match, Router
+from starlette.routing import BaseRoute, Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http import json
@@ -14,6 +15,19 @@ from adcp_http.json import Json
 from adcp_http.middleware.auth.expiry import serve_until_expiry
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+
+
+class AgentRoute(Route):
+    """One of the agent's own endpoints: an ASGI app that checks method and credentials itself."""
+
+    def __init__(self, path: str, app: ASGIApp) -> None:
+        # Named by its path, so that it never takes the name of a route of the user's.
+        super().__init__(path, app, name=path)
+        self.app, self.methods = app, None  # `Route` takes a function for one of a `Request`
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        """Starlette's pattern would also pass the path with a line break after it."""
+        return (Match.NONE, {}) if scope["path"].endswith("\n") else super().matches(scope)
 
 
 class Routes:
@@ -40,6 +54,9 @@ class UserRoutes:
         if scope["type"] == "lifespan":
             return await router(scope, receive, send)
         caller = scope[EXCHANGE].auth_info
+        if "user" not in scope:  # or the user's own `AuthenticationMiddleware` has had its say
+            scope["user"] = SimpleUser(caller.principal) if caller else UnauthenticatedUser()
+            scope["auth"] = AuthCredentials(["authenticated", *caller.scopes] if caller else [])
         if caller is not None:
             return await serve_until_expiry(router, caller, scope, receive, send)
         is_public = _is_public(router.routes, scope)

@@ -69,6 +69,7 @@ async def test_the_example_routes():
     assert (await call(app, "/private", method="GET")).status == 401
     assert (await call(app, "/private", bearer, method="GET")).body == b"default"
     assert (await call(app, "/open", method="GET")).body == b"a stranger"
+    assert (await call(app, "/report", bearer, method="GET")).status == 403
     await app.close()
 
 

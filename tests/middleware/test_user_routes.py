@@ -2,7 +2,9 @@
 
 import pytest
 from starlette.applications import Starlette
+from starlette.authentication import AuthCredentials, AuthenticationBackend, SimpleUser, requires
 from starlette.endpoints import HTTPEndpoint
+from starlette.middleware.authentication import AuthenticationMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.routing import Host, Mount, Route, Router, WebSocketRoute
 from starlette.staticfiles import StaticFiles
@@ -13,7 +15,7 @@ import adcp_http
 from adcp_http.signing import sign_request
 from tests.support.signing import new_buyer
 from tests.support.stack import call
-from tests.transports.mcp.agent import ALICE
+from tests.transports.mcp.agent import ALICE, adcp_agent
 from tests.transports.mcp.serving import app_of, listening
 
 BEARER = {"authorization": f"Bearer {ALICE}"}
@@ -108,6 +110,60 @@ async def test_with_metrics_off_their_path_is_like_any_other(app):
     assert await status(app, "/metrics", BEARER | {"origin": "https://other.invalid"}) == 403
     assert await status(app, "/metrics", WRONG) == await status(app, "/metrics") == 401
     assert await status(app, "/metrics", BEARER, chunks=[bytes(1025)]) == 413
+
+
+async def test_the_agents_endpoints_are_routes(app):
+    async def where(request):
+        return PlainTextResponse(str(request.url_for("/mcp")))
+
+    assert {"/mcp", "/a2a", "/health", "/.well-known/jwks.json"} <= {r.path for r in app.routes}
+    assert all(isinstance(route, Route) for route in app.routes)
+    app.add_route("/where", where)
+    app.add_route("/mine", page, name="health")
+    assert app.url_path_for("health") == "/mine"
+    assert await status(app, "/health\n", BEARER) == await status(app, "/mcp\n", BEARER) == 404
+    assert (await call(app, "/where", BEARER, method="GET")).body == b"http://localhost/mcp"
+
+
+async def test_a_route_in_the_place_of_a_probe_is_guarded_like_any_other(app):
+    app.routes[:] = [route for route in app.routes if route.path not in ("/health", "/a2a")]
+    app.add_route("/health", page)
+    assert (await call(app, "/health", BEARER, method="GET")).body == b"mine"
+    assert await status(app, "/health") == 401
+    assert await status(app, "/health", BEARER | {"host": "other.invalid"}) == 403
+    assert await status(app, "/a2a", BEARER, method="POST") == 404
+
+
+async def test_requires_sees_the_caller_and_its_scopes():
+    def authenticate(http):
+        scopes = http.headers.get("x-scopes")
+        return None if scopes is None else adcp_http.AuthInfo("carol", scopes.split())
+
+    async def name(request):
+        return PlainTextResponse(f"{request.user.is_authenticated} {request.user.display_name}")
+
+    app = adcp_http.create_app(adcp_agent("memory://"), authenticate=authenticate)
+    app.add_route("/reports", requires("reports")(name))
+    app.add_route("/members", adcp_http.public(requires("authenticated")(name)))
+    app.add_route("/open", adcp_http.public(name))
+    reply = await call(app, "/reports", {"x-scopes": "other reports"}, method="GET")
+    assert reply.body == b"True carol"
+    assert await status(app, "/reports", {"x-scopes": "other"}) == 403
+    assert await status(app, "/reports") == 401
+    assert await status(app, "/members", {"x-scopes": ""}) == 200
+    assert await status(app, "/members") == 403
+    assert (await call(app, "/open", method="GET")).body == b"False "
+    await app.close()
+
+
+async def test_the_users_own_authentication_middleware_is_not_overruled(app):
+    class Staff(AuthenticationBackend):
+        async def authenticate(self, connection):
+            return AuthCredentials(["staff"]), SimpleUser("dana")
+
+    app.add_middleware(AuthenticationMiddleware, backend=Staff())
+    app.add_route("/staff", adcp_http.public(requires("staff")(page)))
+    assert await status(app, "/staff") == 200
 
 
 async def shake_hands(url, path, headers):
