@@ -3,9 +3,10 @@
 from collections.abc import AsyncIterator, Callable, Container
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from starlette.applications import Starlette
+from starlette.datastructures import State
 from starlette.middleware import Middleware
 from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.routing import BaseRoute, Mount, Route
@@ -58,12 +59,32 @@ def create_app(
     return AdcpApp(server, options or HttpTransportOptions(), authenticate)
 
 
+class _State(State):
+    """Makes `limiter` when it is first read, since slowapi is slow to import."""
+
+    def __init__(self, app: "AdcpApp") -> None:
+        super().__init__()
+        vars(self)["_app"] = app
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name != "limiter":
+                raise
+        from adcp_http.middleware.limiter import RouteLimiter
+
+        self.limiter = RouteLimiter(self._app, self._app.options.rate_limit_ipv6_prefix)
+        return self.limiter
+
+
 class AdcpApp(Starlette):
     def __init__(
         self, server: AdcpServer, options: HttpTransportOptions, authenticate: Authenticate | None
     ) -> None:
         super().__init__(lifespan=self.lifespan)
         self.router.default = not_found
+        self.state = _State(self)
         self.server, self.options = server, options
 
         store = _store_for(server, options)

@@ -1,9 +1,10 @@
 """The `[security]` and `[auth]` options."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ModelWrapValidatorHandler, model_validator
 
 from adcp_http import json
 from adcp_http.middleware.auth.tokens import check_name, parse_tokens
@@ -13,6 +14,7 @@ from adcp_http.middleware.security_headers import merge_policy
 from adcp_http.settings import (
     AnyCase,
     ConfigError,
+    Given,
     Settings,
     Size,
     TextList,
@@ -96,6 +98,19 @@ def _algorithms(value: Any) -> Any:
 
 def _principals(names: dict[str, str]) -> dict[str, str]:
     return {subject: check_name(name, repr(subject)) for subject, name in names.items()}
+
+
+def _rate(text: str, origin: str) -> tuple[int, int]:
+    from limits import parse_many  # slow to import
+
+    with suppress(ValueError):
+        (limit,) = parse_many(text)
+        if limit.amount:
+            return limit.amount, limit.get_expiry()
+    raise ConfigError(
+        f"Bad rate_limit_max {text!r}, from {origin}: write one limit above zero, such as "
+        "20/minute or 500 per 10 seconds"
+    )
 
 
 def _table(value: Any) -> Any:
@@ -204,7 +219,8 @@ class SecurityOptions(Settings):
         6000,
         "MCP_RATE_LIMIT_MAX",
         "security.rate_limit_max",
-        "Requests that one client address may make in a window. `0` turns the limit off.",
+        "Requests that one client address may make in a window, or both at once, as in "
+        "`20/minute`. `0` turns the limit off.",
         ge=0,
     )
     rate_limit_window_ms: int = option(
@@ -368,6 +384,21 @@ class SecurityOptions(Settings):
     @property
     def scopes_to_request(self) -> tuple[str, ...]:
         return self.advertised_scopes or self.required_scopes
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_rate(cls, given: dict[str, Any], validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """A limit in slowapi's notation sets the window too."""
+        entry = given.get("rate_limit_max")
+        text, origin = entry if isinstance(entry, Given) else (entry, "an argument")
+        if not (isinstance(text, str) and re.search("/|per", text, re.IGNORECASE)):
+            return validate(given)
+        if "rate_limit_window_ms" in given:
+            problem = "{} names its own window, so {} would have no effect: remove one"
+            raise _conflict(problem, "rate_limit_max", "rate_limit_window_ms")
+        count, seconds = _rate(text, origin)
+        read = {"rate_limit_max": count, "rate_limit_window_ms": seconds * 1000}
+        return validate(given | {name: Given(value, origin) for name, value in read.items()})
 
     @model_validator(mode="after")
     def _check_security_options(self) -> Self:

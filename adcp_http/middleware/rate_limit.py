@@ -7,13 +7,8 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 from functools import lru_cache
 from math import ceil
-from pathlib import Path
 from time import monotonic, time
-from typing import Any, cast
 
-from limits import RateLimitItemPerSecond
-from limits.storage import Storage
-from slowapi import Limiter
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.concurrency import TaskSet, is_running
@@ -23,8 +18,6 @@ from adcp_http.middleware.proxy import parse_address
 from adcp_http.store import Add, Check, Conflict, Put, Store, key_of
 
 log = logging.getLogger(__name__)
-
-SCHEME = "adcp-http-windows"
 
 
 @dataclass(slots=True)
@@ -40,13 +33,12 @@ class Window:
     report: asyncio.Task[None] | None = None
 
 
-class Windows(Storage):
-    STORAGE_SCHEME = [SCHEME]  # noqa: RUF012
+class Windows:
+    """The windows of as many clients as a worker keeps count of."""
 
-    def __init__(self, uri: str, *, seconds: str, capacity: str) -> None:
-        super().__init__(uri)
-        self._seconds = float(seconds)
-        self._capacity = int(capacity)
+    def __init__(self, seconds: float, capacity: int) -> None:
+        self._seconds = seconds
+        self._capacity = capacity
         self._windows: dict[str, Window] = {}
 
     def current(self, key: str, now: float) -> Window:
@@ -61,31 +53,6 @@ class Windows(Storage):
         """A flood of new addresses pushes out its own kind, not a client at its limit."""
         running = [entry for entry in self._windows.items() if entry[1].ends > now]
         self._windows = dict(heapq.nlargest(self._capacity // 2, running, lambda e: e[1].count))
-
-    def incr(self, key: str, expiry: int, amount: int = 1) -> int:
-        """Counts in the window that `current` gave: `expiry`, in whole seconds, is too coarse."""
-        window = self._windows[key]
-        window.count += amount
-        return window.count
-
-    def get(self, key: str) -> int:
-        return self.current(key, time()).count
-
-    def get_expiry(self, key: str) -> float:
-        return self.current(key, time()).ends
-
-    def clear(self, key: str) -> None:
-        self._windows.pop(key, None)
-
-    def reset(self) -> None:
-        self._windows.clear()
-
-    def check(self) -> bool:
-        return True
-
-    @property
-    def base_exceptions(self) -> tuple[type[Exception], ...]:
-        return ()
 
 
 PATIENCE_SECONDS = 1.0
@@ -175,11 +142,15 @@ ROUNDING = 1e-6
 """What float arithmetic on the clock can add, which would turn 60 seconds into 61."""
 
 
-class _PerClient(RateLimitItemPerSecond):
-    def key_for(self, *identifiers: Any) -> str:
-        """The storage holds one limit, so the client alone is the key."""
-        client: str = identifiers[0]
-        return client
+@lru_cache(4096)
+def client_of(ip: str, ipv6_prefix: int) -> str:
+    """What an address is counted as: itself, or for IPv6 its subnet."""
+    address = parse_address(ip) if ":" in ip else None
+    return f"{int(address) >> (128 - ipv6_prefix):x}::" if address else ip
+
+
+def seconds_until(end: float, now: float) -> int:
+    return max(ceil(end - now - ROUNDING), 1)
 
 
 class RateLimit:
@@ -189,44 +160,31 @@ class RateLimit:
         self._max = options.rate_limit_max
         self._batch = max(1, self._max // BATCHES)
         self._seconds = options.rate_limit_window_ms / 1000
-        self._host_bits = 128 - options.rate_limit_ipv6_prefix
-        self._subnet_of = lru_cache(4096)(self._find_subnet)
-        self._limit = _PerClient(self._max, ceil(self._seconds))
-        self._limiter = Limiter(
-            key_func=str,
-            strategy="fixed-window",
-            storage_uri=f"{SCHEME}://",
-            storage_options={
-                "seconds": str(self._seconds),
-                "capacity": str(options.rate_limit_max_clients),
-            },
-            # A file with no settings in it, or slowapi would read the user's `.env`.
-            config_filename=str(Path(__file__).with_name("__init__.py")),
-        ).limiter
-        self._windows = cast(Windows, self._limiter.storage)
+        self._prefix = options.rate_limit_ipv6_prefix
+        self._windows = Windows(self._seconds, options.rate_limit_max_clients)
         self._policy = (b"ratelimit-policy", b"%d;w=%d" % (self._max, ceil(self._seconds)))
         self._ceiling = (b"ratelimit-limit", b"%d" % self._max)
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         exchange: Exchange = scope[EXCHANGE]
         exchange.rate_limit = self
-        client = self._subnet_of(exchange.ip) if ":" in exchange.ip else exchange.ip
+        client = client_of(exchange.ip, self._prefix) if ":" in exchange.ip else exchange.ip
         now = time()
         window = self._windows.current(client, now)
         if self._shared and window.unreported >= self._batch and window.count < self._max:
             return self._report_first(self._shared, client, scope, receive, send)
-        self._count(exchange, client, window, now)
+        self._count(exchange, window, now)
         return self.app(scope, receive, send)
 
     async def count_more(self, exchange: Exchange, requests: int) -> None:
         """For a batch, which is admitted whole or not at all."""
-        client = self._subnet_of(exchange.ip) if ":" in exchange.ip else exchange.ip
+        client = client_of(exchange.ip, self._prefix) if ":" in exchange.ip else exchange.ip
         window = self._windows.current(client, time())
         if self._shared and window.unreported + requests > self._batch:
             await self._shared.report(client, window)
         window = self._windows.current(client, now := time())
         if window.count + requests > self._max:
-            wait = ceil(window.ends - now - ROUNDING) or 1
+            wait = seconds_until(window.ends, now)
             message = (
                 f"A batch counts as its {requests + 1} calls, which is over {self._max} requests "
                 f"in {self._seconds:g} s from one address (MCP_RATE_LIMIT_MAX): "
@@ -252,12 +210,13 @@ class RateLimit:
             if not in_touch or window.unreported < self._batch or window.count >= self._max:
                 break
             in_touch = await shared.report(client, window)
-        self._count(scope[EXCHANGE], client, window, now)
+        self._count(scope[EXCHANGE], window, now)
         await self.app(scope, receive, send)
 
-    def _count(self, exchange: Exchange, client: str, window: Window, now: float) -> None:
-        admitted = self._limiter.hit(self._limit, client)
-        reset = ceil(window.ends - now - ROUNDING) or 1
+    def _count(self, exchange: Exchange, window: Window, now: float) -> None:
+        window.count += 1
+        admitted = window.count <= self._max
+        reset = seconds_until(window.ends, now)
         exchange.reply_headers += (
             self._policy,
             self._ceiling,
@@ -271,7 +230,3 @@ class RateLimit:
             )
             raise Refusal(429, "rate_limited", message, retry_after=reset)
         window.unreported += 1
-
-    def _find_subnet(self, ip: str) -> str:
-        address = parse_address(ip)
-        return f"{int(address) >> self._host_bits:x}::" if address else ip

@@ -73,6 +73,17 @@ async def test_the_example_routes():
     await app.close()
 
 
+async def test_the_example_limits(monkeypatch):
+    example = {}
+    exec("\n".join(examples(PAGE, "python")), example)
+    app = example["app"]
+    statuses = [(await call(app, "/quote", method="GET")).status for _ in range(21)]
+    assert statuses == [200] * 20 + [429]
+    await app.close()
+    monkeypatch.setenv(*re.search(r"`(MCP_RATE_LIMIT_MAX)=(.+?)`", TEXT).groups())
+    assert (await call(make_stack())).headers["ratelimit-policy"] == "20;w=60"
+
+
 async def test_the_browser_example():
     Path("config.toml").write_text(examples(PAGE, "toml")[1])
     reply = await call(make_stack(), headers={"origin": "https://planner.example.com"})

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from adcp_http import HttpTransportOptions
 from adcp_http.middleware.auth.tokens import parse_tokens
 from adcp_http.middleware.hosts import check_secure_url, parse_host_pattern, parse_origin
 from adcp_http.middleware.options import SecurityOptions
@@ -196,3 +197,17 @@ def test_any_value_of_any_option_is_taken_or_refused_in_one_line(name, value):
     except ConfigError as error:
         assert name in str(error)
         assert "\n" not in str(error)
+
+
+@pytest.mark.parametrize("options", [SecurityOptions, HttpTransportOptions])
+def test_the_rate_limit_in_slowapis_notation(options, monkeypatch):
+    given = options(rate_limit_max="500 per 10 Seconds")
+    assert (given.rate_limit_max, given.rate_limit_window_ms) == (500, 10_000)
+    for text in ("20/fortnight", "0/minute", "1/second;20/minute"):
+        with pytest.raises(ConfigError, match="such as 20/minute"):
+            options(rate_limit_max=text)
+    monkeypatch.setenv("MCP_RATE_LIMIT_MAX", "20/hour")
+    assert options().rate_limit_window_ms == 3_600_000
+    assert options().origin_of("rate_limit_window_ms") == "MCP_RATE_LIMIT_MAX"
+    with pytest.raises(ConfigError, match="MCP_RATE_LIMIT_WINDOW_MS"):
+        options(rate_limit_window_ms=5)

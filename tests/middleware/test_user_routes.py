@@ -1,5 +1,8 @@
 """Routes, mounts and WebSockets that a user adds to the app."""
 
+from functools import partial
+from pathlib import Path
+
 import pytest
 from starlette.applications import Starlette
 from starlette.authentication import AuthCredentials, AuthenticationBackend, SimpleUser, requires
@@ -164,6 +167,34 @@ async def test_the_users_own_authentication_middleware_is_not_overruled(app):
     app.add_middleware(AuthenticationMiddleware, backend=Staff())
     app.add_route("/staff", adcp_http.public(requires("staff")(page)))
     assert await status(app, "/staff") == 200
+
+
+async def test_the_limiter_counts_true_clients_and_refuses_as_the_agent_does():
+    Path(".env").write_text("RATELIMIT_ENABLED=false")
+    app = app_of(trust_proxy="loopback", rate_limit_max=0)
+    app.add_route("/my/{name}", adcp_http.public(app.state.limiter.limit("2/hour")(page)))
+
+    async def get(client, path="/my/a", **how):
+        return await call(app, path, {"x-forwarded-for": client}, method="GET", **how)
+
+    assert [(await get(f"2001:db8::{n}", f"/my/{n}")).status for n in (1, 2)] == [200, 200]
+    refused = await get("2001:db8::3")
+    assert refused.status == 429 and 3000 < int(refused.headers["retry-after"]) <= 3600
+    assert refused["error"]["data"]["adcp_error"]["code"] == "RATE_LIMITED"
+    assert "Over 2 requests in 3600 s" in refused["error"]["message"]
+    assert (await get("192.0.2.1")).status == 200
+    untrusted = [(await get(f"192.0.2.{n}", peer="198.51.100.1")).status for n in (2, 3, 4)]
+    assert untrusted == [200, 200, 429]
+    await app.close()
+
+
+async def test_a_misspelt_limit_is_refused_and_a_limiter_of_the_users_is_kept(app):
+    for limit in app.state.limiter.limit, partial(app.state.limiter.shared_limit, scope="all"):
+        with pytest.raises(adcp_http.ConfigError, match="20/minute"):
+            limit("20 a minute")
+    app.state.limiter = mine = object()
+    assert app.state.limiter is mine
+    assert not hasattr(app.state, "other")
 
 
 async def shake_hands(url, path, headers):
