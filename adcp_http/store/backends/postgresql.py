@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import secrets
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
@@ -58,6 +59,9 @@ FROM current_setting('synchronous_commit') AS mode;
 # One that a pooler restores for each of its clients, so it reaches no other. RDS Proxy answers any
 # SET by giving the client a session of its own.
 HARMLESS_SETTING = "SET standard_conforming_strings = on"
+LAST_QUERY = """
+SELECT pg_backend_pid(), (SELECT query FROM pg_stat_activity WHERE pid = $1 AND state IS NOT NULL)
+"""
 SERVER = "SELECT date_part('epoch', pg_postmaster_start_time())::text"
 
 
@@ -345,29 +349,48 @@ def _lasting_fault(error: Exception, url: PostgresqlUrl) -> str | None:
 
 
 async def _shares_sessions(first: Session, url: PostgresqlUrl) -> bool:
-    """Whether a pooler passes server processes from client to client. It leaves no trace."""
-    if await _process_of(first) == first.get_server_pid():  # A pooler makes that number up.
+    """Whether a pooler passes server processes from client to client. It leaves no trace.
+
+    Two clients take turns. Such a pooler gives one of them another process, unless a third client
+    comes between them, and that shows as a query that is not theirs.
+    """
+    mark = secrets.token_hex(8)
+    try:
+        ours, _ = await _take_turn(first, mark)
+    except (asyncpg.ProtocolViolationError, asyncpg.ConnectionDoesNotExistError) as error:
+        if "statement pooling" in f"{error} {error.__cause__}":
+            return True
+        raise
+    if ours == first.get_server_pid():  # A pooler makes that number up.
         return False
     await first.execute(HARMLESS_SETTING)
-    ours = {await _process_of(first) for _ in range(3)}
-    if len(ours) > 1:
-        return True
-    # If the pool has no process to spare, the first client is holding on to its own.
-    with suppress(TimeoutError, asyncpg.PostgresError):
-        async with asyncio.timeout(POOL_SECONDS):
-            second = await _connect(url)
-            try:
-                await second.execute(HARMLESS_SETTING)
-                theirs = set()
-                for _ in range(3):
-                    theirs.add(await _process_of(second))
-                    ours.add(await _process_of(first))
-                return len(ours) > 1 or len(theirs) > 1 or ours == theirs
-            finally:
-                second.terminate()
-    return False
+    ours, _ = await _take_turn(first, mark)
+    try:
+        second = await _connect(url)
+    except asyncpg.PostgresError:  # The pooler takes no more clients.
+        return (await _take_turn(first, mark))[0] != ours
+    served = asyncio.ensure_future(second.execute(HARMLESS_SETTING))
+    try:
+        await asyncio.wait([served], timeout=POOL_SECONDS)
+        if (await _take_turn(first, mark))[0] != ours:
+            return True
+        if not served.done() or served.exception():
+            return False  # It was passed over, so the first client is holding on to its process.
+        theirs, _ = await _take_turn(second, mark)
+        turns = [(first, ours, theirs), (second, theirs, ours)] * 3
+        for session, own, other in turns:
+            if await _take_turn(session, mark, other) != (own, False):
+                return True
+        return ours == theirs
+    finally:
+        served.cancel()
+        second.terminate()
 
 
-async def _process_of(session: Session) -> int:
-    unnamed = await session.prepare("SELECT pg_backend_pid()", name="")
-    return int(await unnamed.fetchval())
+async def _take_turn(session: Session, mark: str, other: int = 0) -> tuple[int, bool]:
+    """The session's process, and whether a stranger ran the last query of the process `other`."""
+    await session.execute("BEGIN")
+    unnamed = await session.prepare(LAST_QUERY, name="")
+    ((process, last_query),) = await unnamed.fetch(other)
+    await session.execute(f"COMMIT /* {mark} */")
+    return process, bool(last_query) and mark not in last_query
