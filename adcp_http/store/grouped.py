@@ -96,7 +96,7 @@ class GroupedStore(Store):
             elif loop.is_running():
                 asyncio.run_coroutine_threadsafe(state.close(), loop)
         self._identity.forget()
-        self._backend.forget()
+        await self._backend.close()
 
     def _state(self) -> "_LoopState | None":
         state = self._states.get(asyncio.get_running_loop())

@@ -1,20 +1,17 @@
-"""SQLite's write-ahead log is copied into the database beside the writers, and loses nothing."""
+"""SQLite's write-ahead log is copied into the database whole, and loses nothing."""
 
 import asyncio
-import errno
-import fcntl
 import os
 import random
-import shutil
 import sqlite3
-import threading
-from contextlib import closing, suppress
+import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from adcp_http.store import Add, Put
-from adcp_http.store.backends import sqlite as sqlite_checkpoints
+from adcp_http.store import Add, Put, StoreUnavailable
+from adcp_http.store.backends import sqlite
 from adcp_http.store.backends.sqlite import CHECKPOINT, LOG_BYTES
 from tests.support.stores import python, until
 
@@ -44,9 +41,9 @@ def log_size(file):
     return Path(f"{file}-wal").stat().st_size
 
 
-def descriptors_beside(file):
-    held = (path.resolve() for path in Path("/proc/self/fd").iterdir())
-    return sorted(path for path in held if path.parent == file.parent)
+@pytest.fixture(autouse=True)
+def prompt_retries(monkeypatch):
+    monkeypatch.setattr(sqlite, "CHECKPOINT_RETRY_SECONDS", 0.3)
 
 
 def connect(file):
@@ -97,6 +94,7 @@ async def test_writers_that_each_add_little_keep_the_log_short(sqlite_url, file,
         assert log_size(file) < LOG_BYTES + 8 * MEBIBYTE
 
 
+@pytest.mark.slow
 async def test_workers_killed_around_a_copy_lose_nothing(sqlite_url, opened):
     chance, store = random.Random(1), opened(sqlite_url)
     await store.get("keeps the log from being deleted")
@@ -112,87 +110,43 @@ async def test_workers_killed_around_a_copy_lose_nothing(sqlite_url, opened):
         await require_whole(store, name, int(lines[-1].split()[0]))
 
 
-async def test_commits_go_on_while_the_copy_reaches_the_disk(sqlite_url, file, opened, monkeypatch):
-    store, syncing, synced = opened(sqlite_url), threading.Event(), threading.Event()
-    monkeypatch.setattr(os, "fsync", lambda _: (syncing.set(), synced.wait(60)))
-    try:
-        await write(store, A_FULL_LOG)
-        await until(syncing.is_set)
-        assert [await store.commit([Add("n", 1)]) for _ in range(3)] == [[1], [2], [3]]
-    finally:
-        synced.set()
-    await until_the_log_restarts(store, file)
-
-
-async def test_a_long_read_delays_the_copy_but_no_commit(sqlite_url, file, opened):
+async def test_a_long_read_delays_the_copy_but_no_commit(sqlite_url, file, opened, caplog):
     store = opened(sqlite_url)
     await store.commit([Add("n", 1)])
+    before = file.read_bytes()
     with connect(file) as backup:
         backup.executescript("BEGIN; SELECT count(*) FROM records")
-        await write(store, A_FULL_LOG + 8)
+        await write(store, A_FULL_LOG + 2)
         assert await store.commit([Add("n", 1)]) == [2]
         assert log_size(file) > LOG_BYTES
+        assert file.read_bytes() == before
 
+    assert caplog.text.count("a long read or a frozen worker is in the way") == 1
     await until_the_log_restarts(store, file)
 
 
-@pytest.fixture
-def before_each_checkpoint(file, monkeypatch):
-    """Takes a function of a rival's connection, and of the one that is about to copy."""
-    real_connect, hooks = sqlite3.connect, []
+async def test_nothing_is_copied_without_the_write_lock(sqlite_url, file, opened, monkeypatch):
+    """A writer that restarts the log beside a copy loses commits before SQLite 3.51.3."""
+    real_connect, copied = sqlite3.connect, []
 
     class Raced(sqlite3.Connection):
         def execute(self, statement, *parameters):
-            if statement == CHECKPOINT:
-                with closing(real_connect(file, timeout=0, isolation_level=None)) as rival:
-                    hooks[0](rival, super())
-            return super().execute(statement, *parameters)
+            if statement != CHECKPOINT or copied:
+                return super().execute(statement, *parameters)
+            before = file.stat().st_size
+            with closing(real_connect(file, isolation_level=None)) as rival:
+                rival.execute("BEGIN IMMEDIATE")
+                try:
+                    return super().execute(statement)
+                finally:
+                    copied.append(file.stat().st_size - before)
 
     monkeypatch.setattr(sqlite3, "connect", lambda *a, **k: real_connect(*a, **k, factory=Raced))
-    return hooks.append
-
-
-def write_if_allowed(rival, _copier=None):
-    with suppress(sqlite3.OperationalError):
-        rival.execute("INSERT INTO broadcasts VALUES (NULL, 0, '')")
-
-
-async def test_the_log_restarts_although_a_writer_cuts_in_on_every_copy(
-    sqlite_url, file, opened, before_each_checkpoint
-):
-    before_each_checkpoint(write_if_allowed)
     store = opened(sqlite_url)
     await write(store, A_FULL_LOG)
-
     await until_the_log_restarts(store, file)
-    assert log_size(file) == LOG_BYTES
 
-
-async def test_nothing_is_copied_from_a_log_that_restarted_meanwhile(
-    sqlite_url, file, opened, before_each_checkpoint
-):
-    """That race loses commits before SQLite 3.51.3."""
-    copied_after_a_restart = []
-
-    def salt():
-        with Path(f"{file}-wal").open("rb") as log:
-            return log.read(24)[16:]
-
-    @before_each_checkpoint
-    def try_to_restart(rival, copier):
-        before = salt()
-        rival.execute(CHECKPOINT).fetchone()
-        write_if_allowed(rival)
-        _, _, copied = copier.execute(CHECKPOINT).fetchone()
-        copied_after_a_restart.append(salt() != before and copied > 0)
-
-    store = opened(sqlite_url)
-    await write(store, 1)
-    while log_size(file) <= LOG_BYTES and not copied_after_a_restart:
-        await write(store, 1)
-    await store.close()
-
-    assert set(copied_after_a_restart) == {False}
+    assert copied == [0]
 
 
 async def test_a_copy_leaves_the_workers_locks_in_place(sqlite_url, file, opened):
@@ -207,65 +161,87 @@ async def test_a_copy_leaves_the_workers_locks_in_place(sqlite_url, file, opened
     assert await store.commit([Add("passer-by", 1)]) == [2]
 
 
-async def test_pages_that_a_failed_sync_lost_are_copied_again(
-    sqlite_url, file, opened, before_each_checkpoint, monkeypatch, caplog
-):
-    before_each_checkpoint(write_if_allowed)  # so that SQLite leaves the syncing to us
-    store, real_fsync = opened(sqlite_url), os.fsync
+# The first sync of the database after the file `fail` appears loses all but its first page.
+FAILING_DISK = """
+#define _GNU_SOURCE
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-    def lose_all_but_the_first_page(descriptor):
-        monkeypatch.setattr(os, "fsync", real_fsync)
-        os.pwrite(descriptor, bytes(os.fstat(descriptor).st_size - 4096), 4096)
-        raise OSError(errno.EIO, "Input/output error")
+int fsync(int descriptor) {
+    struct stat synced, database;
+    fstat(descriptor, &synced);
+    if (stat(getenv("DATABASE"), &database) || synced.st_ino != database.st_ino || unlink("fail"))
+        return syscall(SYS_fsync, descriptor);
+    ftruncate(descriptor, 4096);
+    ftruncate(descriptor, synced.st_size);
+    errno = EIO;
+    return -1;
+}
 
-    monkeypatch.setattr(os, "fsync", lose_all_but_the_first_page)
+int fdatasync(int descriptor) { return fsync(descriptor); }
+"""
+
+BOOK_ON_A_FAILING_DISK = """
+import os, sqlite3
+from adcp_http.store.backends import sqlite
+
+async def write_while(condition):
+    while condition(os.path.getsize(f"{store.file}-wal")):
+        await store.commit([Put("large", os.urandom(2**20))], durable=False)
+
+async def main(long_read):
+    sqlite.CHECKPOINT_RETRY_SECONDS = 0
     await store.commit([Put("booking", b"kept" * 5000)])
-    while log_size(file) <= LOG_BYTES:
-        await write(store, 1)
-    await until(lambda: "Input/output error" in caplog.text)
-    await until_the_log_restarts(store, file)
-    await store.close()
+    if long_read:
+        backup = sqlite3.connect(store.file)
+        backup.executescript("BEGIN; SELECT count(*) FROM records")
+        await write_while(lambda size: size <= sqlite.LOG_BYTES)
+        backup.close()
+    open("fail", "w").close()
+    await write_while(lambda _: os.path.exists("fail"))
+    await write_while(lambda size: size > sqlite.LOG_BYTES)
 
-    assert await store.get("booking") == [b"kept" * 5000]
+asyncio.run(main(sys.argv[2] == "True"))
+"""
+
+
+@pytest.mark.parametrize("long_read", [False, True])
+async def test_pages_that_a_failed_sync_lost_are_copied_again(
+    long_read, sqlite_url, file, opened, monkeypatch, tmp_path
+):
+    build = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "disk.so"]
+    subprocess.run(build, input=FAILING_DISK, text=True, check=True)
+    monkeypatch.setenv("LD_PRELOAD", str(tmp_path / "disk.so"))
+    monkeypatch.setenv("DATABASE", str(file))
+
+    worker = python(BOOK_ON_A_FAILING_DISK, sqlite_url, long_read)
+    _, errors = worker.communicate(timeout=60)
+
+    assert "Cannot copy the log into the store" in errors and worker.returncode == 0
+    assert await opened(sqlite_url).get("booking") == [b"kept" * 5000]
     with connect(file) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
-async def test_a_worker_frozen_in_its_turn_to_copy_holds_up_nobody(
-    sqlite_url, file, opened, monkeypatch, caplog
+async def test_a_deleted_log_is_saved_although_a_connection_opened_as_it_went(
+    sqlite_url, file, opened, monkeypatch
 ):
-    monkeypatch.setattr(sqlite_checkpoints, "STALLED_SECONDS", 0)
-    monkeypatch.setattr(sqlite_checkpoints, "BRAKE_SECONDS", 3600)
-    store, watcher = opened(sqlite_url), opened(sqlite_url)
-    await watcher.get("keeps the log from being deleted")
-    with Path(f"{file}-wal").open("rb") as frozen:
-        fcntl.flock(frozen, fcntl.LOCK_EX)
-        await write(store, 2 * A_FULL_LOG + 2)
-        await store.close()
+    store, real_connect = opened(sqlite_url), sqlite3.connect
+    await store.commit([Put("booking", b"kept")])
 
-    assert caplog.text.count("a frozen worker is in the way") == 1
-    await until_the_log_restarts(store, file)
+    def connect_too_late(*arguments, **options):
+        Path(f"{file}-wal").unlink()
+        return real_connect(*arguments, **options)
 
+    with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
+        patch.setattr(sqlite3, "connect", connect_too_late)
+        await store.get("booking")
+    await store.close()
 
-async def test_a_deleted_store_is_let_go_at_the_next_copy(sqlite_url, file, opened):
-    store = opened(sqlite_url)
-    for _ in range(3):
-        shutil.rmtree(file.parent, ignore_errors=True)
-        await write(store, A_FULL_LOG)
-        await store.close()
-
-    assert descriptors_beside(file) == [file]
-
-
-async def test_later_copies_reuse_the_descriptors_of_the_first(sqlite_url, file, opened):
-    store, held = opened(sqlite_url), []
-    for _ in range(3):
-        await write(store, A_FULL_LOG)
-        await until_the_log_restarts(store, file)
-        await until(lambda: all(each.name != "adcp-checkpoint" for each in threading.enumerate()))
-        held.append(descriptors_beside(file))
-
-    assert held[0] == held[-1]
+    assert await opened(sqlite_url).get("booking") == [b"kept"]
 
 
 async def test_the_documented_backup_ends_although_a_worker_is_writing(sqlite_url, file, opened):

@@ -102,7 +102,7 @@ class Backend(ABC):
     @abstractmethod
     def connection(self) -> Connection: ...
 
-    def forget(self) -> None:  # noqa: B027
+    async def close(self) -> None:  # noqa: B027
         """The store was closed, so its next use may find another in its place."""
 
 

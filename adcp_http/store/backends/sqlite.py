@@ -1,4 +1,9 @@
-"""SQLite, in a file that one machine's workers share, or in memory."""
+"""SQLite, in a file that one machine's workers share, or in memory.
+
+Each call into `sqlite3` gives up the GIL, and beside a busy event loop it can take milliseconds to
+get it back. So a read returns one row, and a batch of commits is one statement, carried out by
+triggers: no Python runs while a commit holds the write lock.
+"""
 
 import asyncio
 import logging
@@ -9,8 +14,9 @@ import time
 import weakref
 from abc import abstractmethod
 from binascii import unhexlify
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NoReturn, TypeVar, cast
@@ -39,57 +45,21 @@ from adcp_http.store.base import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
+OLDEST = (3, 24)
+"""The first with `ON CONFLICT DO UPDATE`."""
+BUSY_SECONDS = 0.003
+"""SQLite's own waits grow to 100 ms, which starves a worker. Short ones, repeated, are fairer."""
+POLL_SECONDS = 0.02
+CHECKPOINT_WAIT_SECONDS = 0.5
+"""How long a checkpoint waits for readers, while writers wait for it."""
+CHECKPOINT_RETRY_SECONDS = 10.0
+NO_ROOM = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR
+
+T = TypeVar("T")
 _Job = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
 
-
-class Thread:
-    def __init__(self) -> None:
-        self._jobs = SimpleQueue[_Job | None]()
-        self.stop = weakref.finalize(self, self._jobs.put, None)
-        self.stop.atexit = False
-        threading.Thread(target=_work, args=[self._jobs], name="adcp-store", daemon=True).start()
-
-    def run(self, function: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
-        result = asyncio.get_running_loop().create_future()
-        self._jobs.put((result, function, arguments))
-        return result
-
-
-def _work(jobs: SimpleQueue[_Job | None]) -> None:
-    while job := jobs.get():
-        _run(*job)
-        del job
-
-
-def _run(
-    result: asyncio.Future[Result], function: Callable[..., Result], arguments: tuple[Any, ...]
-) -> None:
-    try:
-        value, error = function(*arguments), None
-    except Exception as raised:
-        value, error = None, raised
-    with suppress(RuntimeError):  # The loop has closed.
-        result.get_loop().call_soon_threadsafe(_settle, result, value, error)
-
-
-def _settle(result: asyncio.Future[Any], value: object, error: Exception | None) -> None:
-    if result.done():
-        return
-    if error is None:
-        result.set_result(value)
-    else:
-        result.set_exception(error)
-
-
-# The SQL of the SQLite back end.
-#
-# Each call into `sqlite3` gives up the GIL, and beside a busy event loop it can take milliseconds
-# to get it back. So a read returns one row, and a group of commits is one statement, carried out by
-# triggers: no Python runs while a commit holds the write lock.
-
 APPLICATION_ID = int.from_bytes(b"AdCP")
-LOG_BYTES = 64 * 2**20
+LOG_BYTES = 16 * 2**20
 """The log's file is cut back to this when the log restarts, so a larger one is due to be copied."""
 _NOW = "((julianday('now') - 2440587.5) * 86400)"
 _BEGIN, _SWEEP, _REQUIRE = -1, -2, -3
@@ -226,180 +196,14 @@ SELECT json_array(json_group_array(key), json_group_array(length(value))), {_JOI
 LAST_BROADCAST = "SELECT coalesce(max(id), 0) FROM broadcasts"
 BROADCASTS = "SELECT max(id), json_group_array(text) FROM broadcasts WHERE id > ?"
 
-SET_UP_COPIER = "PRAGMA fullfsync = ON; PRAGMA synchronous = FULL"
-HOLD_A_SNAPSHOT = "BEGIN; SELECT count(*) FROM sqlite_master"
-HOLD_OFF_WRITERS = "BEGIN IMMEDIATE"
-CHECKPOINT = "PRAGMA wal_checkpoint(PASSIVE)"
+CHECKPOINT = "PRAGMA wal_checkpoint(RESTART)"
 
-
-try:
-    import fcntl
-except ImportError:  # Windows
-    CAN_TAKE_TURNS = False
-else:
-    CAN_TAKE_TURNS = True
-
-T = TypeVar("T")
-
-# SQLite's own waits grow to 100 ms, which starves a worker. Short ones, repeated, are fairer.
-BUSY_SECONDS = 0.003
-
-
-def patiently(call: Callable[..., T], *arguments: object) -> T:
-    """Waits for a lock. A statement that could not get it has done nothing."""
-    deadline = time.monotonic() + TIMEOUT * 0.75
-    while True:
-        try:
-            return call(*arguments)
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(BUSY_SECONDS / 10)
-
-
-@contextmanager
-def turn_at(log: Path) -> Iterator[bool]:
-    """SQLite keeps no lock of its own on the log's file, so that may be opened and closed."""
-    if not CAN_TAKE_TURNS:
-        yield True
-        return
-    with log.open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            yield False
-            return
-        try:
-            yield True
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # A forked child would keep it.
-
-
-ROUNDS = 3
-"""Of copying beside the writers. Each has only what they added during the one before."""
-_COPIED_COUNT_AT = 96
-"""The place of `nBackfill` in the `-shm` file: see SQLite's "WAL-mode File Format"."""
-
-_kept_open: dict[Path, int] = {}
-_opening = threading.Lock()
-
-
-def copy_log(file: Path) -> bool:
-    """If it succeeds, the next commit starts the log afresh. A long read can prevent that."""
-    with _connect(file) as guard, _connect(file) as copier:
-        patiently(copier.executescript, SET_UP_COPIER)
-        if not CAN_TAKE_TURNS:  # Then the write lock keeps the other workers out.
-            return _copy(guard, HOLD_OFF_WRITERS, copier)
-        database = _descriptor(file)
-        try:
-            for _ in range(ROUNDS):
-                _copy(guard, HOLD_A_SNAPSHOT, copier)
-                # SQLite syncs the file only once nothing is left, which is when writers wait.
-                os.fsync(database)
-            return _copy(guard, HOLD_OFF_WRITERS, copier)
-        except (OSError, sqlite3.Error):
-            # A failed sync may have lost any page that SQLite counts as copied, and a second sync
-            # would not say so. With the count at zero, all are read from the log and copied again.
-            os.pwrite(_descriptor(Path(f"{file}-shm")), bytes(4), _COPIED_COUNT_AT)
-            raise
-
-
-def _connect(file: Path) -> closing[sqlite3.Connection]:
-    existing = f"{file.as_uri()}?mode=rw"
-    return closing(sqlite3.connect(existing, timeout=BUSY_SECONDS, isolation_level=None, uri=True))
-
-
-def _copy(guard: sqlite3.Connection, hold: str, copier: sqlite3.Connection) -> bool:
-    """Whether the whole log is now in the database.
-
-    Before 3.51.3, SQLite loses commits if a writer restarts the log just as a checkpoint begins
-    (its "WAL-reset bug"). While `guard` is in a transaction, the two cannot both go ahead.
-    """
-    patiently(guard.executescript, hold)
-    try:
-        busy, logged, copied = copier.execute(CHECKPOINT).fetchone()
-    finally:
-        guard.rollback()
-    return not busy and logged == copied
-
-
-def _descriptor(file: Path) -> int:
-    """Open until the file is deleted, as closing it would drop this process's locks on the file."""
-    with _opening:
-        for path, kept in list(_kept_open.items()):
-            if os.fstat(kept).st_nlink == 0:
-                os.close(_kept_open.pop(path))
-        if file not in _kept_open or not os.path.samestat(os.fstat(_kept_open[file]), file.stat()):
-            _kept_open[file] = os.open(file, os.O_RDWR)
-        return _kept_open[file]
-
-
-# Decides when SQLite's write-ahead log is copied into its database, and by which worker.
-#
-# SQLite would do this inside a commit. In a large store every random key is on a page of its own,
-# so that would hold up every writer while thousands of scattered pages reach the disk.
-
-
-BRAKE_SECONDS = 0.05
-STALLED_SECONDS = 5.0
-"""A copy that has written nothing for this long is not merely slow."""
-TURN_SECONDS = 0.1
-RETRY_SECONDS = 1.0
-
-
-class Checkpoints:
-    def __init__(self, file: Path) -> None:
-        self._file = file.resolve()
-        self._log = Path(f"{self._file}-wal")
-        self._thread: threading.Thread | None = None
-        self._not_before = 0.0
-        self._warned = False
-
-    def keep_up(self, size: int) -> None:
-        """Follows each commit, with the log's size. It waits only if commits outrun the disk."""
-        if size <= LOG_BYTES:
-            self._warned = False
-            return
-        if time.monotonic() >= self._not_before and not (self._thread and self._thread.is_alive()):
-            self._thread = threading.Thread(target=self._run, name="adcp-checkpoint", daemon=True)
-            self._thread.start()
-        if size > 2 * LOG_BYTES:
-            if time.time() - self._file.stat().st_mtime < STALLED_SECONDS:
-                time.sleep(BRAKE_SECONDS)
-            else:
-                self._warn("a long read or a frozen worker is in the way")
-
-    def make_room(self) -> None:
-        """Follows a commit that the disk refused. A log that restarts needs no new space."""
-        self.finish()
-        with suppress(OSError, sqlite3.Error), turn_at(self._log) as ours:
-            if ours:
-                copy_log(self._file)
-
-    def finish(self) -> None:
-        if self._thread:
-            self._thread.join()
-
-    def _run(self) -> None:
-        pause = RETRY_SECONDS
-        try:
-            with turn_at(self._log) as ours:
-                if not ours or self._log.stat().st_size <= LOG_BYTES or copy_log(self._file):
-                    pause = TURN_SECONDS
-        except (OSError, sqlite3.Error) as error:
-            self._warn(str(error))
-        self._not_before = time.monotonic() + pause
-
-    def _warn(self, cause: str) -> None:
-        if not self._warned:
-            self._warned = True
-            log.warning("Cannot copy the log into the store %s: %s", self._file, cause)
-
-
-OLDEST = (3, 24)
-"""The first with `ON CONFLICT DO UPDATE`."""
-POLL_SECONDS = 0.02
-NO_ROOM = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR
+_HELD_UP = "a long read or a frozen worker is in the way"
+_LOG_LOST = (
+    "its -wal or -shm file has been deleted or replaced, so a retry could book twice. Stop every"
+    " worker with SIGTERM, which lets the last one save what the file held, and only then start"
+    " them again"
+)
 
 # Closing any descriptor of a file drops the process's locks on it, so no thread may open the
 # database while another still has the descriptor that created it.
@@ -415,66 +219,82 @@ class _Files:
     def __init__(self, database: Path) -> None:
         self.database = database
         self.log, self.index = (Path(f"{database.resolve()}-{end}") for end in ("wal", "shm"))
+        self.connections = 0
+        self.log_lost = False
         self._inodes: dict[Path, int] = {}
-        self._connections = 0
-        self._log_lost = False
         self._lock = threading.RLock()  # The collector may close a connection at any time.
 
-    def opened(self) -> None:
+    def add(self) -> None:
+        """Counts a new connection, unless it may have other files open than the rest."""
         with self._lock:
+            self.require_all()
             for file in self.database, self.log, self.index:
                 self._inodes.setdefault(file, file.stat().st_ino)
-            self._connections += 1
+            self.connections += 1
 
-    def closing(self) -> None:
-        """The last connection to close may delete the log and its index."""
+    def close(self, db: sqlite3.Connection) -> None:
+        """The last to close saves the log and deletes it. Two at once would each leave it be."""
         with self._lock:
-            self._connections -= 1
-            if not self._connections:
+            db.close()
+            self.connections -= 1
+            if not self.connections:
                 del self._inodes[self.log], self._inodes[self.index]
+
+    def size(self, file: Path) -> int | None:
+        """None if it is no longer the file that was opened."""
+        try:
+            found = file.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return found.st_size if found.st_ino == self._inodes.get(file, found.st_ino) else None
+
+    def require(self, file: Path) -> int:
+        """Returns its size."""
+        if (size := self.size(file)) is not None:
+            return size
+        if file == self.database:
+            raise store_lost("its file has been deleted, moved or replaced")
+        self.require(self.database)
+        self.log_lost = True
+        raise StoreRefused(_LOG_LOST)
 
     def require_all(self) -> None:
         """A connection that made a second log or index beside the others' would corrupt them."""
         with self._lock:
             for file in list(self._inodes):
                 self.require(file)
-        if self._log_lost:
-            raise self._log_error()
-
-    def require(self, file: Path) -> int:
-        """Returns its size."""
-        with suppress(FileNotFoundError, NotADirectoryError):
-            if (found := file.stat()).st_ino == self._inodes.get(file, found.st_ino):
-                return found.st_size
-        if file == self.database:
-            raise store_lost("its file has been deleted, moved or replaced")
-        self.require(self.database)
-        self._log_lost = True
-        raise self._log_error()
-
-    def _log_error(self) -> StoreRefused:
-        return StoreRefused(
-            "its -wal or -shm file has been deleted or replaced, so a retry could book twice. Stop"
-            " every worker with SIGTERM, which lets the last one save what the file held, and only"
-            " then start them again"
-        )
+        if self.log_lost:
+            raise StoreRefused(_LOG_LOST)
 
 
 class _Database:
     """A `sqlite3` connection. Every method blocks."""
 
     def __init__(self, files: _Files | None) -> None:
-        path = files and files.database
         self._files = files
         self._lock = threading.Lock()
         self._durable: bool | None = None
+        self._log_may_be_full = True
+        self._checkpoint_after = 0.0
+        self._warned = False
         self._db = sqlite3.connect(
-            path or ":memory:", timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            files.database if files else ":memory:",
+            timeout=BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
         )
-        self._checkpoints = path and Checkpoints(path)
-        weakref.finalize(self, self._db.close).atexit = False
+        try:
+            self._prepare()
+            if files:
+                files.add()
+        except BaseException:
+            self._db.close()  # Left open, it would keep the others from being the last to close.
+            raise
+        close = partial(files.close, self._db) if files else self._db.close
+        self._close = weakref.finalize(self, close)
+        self._close.atexit = False
 
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         if sqlite3.sqlite_version_info < OLDEST:
             raise StoreRefused(
                 f"this Python has SQLite {sqlite3.sqlite_version}, and the store needs 3.24 or"
@@ -487,21 +307,22 @@ class _Database:
         if self.row("PRAGMA journal_mode = WAL")[0] not in ("wal", "memory"):
             raise StoreRefused("its file system does not support WAL: use a local disk")
         if not tables:
-            patiently(self._db.executescript, LAY_OUT)
-        patiently(self._db.executescript, SET_UP)
-        if self._files:
-            self.row(IDENTIFY)  # After a change to WAL, a read makes the log and its index.
-            self._files.opened()
-            self._closing = weakref.finalize(self, self._files.closing)
+            _retry_while_busy(self._db.executescript, LAY_OUT)
+        _retry_while_busy(self._db.executescript, SET_UP)
+        self.row(IDENTIFY)  # After a change to WAL, a read makes the log and its index.
 
     def row(self, query: str, *parameters: object) -> Any:
         with self._lock:
-            self._require_in_place()
-            return patiently(self._db.execute, query, parameters).fetchone()
+            if self._files:
+                self._files.require(self._files.database)
+            return _retry_while_busy(self._db.execute, query, parameters).fetchone()
 
     def apply(self, steps: str, required: str, plan: Plan) -> str | None:
         with self._lock:
-            self._require_in_place()
+            if files := self._files:
+                files.require(files.database)
+                if self._log_may_be_full and self._is_checkpoint_due(files):
+                    self._checkpoint(files)
             if plan.durable != self._durable:
                 self._db.execute(f"PRAGMA synchronous = {'FULL' if plan.durable else 'NORMAL'}")
                 self._durable = plan.durable
@@ -512,17 +333,19 @@ class _Database:
                 "required": required,
             }
             try:
-                patiently(self._db.execute, APPLY, parameters)
+                _retry_while_busy(self._db.execute, APPLY, parameters)
             except sqlite3.IntegrityError as error:
                 if str(error) == UNMET:
                     return None
                 raise
             except sqlite3.OperationalError as error:
-                if self._checkpoints and error.sqlite_errorcode & 0xFF in NO_ROOM:
-                    self._checkpoints.make_room()
+                if files and error.sqlite_errorcode & 0xFF in NO_ROOM:
+                    self._checkpoint(files)  # A log that restarts needs no new space.
                 raise
-            if self._files and self._checkpoints:
-                self._checkpoints.keep_up(self._files.require(self._files.log))
+            if files:
+                self._log_may_be_full = files.require(files.log) > LOG_BYTES
+                if not self._log_may_be_full:
+                    self._checkpoint_after, self._warned = 0.0, False
             return cast(str, self._db.execute(OUTCOME).fetchone()[0])
 
     def vet(self) -> None:
@@ -530,14 +353,73 @@ class _Database:
             self._files.require_all()
 
     def close(self) -> None:
-        if self._checkpoints:
-            self._checkpoints.finish()
-            self._closing()
-        self._db.close()
+        """Only the connections that have a deleted log open can save what it holds."""
+        files = self._files
+        if files and files.size(files.log) is None and files.size(files.index):
+            self._checkpoint(files)
+        self._close()
 
-    def _require_in_place(self) -> None:
-        if self._files:
-            self._files.require(self._files.database)
+    def _is_checkpoint_due(self, files: _Files) -> bool:
+        return time.monotonic() >= self._checkpoint_after and files.require(files.log) > LOG_BYTES
+
+    def _checkpoint(self, files: _Files) -> None:
+        try:
+            if not _checkpoint_whole_log(self._db, files.database):
+                time.sleep(POLL_SECONDS)  # Another worker is at it, and needs the write lock.
+        except (OSError, sqlite3.Error) as error:
+            if not self._warned:
+                self._warned = True
+                log.warning("Cannot copy the log into the store %s: %s", files.database, error)
+        self._checkpoint_after = time.monotonic() + CHECKPOINT_RETRY_SECONDS
+
+
+def _checkpoint_whole_log(db: sqlite3.Connection, file: Path) -> bool:
+    """Copies all of the log under the write lock, or counts none of it as copied.
+
+    A checkpoint that tires of waiting for a lock carries on without it, and either way can lose
+    commits. So one that has not begun to write after half its time is interrupted.
+
+    - Without the write lock, it meets the "WAL-reset bug" of SQLite before 3.51.3.
+    - Held up by a reader, it counts part of the log as copied, and does not sync. If the next sync
+      fails, that part may be gone, and is never copied again.
+    """
+    modified, ended = file.stat().st_mtime_ns, threading.Event()
+
+    def interrupt_while_waiting() -> None:
+        while not ended.wait(CHECKPOINT_WAIT_SECONDS / 2):
+            with suppress(OSError):
+                if file.stat().st_mtime_ns != modified:
+                    return
+            db.interrupt()
+
+    watchdog = threading.Thread(target=interrupt_while_waiting, daemon=True)
+    db.execute(f"PRAGMA busy_timeout = {CHECKPOINT_WAIT_SECONDS * 1000:.0f}")
+    watchdog.start()
+    try:
+        busy, logged, _ = db.execute(CHECKPOINT).fetchone()
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_INTERRUPT:
+            raise TimeoutError(_HELD_UP) from None
+        raise
+    finally:
+        ended.set()
+        watchdog.join()
+        db.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000:.0f}")
+    if busy and logged >= 0:
+        raise TimeoutError(_HELD_UP)
+    return not busy
+
+
+def _retry_while_busy(call: Callable[..., T], *arguments: object) -> T:
+    """A statement that could not get its lock has done nothing."""
+    deadline = time.monotonic() + TIMEOUT * 0.75
+    while True:
+        try:
+            return call(*arguments)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(BUSY_SECONDS / 10)
 
 
 class _Sqlite(Backend):
@@ -556,10 +438,14 @@ class SqliteFile(_Sqlite):
     def __init__(self, file: Path) -> None:
         self.name = f"sqlite:///{file}"
         self.file = file
-        self.forget()
+        self._files = _Files(file)
 
-    def forget(self) -> None:
-        self._files = _Files(self.file)
+    async def close(self) -> None:
+        files, self._files = self._files, _Files(self.file)
+        # A connection that failed closes in the background, and may be saving the log.
+        deadline = time.monotonic() + TIMEOUT
+        while files.log_lost and files.connections and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_SECONDS)
 
     def acquire(self) -> _Database:
         files = self._files
@@ -570,9 +456,7 @@ class SqliteFile(_Sqlite):
                     folder.mkdir(0o700, exist_ok=True)
             with suppress(FileExistsError):
                 os.close(os.open(self.file.resolve(), os.O_CREAT | os.O_EXCL, 0o600))
-        database = _Database(files)
-        database.prepare()
-        return database
+        return _Database(files)
 
 
 class SqliteMemory(_Sqlite):
@@ -587,9 +471,7 @@ class SqliteMemory(_Sqlite):
     def acquire(self) -> _Database:
         with _creating:
             if self._database is None:
-                database = _Database(None)
-                database.prepare()
-                self._database = database
+                self._database = _Database(None)
             return self._database
 
 
@@ -598,7 +480,7 @@ class _SqliteConnection(Connection):
 
     def __init__(self, backend: _Sqlite) -> None:
         self._backend = backend
-        self._thread = Thread()
+        self._thread = _Thread()
 
     async def prepare(self) -> None:
         await self._thread.run(self._acquire)
@@ -657,6 +539,45 @@ class _SqliteConnection(Connection):
     def _release(self) -> None:
         if self._backend.persistent:
             self._database.close()
+
+
+class _Thread:
+    """Runs one connection's calls in order. An executor would cost more, and delay exit."""
+
+    def __init__(self) -> None:
+        self._jobs = SimpleQueue[_Job | None]()
+        self.stop = weakref.finalize(self, self._jobs.put, None)
+        self.stop.atexit = False
+        threading.Thread(target=_work, args=[self._jobs], name="adcp-store", daemon=True).start()
+
+    def run(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        result = asyncio.get_running_loop().create_future()
+        self._jobs.put((result, function, arguments))
+        return result
+
+
+def _work(jobs: SimpleQueue[_Job | None]) -> None:
+    while job := jobs.get():
+        _run(*job)
+        del job
+
+
+def _run(result: asyncio.Future[T], function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
+    try:
+        value, error = function(*arguments), None
+    except Exception as raised:
+        value, error = None, raised
+    with suppress(RuntimeError):  # The loop has closed.
+        result.get_loop().call_soon_threadsafe(_settle, result, value, error)
+
+
+def _settle(result: asyncio.Future[Any], value: object, error: Exception | None) -> None:
+    if result.done():
+        return
+    if error is None:
+        result.set_result(value)
+    else:
+        result.set_exception(error)
 
 
 def _values(lengths: list[int], joined: bytes) -> list[bytes | None]:
