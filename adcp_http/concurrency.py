@@ -41,7 +41,6 @@ class TaskSet:
 
 background_tasks = TaskSet()
 """The process's work that outlives its request. Shutdown waits for it before closing the store."""
-spawn, finish = background_tasks.spawn, background_tasks.finish
 
 
 class SingleFlight(Generic[Result]):

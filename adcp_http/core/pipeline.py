@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from adcp_http import concurrency
+from adcp_http.concurrency import background_tasks
 from adcp_http.core import accounts, limits, replies
 from adcp_http.core.admission import admit, idempotency_key
 from adcp_http.core.call import Call, Handler
@@ -39,7 +39,7 @@ class Pipeline:
         if key is None and not call.tool.mutating:
             return await self._serve(call, key)
         # In a task of its own, so that a caller who hangs up cancels nothing.
-        return await asyncio.shield(concurrency.spawn(self._serve(call, key)))
+        return await asyncio.shield(background_tasks.spawn(self._serve(call, key)))
 
     async def _serve(self, call: Call, key: str | None) -> ToolResponse:
         try:
