@@ -133,7 +133,11 @@ async def run_in_thread(
     """Gives the function `request` and, if it takes `count` of 2 arguments, `ctx`."""
     call = ctx._call
     reserved, call.reserved_thread = call.reserved_thread, None
-    pool = reserved or await reserve_thread(call)
+    try:
+        pool = reserved or await reserve_thread(call)
+    except AdcpError as error:
+        error.no_effect = True  # The function has not begun.
+        raise
     return await pool.run(function, *(request, Blocking(ctx, pool))[:count])
 
 

@@ -87,9 +87,9 @@ def _standard_recovery(code: str) -> str:
 
 
 def busy(why: str) -> AdcpError:
-    """For a call that was turned away before its function began."""
+    """For a wait that was given up. Not `no_effect`: a handler may have acted, and then waited."""
     message = f"{why}. Send the request again, unchanged, shortly"
-    return AdcpError("SERVICE_UNAVAILABLE", message, retry_after=2, no_effect=True)
+    return AdcpError("SERVICE_UNAVAILABLE", message, retry_after=2)
 
 
 def refusal_error(reason: str, message: str, retry_after: int | None = None) -> tuple[int, Json]:

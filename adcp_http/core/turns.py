@@ -3,7 +3,8 @@
 import asyncio
 import hashlib
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from itertools import islice
@@ -115,7 +116,11 @@ def _ids_at(path: list[str], request: Json) -> list[str]:
 
 
 class Turn:
-    """All its names are taken in one commit, or none, so no two turns wait for each other."""
+    """All its names are taken in one commit, or none, so no two turns wait for each other.
+
+    A turn inside another borrows the names that they share, one borrower at a time. It may be in
+    a task that outlives the lender's block, so the names pass on only when both have ended.
+    """
 
     def __init__(
         self, store: Store, lease_seconds: float, principal: str, names: Iterable[Name]
@@ -124,26 +129,48 @@ class Turn:
         self._lease_seconds = lease_seconds
         self._keys = {_key(principal, name) for name in names}
         self._lock: Lock | None = None
+        self._can_lend = False
+        self._users = 1
+        self._loans: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._lenders: set[Turn] = set()
+        self._borrowed: list[asyncio.Lock] = []
 
     def enclose(self) -> None:
-        """Until `release`, code that this task runs does not wait for this turn's names."""
+        """Until `release`, code that this task runs may borrow this turn's names."""
         _enclosing.set((*_enclosing.get(), self))
 
     async def take(self) -> None:
         """Follow it with `release`, however it ends."""
+        innermost = {
+            key: turn
+            for turn in _enclosing.get()
+            if turn._can_lend and turn._store is self._store
+            for key in turn._keys & self._keys
+        }
+        self._lenders = set(innermost.values())
+        for lender in self._lenders:
+            lender._users += 1
+        for key in sorted(innermost):
+            await (loan := innermost[key]._loans[key]).acquire()
+            self._borrowed.append(loan)
         self._lock = Lock(self._store, secrets.token_hex(12).encode(), self._lease_seconds)
-        await self._lock.acquire(self._keys.difference(self._held_by_enclosing()))
+        await self._lock.acquire(self._keys.difference(innermost))
+        self._can_lend = True
 
     async def release(self) -> None:
         _enclosing.set(tuple(turn for turn in _enclosing.get() if turn is not self))
-        lock, self._lock = self._lock, None
-        if lock:
-            await asyncio.shield(lock.release())
+        self._can_lend = False
+        for releasing in self._leave():
+            await asyncio.shield(releasing)
 
-    def _held_by_enclosing(self) -> Iterator[str]:
-        for turn in _enclosing.get():
-            if turn._lock and turn._store is self._store:
-                yield from (lease.key for lease in turn._lock.leases)
+    def _leave(self) -> list[asyncio.Task[None]]:
+        self._users -= 1
+        if self._users:
+            return []
+        for loan in self._borrowed:
+            loan.release()
+        own = [self._lock.release()] if self._lock else []
+        return own + [releasing for lender in self._lenders for releasing in lender._leave()]
 
 
 def _key(principal: str, name: Name) -> str:

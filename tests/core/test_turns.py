@@ -213,6 +213,56 @@ async def test_code_inside_a_turn_does_not_wait_for_itself(on_sqlite):
     assert (await ask(server, UPDATE, update()))["revision"] == 2
 
 
+async def test_tasks_started_inside_a_turn_take_turns_with_each_other(on_sqlite):
+    server = on_sqlite(revise, tool=UPDATE)
+    async with server.turn(ALICE.principal, media_buy_id="mb-1"):
+        replies = await asyncio.gather(*(ask(server, UPDATE, update()) for _ in range(3)))
+    assert [reply.get("revision") for reply in replies] == [2, 3, 4]
+
+
+async def test_a_task_that_outlives_the_handler_which_started_it_keeps_its_turn(on_sqlite):
+    gate, started = Gate(), []
+
+    async def follow_up():
+        async with server.turn(ALICE.principal, media_buy_id="mb-1"):
+            await gate.wait()
+
+    async def handler(request, ctx):
+        if not started:
+            started.append(await gate.behind(follow_up()))
+        return await revise(request, ctx)
+
+    server, second = on_sqlite(handler, tool=UPDATE, options={"turn_wait_seconds": 0.5}), update()
+    assert (await ask(server, UPDATE, update()))["revision"] == 2
+    assert code(await ask(server, UPDATE, second)) == BUSY
+    gate.opened.set()
+    await started[0]
+    assert (await ask(server, UPDATE, second))["revision"] == 3
+
+
+@pytest.mark.parametrize("waits_in", ["turn", "complete"])
+async def test_a_handler_that_acted_and_then_missed_a_turn_does_not_run_again(on_sqlite, waits_in):
+    gate, orders = Gate(), []
+
+    async def handler(request, ctx):
+        if request["media_buy_id"] == "mb-1":
+            return await (stopping_at(gate)(request, ctx) if "ext" in request else ctx.submit())
+        orders.append(ctx.downstream_key)
+        if waits_in == "complete":
+            await server.tasks.complete(task["task_id"], revise)
+        async with server.turn(ALICE.principal, media_buy_id="mb-1"):
+            return await revise(request, ctx)
+
+    server = on_sqlite(handler, tool=UPDATE, options={"turn_wait_seconds": 0.5})
+    task, request = await ask(server, UPDATE, update()), update("mb-2")
+    running = await gate.behind(ask(server, UPDATE, update(ext={})))
+    assert code(await ask(server, UPDATE, request)) == BUSY
+    gate.opened.set()
+    await running
+    assert code(await ask(server, UPDATE, request)) == "IDEMPOTENCY_IN_FLIGHT"
+    assert len(orders) == 1
+
+
 async def test_a_turn_for_an_unknown_kind_of_id_names_the_kinds(on_sqlite):
     with pytest.raises(TypeError, match="media_buy_id"):
         on_sqlite().turn("alice", buy="mb-1")
