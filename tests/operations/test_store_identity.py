@@ -423,6 +423,27 @@ async def test_a_redis_that_starts_to_evict_takes_no_booking(redis, caplog):
     assert "maxmemory-policy is allkeys-lru" in caplog.text
 
 
+async def test_keys_that_redis_evicted_are_not_booked_again_once_it_stops_evicting(redis, caplog):
+    async with running(url := redis.fresh_url(), lease_seconds=0.1) as agent:
+        await agent.book()
+        with redis.client() as client:
+            # Only keys that expire are evicted, so this spares all but the booking's own.
+            for key in client.keys("*"):
+                client.persist(key)
+            for key in client.keys("*:reply/*") + client.keys("*:spent/*"):
+                client.expire(key, 1000)
+            try:
+                client.config_set("maxmemory-policy", "volatile-ttl", "maxmemory", 1)
+                await until(lambda: not client.keys("*:reply/*") + client.keys("*:spent/*"))
+                await agent.refuses()
+            finally:
+                client.config_set("maxmemory-policy", "noeviction", "maxmemory", 0)
+        await agent.refuses()
+    assert "Redis has evicted" in caplog.text
+    async with running(url) as restarted:
+        await restarted.book()
+
+
 @pytest.mark.parametrize(
     ("setting", "bad", "good"),
     [

@@ -31,6 +31,7 @@ from adcp_http.store.backends.base import (
     StoreRefused,
     require_format,
     split_values,
+    store_lost,
 )
 from adcp_http.store.backends.urls import WRONG_LOGIN, ServerUrl, bad_url
 
@@ -184,6 +185,8 @@ class Redis(Backend):
     def __init__(self, url: str) -> None:
         self._url = ServerUrl(url, list(SAFE_SETTINGS))
         self.name = self._url.shown
+        self._evictions: dict[str, int] = {}
+        """For each run of a server, the fewest evicted keys that it has reported."""
         if self._url.parts.username and self._url.parts.password is None:
             raise bad_url(url, "a password follows a colon, as in redis://:password@host")
         if not (self._url.parts.path.strip("/") or "0").isdecimal():
@@ -203,14 +206,15 @@ class Redis(Backend):
             raise bad_url(url, "check its parameters; ssl_* ones need rediss://") from None
 
     def connection(self) -> Connection:
-        return _RedisConnection(self._pool, self._url)
+        return _RedisConnection(self._pool, self._url, self._evictions)
 
 
 class _RedisConnection(Connection):
-    def __init__(self, pool: ConnectionPool, url: ServerUrl) -> None:
+    def __init__(self, pool: ConnectionPool, url: ServerUrl, evictions: dict[str, int]) -> None:
         self._redis = pool.connection_class(**pool.connection_kwargs)
         self._pool = pool
         self._url = url
+        self._evictions = evictions
         self._prefix = f"{url.namespace}:record:"
         # Channels, unlike keys, are common to all of a server's databases.
         self._channel = f"{url.namespace}:broadcasts:{self._redis.db}"
@@ -350,3 +354,11 @@ class _RedisConnection(Connection):
             words = [word.decode() for word in await self._call("CONFIG", "GET", "*appendfsync*")]
             found.update(zip(words[::2], words[1::2], strict=True))
         self._url.vet(found, SAFE_SETTINGS)
+        if "evicted_keys" in info and "maxmemory-policy" not in self._url.waived:
+            self._require_none_evicted(int(info["evicted_keys"]))
+
+    def _require_none_evicted(self, count: int) -> None:
+        """Restoring the policy brings no key back, and the identity may well have been spared."""
+        before = self._evictions[self.server] = min(count, self._evictions.get(self.server, count))
+        if count > before:
+            raise store_lost(f"Redis has evicted {count - before} keys")
