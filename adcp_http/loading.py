@@ -1,5 +1,6 @@
 """Finds the agent that `MCP_SERVER` names, and builds the app behind `adcp_http:app`."""
 
+import logging
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -9,12 +10,18 @@ from adcp_http.options import HttpTransportOptions
 from adcp_http.server import AdcpServer
 from adcp_http.settings import ConfigError
 
+log = logging.getLogger(__name__)
+
 REFERENCE_SELLER = "adcp_http.seller:server"
 
 
 def load_app(options: HttpTransportOptions) -> AdcpApp:
     found = _load(options)
-    return found if isinstance(found, AdcpApp) else create_app(found, options)
+    if isinstance(found, AdcpApp):
+        return found
+    app = create_app(found, options)
+    _warn_of_another_store(app)
+    return app
 
 
 def load_server(options: HttpTransportOptions) -> AdcpServer:
@@ -34,6 +41,18 @@ def default_app() -> AdcpApp:
     except AttributeError as error:
         # Left as it is, this would be reported as `adcp_http` having no `app`.
         raise RuntimeError("The server could not be loaded") from error
+
+
+def _warn_of_another_store(app: AdcpApp) -> None:
+    module_name = (app.options.server or REFERENCE_SELLER).partition(":")[0].strip()
+    store = app.server.store_under(app.options)
+    for name, other in vars(sys.modules[module_name]).items():
+        is_same_agent = isinstance(other, AdcpApp) and other.server is app.server
+        if is_same_agent and app.server.store_under(other.options) is not store:
+            log.warning(
+                "%s uses %r, and knows no buy or key in %r. To use that, name %s:%s instead",
+                app.options.server, store, other.runtime.store, module_name, name,
+            )  # fmt: skip
 
 
 def _load(options: HttpTransportOptions) -> AdcpServer | AdcpApp:

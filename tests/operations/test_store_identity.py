@@ -324,6 +324,18 @@ async def test_sqlite_namespaces_share_nothing():
     assert Path(".adcp/store.audio.db").exists()
 
 
+@pytest.mark.parametrize("has_own_store", [False, True])
+def test_naming_the_server_says_if_its_modules_app_has_another_store(capsys, caplog, has_own_store):
+    url, name = "sqlite:///own.db" if has_own_store else SQLITE, f"with_app_{has_own_store}"
+    Path(f"{name}.py").write_text(
+        f"{MODULE}from adcp_http import HttpTransportOptions, create_app\n"
+        f"app = create_app(video, HttpTransportOptions(store_url={url!r}))\n"
+    )
+    status, _, errors = run_here(capsys, "check", f"{name}:video")
+    assert status == 0
+    assert (f"name {name}:app instead" in errors + caplog.text) == has_own_store
+
+
 def test_only_adopting_gives_a_store_to_a_renamed_agent(store_url, module, capsys):
     async def book(name):
         async with running(store_url, name) as agent:
