@@ -56,7 +56,14 @@ class IdentityCheck:
         if self.owner is not None and not (page and self.known and self.known.has_data):
             await self.get(connection, [])
 
-    async def settle(self, connection: Connection, *, adds_data: bool) -> bytes:
+    def current_record(self) -> str | None:
+        """The record, if no commit could need to change it."""
+        known, owner = self.known, self.owner
+        if self._stored and owner and known and known.has_data and known.agent == owner.name:
+            return self._stored.decode()
+        return None
+
+    async def update(self, connection: Connection, adds_data: bool) -> str:
         """Brings the record up to date for a commit, and returns it."""
         assert self.owner is not None
         if self._stored is None:
@@ -66,7 +73,7 @@ class IdentityCheck:
             found = known or Identity(_new_id(), has_data=bool(await connection.scan("", "~", 1)))
             wanted = _updated(found, self.owner, adds_data)
             if stored is not None and wanted == known:
-                return stored
+                return stored.decode()
             record = msgspec.json.encode(wanted)
             if await _replace(connection, stored, record):
                 self.made_store |= known is None and not found.has_data
@@ -116,40 +123,42 @@ class Writer:
         if time.monotonic() - self._vetted_at > VET_SECONDS:
             await connection.vet()
             self._vetted_at = time.monotonic()
-        checked = self._identity.owner is not None
         # Sessions, counts and leases are not durable. All that an agent would miss is.
         adds_data = plan.durable and bool(plan.steps)
         if self._receipt and time.time() - self._receipt_at > RECEIPT_SECONDS / 2:
             self._receipt = None
         for _ in range(_MOST_ATTEMPTS):
-            if checked:
-                record = await self._identity.settle(connection, adds_data=adds_data)
-                required = {IDENTITY: record.decode()}
+            if self._identity.owner is None:
+                outcome = await connection.apply(plan)
+            else:
+                record = self._identity.current_record()
+                required = {IDENTITY: record or await self._identity.update(connection, adds_data)}
                 if self._receipt:
                     required[self._receipt[0]] = str(self._receipt[1])
-                plan = plan._replace(required=required)
-            if checked and adds_data:
-                outcome = await self._apply_with_receipt(connection, plan)
-            else:
-                outcome = await connection.apply(plan)
+                if adds_data:
+                    outcome = await self._apply_with_receipt(connection, plan, required)
+                else:
+                    outcome = await connection.apply(plan._replace(required=required))
             if outcome is not None:
                 return outcome
             await self._look_again(connection)
         raise StoreUnavailable("its identity keeps changing")
 
-    async def _apply_with_receipt(self, connection: Connection, plan: Plan) -> Outcome | None:
+    async def _apply_with_receipt(
+        self, connection: Connection, plan: Plan, required: dict[str, str]
+    ) -> Outcome | None:
+        steps, values, durable, sweep, _ = plan
         key, count = self._next_key, self._receipt[1] + 1 if self._receipt else 1
         # It is part of the last commit, so that a group of replays still writes nothing.
-        value, number = b"%d" % count, plan.steps[-1][0]
-        step = number, PUT_UNLISTED, key, len(plan.values) + 1, len(value), RECEIPT_SECONDS
+        value, number = b"%d" % count, steps[-1][0]
+        step = number, PUT_UNLISTED, key, len(values) + 1, len(value), RECEIPT_SECONDS
+        plan = Plan([*steps, step], values + value, durable, sweep, required)
         try:
-            outcome = await connection.apply(
-                plan._replace(steps=[*plan.steps, step], values=plan.values + value)
-            )
+            outcome = await connection.apply(plan)
         except BaseException:
             self._next_key = _receipt_key()  # It may yet land, on top of a later count.
             raise
-        if outcome and all(plan.steps[index][0] != number for index in outcome.conflicts):
+        if outcome and number not in [steps[index][0] for index in outcome.conflicts]:
             self._receipt, self._receipt_at = (key, count), time.time()
         return outcome
 

@@ -62,7 +62,7 @@ APPLICATION_ID = int.from_bytes(b"AdCP")
 LOG_BYTES = 16 * 2**20
 """The log's file is cut back to this when the log restarts, so a larger one is due to be copied."""
 _NOW = "((julianday('now') - 2440587.5) * 86400)"
-_BEGIN, _SWEEP, _REQUIRE = -1, -2, -3
+_BEGIN, _SWEEP = -1, -2
 UNMET = "unmet"
 _BROADCAST_SECONDS = 10
 
@@ -96,15 +96,10 @@ CREATE TEMP TABLE swept (count INTEGER);
 CREATE TEMP VIEW steps (step, number, kind, key, value, ttl, now) AS SELECT 0, 0, 0, 0, 0, 0, 0;
 
 CREATE TEMP TRIGGER on_begin INSTEAD OF INSERT ON steps WHEN new.kind = {_BEGIN} BEGIN
+    SELECT RAISE(ABORT, '{UNMET}') WHERE new.value;
     DELETE FROM conflicts;
     DELETE FROM totals;
     DELETE FROM swept;
-END;
-
-CREATE TEMP TRIGGER on_require INSTEAD OF INSERT ON steps
-WHEN new.kind = {_REQUIRE} AND new.value IS NOT (SELECT value FROM records WHERE key = new.key)
-BEGIN
-    SELECT RAISE(ABORT, '{UNMET}');
 END;
 
 CREATE TEMP TRIGGER on_check INSTEAD OF INSERT ON steps
@@ -156,9 +151,10 @@ _NUMBER, _KIND, _KEY, _START, _LENGTH, _TTL = (f"json_extract(value, '$[{n}]')" 
 
 APPLY = f"""
 INSERT INTO steps
-SELECT NULL, NULL, {_BEGIN}, NULL, NULL, NULL, NULL
-UNION ALL
-SELECT NULL, NULL, {_REQUIRE}, key, CAST(value AS BLOB), NULL, NULL FROM json_each(:required)
+SELECT NULL, NULL, {_BEGIN}, NULL, EXISTS (
+    SELECT 1 FROM json_each(:required) AS required
+    WHERE CAST(required.value AS BLOB) IS NOT (SELECT value FROM records WHERE key = required.key)
+), NULL, NULL
 UNION ALL
 SELECT key, {_NUMBER}, {_KIND}, {_KEY},
     CASE {_LENGTH} WHEN -1 THEN NULL WHEN 0 THEN x'' ELSE substr(:values, {_START}, {_LENGTH}) END,
