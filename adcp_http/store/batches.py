@@ -31,8 +31,8 @@ from adcp_http.store.base import (
     Put,
     StoreUnavailable,
 )
+from adcp_http.store.connections import DROP_SECONDS, Link
 from adcp_http.store.identity import IdentityCheck, Writer
-from adcp_http.store.link import DROP_SECONDS, Link
 from adcp_http.store.listeners import Listeners
 
 BATCH = 500

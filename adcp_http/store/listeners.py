@@ -11,7 +11,7 @@ from functools import partial
 
 from adcp_http.store.backends.base import TIMEOUT, Backend
 from adcp_http.store.base import Listener, Notify, StoreUnavailable
-from adcp_http.store.link import Link, Primary
+from adcp_http.store.connections import Link, Primary
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from adcp_http.store.backends.base import Backend
 from adcp_http.store.backends.sqlite import SqliteFile, SqliteMemory
 from adcp_http.store.backends.urls import DEFAULT_NAMESPACE, bad_url, take_namespace
 from adcp_http.store.base import Store
-from adcp_http.store.grouped import GroupedStore
+from adcp_http.store.batching_store import GroupedStore
 
 
 def open_store(url: str) -> Store:

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from adcp_http.settings import ConfigError
-from adcp_http.store import Add, Notify, Put, StoreUnavailable, link
+from adcp_http.store import Add, Notify, Put, StoreUnavailable, connections
 from tests.support.bookings import book, bookings, buy, servers_at
 from tests.support.relay import Relay
 from tests.support.samples import buy_request
@@ -24,13 +24,13 @@ async def relayed(request):
 @pytest.fixture
 def tested_each_time(monkeypatch):
     """As after a quiet spell."""
-    monkeypatch.setattr(link, "TRUST_SECONDS", 0, raising=False)
+    monkeypatch.setattr(connections, "TRUST_SECONDS", 0, raising=False)
 
 
 @pytest.fixture
 def never_tested(monkeypatch):
     """As in a busy spell."""
-    monkeypatch.setattr(link, "TRUST_SECONDS", 3600, raising=False)
+    monkeypatch.setattr(connections, "TRUST_SECONDS", 3600, raising=False)
 
 
 @pytest.fixture(params=["redis", "postgresql"])

@@ -12,7 +12,7 @@ import pytest
 
 from adcp_http.store import Add, Notify, Put, StoreUnavailable
 from adcp_http.store import batches as lane
-from adcp_http.store.link import Link
+from adcp_http.store.connections import Link
 from tests.support.services import PostgresServer, RedisServer
 from tests.support.stores import python, until
 

@@ -13,8 +13,8 @@ from adcp_http.store import batches
 from adcp_http.store.backends.base import Backend, StoreRefused
 from adcp_http.store.base import Identity, Listener, Operation, Owner, Put, Store
 from adcp_http.store.batches import BatchQueue, Commits, Gets, Scan
+from adcp_http.store.connections import Link, Primary
 from adcp_http.store.identity import IdentityCheck, Writer, not_pinned_store
-from adcp_http.store.link import Link, Primary
 from adcp_http.store.listeners import Listeners
 
 log = logging.getLogger(__name__)
