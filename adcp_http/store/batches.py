@@ -31,12 +31,12 @@ from adcp_http.store.base import (
     Put,
     StoreUnavailable,
 )
-from adcp_http.store.connections import DROP_SECONDS, Link
+from adcp_http.store.connections import DROP_SECONDS, Reconnector
 from adcp_http.store.identity import IdentityCheck, Writer
 from adcp_http.store.listeners import Listeners
 
-BATCH = 500
-PAUSE = 1.0
+SWEEP_KEYS = 500
+SWEEP_PAUSE = 1.0
 BACKLOG_PAUSE = 0.025
 IDLE_PAUSE = 10.0
 
@@ -56,11 +56,11 @@ class Sweeper:
         now = time.monotonic()
         if now < self._due:
             return 0
-        self._due, self.behind = now + PAUSE, False
-        return BATCH
+        self._due, self.behind = now + SWEEP_PAUSE, False
+        return SWEEP_KEYS
 
     def report(self, swept: int) -> None:
-        if swept >= BATCH:
+        if swept >= SWEEP_KEYS:
             self._due, self.behind = time.monotonic() + BACKLOG_PAUSE, True
 
 
@@ -72,7 +72,7 @@ FULL_BYTES = 4 * 2**20
 ABOVE_ASCII = "\x80"
 
 
-class Group(ABC):
+class Batch(ABC):
     only_reads = True
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ class Group(ABC):
         self.settle([type(error)(*error.args) for _ in self.answers])
 
 
-class Gets(Group):
+class Gets(Batch):
     def __init__(self, identity: IdentityCheck) -> None:
         super().__init__()
         self._identity = identity
@@ -125,7 +125,7 @@ class Gets(Group):
         return [values[span] for span in self._spans]
 
 
-class Scan(Group):
+class Scan(Batch):
     def __init__(self, identity: IdentityCheck, prefix: str, after: str | None, limit: int) -> None:
         super().__init__()
         self._identity = identity
@@ -137,11 +137,11 @@ class Scan(Group):
 
     async def send(self, connection: Connection) -> Sequence[object]:
         page = await connection.scan(*self._range)
-        await self._identity.vouch_for(connection, page)
+        await self._identity.check_scan(connection, page)
         return [page]
 
 
-class Commits(Group):
+class Commits(Batch):
     only_reads = False
 
     def __init__(self, writer: Writer, listeners: Listeners, sweeper: Sweeper) -> None:
@@ -248,7 +248,7 @@ def _amount(operation: Add) -> bytes:
     return f"{operation.amount:d}".encode()
 
 
-G = TypeVar("G", bound=Group)
+B = TypeVar("B", bound=Batch)
 
 ABANDONED_SECONDS = 0.5
 GRACE = 1.0
@@ -256,24 +256,24 @@ PATIENCE = 1.0
 """Requests that have waited this long behind a failure share it, instead of trying afresh."""
 
 
-class BatchQueue(Generic[G]):
-    def __init__(self, link: Link, loop: asyncio.AbstractEventLoop) -> None:
-        self._link = link
+class BatchQueue(Generic[B]):
+    def __init__(self, reconnector: Reconnector, loop: asyncio.AbstractEventLoop) -> None:
+        self._reconnector = reconnector
         self._loop = loop
-        self._waiting: deque[G] = deque()
-        self._sending: G | None = None
+        self._waiting: deque[B] = deque()
+        self._sending: B | None = None
         self._sender: asyncio.Task[None] | None = None
 
-    def open_group(self) -> G | None:
-        """The group that a new request may still join."""
+    def open_batch(self) -> B | None:
+        """The batch that a new request may still join."""
         return self._waiting[-1] if self._waiting and not self._waiting[-1].full else None
 
-    def answer(self, group: G) -> asyncio.Future[Any]:
-        """The future of the request that was just added to `group`."""
-        if not group.answers:
-            self._waiting.append(group)
+    def answer(self, batch: B) -> asyncio.Future[Any]:
+        """The future of the request that was just added to `batch`."""
+        if not batch.answers:
+            self._waiting.append(batch)
         answer = self._loop.create_future()
-        group.answers.append(answer)
+        batch.answers.append(answer)
         if self._sender is None:
             self._start()
         return answer
@@ -282,12 +282,12 @@ class BatchQueue(Generic[G]):
         """Lets what was asked for finish first. What was abandoned gets only a short while."""
         while (sender := self._sender) is not None:
             await asyncio.wait([sender], timeout=ABANDONED_SECONDS)
-            groups = filter(None, [self._sending, *self._waiting])
-            if not sender.done() and all(group.abandoned for group in groups):
+            batches = filter(None, [self._sending, *self._waiting])
+            if not sender.done() and all(batch.abandoned for batch in batches):
                 self._waiting.clear()
                 sender.cancel()
                 await asyncio.wait([sender])
-        await self._link.drop()
+        await self._reconnector.drop()
 
     def _start(self) -> None:
         self._sender = self._loop.create_task(self._send_all(), context=Context())
@@ -300,43 +300,43 @@ class BatchQueue(Generic[G]):
 
     async def _send_all(self) -> None:
         while self._waiting:
-            group = self._sending = self._waiting.popleft()
+            batch = self._sending = self._waiting.popleft()
             try:
-                results = await self._send(group)
+                results = await self._send(batch)
             except asyncio.CancelledError:
-                group.fail(StoreUnavailable("The event loop is shutting down"))
-                await self._link.drop(TIMEOUT / 4)
+                batch.fail(StoreUnavailable("The event loop is shutting down"))
+                await self._reconnector.drop(TIMEOUT / 4)
                 raise
             except Exception as error:
-                self._fail(group, self._link.failed(error))
-                await self._link.drop(DROP_SECONDS)
+                self._fail(batch, self._reconnector.failed(error))
+                await self._reconnector.drop(DROP_SECONDS)
             else:
-                self._link.worked()
-                group.settle(results)
+                self._reconnector.worked()
+                batch.settle(results)
 
-    async def _send(self, group: G) -> Sequence[object]:
+    async def _send(self, batch: B) -> Sequence[object]:
         """What is known to have changed nothing gets a second try, on a new connection."""
         async with asyncio.timeout(None) as limit:
-            alarm = self._loop.call_later(group.timeout - GRACE, self._last_call, limit)
+            alarm = self._loop.call_later(batch.timeout - GRACE, self._start_grace, limit)
             try:
-                connection = await self._link.connected()
+                connection = await self._reconnector.connected()
                 try:
-                    return await group.send(connection)
+                    return await batch.send(connection)
                 except ReadOnly:
                     pass
                 except Exception:
-                    if not (group.only_reads and await connection.is_lost()):
+                    if not (batch.only_reads and await connection.is_lost()):
                         raise
-                await self._link.drop(DROP_SECONDS)
-                return await group.send(await self._link.connected())
+                await self._reconnector.drop(DROP_SECONDS)
+                return await batch.send(await self._reconnector.connected())
             finally:
                 alarm.cancel()
 
-    def _last_call(self, limit: asyncio.Timeout) -> None:
+    def _start_grace(self, limit: asyncio.Timeout) -> None:
         """If it was this process that stalled, the answer is already there to be read."""
         limit.reschedule(self._loop.time() + GRACE)
 
-    def _fail(self, group: G, error: StoreUnavailable) -> None:
-        group.fail(error)
+    def _fail(self, batch: B, error: StoreUnavailable) -> None:
+        batch.fail(error)
         while self._waiting and time.monotonic() - self._waiting[0].since > PATIENCE:
             self._waiting.popleft().fail(error)

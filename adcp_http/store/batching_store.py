@@ -13,7 +13,7 @@ from adcp_http.store import batches
 from adcp_http.store.backends.base import Backend, StoreRefused
 from adcp_http.store.base import Identity, Listener, Operation, Owner, Put, Store
 from adcp_http.store.batches import BatchQueue, Commits, Gets, Scan
-from adcp_http.store.connections import Link, Primary
+from adcp_http.store.connections import Primary, Reconnector
 from adcp_http.store.identity import IdentityCheck, Writer, not_pinned_store
 from adcp_http.store.listeners import Listeners
 
@@ -23,7 +23,7 @@ PROBE_BYTES = 64 * 2**10
 """After a failure. A full disk may have room for a few bytes, and none for a booking."""
 
 
-class GroupedStore(Store):
+class BatchingStore(Store):
     def __init__(self, backend: Backend) -> None:
         self.shared_between_hosts = backend.shared_between_hosts
         self.persistent = backend.persistent
@@ -55,10 +55,10 @@ class GroupedStore(Store):
     async def get(self, *keys: str) -> list[bytes | None]:
         if not keys:
             return []
-        lane = (self._state() or await self._open()).gets
-        group = lane.open_group() or Gets(self._identity)
-        group.add(keys)
-        values: list[bytes | None] = await lane.answer(group)
+        queue = (self._state() or await self._open()).gets
+        batch = queue.open_batch() or Gets(self._identity)
+        batch.add(keys)
+        values: list[bytes | None] = await queue.answer(batch)
         return values
 
     async def scan(
@@ -66,8 +66,8 @@ class GroupedStore(Store):
     ) -> list[tuple[str, bytes]]:
         if limit <= 0:
             return []
-        lane = (self._state() or await self._open()).scans
-        page: list[tuple[str, bytes]] = await lane.answer(
+        queue = (self._state() or await self._open()).scans
+        page: list[tuple[str, bytes]] = await queue.answer(
             Scan(self._identity, prefix, after, limit)
         )
         return page
@@ -127,24 +127,24 @@ class _LoopState:
         self.writer = writer
         self.loop = asyncio.get_running_loop()
         primary = Primary()
-        self.gets = BatchQueue[Gets](Link(backend, primary), self.loop)
-        self.scans = BatchQueue[Scan](Link(backend, primary), self.loop)
+        self.gets = BatchQueue[Gets](Reconnector(backend, primary), self.loop)
+        self.scans = BatchQueue[Scan](Reconnector(backend, primary), self.loop)
         self.listeners = Listeners(backend, primary)
         self.closed = False
         self.lifetime = self._live()
-        self._commits = BatchQueue[Commits](Link(backend, primary), self.loop)
+        self._commits = BatchQueue[Commits](Reconnector(backend, primary), self.loop)
         self._sweeper = sweeper
         self._store = weakref.ref(store)
         self._writes = False
         self._sweep: asyncio.Future[list[int]] | None = None
-        self._schedule(batches.PAUSE)
+        self._schedule(batches.SWEEP_PAUSE)
         _open_states.add(self)
 
     def commit(self, operations: Sequence[Operation], durable: bool) -> asyncio.Future[list[int]]:
         self._writes = True
-        group = self._commits.open_group() or Commits(self.writer, self.listeners, self._sweeper)
-        group.add(operations, durable)
-        return self._commits.answer(group)
+        batch = self._commits.open_batch() or Commits(self.writer, self.listeners, self._sweeper)
+        batch.add(operations, durable)
+        return self._commits.answer(batch)
 
     async def close(self) -> None:
         if not self.closed:
@@ -161,26 +161,26 @@ class _LoopState:
             if self._sweep is not None:
                 self._sweep.cancel()  # Or closing would wait for it, on a store that may hang.
             await self.listeners.close()
-            for lane in self.gets, self.scans, self._commits:
-                await lane.close()
+            for queue in self.gets, self.scans, self._commits:
+                await queue.close()
             _open_states.discard(self)
 
     def _schedule(self, pause: float) -> None:
-        self._timer = self.loop.call_later(pause, self._tidy, context=Context())
+        self._timer = self.loop.call_later(pause, self._maintain, context=Context())
 
-    def _tidy(self) -> None:
+    def _maintain(self) -> None:
         """Releases what is no longer used, and sweeps while there are no commits to ride on."""
-        self.listeners.rest()
+        self.listeners.release_if_idle()
         if self._store() is None:
             self._closing = self.loop.create_task(self.close())
         elif self._writes:
             self._sweeper.hurry()
             self._sweep = self.commit((), durable=False)
-            self._sweep.add_done_callback(self._tidied)
+            self._sweep.add_done_callback(self._swept)
         else:
             self._schedule(batches.IDLE_PAUSE)
 
-    def _tidied(self, sweep: asyncio.Future[list[int]]) -> None:
+    def _swept(self, sweep: asyncio.Future[list[int]]) -> None:
         behind = not sweep.cancelled() and sweep.exception() is None and self._sweeper.behind
         if not self.closed:
             self._schedule(batches.BACKLOG_PAUSE if behind else batches.IDLE_PAUSE)

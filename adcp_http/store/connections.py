@@ -28,7 +28,7 @@ class Primary:
         self.on_change: Callable[[], None] = lambda: None
 
 
-class Link:
+class Reconnector:
     def __init__(self, backend: Backend, primary: Primary) -> None:
         self._backend = backend
         self._primary = primary

@@ -1,10 +1,10 @@
 """Notices a store that is another agent's, has been emptied or replaced, or has gone back in time.
 
-Each group of commits names records that must be as this process last saw them, and the back end
-applies none of the group otherwise. So nothing is booked between a loss and its discovery.
+Each batch of commits names records that must be as this process last saw them, and the back end
+applies none of the batch otherwise. So nothing is booked between a loss and its discovery.
 
     identity    says which store this is, and whose
-    receipt/…   counts one writer's durable groups, which an older copy of the store lacks
+    receipt/…   counts one writer's durable batches, which an older copy of the store lacks
 """
 
 import secrets
@@ -51,7 +51,7 @@ class IdentityCheck:
         self._accept(self.owner, known, values.pop())
         return values
 
-    async def vouch_for(self, connection: Connection, page: list[tuple[str, bytes]]) -> None:
+    async def check_scan(self, connection: Connection, page: list[tuple[str, bytes]]) -> None:
         """A lost store shows as an empty page. Any other needs no second trip, after the first."""
         if self.owner is not None and not (page and self.known and self.known.has_data):
             await self.get(connection, [])
@@ -114,7 +114,7 @@ class Writer:
         self.has_failed = False
         self._identity = identity
         self._receipt: tuple[str, int] | None = None
-        """The key and count of the last durable group that was acknowledged."""
+        """The key and count of the last durable batch that was acknowledged."""
         self._receipt_at = 0.0
         self._next_key = _receipt_key()
         self._vetted_at = time.monotonic()
@@ -141,7 +141,7 @@ class Writer:
                     outcome = await connection.apply(plan._replace(required=required))
             if outcome is not None:
                 return outcome
-            await self._look_again(connection)
+            await self._reread(connection)
         raise StoreUnavailable("its identity keeps changing")
 
     async def _apply_with_receipt(
@@ -149,7 +149,7 @@ class Writer:
     ) -> Outcome | None:
         steps, values, durable, sweep, _ = plan
         key, count = self._next_key, self._receipt[1] + 1 if self._receipt else 1
-        # It is part of the last commit, so that a group of replays still writes nothing.
+        # It is part of the last commit, so that a batch of replays still writes nothing.
         value, number = b"%d" % count, steps[-1][0]
         step = number, PUT_UNLISTED, key, len(values) + 1, len(value), RECEIPT_SECONDS
         plan = Plan([*steps, step], values + value, durable, sweep, required)
@@ -162,7 +162,7 @@ class Writer:
             self._receipt, self._receipt_at = (key, count), time.time()
         return outcome
 
-    async def _look_again(self, connection: Connection) -> None:
+    async def _reread(self, connection: Connection) -> None:
         values = await self._identity.get(connection, [self._receipt[0]] if self._receipt else [])
         if self._receipt:
             (key, acknowledged), count = self._receipt, int(values[0] or 0)

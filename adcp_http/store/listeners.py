@@ -11,7 +11,7 @@ from functools import partial
 
 from adcp_http.store.backends.base import TIMEOUT, Backend
 from adcp_http.store.base import Listener, Notify, StoreUnavailable
-from adcp_http.store.connections import Link, Primary
+from adcp_http.store.connections import Primary, Reconnector
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class _Subscription:
             if not self.channels[self.channel]:
                 del self.channels[self.channel]
 
-    def tell(self, message: str | None) -> None:
+    def notify(self, message: str | None) -> None:
         try:
             if self.listener is not None:
                 self.listener(message)
@@ -52,7 +52,7 @@ class Listeners:
     def __init__(self, backend: Backend, primary: Primary) -> None:
         self._backend = backend
         self._primary = primary
-        primary.on_change = self._hang_up
+        primary.on_change = self._disconnect
         self._origin = secrets.token_hex(8)
         self._serial = itertools.count()
         self._channels: Channels = {}
@@ -77,14 +77,14 @@ class Listeners:
 
     def wake(self, channel: str, message: str | None) -> None:
         for subscription in tuple(self._channels.get(channel, ())):
-            subscription.tell(message)
+            subscription.notify(message)
 
-    def rest(self) -> None:
+    def release_if_idle(self) -> None:
         """Gives up the connection if nobody listens."""
         if not self._channels:
-            self._hang_up()
+            self._disconnect()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         """Those who still listen get a new connection."""
         if self._hearing and self._watcher is not None:
             self._hearing, self._moving = False, True
@@ -110,22 +110,22 @@ class Listeners:
             self._start()
 
     async def _watch(self) -> None:
-        link = Link(self._backend, self._primary)
+        reconnector = Reconnector(self._backend, self._primary)
         while self._channels or self._joining:
             try:
                 async with asyncio.timeout(TIMEOUT) as limit:
-                    connection = await link.connected()
-                    await connection.watch(partial(self._ready, link, limit), self._hear)
+                    connection = await reconnector.connected()
+                    await connection.watch(partial(self._ready, reconnector, limit), self._hear)
             except Exception as error:
-                self._admit(link.failed(error))
+                self._admit(reconnector.failed(error))
             finally:
                 self._hearing = False
-                await link.drop(RETRY_PAUSE)
+                await reconnector.drop(RETRY_PAUSE)
             await asyncio.sleep(RETRY_PAUSE)
 
-    def _ready(self, link: Link, limit: asyncio.Timeout) -> None:
+    def _ready(self, reconnector: Reconnector, limit: asyncio.Timeout) -> None:
         limit.reschedule(None)
-        link.worked()
+        reconnector.worked()
         self._hearing = True
         for channel in list(self._channels):
             self.wake(channel, None)

@@ -9,12 +9,12 @@ from adcp_http.store.backends.base import Backend
 from adcp_http.store.backends.sqlite import SqliteFile, SqliteMemory
 from adcp_http.store.backends.urls import DEFAULT_NAMESPACE, bad_url, take_namespace
 from adcp_http.store.base import Store
-from adcp_http.store.batching_store import GroupedStore
+from adcp_http.store.batching_store import BatchingStore
 
 
 def open_store(url: str) -> Store:
     """The store at this URL. Nothing is connected or created until its first use."""
-    return GroupedStore(_backend(url.strip()))
+    return BatchingStore(_backend(url.strip()))
 
 
 def _backend(url: str) -> Backend:

@@ -10,9 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from adcp_http.store import Add, Notify, Put, StoreUnavailable
-from adcp_http.store import batches as lane
-from adcp_http.store.connections import Link
+from adcp_http.store import Add, Notify, Put, StoreUnavailable, batches
+from adcp_http.store.connections import Reconnector
 from tests.support.services import PostgresServer, RedisServer
 from tests.support.stores import python, until
 
@@ -212,7 +211,7 @@ async def test_a_sqlite_listener_that_fell_behind_is_told_to_look_again(sqlite_u
 async def test_closing_does_not_wait_for_a_hung_server(server, opened, monkeypatch):
     store = opened(server.fresh_url())
     await asyncio.gather(store.get("k"), store.scan("", limit=1), store.commit([]))
-    monkeypatch.setattr(Link.drop, "__defaults__", (3600,))
+    monkeypatch.setattr(Reconnector.drop, "__defaults__", (3600,))
     server.pause()
     try:
         async with asyncio.timeout(30):
@@ -222,7 +221,7 @@ async def test_closing_does_not_wait_for_a_hung_server(server, opened, monkeypat
 
 
 async def test_closing_waits_for_a_durable_commit_that_nobody_awaits(server, opened, monkeypatch):
-    monkeypatch.setattr(lane, "ABANDONED_SECONDS", 0.01)
+    monkeypatch.setattr(batches, "ABANDONED_SECONDS", 0.01)
     store = opened(server.fresh_url())
     await store.get("booking")
     server.pause()

@@ -69,6 +69,8 @@ _CHOICES = {
 
 
 class PostgresqlUrl(ServerUrl):
+    """Turns a URL written for libpq, as providers give them out, into what asyncpg takes."""
+
     def __init__(self, url: str, vetted: list[str]) -> None:
         super().__init__(url, vetted)
         given = self.parameters
@@ -152,13 +154,11 @@ class PostgresqlUrl(ServerUrl):
         return context
 
 
-# The SQL of the PostgreSQL back end.
-#
-# A group of commits is one call of one function, so the server never waits for a worker while it
+# A batch of commits is one call of one function, so the server never waits for a worker while it
 # holds a lock. Rows cannot lock absent keys, so the function takes an advisory lock for each key,
 # all at once and in order, which also rules out deadlocks.
 
-# A group with more keys locks the whole store, since the server's lock table is small.
+# A batch with more keys locks the whole store, since the server's lock table is small.
 _MOST_LOCKS = 200
 _NOW = "date_part('epoch', statement_timestamp())"
 
