@@ -498,8 +498,9 @@ async def _shares_sessions(first: Session, url: PostgresqlUrl) -> bool:
         if not served.done() or served.exception():
             return False  # It was passed over, so the first client is holding on to its process.
         theirs, _ = await _take_turn(second, mark)
-        turns = [(first, ours, theirs), (second, theirs, ours)] * 3
-        for session, own, other in turns:
+        # Twice each, since clients that alternate would keep in step with a round-robin pool.
+        turns = [(first, ours, theirs)] * 2 + [(second, theirs, ours)] * 2
+        for session, own, other in turns * 2:
             if await _take_turn(session, mark, other) != (own, False):
                 return True
         return ours == theirs
