@@ -56,7 +56,7 @@ def _serve_stdio(chosen: Namespace) -> int:
     async def serve() -> None:
         try:
             await refuse_unfit(server.store)
-            await server.connect_link(stdio_link(options))
+            await server.connect_link(stdio_link(options, options.body_size_limit))
             server.webhooks.start()
             await server.wait_closed()
         finally:

@@ -32,3 +32,19 @@ def test_each_line_is_answered_however_it_is_written(tmp_path):
     assert results["long"]["structuredContent"]["context"] == context
     codes = sorted(reply["error"]["code"] for reply in replies if "error" in reply)
     assert codes == [-32700, -32700, -32600]
+
+
+def test_a_line_past_the_body_limit_is_refused_and_the_next_is_answered():
+    pings = [
+        request("ping", id="long") | {"params": {"a": "x" * 2**21}},
+        request("ping", id="next"),
+    ]
+    ran = subprocess.run(
+        [*COMMAND, "serve", "--stdio", NAME],
+        input="\n".join(map(json.dumps, pings)).encode(),
+        env=environment() | {"MCP_BODY_SIZE_LIMIT": "1mb"},
+        capture_output=True,
+    )
+    refusal, answer = map(json.loads, ran.stdout.splitlines())
+    assert "over 1,048,576 bytes (MCP_BODY_SIZE_LIMIT)" in refusal["error"]["message"]
+    assert answer["id"] == "next"

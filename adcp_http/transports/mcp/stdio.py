@@ -14,15 +14,16 @@ from typing import Any, BinaryIO
 
 from adcp_http import json
 from adcp_http.core import limits
-from adcp_http.transports.jsonrpc import PARSE_ERROR, RpcError, error_message
+from adcp_http.transports.jsonrpc import INVALID_REQUEST, PARSE_ERROR, RpcError, error_message
 from adcp_http.transports.mcp.duplex import Write
 
 _CHUNK = 256 * 1024
+_CHUNKS_AHEAD = 256
 
 
 @asynccontextmanager
 async def stdio_link(
-    options: limits.RequestLimits,
+    options: limits.RequestLimits, longest_line: int
 ) -> AsyncIterator[tuple[AsyncIterator[Any], Write]]:
     """Takes the streams for good, so that a stray `print` goes to stderr and not on the wire."""
     sys.stdout.flush()
@@ -34,7 +35,11 @@ async def stdio_link(
         _write_line(sink, message)
 
     async def messages() -> AsyncIterator[Any]:
-        async for line in _lines_of(source):
+        async for line in _lines_of(source, longest_line):
+            if len(line) > longest_line:
+                problem = f"The line is over {longest_line:,} bytes (MCP_BODY_SIZE_LIMIT)"
+                _write_line(sink, error_message(None, RpcError(INVALID_REQUEST, problem)))
+                continue
             try:
                 yield limits.parse(line, options)
             except json.InvalidJson as error:
@@ -53,15 +58,16 @@ def _write_line(sink: BinaryIO, message: bytes) -> None:
         sink.flush()
 
 
-async def _lines_of(source: int) -> AsyncIterator[bytes]:
+async def _lines_of(source: int, longest: int) -> AsyncIterator[bytes]:
+    """A line that is longer than `longest` is cut short, but is still too long."""
     chunks: asyncio.Queue[bytes] = asyncio.Queue()
-    loop = asyncio.get_running_loop()
+    loop, room = asyncio.get_running_loop(), threading.Semaphore(_CHUNKS_AHEAD)
 
     # In a thread, since an event loop cannot watch a file, or any stdin on Windows.
     def read() -> None:
         with suppress(RuntimeError):  # The loop has closed.
             try:
-                while chunk := os.read(source, _CHUNK):
+                while room.acquire() and (chunk := os.read(source, _CHUNK)):
                     loop.call_soon_threadsafe(chunks.put_nowait, chunk)
             finally:
                 loop.call_soon_threadsafe(chunks.put_nowait, b"")
@@ -70,11 +76,13 @@ async def _lines_of(source: int) -> AsyncIterator[bytes]:
     unfinished = bytearray()
     while True:
         chunk = await chunks.get()
+        room.release()
         ended, newline, rest = (chunk or b"\n").rpartition(b"\n")
         if newline:
             lines, unfinished = bytes(unfinished + ended).split(b"\n"), bytearray()
             for line in filter(bytes.strip, lines):
                 yield line
-        unfinished += rest
+        if len(unfinished) <= longest:
+            unfinished += rest
         if not chunk:
             return
