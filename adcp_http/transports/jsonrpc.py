@@ -5,7 +5,6 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
-from msgspec import Raw
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http import json
@@ -102,10 +101,8 @@ def is_id(value: Any) -> bool:
     return type(value) is int or (type(value) is str and len(value) <= MAX_ID_LENGTH)
 
 
-def result_message(id: Id | None, result: bytes | Json) -> bytes:
-    """A response around a result, which is JSON already if it is bytes."""
-    shown = Raw(result) if type(result) is bytes else result
-    return encode({"jsonrpc": "2.0", "id": id, "result": shown})
+def result_message(id: Id | None, result: Any) -> bytes:
+    return encode({"jsonrpc": "2.0", "id": id, "result": result})
 
 
 def error_message(id: Id | None, error: RpcError) -> bytes:

@@ -66,7 +66,7 @@ async def send_events(send: Send, frames: bytes, headers: Sequence[Header] = ())
 
 
 class EventStream:
-    """One SSE reply that any task can write to. Its owner must `finish` or `cut` it.
+    """One SSE reply that any task can write to. Its owner must `finish` or `close` it.
 
     An `EventSourceResponse` opens just after the first write, unless the reply is finished by then.
     `on_end` is called if the stream ends before its owner is done: the client left or stopped
@@ -80,7 +80,7 @@ class EventStream:
         self._receive = receive
         self._send = send
         self._backlog = bytearray()
-        self._is_cut = False
+        self._closed = False
         self._has_news = asyncio.Event()
         self._caught_up = asyncio.Event()
         self._opening: asyncio.Handle | None = None
@@ -127,19 +127,19 @@ class EventStream:
         try:
             if self._response is not None:
                 await asyncio.wait([self._response])
-            elif not self._is_cut:
+            elif not self._closed:
                 frames = bytes(self._backlog)
-                self.cut()
+                self.close()
                 with suppress(OSError):  # how some ASGI servers report a client that has left
                     await send_events(self._send, frames)
         finally:
-            self.cut()
+            self.close()
 
-    def cut(self) -> None:
+    def close(self) -> None:
         """Stops at once, and releases everything."""
-        if self._is_cut:
+        if self._closed:
             return
-        was_open, self.ended, self._is_cut = not self.ended, True, True
+        was_open, self.ended, self._closed = not self.ended, True, True
         self._backlog.clear()
         self._caught_up.set()
         self._streams.ticker.remove(self)
@@ -157,7 +157,7 @@ class EventStream:
             if time.monotonic() - self._wrote_at + seconds > options.keep_alive_seconds:
                 self.write(KEEP_ALIVE)
         elif self._stuck_for >= (1 if self._streams.draining else options.slow_reader_seconds):
-            self.cut()
+            self.close()
         else:
             self._stuck_for += seconds
 
@@ -183,11 +183,11 @@ class EventStream:
                 await response({"type": "http", "method": "GET"}, self._receive, self._send)
         finally:
             self._response = None
-            self.cut()
+            self.close()
 
     async def _chunks(self) -> AsyncIterator[bytes]:
-        # A stream that is cut waits here to be cancelled, or its client would see a clean end.
-        while self._backlog or not self.ended or self._is_cut:
+        # A stream that was closed waits here to be cancelled, or its client would see a clean end.
+        while self._backlog or not self.ended or self._closed:
             if self._backlog:
                 chunk = bytes(self._backlog)
                 self._backlog.clear()
@@ -201,7 +201,7 @@ class EventStream:
     async def _await_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        self.cut()
+        self.close()
 
 
 class Streams:

@@ -1,12 +1,9 @@
 """How A2A 0.3 and 1.0 spell the same things."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
 from typing import Any, ClassVar
 
-import msgspec
-
-from adcp_http.json import Json, encode
+from adcp_http.json import Json
 from adcp_http.transports.a2a.tasks import Hook, Task, random_id
 
 
@@ -19,7 +16,7 @@ class Dialect(ABC):
     """The member of a message's `configuration` that asks for push notifications."""
     hook_names: tuple[str, str]
     """The parameters that name a task, and one of its push configurations."""
-    nothing: bytes
+    nothing: ClassVar[Json | None]
     """The result of a method that has none."""
 
     @abstractmethod
@@ -57,23 +54,6 @@ class Dialect(ABC):
 
     def task_event(self, task: Task) -> Json:
         return self.event("task", self.task(task))
-
-    def task_text(self, task: Task) -> bytes:
-        """`task_event` as JSON. The usual one, a plain success, is filled into a template."""
-        if task.state != "completed" or task.handed_off_as is not None:
-            return encode(self.task_event(task))
-        id, context_id, timestamp = (
-            task.id.encode(),
-            encode(task.context_id),
-            task.timestamp.encode(),
-        )
-        return self._success % (id, context_id, timestamp, task.result)
-
-    @cached_property
-    def _success(self) -> bytes:
-        blank = Task("%b", "?", False, False, state="completed", timestamp="%b")
-        blank.result = msgspec.Raw(b"%b")
-        return encode(self.task_event(blank)).replace(b'"?"', b"%b")
 
     def updates(self, task: Task) -> list[Json]:
         """The events that bring a stream up to the task's present state."""
@@ -127,7 +107,7 @@ class Version03(Dialect):
     agent_role = "agent"
     inline_hook = "pushNotificationConfig"
     hook_names = ("id", "pushNotificationConfigId")
-    nothing = b"null"
+    nothing = None
 
     def state(self, state: str) -> str:
         return state
@@ -179,7 +159,7 @@ class Version10(Dialect):
     agent_role = "ROLE_AGENT"
     inline_hook = "taskPushNotificationConfig"
     hook_names = ("taskId", "id")
-    nothing = b"{}"
+    nothing: ClassVar = {}
 
     def state(self, state: str) -> str:
         return "TASK_STATE_" + state.upper()

@@ -1,6 +1,7 @@
 """The HTTP routes of A2A, and one agent card that clients of both versions can read."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from functools import partial
 
 from starlette.types import ASGIApp, Receive, Send
@@ -16,10 +17,13 @@ from adcp_http.transports.a2a.names import PROFILE
 from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.requests import EXAMPLE, Request
-from adcp_http.transports.a2a.sending import Sending
+from adcp_http.transports.a2a.sending import MessageMethods
 from adcp_http.transports.jsonrpc import RpcError, route
 from adcp_http.transports.sse import EventStream, Streams
 
+PATH = "/a2a"
+# Clients append these to the URL that they were given, which may be the app's or an endpoint's.
+CARD_PATHS = [base + name for base in ("", PATH, "/mcp") for name in names.CARD_FILES]
 _BEARER = {
     "securitySchemes": {
         "bearer": {
@@ -37,7 +41,7 @@ _BEARER = {
 _PROFILE = {"uri": PROFILE, "description": f"Send a data part like {EXAMPLE}", "required": False}
 
 
-class Card:
+class AgentCard:
     def __init__(self, runtime: Runtime, description: str, *, secured: bool) -> None:
         self._runtime = runtime
         self._description = description
@@ -78,30 +82,25 @@ def _skill(tool: Json) -> Json:
     return {"id": name, "name": name, "description": tool["description"], "tags": ["adcp"]}
 
 
-PATH = "/a2a"
-# Clients append these to the URL that they were given, which may be the app's or an endpoint's.
-CARD_PATHS = [base + name for base in ("", PATH, "/mcp") for name in names.CARD_FILES]
-
-
 class A2aEndpoints:
     """`streams` is shared with MCP, so the same caps and the same shutdown hold for both."""
 
     def __init__(
         self,
-        server: Runtime,
+        runtime: Runtime,
         options: A2aOptions,
         streams: Streams,
         *,
         secured: bool,
         serverless: bool = False,
     ) -> None:
-        records = Records(server, options)
-        sending = Sending(server, records, serverless=serverless)
-        tasks = TaskMethods(server, records, streams)
+        records = Records(runtime, options)
+        messages = MessageMethods(runtime, records, serverless=serverless)
+        tasks = TaskMethods(runtime, records, streams)
         self._streams = streams
-        self._card = Card(server, options.a2a_description, secured=secured)
+        self._card = AgentCard(runtime, options.a2a_description, secured=secured)
         self._replying: dict[str, Callable[[Request], Awaitable[bytes]]] = {
-            "send": sending.send,
+            "send": messages.send,
             "get": tasks.get,
             "list": partial(list_tasks, records),
             "cancel": tasks.cancel,
@@ -111,7 +110,7 @@ class A2aEndpoints:
             "delete_hook": tasks.delete_hook,
             "extended_card": _no_extended_card,
         }
-        self._streaming = {"stream": sending.stream, "subscribe": tasks.subscribe}
+        self._streaming = {"stream": messages.stream, "subscribe": tasks.subscribe}
         card = route({"GET": self._get_card, "HEAD": self._get_card})
         routes = {PATH: route({"POST": self._post}), **dict.fromkeys(CARD_PATHS, card)}
         self.routes: dict[str, ASGIApp] = routes if options.a2a_enabled else {}
@@ -124,19 +123,14 @@ class A2aEndpoints:
             id = message.id
             request = Request(message, http)
             if (answer := self._replying.get(request.action)) is None:
-                await self._stream(request, EventStream(self._streams, receive, send))
+                with closing(EventStream(self._streams, receive, send)) as stream:
+                    await self._streaming[request.action](request, stream)
                 return
             reply = await answer(request)
         except RpcError as error:
             # With any other status, A2A clients do not read the error.
             reply = jsonrpc.error_message(error.id if id is None else id, error)
         await send_json(send, 200, reply)
-
-    async def _stream(self, request: Request, stream: EventStream) -> None:
-        try:
-            await self._streaming[request.action](request, stream)
-        finally:
-            stream.cut()
 
     async def _get_card(self, http: Exchange, receive: Receive, send: Send) -> None:
         await send_json(send, 200, encode(self._card.at(http.base_url + PATH)))

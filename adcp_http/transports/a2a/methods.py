@@ -16,7 +16,7 @@ from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.requests import Request, read_id, require_id
 from adcp_http.transports.a2a.sending import LOOK_SECONDS, task_frame, update_frames
 from adcp_http.transports.a2a.tasks import State, Task
-from adcp_http.transports.jsonrpc import INVALID_PARAMS, RpcError, result_message
+from adcp_http.transports.jsonrpc import INVALID_PARAMS, RpcError
 from adcp_http.transports.sse import EventStream, Streams
 
 _ANY_STATE = "TASK_STATE_UNSPECIFIED"
@@ -165,7 +165,7 @@ class TaskMethods:
             task.hooks = tuple(hook for hook in task.hooks if hook.id != unwanted)
 
         await self._records.change(owner, id, edit)
-        return result_message(request.id, request.dialect.nothing)
+        return request.reply(request.dialect.nothing)
 
     async def _find(self, request: Request, name: str) -> Task:
         return await self._records.get(request.owner, require_id(request.params, name))

@@ -55,7 +55,7 @@ class Request:
         return self.http.auth_info.principal
 
     def reply(self, result: Any) -> bytes:
-        return result_message(self.id, encode(result))
+        return result_message(self.id, result)
 
 
 def _check_version(header: bytes) -> None:

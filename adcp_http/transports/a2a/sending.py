@@ -27,7 +27,7 @@ from adcp_http.transports.a2a.requests import (
     read_invocation,
 )
 from adcp_http.transports.a2a.tasks import Task, random_id
-from adcp_http.transports.jsonrpc import INVALID_PARAMS, RpcError, result_message
+from adcp_http.transports.jsonrpc import INVALID_PARAMS, RpcError
 from adcp_http.transports.sse import EventStream, event
 from adcp_http.webhooks.outbox import count_webhooks
 
@@ -114,11 +114,11 @@ class Job(msgspec.Struct):
     at_once: bool
 
 
-class Sending:
+class MessageMethods:
     def __init__(self, runtime: Runtime, records: Records, *, serverless: bool) -> None:
         self._runtime = runtime
         self._records = records
-        self._keeper = TaskRunner(runtime, records)
+        self._runner = TaskRunner(runtime, records)
         self._serverless = serverless
 
     async def send(self, request: Request) -> bytes:
@@ -131,7 +131,7 @@ class Sending:
             task.answer(response)
             if owner and _worth_keeping(task, response):
                 await self._keep_answered(owner, task)
-        return result_message(request.id, request.dialect.task_text(task))
+        return request.reply(request.dialect.task_event(task))
 
     async def stream(self, request: Request, stream: EventStream) -> None:
         job = self._read(request)
@@ -144,8 +144,8 @@ class Sending:
         work = background_tasks.spawn(job.invoke(progress=feed.report))
         await asyncio.wait([work], timeout=QUICK_SECONDS)
         # The client learns the id of an unfinished task only once every worker can find it.
-        if owner and (task.hooks or not work.done()) and await self._keeper.keep(owner, task):
-            ending = background_tasks.spawn(self._keeper.see_through(owner, task, work))
+        if owner and (task.hooks or not work.done()) and await self._runner.keep(owner, task):
+            ending = background_tasks.spawn(self._runner.see_through(owner, task, work))
             feed.open()
             with on_expiry(request.http.auth_info, stream.end):
                 await asyncio.shield(ending)
@@ -185,7 +185,7 @@ class Sending:
         task = job.task
         push.check(task.hooks, self._runtime.webhooks)
         task.timestamp = now()
-        if self._serverless or not await self._keeper.keep(owner, task):
+        if self._serverless or not await self._runner.keep(owner, task):
             return False
         # No connection holds the caller back now, so what it leaves in memory is counted.
         self._records.allowance.spend(owner, len(request.http.body))
@@ -194,12 +194,12 @@ class Sending:
             task.report(done, total, message)
 
         work = background_tasks.spawn(job.invoke(progress=report))
-        background_tasks.spawn(self._keeper.see_through(owner, task, work))
+        background_tasks.spawn(self._runner.see_through(owner, task, work))
         return True
 
     async def _keep_answered(self, owner: str, task: Task) -> None:
         task.hooks = ()  # The result is in the reply, so there is nothing to push.
-        await self._keeper.keep(owner, task)
+        await self._runner.keep(owner, task)
 
     async def _why_not_continued(self, request: Request) -> RpcError:
         await self._records.get(request.owner, request.params["message"]["taskId"])

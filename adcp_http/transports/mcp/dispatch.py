@@ -145,6 +145,10 @@ class Dispatcher:
         elif self.sdk_bridge is not None and call.auth_info is not None:
             await self.sdk_bridge.take(call)
 
+    async def announce(self, topic: str, notice: bytes) -> None:
+        if self.sessions is not None:
+            await self.sessions.announce(topic, notice)
+
     def welcome(self, version: str, *, reachable: bool) -> Json:
         """The result of `initialize`. Only a `reachable` client can be told of changes."""
         return {

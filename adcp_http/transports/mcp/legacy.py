@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from urllib.parse import parse_qs, quote
 
 from starlette.types import Receive, Send
 
 from adcp_http.exchange import Exchange, Refusal, send_status
 from adcp_http.store import StoreUnavailable
+from adcp_http.store.retries import through_outage
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.mcp.call import LISTS, McpCall, Profile
 from adcp_http.transports.mcp.dispatch import Dispatcher
@@ -16,11 +18,12 @@ from adcp_http.transports.mcp.revisions import HANDSHAKE
 from adcp_http.transports.mcp.sessions.events import STANDALONE, EventPage
 from adcp_http.transports.mcp.sessions.manager import Session, Sessions
 from adcp_http.transports.mcp.sessions.records import SessionEnded
-from adcp_http.transports.mcp.sessions.streams import StreamReader, listening_stream, require_sse
+from adcp_http.transports.mcp.sessions.streams import StreamReader, require_sse
 from adcp_http.transports.sse import EventStream, Streams, event
 
 log = logging.getLogger(__name__)
 
+_DELIVERY_SECONDS = 5
 _QUERY = b"sessionId="
 
 
@@ -39,7 +42,7 @@ class LegacySse:
             self._streams.ticker.spawn(_end_when_idle(session, stream))
 
         with (
-            listening_stream(self._streams, receive, send) as stream,
+            closing(EventStream(self._streams, receive, send)) as stream,
             self._streams.hold(http.auth_info, drain),
         ):
             topics = [LISTS] if self._dispatcher.sdk_bridge else []
@@ -72,12 +75,10 @@ class LegacySse:
 
     async def _deliver(self, session: Session, response: bytes) -> None:
         """The POST has had its 202, so nobody can be told to retry."""
-        for pause in (0.1, 1, 4, 0):
-            with suppress(StoreUnavailable):
-                await session.send(response)
-                return
-            await asyncio.sleep(pause)
-        log.warning("The store is out of reach: a reply over legacy SSE is lost")
+        try:
+            await through_outage(partial(session.send, response), _DELIVERY_SECONDS)
+        except StoreUnavailable:
+            log.warning("The store is out of reach: a reply over legacy SSE is lost")
 
     async def _end(self, session: Session) -> None:
         with suppress(StoreUnavailable):  # then it expires

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from typing import Any, Protocol, get_args
 
 import anyio
 import mcp_types as types
@@ -29,6 +29,7 @@ from mcp_types import REQUEST_TIMEOUT, ErrorData, LoggingLevel
 from pydantic import ValidationError
 
 from adcp_http.json import Json, decode
+from adcp_http.runtime import Runtime
 from adcp_http.store import Notify, Store
 from adcp_http.store.retries import get_or_create
 from adcp_http.transports.jsonrpc import (
@@ -39,11 +40,16 @@ from adcp_http.transports.jsonrpc import (
     request_message,
 )
 from adcp_http.transports.mcp.call import LISTS, Channel, McpCall, Peer, Profile
-from adcp_http.transports.mcp.dispatch import Dispatcher
 from adcp_http.transports.mcp.revisions import CAPABILITIES_KEY, CLIENT_KEY, MODERN
 from adcp_http.transports.mcp.signals import Signals
 
 LOG_LEVELS: tuple[str, ...] = get_args(LoggingLevel)
+CHANNEL = "mcp.changes"
+MAX_SUBSCRIPTIONS = 100
+MAX_URI_LENGTH = 900
+_STATE_KEY = "mcp/request-state-key"
+
+Context = ServerRequestContext[Any, Any]
 Params = Mapping[str, Any] | None
 
 
@@ -101,7 +107,12 @@ class RequestContext(Outbound):
         )
 
 
-CHANNEL = "mcp.changes"
+class Announcer(Protocol):
+    """The runtime in use, and the way to its sessions."""
+
+    runtime: Runtime
+
+    async def announce(self, topic: str, notice: bytes) -> None: ...
 
 
 def notice_of(event: ServerEvent) -> tuple[str, bytes]:
@@ -115,17 +126,17 @@ def notice_of(event: ServerEvent) -> tuple[str, bytes]:
 class Changes:
     """The SDK's `SubscriptionBus`, on the store."""
 
-    def __init__(self, dispatcher: Callable[[], Dispatcher]) -> None:
+    def __init__(self, announcer: Callable[[], Announcer]) -> None:
         self._signals: dict[Store, Signals] = {}
         # The transports cap streams, for each caller.
         self.listen = ListenHandler(self, max_subscriptions=2**31)
-        self._dispatcher = dispatcher
+        self._announcer = announcer
         self._listeners: dict[object, Callable[[ServerEvent], None]] = {}
         self._has_new_listeners = False
 
     @property
     def signals(self) -> Signals:
-        runtime = self._dispatcher().runtime
+        runtime = self._announcer().runtime
         if runtime.store not in self._signals:
             self._signals[runtime.store] = Signals(runtime, CHANNEL, self._hear)
         return self._signals[runtime.store]
@@ -137,10 +148,9 @@ class Changes:
 
     async def publish(self, event: ServerEvent) -> None:
         topic, notice = notice_of(event)
-        dispatcher = self._dispatcher()
-        await dispatcher.runtime.store.commit([Notify(CHANNEL, notice.decode())], durable=False)
-        if dispatcher.sessions is not None:
-            await dispatcher.sessions.announce(topic, notice)
+        announcer = self._announcer()
+        await announcer.runtime.store.commit([Notify(CHANNEL, notice.decode())], durable=False)
+        await announcer.announce(topic, notice)
 
     def subscribe(self, listener: Callable[[ServerEvent], None]) -> Callable[[], None]:
         token = object()
@@ -173,17 +183,10 @@ class Changes:
                 listener(event)
 
 
-MAX_SUBSCRIPTIONS = 100
-MAX_URI_LENGTH = 900
-_STATE_KEY = "mcp/request-state-key"
-
-Context = ServerRequestContext[Any, Any]
-
-
 class SdkBridge:
-    def __init__(self, name: str, version: str, dispatcher: Callable[[], Dispatcher]) -> None:
-        self._dispatcher = dispatcher
-        self.changes = Changes(dispatcher)
+    def __init__(self, name: str, version: str, announcer: Callable[[], Announcer]) -> None:
+        self._announcer = announcer
+        self.changes = Changes(announcer)
         self._security = RequestStateSecurity(
             keys=[secrets.token_bytes(32)], bind_principal=_principal
         )
@@ -267,7 +270,7 @@ class SdkBridge:
 
     async def _share_key(self) -> None:
         """`requestState` is sealed by one worker and may come back to any other."""
-        store = self._dispatcher().runtime.store
+        store = self._announcer().runtime.store
         key = await get_or_create(store, _STATE_KEY, lambda: secrets.token_bytes(32))
         self._security.codec = AESGCMRequestStateCodec([key])
         self._has_shared_key = True

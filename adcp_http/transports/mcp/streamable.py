@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from msgspec import Raw
 from starlette.types import Receive, Send
 
 from adcp_http.exchange import Exchange, Refusal, send_json, send_status
+from adcp_http.json import encode
 from adcp_http.transports import jsonrpc
 from adcp_http.transports.jsonrpc import INVALID_REQUEST, Message, RpcError
 from adcp_http.transports.mcp import revisions
@@ -16,7 +18,7 @@ from adcp_http.transports.mcp.dispatch import Dispatcher, read_profile
 from adcp_http.transports.mcp.revisions import HANDSHAKE_HEADERS, MODERN, UNSTATED
 from adcp_http.transports.mcp.sessions.events import Recorder
 from adcp_http.transports.mcp.sessions.manager import Session, Sessions
-from adcp_http.transports.mcp.sessions.streams import GetStreams, require_sse
+from adcp_http.transports.mcp.sessions.streams import require_sse, serve_get
 from adcp_http.transports.sse import (
     KEEP_ALIVE,
     Accept,
@@ -26,6 +28,10 @@ from adcp_http.transports.sse import (
     read_accept,
     send_events,
 )
+
+SESSION_HEADER = b"mcp-session-id"
+VERSION_HEADER = b"mcp-protocol-version"
+SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
 
 
 class Reply:
@@ -81,13 +87,13 @@ class Reply:
             self._done = True
             await self._open().finish(b"".join(map(event, responses)))
         else:
-            await self.finish(b"[%b]" % b",".join(responses))
+            await self.finish(encode([Raw(each) for each in responses]))
 
     def release(self) -> None:
         self._done = True
         self._streams.ticker.remove(self)
         if self._stream is not None:
-            self._stream.cut()
+            self._stream.close()
         if self._call is not None:
             self._call.channel = self._call.pause_stream = None
 
@@ -132,18 +138,12 @@ class Reply:
                 self._open().end()
 
 
-SESSION_HEADER = b"mcp-session-id"
-VERSION_HEADER = b"mcp-protocol-version"
-SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
-
-
 class StreamableHttp:
     def __init__(self, dispatcher: Dispatcher, sessions: Sessions, streams: Streams) -> None:
         self._dispatcher = dispatcher
         self._sessions = sessions
         self._streams = streams
         self._options = streams.options
-        self._get_streams = GetStreams(streams)
 
     async def post(self, http: Exchange, receive: Receive, send: Send) -> None:
         accept = read_accept(http.fields.get(b"accept", b""))
@@ -192,7 +192,8 @@ class StreamableHttp:
 
     async def get(self, http: Exchange, receive: Receive, send: Send) -> None:
         require_sse(http)
-        await self._get_streams.serve(
+        await serve_get(
+            self._streams,
             await self._session_of(http),
             http.auth_info,
             http.fields.get(b"last-event-id", b"").decode("latin-1"),

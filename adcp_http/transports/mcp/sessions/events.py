@@ -23,6 +23,14 @@ log = logging.getLogger(__name__)
 
 STANDALONE = "0"
 """The name of a session's GET stream. Each POST's stream has a random name."""
+GATHER_SECONDS = 0.003
+LEASE_SECONDS = 15
+"""A stream whose worker has been silent this long is given up."""
+_HEAD = "~"
+_PAGE = 16
+_LEAST_ENTRY_BYTES = 4096
+"""What a small entry counts as, which also bounds the number of entries."""
+_INTERRUPTED = RpcError(INTERNAL_ERROR, "The worker stopped before it answered: send it again")
 
 
 class EventsGone(Refusal):
@@ -60,9 +68,9 @@ def priming_event(stream: str, position: str) -> bytes:
 class Recorder(ABC):
     """Logs the stream of one request."""
 
-    def __init__(self, session: LoggedSession, call: McpCall, stream: str) -> None:
+    def __init__(self, session: LoggedSession, call: McpCall) -> None:
         self.session = session
-        self.stream = stream
+        self.stream = secrets.token_hex(8)
         self.has_given_id = False
         self._must_prime = call.version >= PRIMED
 
@@ -107,22 +115,6 @@ class EventLog(Protocol):
         """Notes how far the standalone stream has come."""
 
 
-# The default log of events, in the server's store.
-#
-# A request's events go to the client first, and to the store a moment later, many in one commit.
-# A run of events is one entry, keyed by the number of its last. After them comes the stream's head.
-
-
-GATHER_SECONDS = 0.003
-LEASE_SECONDS = 15
-"""A stream whose worker has been silent this long is given up."""
-_HEAD = "~"
-_PAGE = 16
-_LEAST_ENTRY_BYTES = 4096
-"""What a small entry counts as, which also bounds the number of entries."""
-_INTERRUPTED = RpcError(INTERNAL_ERROR, "The worker stopped before it answered: send it again")
-
-
 class _Head(NamedTuple):
     request_id: Id
     logged: int
@@ -138,9 +130,9 @@ class _Ledger:
     size: int = 0
 
 
-class _Recorder(Recorder):
+class _JournalRecorder(Recorder):
     def __init__(self, journal: "Journal", session: LoggedSession, call: McpCall) -> None:
-        super().__init__(session, call, secrets.token_hex(8))
+        super().__init__(session, call)
         self._journal = journal
         self._request_id = call.id
         self._unsaved: list[bytes] = []
@@ -186,18 +178,24 @@ class _Recorder(Recorder):
 
 
 class Journal:
+    """The default log of events, in the server's store.
+
+    A request's events go to the client first, and to the store a moment later, many in one commit.
+    A run of events is one entry, keyed by the number of its last. Then comes the stream's head.
+    """
+
     def __init__(self, runtime: Runtime, streams: Streams) -> None:
         self.seconds = streams.options.event_seconds
         self._runtime = runtime
         self._streams = streams
         self._ledgers: dict[str | None, _Ledger] = {}
-        self._unsaved: set[_Recorder] = set()
+        self._unsaved: set[_JournalRecorder] = set()
         self._dropped: list[Delete] = []
         self._gathering: asyncio.Task[None] | None = None
         self._latest: asyncio.Task[None] | None = None
 
     def recorder(self, session: LoggedSession, call: McpCall) -> Recorder:
-        return _Recorder(self, session, call)
+        return _JournalRecorder(self, session, call)
 
     async def push(self, session: LoggedSession, message: bytes) -> None:
         def append(record: SessionRecord) -> list[Operation]:
@@ -246,7 +244,7 @@ class Journal:
         self._streams.ticker.add(self)
         return Put(key, lines, self.seconds)
 
-    def save_soon(self, recorder: _Recorder) -> asyncio.Task[None]:
+    def save_soon(self, recorder: _JournalRecorder) -> asyncio.Task[None]:
         self._unsaved.add(recorder)
         return self._next_batch()
 

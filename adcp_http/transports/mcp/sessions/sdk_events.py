@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import quote, unquote
@@ -27,7 +26,7 @@ log = logging.getLogger(__name__)
 
 class _Recorder(Recorder):
     def __init__(self, events: "SdkEvents", session: LoggedSession, call: McpCall) -> None:
-        super().__init__(session, call, secrets.token_hex(8))
+        super().__init__(session, call)
         self._events = events
         self._in_order = asyncio.Lock()
 

@@ -2,8 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 
 from starlette.types import Receive, Send
 
@@ -91,53 +90,38 @@ def require_sse(http: Exchange) -> None:
         raise Refusal(406, "bad_request", "A GET must accept text/event-stream")
 
 
-@contextmanager
-def listening_stream(streams: Streams, receive: Receive, send: Send) -> Iterator[EventStream]:
-    stream = EventStream(streams, receive, send)
-    try:
-        yield stream
-    finally:
-        stream.cut()
+async def serve_get(
+    streams: Streams,
+    session: Session,
+    caller: AuthInfo | None,
+    last_event_id: str,
+    receive: Receive,
+    send: Send,
+    *,
+    lists_change: bool,
+) -> None:
+    name, position = _read_event_id(last_event_id) if last_event_id else (STANDALONE, "")
+    with (
+        closing(EventStream(streams, receive, send)) as stream,
+        streams.hold(caller, stream.end),
+        session.waiting(name) as woken,
+    ):
+        reader = StreamReader(session, stream, name, position)
+        if name == STANDALONE:
+            await _take_over(reader, caller, lists_change)
+        start = reader.position
+        page = await reader.read()
+        if page.over and not page.events and name != STANDALONE:
+            await send_status(send, 204)  # tells an SSE client not to come back
+            return
+        primed = not position and session.version >= PRIMED
+        stream.write(priming_event(name, start) if primed else KEEP_ALIVE)
+        await reader.follow(page, woken)
 
 
-class GetStreams:
-    """Serves GET in a session."""
-
-    def __init__(self, streams: Streams) -> None:
-        self._streams = streams
-
-    async def serve(
-        self,
-        session: Session,
-        caller: AuthInfo | None,
-        last_event_id: str,
-        receive: Receive,
-        send: Send,
-        *,
-        lists_change: bool,
-    ) -> None:
-        name, position = _read_event_id(last_event_id) if last_event_id else (STANDALONE, "")
-        with (
-            listening_stream(self._streams, receive, send) as stream,
-            self._streams.hold(caller, stream.end),
-            session.waiting(name) as woken,
-        ):
-            follower = StreamReader(session, stream, name, position)
-            if name == STANDALONE:
-                await _take_over(follower, caller, lists_change)
-            start = follower.position
-            page = await follower.read()
-            if page.over and not page.events and name != STANDALONE:
-                await send_status(send, 204)  # tells an SSE client not to come back
-                return
-            primed = not position and session.version >= PRIMED
-            stream.write(priming_event(name, start) if primed else KEEP_ALIVE)
-            await follower.follow(page, woken)
-
-
-async def _take_over(follower: StreamReader, caller: AuthInfo | None, lists_change: bool) -> None:
+async def _take_over(reader: StreamReader, caller: AuthInfo | None, lists_change: bool) -> None:
     """Makes this the session's one GET stream. The one before may be dead without our knowing."""
-    session = follower.session
+    session = reader.session
 
     def take(record: SessionRecord) -> list[Operation]:
         if record.owner != (caller.principal if caller else None):
@@ -148,8 +132,8 @@ async def _take_over(follower: StreamReader, caller: AuthInfo | None, lists_chan
         return [signal("wake", session.id, STANDALONE)] if record.listener > 1 else []
 
     record = await session.edit(take)
-    follower.listener = record.listener
-    follower.position = follower.position or await follower.log.start(session, record)
+    reader.listener = record.listener
+    reader.position = reader.position or await reader.log.start(session, record)
 
 
 def _read_event_id(text: str) -> tuple[str, str]:
