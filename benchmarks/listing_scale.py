@@ -18,8 +18,10 @@ from adcp_http import new_id
 from adcp_http.core.call import begin
 from adcp_http.core.documents.collections import Workspace
 from adcp_http.core.tasks import records as task_records
-from adcp_http.seller import Seller, buys, library
-from adcp_http.seller.assignments import CREATIVES
+from adcp_http.seller import Seller
+from adcp_http.seller.creatives import library
+from adcp_http.seller.creatives.assignments import CREATIVES
+from adcp_http.seller.media_buys import buys
 from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.tasks import Task, random_id

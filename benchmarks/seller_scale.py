@@ -16,8 +16,9 @@ from pathlib import Path
 
 from adcp_http import AdcpServer, AuthInfo, HttpTransportOptions, Json, new_id
 from adcp_http.core.paging import cursor_at
-from adcp_http.seller import Seller, SellerOptions, buys
+from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
+from adcp_http.seller.media_buys import buys
 from tests.support.samples import ACCOUNT, buy_request
 
 BUYER = AuthInfo("buyer")

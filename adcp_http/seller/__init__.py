@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from adcp_http.seller.ad_server import AdServer as AdServer
 from adcp_http.seller.agent import Seller as Seller
-from adcp_http.seller.options import SellerOptions as SellerOptions
+from adcp_http.seller.agent import SellerOptions as SellerOptions
+from adcp_http.seller.delivery.figures import AdServer as AdServer
 
 if TYPE_CHECKING:
     server: Seller

@@ -1,18 +1,32 @@
-"""Puts the seller together: its tools, its test scenarios and what it declares."""
+"""Puts the seller together: its settings, its tools, its test scenarios and what it declares."""
 
 from pathlib import Path
 
-from adcp_http import AccountBook, AdcpServer, Json
-from adcp_http.seller import delivery, filters, library, scenarios, views
-from adcp_http.seller.ad_server import AdServer, RecordedDelivery
-from adcp_http.seller.buying import Buying
-from adcp_http.seller.catalogue import Catalogue
-from adcp_http.seller.catalogue_file import read_catalogue
+from adcp_http import AccountBook, AdcpServer, Json, Settings, beside_file, option
+from adcp_http.seller import scenarios
+from adcp_http.seller.booking import Buying
+from adcp_http.seller.catalogue import matching
+from adcp_http.seller.catalogue.discovery import Discovery
+from adcp_http.seller.catalogue.file import read_catalogue
+from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.compact import Compact
-from adcp_http.seller.discovery import Discovery
-from adcp_http.seller.options import SellerOptions
-from adcp_http.seller.seeding import Seeding
-from adcp_http.seller.syncing import Syncing
+from adcp_http.seller.creatives import library
+from adcp_http.seller.creatives.syncing import Syncing
+from adcp_http.seller.delivery import reports
+from adcp_http.seller.delivery.figures import AdServer, RecordedDelivery
+from adcp_http.seller.media_buys import views
+from adcp_http.seller.scenarios import Seeding
+
+
+class SellerOptions(Settings):
+    catalogue: Path | None = option(
+        None,
+        "MCP_CATALOGUE",
+        "seller.catalogue",
+        "The reference seller's [catalogue](seller.md), in TOML or JSON. Unset: the example one.",
+        anchor=beside_file,
+    )
+
 
 EXAMPLE_CATALOGUE = Path(__file__).with_name("catalogue.toml")
 
@@ -30,7 +44,7 @@ class Seller(AdcpServer):
         path = (options or SellerOptions()).catalogue or EXAMPLE_CATALOGUE
         self.catalogue = catalogue = Catalogue(read_catalogue(path))
         self.accounts = AccountBook()
-        self.delivery = delivery.Delivery(
+        self.delivery = reports.Delivery(
             ad_server or RecordedDelivery(), catalogue.publisher.currency
         )
         super().__init__(
@@ -59,7 +73,7 @@ class Seller(AdcpServer):
             Syncing(self.catalogue).sync_creatives,
             library.list_creatives,
             self.delivery.get_media_buy_delivery,
-            delivery.provide_performance_feedback,
+            reports.provide_performance_feedback,
             self.accounts.sync_accounts,
             self.accounts.list_accounts,
             compact.list_products,
@@ -98,7 +112,7 @@ class Seller(AdcpServer):
                 "buying_modes": ["brief", "wholesale", "refine"],
                 "creative_approval_mode": "auto_approve",
                 "propagation_surfaces": ["snapshot"],
-                "features": filters.FEATURES,
+                "features": matching.FEATURES,
                 "execution": {"targeting": {"geo_countries": True, "geo_regions": True}},
                 "portfolio": {"publisher_domains": [self.catalogue.publisher.domain]},
             },

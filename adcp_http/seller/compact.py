@@ -3,11 +3,11 @@
 from functools import partial
 
 from adcp_http import AdcpError, Context, Json, paginate, terms_digest
-from adcp_http.seller import actions, buys, views
-from adcp_http.seller.buying import Buying
-from adcp_http.seller.discovery import cache_scope
-from adcp_http.seller.filters import with_passing_prices
-from adcp_http.seller.packages import check_targeting, refuse_unsupported
+from adcp_http.seller.booking import Buying
+from adcp_http.seller.catalogue.discovery import cache_scope
+from adcp_http.seller.catalogue.matching import with_passing_prices
+from adcp_http.seller.media_buys import actions, buys, views
+from adcp_http.seller.media_buys.packages import check_targeting, refuse_unsupported
 
 _PRODUCT_FIELDS = (
     "product_id", "name", "description", "publisher_properties", "channels", "delivery_type",

@@ -3,12 +3,15 @@
 from collections.abc import AsyncIterator
 
 from adcp_http import AdcpError, Context, Json, Task
-from adcp_http.seller import ad_server, buys, clock, library, views
+from adcp_http.seller import clock
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.assignments import CREATIVES, buy_id_of, uses_of
-from adcp_http.seller.buying import QUOTES
+from adcp_http.seller.booking import QUOTES
 from adcp_http.seller.compact import Compact
-from adcp_http.seller.delivery import FEEDBACK, rows_of, total
+from adcp_http.seller.creatives import library
+from adcp_http.seller.creatives.assignments import CREATIVES, buy_id_of, uses_of
+from adcp_http.seller.delivery import figures as ad_server
+from adcp_http.seller.delivery.reports import FEEDBACK, rows_of, total
+from adcp_http.seller.media_buys import buys, views
 
 _PLUMBING = ("idempotency_key", "push_notification_config", "governance_context", "context")
 

@@ -1,7 +1,7 @@
 """Writes docs/options.md from the options model: `make docs`."""
 
 from adcp_http import HttpTransportOptions
-from adcp_http.seller.options import SellerOptions
+from adcp_http.seller.agent import SellerOptions
 from adcp_http.settings import spelling_of
 from tests.support.programs import ROOT
 

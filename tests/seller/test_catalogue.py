@@ -8,7 +8,7 @@ from adcp_http import ConfigError
 from adcp_http.core.protocol import schemas
 from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
-from adcp_http.seller.catalogue import CHANNELS
+from adcp_http.seller.catalogue.products import CHANNELS
 
 TOML = EXAMPLE_CATALOGUE.read_text()
 JSON = json.dumps(tomllib.loads(TOML), indent=2)

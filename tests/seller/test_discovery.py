@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
-from adcp_http.seller.search import Index, Results
+from adcp_http.seller.catalogue.index import Index, Results
 from tests.seller.buyer import DISPLAY, Buyer
 
 EVERYTHING = ["video_preroll", "display_run_of_site", "audio_podcast", "homepage_takeover"]

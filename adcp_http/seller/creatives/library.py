@@ -5,8 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from adcp_http import CREATIVE, AdcpError, Context, Documents, Json, paginate, paging
-from adcp_http.seller import assignments, buys, clock, formats, sizes, views
-from adcp_http.seller.assignments import CREATIVES
+from adcp_http.seller import clock, refusals
+from adcp_http.seller.catalogue import formats
+from adcp_http.seller.creatives import assignments
+from adcp_http.seller.creatives.assignments import CREATIVES
+from adcp_http.seller.media_buys import buys, views
 
 _CONTENT = (
     "creative_id", "name", "format_id", "format_kind", "format_option_ref", "assets", "tags",
@@ -42,7 +45,7 @@ async def store(
     if option is None:
         raise AdcpError("CREATIVE_REJECTED", formats.why_unfit(given, options), field="creatives")
     content = {name: given[name] for name in _CONTENT if name in given}
-    sizes.require_at_most(sizes.CREATIVE_BYTES, content, "A creative", field="creatives")
+    refusals.require_at_most(refusals.CREATIVE_BYTES, content, "A creative", field="creatives")
     if "v1_format_ref" in option:
         content.setdefault("format_id", option["v1_format_ref"][0])
     old = await ctx.store.get(CREATIVES, assignments.key_of(ctx, given["creative_id"]))

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 from adcp_http import AccountBook, AdcpError, Context, Json, new_id, require_changeable
-from adcp_http.seller import actions, assignments, buys, clock, library, packages, sizes, views
-from adcp_http.seller.catalogue import Catalogue
-from adcp_http.seller.changes import Changes, check_flight
-from adcp_http.seller.delivery import Delivery
-from adcp_http.seller.shelf import Shelf
+from adcp_http.seller import clock, refusals
+from adcp_http.seller.catalogue.products import Catalogue, Shelf
+from adcp_http.seller.creatives import assignments, library
+from adcp_http.seller.delivery.reports import Delivery
+from adcp_http.seller.media_buys import actions, buys, packages, views
+from adcp_http.seller.media_buys.changes import Changes, check_flight
 
 QUOTES = "quotes"
 """Shared: the products of each request that waits for approval, as they were when it came."""
@@ -164,8 +165,8 @@ def _refuse_unsupported(request: Json) -> None:
 
 def _check_whole(buy: Json, request: Json) -> None:
     # A small request is let through, so that a buy which is over the limit can still be paused.
-    if sizes.size_of(request) > sizes.SMALL_REQUEST_BYTES:
-        sizes.require_at_most(sizes.BUY_BYTES, buy, "A media buy", field="packages")
+    if refusals.size_of(request) > refusals.SMALL_REQUEST_BYTES:
+        refusals.require_at_most(refusals.BUY_BYTES, buy, "A media buy", field="packages")
     if not buys.open_packages(buy):
         message = "That would leave no package: cancel the media buy instead"
         raise AdcpError("INVALID_REQUEST", message, field="packages")

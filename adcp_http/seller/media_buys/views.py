@@ -3,7 +3,7 @@
 from functools import partial
 
 from adcp_http import MEDIA_BUY, Context, Json, Page, paginate, paging
-from adcp_http.seller import actions, buys
+from adcp_http.seller.media_buys import actions, buys
 
 _BUY_FIELDS = (
     "media_buy_id", "name", "status", "currency", "start_time", "end_time", "revision",

@@ -1,10 +1,10 @@
 """`sync_creatives`: takes creatives into the library, and assigns them to packages."""
 
 from adcp_http import AdcpError, Context, Json, require_changeable
-from adcp_http.seller import actions, assignments, buys, library, views
-from adcp_http.seller.catalogue import Catalogue
-from adcp_http.seller.packages import refuse_unsupported
-from adcp_http.seller.shelf import Shelf
+from adcp_http.seller.catalogue.products import Catalogue, Shelf
+from adcp_http.seller.creatives import assignments, library
+from adcp_http.seller.media_buys import actions, buys, views
+from adcp_http.seller.media_buys.packages import refuse_unsupported
 
 _ROUTING = ("operation", "package_id", "replaces_creative_id")
 

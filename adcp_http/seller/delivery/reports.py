@@ -5,8 +5,9 @@ from datetime import date
 from itertools import groupby
 
 from adcp_http import AdcpError, Context, Json, new_id
-from adcp_http.seller import buys, clock, views
-from adcp_http.seller.ad_server import AdServer, RecordedDelivery
+from adcp_http.seller import clock
+from adcp_http.seller.delivery.figures import AdServer, RecordedDelivery
+from adcp_http.seller.media_buys import buys, views
 
 FEEDBACK = "feedback"
 COUNTS = ("impressions", "spend", "clicks", "views", "completed_views", "conversions")

@@ -1,8 +1,10 @@
 """Which creatives run in which packages."""
 
 from adcp_http import MEDIA_BUY, AdcpError, Context, Documents, Json
-from adcp_http.seller import buys, clock, formats
-from adcp_http.seller.packages import refuse_unsupported
+from adcp_http.seller import clock
+from adcp_http.seller.catalogue import formats
+from adcp_http.seller.media_buys import buys
+from adcp_http.seller.media_buys.packages import refuse_unsupported
 
 CREATIVES = "creatives"
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from adcp_http import Json
 
 if TYPE_CHECKING:
-    from adcp_http.seller.catalogue_fields import Format
+    from adcp_http.seller.catalogue.file import Format
 
 _KINDS = {"image": "image", "video": "video_hosted", "audio": "audio_hosted"}
 _ASSET_TYPES = {kind: asset_type for asset_type, kind in _KINDS.items()}

@@ -1,12 +1,11 @@
 """Finding products and creative formats."""
 
 from adcp_http import AdcpError, Context, Json, paginate, paging
-from adcp_http.seller import formats
-from adcp_http.seller.catalogue import Catalogue
-from adcp_http.seller.filters import with_passing_prices
-from adcp_http.seller.packages import check_targeting
-from adcp_http.seller.search import Results
-from adcp_http.seller.shelf import SEEDED_FORMATS, Shelf
+from adcp_http.seller.catalogue import formats
+from adcp_http.seller.catalogue.index import Results
+from adcp_http.seller.catalogue.matching import with_passing_prices
+from adcp_http.seller.catalogue.products import SEEDED_FORMATS, Catalogue, Shelf
+from adcp_http.seller.media_buys.packages import check_targeting
 
 
 class Discovery:

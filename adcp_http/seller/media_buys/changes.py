@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from adcp_http import MEDIA_BUY, AdcpError, Json
-from adcp_http.seller import actions, clock, packages
+from adcp_http.seller import clock
+from adcp_http.seller.media_buys import actions, packages
 
 _CLOCK_SKEW_MINUTES = 5
 _ACTION_FOR_FIELD = {

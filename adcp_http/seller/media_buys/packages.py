@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from adcp_http import AdcpError, Json
-from adcp_http.seller import clock, formats
-from adcp_http.seller.places import EVERYWHERE, reaches
-from adcp_http.seller.shelf import Shelf, options_of
+from adcp_http.seller import clock
+from adcp_http.seller.catalogue import formats
+from adcp_http.seller.catalogue.matching import EVERYWHERE, reaches
+from adcp_http.seller.catalogue.products import Shelf, options_of
 
 LARGEST_BUDGET = 1e12
 MOST_PER_BUY = 200

@@ -1,0 +1,1 @@
+"""The buyers' creatives, and the packages that they run in."""

@@ -1,0 +1,1 @@
+"""What has run, and the reports on it."""

@@ -1,0 +1,1 @@
+"""What has been bought: its records, its rules and how it is shown."""
