@@ -5,14 +5,14 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from adcp_http.cli import call, check, serve, store, unsettled, webhooks
+from adcp_http.cli import admin, call, check, serve
 from adcp_http.cli.common import Failure
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = ArgumentParser(prog="adcp-http", description="Serve, call and operate an AdCP agent.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in serve, call, check, store, unsettled, webhooks:
+    for module in serve, call, check, admin:
         module.add_command(commands)
     chosen = parser.parse_args(arguments)
     try:

@@ -1,10 +1,10 @@
-"""`adcp-http call`: its arguments. The work is in `calling`, which loads only when it is run."""
+"""`adcp-http call`: its arguments. The work is in `client`, which loads only when it is run."""
 
 from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
-TOKEN_VARIABLE = "ADCP_AUTH_TOKEN"
+from adcp_http.cli.common import TOKEN_VARIABLE
 
 
 def add_command(subparsers: Any) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from adcp_http.store import Store
 
 T = TypeVar("T")
-Action = Callable[["AdcpServer", Namespace], Awaitable[None]]
 
+TOKEN_VARIABLE = "ADCP_AUTH_TOKEN"
 SERVER_HELP = (
     "an AdcpServer or an app from create_app (default: MCP_SERVER, or the reference seller)"
 )
@@ -41,61 +41,9 @@ def read_options(chosen: Namespace) -> "HttpTransportOptions":
     return HttpTransportOptions(**given)
 
 
-def add_actions(commands: Any, name: str, summary: str) -> Any:
-    """A command that is a group of actions."""
-    parser: ArgumentParser = commands.add_parser(name, help=summary, description=summary)
-    return parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-
-
-def add_action(actions: Any, name: str, action: Action) -> ArgumentParser:
-    """A command that works on the agent's store. The action's docstring is its help."""
-    parser: ArgumentParser = actions.add_parser(
-        name, help=action.__doc__, description=action.__doc__
-    )
-    add_server_argument(parser, "--server")
-    parser.set_defaults(run=lambda chosen: _act(action, chosen))
-    return parser
-
-
-def print_records(records: Sequence[Mapping[str, Any]], chosen: Namespace, if_none: str) -> None:
-    if chosen.json:
-        print(json.dumps(records, indent=2))
-    else:
-        print("\n\n".join(map(_as_block, records)) or if_none)
-
-
 def printable(value: Any) -> str:
     """Buyers wrote some of this text, so none of it may steer the terminal."""
     return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
-
-
-def _as_block(record: Mapping[str, Any]) -> str:
-    width = max(map(len, record))
-    return "\n".join(f"{name:{width}}  {printable(value)}" for name, value in record.items())
-
-
-def _act(action: Action, chosen: Namespace) -> int:
-    import asyncio
-
-    from adcp_http.loading import load_server
-
-    server = load_server(options := read_options(chosen))
-    if options.server is None:  # Then the store's own agent is meant, whichever that is.
-        server.runtime.owner.name = None
-    _require_agents_store(server.store)
-    asyncio.run(with_store(server, action(server, chosen)))
-    return 0
-
-
-def _require_agents_store(store: "Store") -> None:
-    """A new, empty store would report that all is well, and take a key that no worker uses."""
-    if not store.persistent:
-        raise Failure("This store is private to its process: set MCP_STORE_URL to the agent's")
-    if store.file and not store.file.exists():
-        raise Failure(
-            f"There is no store at {store.file}: run this from the agent's folder, with its "
-            "MCP_STORE_URL and --server"
-        )
 
 
 async def with_store(owner: "AdcpServer | Store", work: Awaitable[T]) -> T:

@@ -1,15 +1,14 @@
 """JSON-RPC over HTTP to one origin, with the user's credentials."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urljoin
 
 import httpx2
 
 from adcp_http import json
-from adcp_http.cli.client.inputs import Signer, Token
 from adcp_http.cli.client.output import Exit, Failure, as_object
 from adcp_http.json import Json
 from adcp_http.outbound.guard import is_loopback
@@ -20,6 +19,14 @@ _POST_HEADERS = {
     "Content-Type": "application/json",
     "Accept": "application/json, text/event-stream",
 }
+
+
+Signer = Callable[[str, str, dict[str, str], bytes], dict[str, str]]
+
+
+class Token(NamedTuple):
+    value: str
+    origin: str
 
 
 class Connection:
