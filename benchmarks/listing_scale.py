@@ -20,7 +20,7 @@ from adcp_http.core.documents.collections import Workspace
 from adcp_http.core.tasks import records as task_records
 from adcp_http.seller import Seller
 from adcp_http.seller.creatives import library
-from adcp_http.seller.creatives.assignments import CREATIVES
+from adcp_http.seller.creatives.library import CREATIVES, Creative
 from adcp_http.seller.media_buys import buys
 from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.records import Records
@@ -83,7 +83,7 @@ async def creatives(buyer, http, count):
     async def save(transaction, number):
         id = f"banner {number:07}"
         copy = {"creative_id": id, "name": id, "key": f"{model['account_id']}/{id}"}
-        await library.put(documents_of(transaction), model | copy)
+        await library.put(documents_of(transaction), Creative.from_json(model | copy))
 
     await store_copies(buyer.seller, count - 1, save)
     return {
@@ -98,7 +98,8 @@ async def media_buys(buyer, http, count):
     model = await buyer.seller.store_for("ann").get(buys.BUYS, made["media_buy_id"])
 
     async def save(transaction, number):
-        await buys.save(documents_of(transaction), model | {"media_buy_id": new_id("mb")})
+        copy = buys.Buy.from_json(model | {"media_buy_id": new_id("mb")})
+        await buys.save(documents_of(transaction), copy)
 
     await store_copies(buyer.seller, count - 1, save)
     page = asking(buyer, "get_media_buys", "media_buys")

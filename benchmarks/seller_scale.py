@@ -56,7 +56,7 @@ async def add_buys(seller: Seller, size: int) -> str:
                     "media_buy_id": id,
                     "status": "completed" if number % 10 else "active",
                 }
-                await buys.save(work.store_for(BUYER.principal), copy)
+                await buys.save(work.store_for(BUYER.principal), buys.Buy.from_json(copy))
     return ids[len(ids) // 2]
 
 

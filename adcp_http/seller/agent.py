@@ -4,16 +4,17 @@ from pathlib import Path
 
 from adcp_http import AccountBook, AdcpServer, Json, Settings, beside_file, option
 from adcp_http.seller import scenarios
-from adcp_http.seller.booking import Buying
+from adcp_http.seller.booking import Booking
 from adcp_http.seller.catalogue import matching
 from adcp_http.seller.catalogue.discovery import Discovery
 from adcp_http.seller.catalogue.file import read_catalogue
-from adcp_http.seller.catalogue.products import Catalogue
-from adcp_http.seller.compact import Compact
-from adcp_http.seller.creatives import library
+from adcp_http.seller.catalogue.products import (
+    Catalogue,
+)
+from adcp_http.seller.creatives import listing
 from adcp_http.seller.creatives.syncing import Syncing
 from adcp_http.seller.delivery import reports
-from adcp_http.seller.delivery.figures import AdServer, RecordedDelivery
+from adcp_http.seller.delivery.figures import AdServer
 from adcp_http.seller.media_buys import views
 from adcp_http.seller.scenarios import Seeding
 
@@ -44,9 +45,7 @@ class Seller(AdcpServer):
         path = (options or SellerOptions()).catalogue or EXAMPLE_CATALOGUE
         self.catalogue = catalogue = Catalogue(read_catalogue(path))
         self.accounts = AccountBook()
-        self.delivery = reports.Delivery(
-            ad_server or RecordedDelivery(), catalogue.publisher.currency
-        )
+        self.delivery = reports.Delivery(ad_server, catalogue.publisher.currency)
         super().__init__(
             catalogue.publisher.name,
             "1.0.0",
@@ -58,27 +57,26 @@ class Seller(AdcpServer):
         self._register_tools()
         self._register_scenarios()
 
-    def buying(self, approved: list[Json] | None = None) -> Buying:
-        return Buying(self.catalogue, self.accounts, self.delivery, approved)
+    def booking(self, approved: list[Json] | None = None) -> Booking:
+        return Booking(self.catalogue, self.accounts, self.delivery, approved)
 
     def _register_tools(self) -> None:
-        discovery, buying = Discovery(self.catalogue), self.buying()
-        compact = Compact(buying)
+        discovery, booking = Discovery(self.catalogue), self.booking()
         for tool in (
             discovery.get_products,
             discovery.list_creative_formats,
-            buying.create_media_buy,
-            buying.update_media_buy,
+            booking.create_media_buy,
+            booking.update_media_buy,
             views.get_media_buys,
             Syncing(self.catalogue).sync_creatives,
-            library.list_creatives,
+            listing.list_creatives,
             self.delivery.get_media_buy_delivery,
             reports.provide_performance_feedback,
             self.accounts.sync_accounts,
             self.accounts.list_accounts,
-            compact.list_products,
-            compact.buy_products,
-            compact.control_media_buy,
+            discovery.list_products,
+            booking.buy_products,
+            booking.control_media_buy,
         ):
             # All that they change is in the store, so any of them can safely be run again.
             self.tool(rerunnable=True)(tool)

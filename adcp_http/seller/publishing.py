@@ -6,12 +6,13 @@ from adcp_http import AdcpError, Context, Json, Task
 from adcp_http.seller import clock
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.booking import QUOTES
-from adcp_http.seller.compact import Compact
-from adcp_http.seller.creatives import library
-from adcp_http.seller.creatives.assignments import CREATIVES, buy_id_of, uses_of
-from adcp_http.seller.delivery import figures as ad_server
-from adcp_http.seller.delivery.reports import FEEDBACK, rows_of, total
+from adcp_http.seller.creatives import library, review
+from adcp_http.seller.creatives.assignments import uses_of
+from adcp_http.seller.delivery import figures
+from adcp_http.seller.delivery.figures import Figures, rows_of, total
+from adcp_http.seller.delivery.reports import FEEDBACK
 from adcp_http.seller.media_buys import buys, views
+from adcp_http.seller.media_buys.buys import Buy, buy_id_of
 
 _PLUMBING = ("idempotency_key", "push_notification_config", "governance_context", "context")
 
@@ -31,10 +32,9 @@ async def approve(seller: Seller, task_id: str) -> Json:
     task = await _waiting(seller, task_id)
 
     async def carry_out(request: Json, ctx: Context) -> Json:
-        buying = seller.buying(approved=await ctx.shared.get(QUOTES, task_id))
+        booking = seller.booking(approved=await ctx.shared.get(QUOTES, task_id))
         await ctx.shared.delete(QUOTES, task_id)
-        tools = buying if hasattr(buying, task.tool) else Compact(buying)
-        reply: Json = await getattr(tools, task.tool)(request, ctx)
+        reply: Json = await getattr(booking, task.tool)(request, ctx)
         return reply
 
     return await seller.tasks.complete(task_id, carry_out)
@@ -51,14 +51,18 @@ async def orders(seller: Seller, statuses: list[str]) -> AsyncIterator[Json]:
     async for owner in seller.shared.each(buys.OWNERS):
         store = seller.store_for(owner["principal"])
         buy = await buys.read(store, owner["media_buy_id"])
-        if buy and buy["status"] in statuses:
-            ids = sorted({id for package in buy["packages"] for id in package["approvals"]})
-            creatives = [await store.get(CREATIVES, _creative_key(buy, id)) for id in ids]
-            feedback = store.each(FEEDBACK, where={"media_buy_id": buy["media_buy_id"]})
-            yield {name: value for name, value in buy.items() if name not in ("due", "history")} | {
+        if buy and buy.status in statuses:
+            ids = sorted({id for package in buy.packages for id in package.approvals})
+            creatives = [await library.read(store, _creative_key(buy, id)) for id in ids]
+            feedback = store.each(FEEDBACK, where={"media_buy_id": buy.media_buy_id})
+            order = buy.to_json()
+            del order["due"], order["history"]
+            yield order | {
                 "buyer": owner["principal"],
-                "packages": [views.package_view(each, buy) | each for each in buy["packages"]],
-                "creatives": [each for each in creatives if each],
+                "packages": [
+                    views.package_view(each, buy) | each.to_json() for each in buy.packages
+                ],
+                "creatives": [each.to_json() for each in creatives if each],
                 "feedback": [each async for each in feedback],
             }
 
@@ -72,31 +76,29 @@ async def review_creative(
     buy_ids = map(buy_id_of, await uses_of(seller.store_for(principal), key))
     turn = seller.turn(principal, media_buy_id=buy_ids, creative_id=creative_id)
     async with turn, seller.transaction() as work:
-        await library.review(work.store_for(principal), key, status, reason)
+        await review.decide(work.store_for(principal), key, status, reason)
 
 
-async def record_delivery(seller: Seller, package_id: str, date: str, figures: Json) -> Json:
+async def record_delivery(seller: Seller, package_id: str, date: str, metrics: Json) -> Json:
     """Sets what a package delivered on one day. Spend follows from a fixed price if not given."""
     principal, buy = await _owned(seller, package_id.partition(".")[0])
-    package = buys.package_in(buy, package_id, "package_id")
-    last = min(buy["end_time"], clock.now())[:10]
-    if not buy["start_time"][:10] <= date <= last:
-        raise ValueError(
-            f"The buy has not run on {date}: it starts {buy['start_time']}, until {last}"
-        )
-    row = {"package_id": package_id, "date": date, **figures}
-    if row.setdefault("spend", ad_server.spend_at_fixed_price(package, row)) is None:
+    package = buy.package(package_id, "package_id")
+    last = min(buy.end_time, clock.now())[:10]
+    if not buy.start_time[:10] <= date <= last:
+        raise ValueError(f"The buy has not run on {date}: it starts {buy.start_time}, until {last}")
+    row = {"package_id": package_id, "date": date, **metrics}
+    if row.setdefault("spend", figures.spend_at_fixed_price(package, row)) is None:
         raise ValueError("The price and these figures do not give the spend: state it")
-    turn = seller.turn(principal, media_buy_id=buy["media_buy_id"])
+    turn = seller.turn(principal, media_buy_id=buy.media_buy_id)
     async with turn, seller.transaction() as work:
         store = work.store_for(principal)
-        await store.hold(buys.BUYS, buy["media_buy_id"])
-        await ad_server.record(store, buy, row)
-        spent = total(rows_of(package, await ad_server.recorded(store, buy)))["spend"]
-        if spent > package["budget"] and "spend" not in figures:
+        await store.hold(buys.BUYS, buy.media_buy_id)
+        await figures.record(store, buy, Figures.from_json(row))
+        spent = total(rows_of(package, await figures.recorded(store, buy)))["spend"]
+        if spent > package.budget and "spend" not in metrics:
             raise ValueError(
                 f"These figures would bring the spend to {spent:,.2f}, over the budget of "
-                f"{package['budget']:,.2f}: check them, or state the spend"
+                f"{package.budget:,.2f}: check them, or state the spend"
             )
     return row
 
@@ -108,7 +110,7 @@ async def _waiting(seller: Seller, task_id: str) -> Task:
     return task
 
 
-async def _owned(seller: Seller, media_buy_id: str) -> tuple[str, Json]:
+async def _owned(seller: Seller, media_buy_id: str) -> tuple[str, Buy]:
     owner = await seller.shared.get(buys.OWNERS, media_buy_id)
     buy = owner and await buys.read(seller.store_for(owner["principal"]), media_buy_id)
     if not buy:
@@ -116,5 +118,5 @@ async def _owned(seller: Seller, media_buy_id: str) -> tuple[str, Json]:
     return owner["principal"], buy
 
 
-def _creative_key(buy: Json, creative_id: str) -> str:
-    return f"{buy['account_id']}/{creative_id}"
+def _creative_key(buy: Buy, creative_id: str) -> str:
+    return f"{buy.account_id}/{creative_id}"

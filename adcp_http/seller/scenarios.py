@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from adcp_http import MEDIA_BUY, AdcpError, Context, Json
+from msgspec import ValidationError
+
+from adcp_http import AdcpError, Context, Json
 from adcp_http.seller import clock
-from adcp_http.seller.booking import new_buy
 from adcp_http.seller.catalogue.products import (
     CHANNELS,
     SEEDED_FORMATS,
@@ -13,71 +14,82 @@ from adcp_http.seller.catalogue.products import (
     Catalogue,
     reporting_for,
 )
-from adcp_http.seller.creatives import assignments, library
-from adcp_http.seller.delivery import figures, reports
+from adcp_http.seller.creatives import library, review
+from adcp_http.seller.creatives.library import (
+    Creative,
+)
+from adcp_http.seller.delivery import figures
+from adcp_http.seller.delivery.figures import Figures
 from adcp_http.seller.media_buys import buys
+from adcp_http.seller.media_buys.buys import Buy, Terms
 from adcp_http.seller.media_buys.changes import cancellation
+from adcp_http.seller.visibility import scope_of
 
 _LATEST_STANDS = ("viewability", "vendor_metric_values", "measurement_window")
 
 
 async def force_media_buy_status(params: Json, ctx: Context) -> Json:
     buy, status = await buys.require(ctx, params["media_buy_id"]), params["status"]
-    states = MEDIA_BUY.move(buy, status)
+    states = buy.move_to(status)
     if states["previous_state"] != status:
-        buy["paused"] = status == "paused"
+        buy.paused = status == "paused"
         if status == "canceled":
-            buy["cancellation"] = cancellation("seller", None)
+            buy.cancellation = cancellation("seller", None)
         if "rejection_reason" in params:
-            buy["rejection_reason"] = params["rejection_reason"]
-        buys.record(buy, status, clock.now())
+            buy.rejection_reason = params["rejection_reason"]
+        buy.add_revision(status, clock.now())
         await buys.save(ctx.store, buy)
     return states
 
 
 async def force_creative_status(params: Json, ctx: Context) -> Json:
-    key = assignments.key_of(ctx, params["creative_id"])
-    return await library.review(ctx.store, key, params["status"], params.get("rejection_reason"))
+    key = library.key_of(ctx, params["creative_id"])
+    return await review.decide(ctx.store, key, params["status"], params.get("rejection_reason"))
 
 
 async def simulate_delivery(params: Json, ctx: Context) -> Json:
     """Adds to today's figures of the buy's first package."""
     buy = await _with_packages(ctx, params)
-    added = {name: params[name] for name in (*reports.COUNTS, *_LATEST_STANDS) if name in params}
+    added = {name: params[name] for name in (*figures.COUNTS, *_LATEST_STANDS) if name in params}
     if "reported_spend" in params:
         added["spend"] = params["reported_spend"]["amount"]
     ctx.require_valid(added, "core/delivery-metrics.json")
-    row = added | {"package_id": buys.open_packages(buy)[0]["package_id"], "date": _today()}
+    row = added | {"package_id": buy.open_packages[0].package_id, "date": _today()}
     if params.get("is_final"):
         row["finalized_at"] = clock.in_utc(str(params.get("finalized_at", "asap")), "finalized_at")
-    rows = [*await figures.recorded(ctx.store, buy), row]
+    with _reading_fixture():
+        latest = Figures.from_json(row)
+    rows = [*await figures.recorded(ctx.store, buy), latest]
     await figures.replace(ctx.store, buy, rows)
-    return {"simulated": added, "cumulative": reports.total(rows)}
+    return {"simulated": added, "cumulative": figures.total(rows)}
 
 
 async def simulate_budget_spend(params: Json, ctx: Context) -> Json:
     """Sets what each package has spent, as a share of its budget."""
     buy, share = await _with_packages(ctx, params), params["spend_percentage"] / 100
-    rows = [row | {"spend": 0} for row in await figures.recorded(ctx.store, buy)] + [
-        {"package_id": each["package_id"], "date": _today(), "spend": each["budget"] * share}
-        for each in buys.open_packages(buy)
+    rows = await figures.recorded(ctx.store, buy)
+    for row in rows:
+        row.given["spend"] = 0
+    rows += [
+        Figures(package_id=each.package_id, date=_today(), given={"spend": each.budget * share})
+        for each in buy.open_packages
     ]
     await figures.replace(ctx.store, buy, rows)
-    spend, budget = reports.total(rows)["spend"], buys.total_budget(buy)
+    spend, budget = figures.total(rows)["spend"], buy.total_budget
     return {
         "simulated": {
             "spend_percentage": params["spend_percentage"],
-            "computed_spend": {"amount": spend, "currency": buy["currency"]},
-            "budget": {"amount": budget, "currency": buy["currency"]},
+            "computed_spend": {"amount": spend, "currency": buy.currency},
+            "budget": {"amount": budget, "currency": buy.currency},
         }
     }
 
 
-async def _with_packages(ctx: Context, params: Json) -> Json:
+async def _with_packages(ctx: Context, params: Json) -> Buy:
     if "media_buy_id" not in params:
         raise AdcpError("INVALID_REQUEST", "Budgets here belong to buys: send media_buy_id")
     buy = await buys.require(ctx, params["media_buy_id"])
-    if not buys.open_packages(buy):
+    if not buy.open_packages:
         raise AdcpError("INVALID_STATE", "The media buy has no package that could deliver")
     return buy
 
@@ -133,30 +145,34 @@ class Seeding:
             content["format_id"] = self._format_id(format_id)
         as_synced = {name: value for name, value in content.items() if name != "format_kind"}
         ctx.require_valid(as_synced, "core/creative-asset.json")
+        with _reading_fixture():
+            creative = Creative.new(content, ctx)
         # Seeded with test credentials, it belongs to no account and is listed in all.
-        creative = library.new_creative(ctx, content) | {"account_id": buys.scope_of(ctx)}
-        await library.save(ctx.store, creative)
+        creative.account_id = scope_of(ctx)
+        await review.save(ctx.store, creative)
         return {}
 
     async def seed_media_buy(self, params: Json, ctx: Context) -> Json:
         id, fixture = params["media_buy_id"], params.get("fixture", {})
         with _reading_fixture():
-            buy = new_buy({"start_time": "asap", "end_time": _FAR_AHEAD} | fixture, ctx) | {
-                "media_buy_id": id,
-                "status": fixture.get("status", "active"),
-                "paused": fixture.get("status") == "paused",
-                "currency": fixture.get("currency", self._currency),
-            }
-            price = self._price({"currency": buy["currency"]})
-            terms = {"price": price, "format_options": [], "guaranteed": False, "countries": []}
-            for package in fixture.get("packages", ()):
+            blank = Buy.new({"start_time": "asap", "end_time": _FAR_AHEAD} | fixture, ctx)
+            status = fixture.get("status", "active")
+            currency = fixture.get("currency", self._currency)
+            terms = Terms(self._price({"currency": currency}), [], False, None, [])
+            for package in (packages := fixture.get("packages", ())):
                 ctx.require_valid(package, "core/package.json")
-                ours = {"approvals": {}, "terms": terms | {"allowed_actions": None}}
-                buy["packages"].append({"budget": 0, **package, **ours})
-        ctx.require_valid(buy["status"], "enums/media-buy-status.json")
+            ctx.require_valid(status, "enums/media-buy-status.json")
+            seed = {
+                "media_buy_id": id,
+                "status": status,
+                "paused": status == "paused",
+                "currency": currency,
+                "packages": [{"budget": 0, **p, "approvals": {}, "terms": terms} for p in packages],
+            }
+            buy = Buy.from_json(blank.to_json() | seed)
         if seeded := await buys.find(ctx, id):
-            buy["due"] = seeded["due"]
-        buys.record(buy, "created", clock.now())
+            buy.due = seeded.due
+        buy.add_revision("created", clock.now())
         await buys.save(ctx.store, buy)
         return {}
 
@@ -197,5 +213,5 @@ def _reading_fixture() -> Iterator[None]:
     """The schema lets a fixture hold anything at all."""
     try:
         yield
-    except (AttributeError, KeyError, TypeError) as error:
+    except (AttributeError, KeyError, TypeError, ValidationError) as error:
         raise AdcpError("INVALID_REQUEST", f"The fixture has the wrong shape: {error}") from None

@@ -19,7 +19,23 @@ from pydantic import (
 )
 
 from adcp_http import ConfigError, Json, nearest, read_text, syntax_problem
-from adcp_http.seller.media_buys.actions import ACTIONS
+
+# Each action, and the broader name that it has had since AdCP 3.0.
+ACTIONS = {
+    "pause": "pause",
+    "resume": "resume",
+    "cancel": "cancel",
+    "extend_flight": "update_dates",
+    "shorten_flight": "update_dates",
+    "update_flight_dates": "update_dates",
+    "increase_budget": "update_budget",
+    "decrease_budget": "update_budget",
+    "update_targeting": "update_packages",
+    "update_pacing": "update_packages",
+    "remove_packages": "update_packages",
+    "add_packages": "add_packages",
+    "update_creative_assignments": "sync_creatives",
+}
 
 
 def _not_boolean(value: Any) -> Any:

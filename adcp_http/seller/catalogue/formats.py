@@ -1,19 +1,16 @@
 """Creative formats: how they are described, and whether a creative fits one."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from adcp_http import Json
-
-if TYPE_CHECKING:
-    from adcp_http.seller.catalogue.file import Format
+from adcp_http.seller.catalogue.file import Format
 
 _KINDS = {"image": "image", "video": "video_hosted", "audio": "audio_hosted"}
 _ASSET_TYPES = {kind: asset_type for asset_type, kind in _KINDS.items()}
 _DURATION_SLACK_MS = 1000
 
 
-def listing(entry: "Format", agent_url: str) -> Json:
+def listing(entry: Format, agent_url: str) -> Json:
     """The format as `list_creative_formats` gives it."""
     if entry.seconds:
         limits = {"min_duration_ms": entry.seconds * 1000, "max_duration_ms": entry.seconds * 1000}
@@ -35,7 +32,7 @@ def listing(entry: "Format", agent_url: str) -> Json:
     }
 
 
-def option(entry: "Format", agent_url: str) -> Json:
+def option(entry: Format, agent_url: str) -> Json:
     """The format as one of a product's `format_options`."""
     size = {"width": entry.width, "height": entry.height}
     return {

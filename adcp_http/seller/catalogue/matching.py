@@ -6,6 +6,7 @@ from itertools import product as combinations
 
 from adcp_http import Json
 from adcp_http.seller.catalogue.index import Index, Term
+from adcp_http.seller.refusals import refuse_unsupported
 
 # What buyers call a channel, besides its name in AdCP.
 ALSO_CALLED = {
@@ -41,6 +42,14 @@ def wanted_in(brief: str) -> list[str]:
 
 
 EVERYWHERE = "*"
+_TARGETING = (
+    "geo_countries", "geo_countries_exclude", "geo_regions", "geo_regions_exclude", "device_type",
+    "device_type_exclude", "device_platform", "language", "daypart_targets", "frequency_cap",
+)  # fmt: skip
+
+
+def check_targeting(overlay: Json, prefix: str) -> None:
+    refuse_unsupported(overlay, overlay.keys() - {*_TARGETING}, f"{prefix}targeting_overlay.")
 
 
 def reaches(overlay: Json, country: str) -> bool:

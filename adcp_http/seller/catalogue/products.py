@@ -74,7 +74,7 @@ SEEDED_PRODUCTS = "seeded_products"
 SEEDED_FORMATS = "seeded_formats"
 
 
-class Shelf:
+class CatalogueView:
     def __init__(self, catalogue: Catalogue, extra: Iterable[Json] = ()) -> None:
         self.catalogue = catalogue
         self.extra = {product["product_id"]: product for product in extra}

@@ -1,10 +1,14 @@
 """`sync_creatives`: takes creatives into the library, and assigns them to packages."""
 
-from adcp_http import AdcpError, Context, Json, require_changeable
-from adcp_http.seller.catalogue.products import Catalogue, Shelf
-from adcp_http.seller.creatives import assignments, library
-from adcp_http.seller.media_buys import actions, buys, views
-from adcp_http.seller.media_buys.packages import refuse_unsupported
+from adcp_http import AdcpError, Context, Json
+from adcp_http.seller.catalogue.products import (
+    Catalogue,
+    CatalogueView,
+)
+from adcp_http.seller.creatives import assignments, library, review
+from adcp_http.seller.media_buys import actions, buys
+from adcp_http.seller.refusals import refuse_unsupported
+from adcp_http.seller.visibility import sandbox_mark
 
 _ROUTING = ("operation", "package_id", "replaces_creative_id")
 
@@ -16,7 +20,7 @@ class Syncing:
     async def sync_creatives(self, request: Json, ctx: Context) -> Json:
         if request.get("delete_missing"):
             refuse_unsupported(request, ["delete_missing"])
-        options = (await Shelf.of(self._catalogue, ctx)).format_options
+        options = (await CatalogueView.of(self._catalogue, ctx)).format_options
         all_or_nothing = (
             request.get("validation_mode") == "strict" or "assignment_operations" in request
         )
@@ -28,8 +32,8 @@ class Syncing:
                 raise AdcpError("INVALID_REQUEST", message, field="creatives")
             if id in request.get("creative_ids", [id]):
                 try:
-                    action, creative = await library.store(ctx, given, options)
-                    results[id] = {"action": action, "status": creative["status"]}
+                    action, creative = await review.submit(ctx, given, options)
+                    results[id] = {"action": action, "status": creative.status}
                 except AdcpError as error:
                     if all_or_nothing:
                         raise
@@ -52,22 +56,24 @@ class Syncing:
         return {
             "creatives": [{"creative_id": id, **result} for id, result in results.items()],
             "dry_run": request.get("dry_run", False),
-            **views.sandbox_mark(ctx),
+            **sandbox_mark(ctx),
         }
 
 
 async def _assign(step: Json, ctx: Context) -> None:
     id, field = step["creative_id"], "assignments"
-    buy = await buys.find(ctx, assignments.buy_id_of(step["package_id"])) or {"packages": []}
-    package = buys.package_in(buy, step["package_id"], field)
-    require_changeable(buy, {})
-    if package.get("canceled"):
+    buy = await buys.find(ctx, buys.buy_id_of(step["package_id"]))
+    if buy is None:
+        raise buys.no_such_package(field)
+    package = buy.package(step["package_id"], field)
+    buy.require_changeable({})
+    if package.canceled:
         raise AdcpError("INVALID_STATE", "The package has been canceled", field=field)
     actions.require(buy, [package], "update_creative_assignments")
-    if await ctx.store.get(assignments.CREATIVES, assignments.key_of(ctx, id)) is None:
+    if await library.read(ctx.store, library.key_of(ctx, id)) is None:
         raise AdcpError("CREATIVE_NOT_FOUND", "There is no such creative", field=field)
 
-    before = package.get("creative_assignments", [])
+    before = package.creative_assignments or []
     wanted = {each["creative_id"]: each for each in before}
     if step.get("operation") == "replace" and not wanted.pop(step["replaces_creative_id"], None):
         raise AdcpError("CREATIVE_NOT_FOUND", "That creative is not in the package", field=field)

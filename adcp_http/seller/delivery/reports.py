@@ -1,24 +1,24 @@
 """Delivery reports, and the buyer's feedback on them."""
 
-from collections.abc import Iterable
 from datetime import date
 from itertools import groupby
 
 from adcp_http import AdcpError, Context, Json, new_id
 from adcp_http.seller import clock
-from adcp_http.seller.delivery.figures import AdServer, RecordedDelivery
+from adcp_http.seller.delivery import figures
+from adcp_http.seller.delivery.figures import COUNTS, AdServer, Figures, rows_of, total
 from adcp_http.seller.media_buys import buys, views
+from adcp_http.seller.media_buys.buys import Buy, Package
+from adcp_http.seller.visibility import sandbox_mark
 
 FEEDBACK = "feedback"
-COUNTS = ("impressions", "spend", "clicks", "views", "completed_views", "conversions")
 
 _MOST_BYTES = 32 * 1024 * 1024
 _MOST_BUYS = 500
-_ABOUT_THE_ROW = ("package_id", "date", "finalized_at", "measurement_window")
 
 
 class Delivery:
-    def __init__(self, ad_server: AdServer, currency: str) -> None:
+    def __init__(self, ad_server: AdServer | None, currency: str) -> None:
         self._ad_server = ad_server
         self._currency = currency
 
@@ -44,78 +44,66 @@ class Delivery:
         reports = []
         for buy in page:
             rows = await self._rows(ctx, buy)
-            rows = [row for row in rows if (first or "") <= row["date"] < (after_last or "~")]
+            rows = [row for row in rows if (first or "") <= row.date < (after_last or "~")]
             reports.append(_report(buy, rows, request))
-        totals = total(report["totals"] for report in reports)
-        start = min([clock.now(), *(buy["start_time"] for buy in page)])
+        totals = figures.add_up(report["totals"] for report in reports)
+        start = min([clock.now(), *(buy.start_time for buy in page)])
         start = f"{first}T00:00:00Z" if first else start
         end = f"{after_last}T00:00:00Z" if after_last else max(start, clock.now())
         return {
             "reporting_period": {"start": min(start, end), "end": end},
-            "currency": page.items[0]["currency"] if page.items else self._currency,
+            "currency": page.items[0].currency if page.items else self._currency,
             "aggregated_totals": _counts(totals) | {"media_buy_count": len(reports)},
             "media_buy_deliveries": reports,
             **({"errors": errors} if errors else {}),
-            **views.sandbox_mark(ctx),
+            **sandbox_mark(ctx),
         }
 
     async def require_budgets_cover_spend(
-        self, ctx: Context, buy: Json, packages: list[Json]
+        self, ctx: Context, buy: Buy, packages: list[Package]
     ) -> None:
         rows = await self._rows(ctx, buy) if packages else []
         for package in packages:
             spent = total(rows_of(package, rows))["spend"]
-            if package["budget"] < spent:
-                message = f"{package['package_id']} has already spent {spent} {buy['currency']}"
+            if package.budget < spent:
+                message = f"{package.package_id} has already spent {spent} {buy.currency}"
                 raise AdcpError("BUDGET_TOO_LOW", message, field="packages")
 
-    async def _rows(self, ctx: Context, buy: Json) -> list[Json]:
-        source = RecordedDelivery() if buy["sandbox"] else self._ad_server
-        return sorted(await source.delivery(buy, ctx), key=lambda row: row["date"])
+    async def _rows(self, ctx: Context, buy: Buy) -> list[Figures]:
+        if self._ad_server and not buy.sandbox:
+            rows = await figures.counted_by(self._ad_server, buy, ctx)
+        else:
+            rows = await figures.recorded(ctx.store, buy)
+        return sorted(rows, key=lambda row: row.date)
 
 
 async def provide_performance_feedback(request: Json, ctx: Context) -> Json:
     buy = await buys.require(ctx, request["media_buy_id"])
     if "package_id" in request:
-        buys.package_in(buy, request["package_id"], "package_id")
+        buy.package(request["package_id"], "package_id")
     period, field = request["measurement_period"], "measurement_period"
     if clock.in_utc(period["end"], field) < clock.in_utc(period["start"], field):
         raise AdcpError("INVALID_REQUEST", "The period ends before it starts", field=field)
     feedback = {k: v for k, v in request.items() if k not in ("idempotency_key", "context")}
-    id, index = new_id("fb"), {"media_buy_id": buy["media_buy_id"]}
-    await ctx.store.put(FEEDBACK, id, feedback, index=index, sandbox=buy["sandbox"])
-    return {"success": True, "feedback_id": id, "sandbox": buy["sandbox"]}
-
-
-def total(rows: Iterable[Json]) -> Json:
-    """Counts add up. Of any other metric, such as viewability, the latest stands."""
-    metrics: Json = {"impressions": 0, "spend": 0}
-    for row in rows:
-        for name in row.keys() - _ABOUT_THE_ROW:
-            metrics[name] = (
-                round(metrics.get(name, 0) + row[name], 6) if name in COUNTS else row[name]
-            )
-    return metrics
-
-
-def rows_of(package: Json, rows: list[Json]) -> list[Json]:
-    return [row for row in rows if row["package_id"] == package["package_id"]]
+    id, index = new_id("fb"), {"media_buy_id": buy.media_buy_id}
+    await ctx.store.put(FEEDBACK, id, feedback, index=index, sandbox=buy.sandbox)
+    return {"success": True, "feedback_id": id, "sandbox": buy.sandbox}
 
 
 def _counts(metrics: Json) -> Json:
     return {name: metrics[name] for name in COUNTS if name in metrics}
 
 
-def _report(buy: Json, rows: list[Json], request: Json) -> Json:
-    by_package = [_package_report(each, rows_of(each, rows), request) for each in buy["packages"]]
+def _report(buy: Buy, rows: list[Figures], request: Json) -> Json:
+    by_package = [_package_report(each, rows_of(each, rows), request) for each in buy.packages]
     # Rates and reach do not add up, so they are the buy's only if one package gave them all.
     totals = total(rows)
-    if len({row["package_id"] for row in rows}) > 1:
+    if len({row.package_id for row in rows}) > 1:
         totals = _counts(totals)
     finalized = [each.get("finalized_at") for each in by_package]
     return {
-        "media_buy_id": buy["media_buy_id"],
-        "status": buy["status"],
+        "media_buy_id": buy.media_buy_id,
+        "status": buy.status,
         "totals": totals,
         "by_package": by_package,
         "daily_breakdown": _by_day(rows),
@@ -123,25 +111,25 @@ def _report(buy: Json, rows: list[Json], request: Json) -> Json:
     }
 
 
-def _package_report(package: Json, rows: list[Json], request: Json) -> Json:
-    price, latest = package["terms"]["price"], rows[-1] if rows else {}
+def _package_report(package: Package, rows: list[Figures], request: Json) -> Json:
+    price, latest = package.terms.price, rows[-1] if rows else None
     report = total(rows) | {
-        "package_id": package["package_id"],
+        "package_id": package.package_id,
         "pricing_model": price["pricing_model"],
-        "rate": price.get("fixed_price", package.get("bid_price", 0)),
+        "rate": price.get("fixed_price", package.bid_price or 0),
         "currency": price["currency"],
-        "paused": package.get("paused", False),
-        **_finality(latest.get("finalized_at")),
+        "paused": bool(package.paused),
+        **_finality(latest.finalized_at if latest else None),
     }
-    if "measurement_window" in latest:
-        report["measurement_window"] = latest["measurement_window"]
+    if latest and latest.measurement_window is not None:
+        report["measurement_window"] = latest.measurement_window
     if request.get("include_package_daily_breakdown"):
         report["daily_breakdown"] = _by_day(rows)
     return report
 
 
-def _by_day(rows: list[Json]) -> list[Json]:
-    days = groupby(rows, key=lambda row: row["date"])
+def _by_day(rows: list[Figures]) -> list[Json]:
+    days = groupby(rows, key=lambda row: row.date)
     return [{"date": day, **_counts(total(of_day))} for day, of_day in days]
 
 

@@ -1,45 +1,31 @@
 """Which changes a buyer may make to a media buy as it stands."""
 
-from adcp_http import MEDIA_BUY, AdcpError, Json
+from adcp_http import AdcpError, Json
+from adcp_http.seller.catalogue.file import ACTIONS
+from adcp_http.seller.media_buys.buys import Buy, Package
 
-# Each action, and the broader name that it has had since AdCP 3.0.
-ACTIONS = {
-    "pause": "pause",
-    "resume": "resume",
-    "cancel": "cancel",
-    "extend_flight": "update_dates",
-    "shorten_flight": "update_dates",
-    "update_flight_dates": "update_dates",
-    "increase_budget": "update_budget",
-    "decrease_budget": "update_budget",
-    "update_targeting": "update_packages",
-    "update_pacing": "update_packages",
-    "remove_packages": "update_packages",
-    "add_packages": "add_packages",
-    "update_creative_assignments": "sync_creatives",
-}
 NEW_PROMISES = frozenset({
     "extend_flight", "shorten_flight", "update_flight_dates", "increase_budget", "update_targeting",
 })  # fmt: skip
 """What the publisher must agree to again, where it has guaranteed delivery."""
 
 
-def available(buy: Json) -> list[Json]:
-    if MEDIA_BUY.is_final(buy["status"]):
+def available(buy: Buy) -> list[Json]:
+    if buy.has_ended:
         return []
-    pointless = "pause" if buy["paused"] else "resume"
-    rules = (_rule(buy, buy["packages"], action) for action in ACTIONS if action != pointless)
+    pointless = "pause" if buy.paused else "resume"
+    rules = (_rule(buy, buy.packages, action) for action in ACTIONS if action != pointless)
     return [rule for rule in rules if isinstance(rule, dict)]
 
 
-def offered(buy: Json) -> Json:
+def offered(buy: Buy) -> Json:
     """The two fields in which a reply tells the buyer what can be done next."""
     actions = available(buy)
     direct = (ACTIONS[each["action"]] for each in actions if each["mode"] != "requires_approval")
     return {"available_actions": actions, "valid_actions": list(dict.fromkeys(direct))}
 
 
-def require(buy: Json, packages: list[Json], action: str) -> None:
+def require(buy: Buy, packages: list[Package], action: str) -> None:
     """Refuses an action that the product of one of these packages does not allow."""
     rule = _rule(buy, packages, action)
     if isinstance(rule, dict) and rule["mode"] != "requires_approval":
@@ -57,21 +43,21 @@ def require(buy: Json, packages: list[Json], action: str) -> None:
     )
 
 
-def is_guaranteed(packages: list[Json]) -> bool:
-    return any(each["terms"]["guaranteed"] and not each.get("canceled") for each in packages)
+def is_guaranteed(packages: list[Package]) -> bool:
+    return any(each.terms.guaranteed and not each.canceled for each in packages)
 
 
-def _rule(buy: Json, packages: list[Json], action: str) -> Json | str:
+def _rule(buy: Buy, packages: list[Package], action: str) -> Json | str:
     """How the action can be taken, or the reason why it cannot."""
-    waits = action in NEW_PROMISES and not buy["sandbox"] and is_guaranteed(packages)
+    waits = action in NEW_PROMISES and not buy.sandbox and is_guaranteed(packages)
     rule = {"action": action, "mode": "conditional_self_serve" if waits else "self_serve"}
     for package in packages:
-        if package.get("canceled") or (allowed := package["terms"]["allowed_actions"]) is None:
+        if package.canceled or (allowed := package.terms.allowed_actions) is None:
             continue
         entry = next((e for e in allowed if e["action"] in (action, ACTIONS[action])), None)
         if entry is None:
             return "not_supported_on_product"
-        if buy["status"] not in entry.get("allowed_statuses", [buy["status"]]):
+        if buy.status not in entry.get("allowed_statuses", [buy.status]):
             return "wrong_status"
         rule |= {name: entry[name] for name in ("sla", "terms_ref") if name in entry}
         if "self_serve" not in entry["modes"]:

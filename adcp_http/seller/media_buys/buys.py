@@ -1,7 +1,13 @@
-"""Stores media buys, and moves each through its statuses as creatives and dates arrive."""
+"""A media buy's record: how it is stored, and how it moves on as creatives and dates arrive."""
 
-from adcp_http import MEDIA_BUY, AdcpError, Context, Documents, Json
+from typing import Self
+
+from msgspec import Struct
+
+from adcp_http import MEDIA_BUY, AdcpError, Context, Documents, Json, new_id, require_changeable
 from adcp_http.seller import clock
+from adcp_http.seller.records import Record, flattened
+from adcp_http.seller.visibility import is_visible
 
 BUYS = "media_buys"
 OWNERS = "media_buy_owners"
@@ -9,61 +15,209 @@ OWNERS = "media_buy_owners"
 
 _DUE = "media_buys_due"
 _HISTORY_KEPT = 100
+_AS_GIVEN = (
+    "name", "brand", "po_number", "agency_estimate_number", "invoice_recipient", "pacing",
+    "context",
+)  # fmt: skip
 
 
-def scope_of(ctx: Context) -> str | None:
-    """The account whose buys and creatives a call sees, or None for all of the caller's.
+class Terms(Struct):
+    """What was bought: a copy, so that a later edit of the catalogue does not change it."""
 
-    The accounts of a caller with test credentials share theirs, as test suites expect.
-    """
-    return None if ctx.sandbox_caller else ctx.account_id
-
-
-def where_visible(ctx: Context) -> Json:
-    """What `is_visible` checks, as a filter for `list`."""
-    if scope := scope_of(ctx):
-        return {"account_id": scope}
-    return {"sandbox": True} if ctx.sandbox else {}
+    price: Json
+    format_options: list[Json]
+    guaranteed: bool
+    allowed_actions: list[Json] | None
+    countries: list[str]
 
 
-def is_visible(document: Json, ctx: Context) -> bool:
-    return where_visible(ctx).items() <= document.items()
+class Approval(Struct, omit_defaults=True):
+    """How one creative stands in one package."""
+
+    approval_status: str
+    rejection_reason: str | None = None
+    withdrawn: Json | None = None
+    """The impairment, while a creative that was approved is no longer."""
 
 
-async def find(ctx: Context, media_buy_id: str) -> Json | None:
+class Package(Record, kw_only=True):
+    package_id: str
+    terms: Terms
+    approvals: dict[str, Approval]
+    """By creative id."""
+    product_id: str | None = None
+    pricing_option_id: str | None = None
+    budget: int | float
+    bid_price: int | float | None = None
+    impressions: int | float | None = None
+    start_time: str | None = None
+    end_time: str | None = None
+    """Where a package has no time of its own, the buy's holds."""
+    paused: bool | None = None
+    canceled: bool | None = None
+    cancellation: Json | None = None
+    creative_assignments: list[Json] | None = None
+
+    @property
+    def can_run(self) -> bool:
+        return any(each.approval_status == "approved" for each in self.approvals.values())
+
+
+class Revision(Struct):
+    revision: int
+    timestamp: str
+    action: str
+
+
+class Buy(Record, kw_only=True):
+    media_buy_id: str
+    account_id: str | None
+    sandbox: bool
+    status: str
+    paused: bool
+    currency: str = ""
+    """That of its first package."""
+    start_time: str
+    end_time: str
+    created_at: str
+    confirmed_at: str
+    updated_at: str
+    revision: int
+    history: list[Revision]
+    packages: list[Package]
+    due: str | None
+    """The time under which it is stored in the list of coming starts and ends."""
+    cancellation: Json | None = None
+    rejection_reason: str | None = None
+
+    @classmethod
+    def new(cls, request: Json, ctx: Context) -> Self:
+        moment = clock.now()
+        return cls(
+            given={name: request[name] for name in _AS_GIVEN if name in request},
+            media_buy_id=new_id("mb"),
+            account_id=ctx.account_id,
+            sandbox=ctx.sandbox,
+            status="pending_creatives",
+            paused=request.get("paused", False),
+            start_time=clock.in_utc(request["start_time"], "start_time"),
+            end_time=clock.in_utc(request["end_time"], "end_time"),
+            created_at=moment,
+            confirmed_at=moment,
+            updated_at=moment,
+            revision=0,
+            history=[],
+            packages=[],
+            due=None,
+        )
+
+    @classmethod
+    def nested(cls, fields: Json) -> Json:
+        return super().nested(fields) | {"packages": list(map(Package.nested, fields["packages"]))}
+
+    def to_json(self) -> Json:
+        fields = super().to_json()
+        return fields | {"packages": list(map(flattened, fields["packages"]))}
+
+    @property
+    def open_packages(self) -> list[Package]:
+        return [package for package in self.packages if not package.canceled]
+
+    @property
+    def total_budget(self) -> float:
+        return float(round(sum(package.budget for package in self.open_packages), 6))
+
+    @property
+    def has_ended(self) -> bool:
+        return MEDIA_BUY.is_final(self.status)
+
+    @property
+    def next_due(self) -> str | None:
+        if self.status == "pending_start":
+            return self.start_time
+        return self.end_time if self.status in ("active", "paused") else None
+
+    def package(self, package_id: str, field: str) -> Package:
+        for package in self.packages:
+            if package.package_id == package_id:
+                return package
+        raise no_such_package(field)
+
+    def require_changeable(self, request: Json) -> None:
+        require_changeable({"status": self.status, "revision": self.revision}, request)
+
+    def move_to(self, status: str) -> Json:
+        """Returns the two states, or raises if AdCP allows no such move."""
+        states = MEDIA_BUY.move({"status": self.status}, status)
+        self.status = status
+        return states
+
+    def settle(self, moment: str) -> None:
+        """Takes the status that its creatives, dates and pause call for."""
+        if self.status == "pending_creatives" and all(p.can_run for p in self.open_packages):
+            self.move_to("pending_start")
+        if self.status == "pending_start" and moment >= self.start_time:
+            self.move_to("active")
+        if self.status in ("active", "paused"):
+            running = "paused" if self.paused else "active"
+            self.move_to("completed" if moment >= self.end_time else running)
+
+    def add_revision(self, action: str, moment: str) -> None:
+        self.revision += 1
+        self.updated_at = moment
+        self.history = [Revision(self.revision, moment, action), *self.history][:_HISTORY_KEPT]
+
+
+def buy_id_of(package_id: str) -> str:
+    return package_id.rpartition(".")[0]
+
+
+def no_such_buy(field: str) -> AdcpError:
+    return AdcpError("MEDIA_BUY_NOT_FOUND", "There is no such media buy", field=field)
+
+
+def no_such_package(field: str) -> AdcpError:
+    return AdcpError("PACKAGE_NOT_FOUND", "There is no such package", field=field)
+
+
+async def find(ctx: Context, media_buy_id: str) -> Buy | None:
     buy = await read(ctx.store, media_buy_id)
     return buy if buy and is_visible(buy, ctx) else None
 
 
-async def require(ctx: Context, media_buy_id: str) -> Json:
+async def require(ctx: Context, media_buy_id: str) -> Buy:
     if buy := await find(ctx, media_buy_id):
         return buy
-    raise not_found("media_buy_id")
+    raise no_such_buy("media_buy_id")
 
 
-def not_found(field: str) -> AdcpError:
-    return AdcpError("MEDIA_BUY_NOT_FOUND", "There is no such media buy", field=field)
-
-
-async def read(store: Documents, media_buy_id: str) -> Json | None:
+async def read(store: Documents, media_buy_id: str) -> Buy | None:
     """The buy as it is now, which may be further on than when it was stored."""
-    buy: Json | None = await store.get(BUYS, media_buy_id)
-    while buy and (due := _next_due(buy)) and due <= clock.now():
-        settle(buy, due)
-        record(buy, "completed" if buy["status"] == "completed" else "activated", due)
+    if (stored := await store.get(BUYS, media_buy_id)) is None:
+        return None
+    buy = Buy.from_json(stored)
+    while (due := buy.next_due) and due <= clock.now():
+        buy.settle(due)
+        buy.add_revision("completed" if buy.status == "completed" else "activated", due)
     return buy
 
 
-async def save(store: Documents, buy: Json) -> None:
-    id, sandbox = buy["media_buy_id"], buy["sandbox"]
-    due, was_due = _next_due(buy), buy.get("due")
-    if was_due and was_due != due:
-        await store.delete(_DUE, f"{was_due} {id}")
-    if due and due != was_due:
-        await store.put(_DUE, f"{due} {id}", [due, id], sandbox=sandbox)
-    buy["due"] = due
-    index = {name: buy[name] for name in ("account_id", "status", "sandbox")}
-    await store.put(BUYS, id, buy, index=index, sandbox=sandbox)
+async def save(store: Documents, buy: Buy) -> None:
+    id, due = buy.media_buy_id, buy.next_due
+    if buy.due and buy.due != due:
+        await store.delete(_DUE, f"{buy.due} {id}")
+    if due and due != buy.due:
+        await store.put(_DUE, f"{due} {id}", [due, id], sandbox=buy.sandbox)
+    buy.due = due
+    index = {"account_id": buy.account_id, "status": buy.status, "sandbox": buy.sandbox}
+    await store.put(BUYS, id, buy.to_json(), index=index, sandbox=buy.sandbox)
+
+
+async def save_change(store: Documents, buy: Buy, action: str) -> None:
+    moment = clock.now()
+    buy.settle(moment)
+    buy.add_revision(action, moment)
+    await save(store, buy)
 
 
 async def catch_up(store: Documents) -> None:
@@ -79,53 +233,3 @@ async def catch_up(store: Documents) -> None:
     for media_buy_id in passed:
         if buy := await read(store, media_buy_id):
             await save(store, buy)
-
-
-def settle(buy: Json, moment: str) -> None:
-    """Gives a buy the status that its creatives, dates and pause call for."""
-    if buy["status"] == "pending_creatives" and all(map(_can_run, open_packages(buy))):
-        MEDIA_BUY.move(buy, "pending_start")
-    if buy["status"] == "pending_start" and moment >= buy["start_time"]:
-        MEDIA_BUY.move(buy, "active")
-    if buy["status"] in ("active", "paused"):
-        running = "paused" if buy["paused"] else "active"
-        MEDIA_BUY.move(buy, "completed" if moment >= buy["end_time"] else running)
-
-
-def record(buy: Json, action: str, moment: str) -> None:
-    """Counts one change."""
-    buy["revision"] += 1
-    buy["updated_at"] = moment
-    entry = {"revision": buy["revision"], "timestamp": moment, "action": action}
-    buy["history"] = [entry, *buy["history"]][:_HISTORY_KEPT]
-
-
-async def save_change(store: Documents, buy: Json, action: str) -> None:
-    moment = clock.now()
-    settle(buy, moment)
-    record(buy, action, moment)
-    await save(store, buy)
-
-
-def open_packages(buy: Json) -> list[Json]:
-    return [package for package in buy["packages"] if not package.get("canceled")]
-
-
-def total_budget(buy: Json) -> float:
-    return float(round(sum(package["budget"] for package in open_packages(buy)), 6))
-
-
-def package_in(buy: Json, package_id: str, field: str) -> Json:
-    for package in buy["packages"]:
-        if package["package_id"] == package_id:
-            return package  # type: ignore[no-any-return]
-    raise AdcpError("PACKAGE_NOT_FOUND", "There is no such package", field=field)
-
-
-def _can_run(package: Json) -> bool:
-    return any(each["approval_status"] == "approved" for each in package["approvals"].values())
-
-
-def _next_due(buy: Json) -> str | None:
-    field = {"pending_start": "start_time", "active": "end_time", "paused": "end_time"}
-    return buy[field[buy["status"]]] if buy["status"] in field else None

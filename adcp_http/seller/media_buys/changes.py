@@ -1,12 +1,15 @@
 """Applies an update to a media buy, checking each change against what the buy allows."""
 
 from collections.abc import Iterator
+from copy import copy
 
-from adcp_http import MEDIA_BUY, AdcpError, Json
+from adcp_http import AdcpError, Json
 from adcp_http.seller import clock
 from adcp_http.seller.media_buys import actions, packages
+from adcp_http.seller.media_buys.buys import Buy, Package
 
 _CLOCK_SKEW_MINUTES = 5
+_AS_GIVEN = ("name", "invoice_recipient", "pacing")
 _ACTION_FOR_FIELD = {
     "targeting_overlay": "update_targeting",
     "pacing": "update_pacing",
@@ -16,68 +19,68 @@ _ACTION_FOR_FIELD = {
 
 
 class Changes:
-    def __init__(self, buy: Json, *, approved: bool) -> None:
+    def __init__(self, buy: Buy, *, approved: bool) -> None:
         self.promises_more = False
         """Whether something that the publisher has guaranteed is being changed."""
-        self.reduced: list[Json] = []
+        self.reduced: list[Package] = []
         """The packages whose budgets have gone down."""
         self._buy = buy
         self._approved = approved
 
     def cancel(self, request: Json) -> None:
-        self._take("cancel", self._buy["packages"])
-        MEDIA_BUY.move(self._buy, "canceled")
-        self._buy["cancellation"] = cancellation("buyer", request.get("cancellation_reason"))
+        self._take("cancel", self._buy.packages)
+        self._buy.move_to("canceled")
+        self._buy.cancellation = cancellation("buyer", request.get("cancellation_reason"))
 
     def to_buy(self, request: Json) -> None:
-        buy = self._buy
-        changed = buy | {name: request[name] for name in ("paused", "pacing") if name in request}
-        for name in ("start_time", "end_time"):
-            if name in request:
-                changed[name] = clock.in_utc(request[name], name)
-        has_started = buy["status"] in ("active", "paused")
-        if has_started and request.get("start_time") == "asap":
-            changed["start_time"] = buy["start_time"]
-        is_moved = changed["start_time"] != buy["start_time"]
+        buy, before = self._buy, copy(self._buy)
+        buy.given |= {name: request[name] for name in _AS_GIVEN if name in request}
+        buy.paused = request.get("paused", buy.paused)
+        has_started = buy.status in ("active", "paused")
+        if "start_time" in request and not (has_started and request["start_time"] == "asap"):
+            buy.start_time = clock.in_utc(request["start_time"], "start_time")
+        if "end_time" in request:
+            buy.end_time = clock.in_utc(request["end_time"], "end_time")
+        is_moved = buy.start_time != before.start_time
         if is_moved and has_started:
             message = "The media buy has started, so its start cannot be moved"
             raise AdcpError("INVALID_STATE", message, field="start_time")
-        if is_moved or changed["end_time"] != buy["end_time"]:
-            check_flight(changed, may_start_in_past=self._approved or not is_moved)
-        for action in _actions_between(buy, changed):
-            self._take(action, buy["packages"])
-        buy |= changed
+        if is_moved or buy.end_time != before.end_time:
+            check_flight(buy, may_start_in_past=self._approved or not is_moved)
+        for action in _schedule_actions(before, buy, buy):
+            self._take(action, buy.packages, before)
 
-    def to_package(self, package: Json, asked: Json, field: str) -> None:
-        if package.get("canceled"):
+    def to_package(self, package: Package, asked: Json, field: str) -> None:
+        if package.canceled:
             code = "NOT_CANCELLABLE" if asked.get("canceled") else "INVALID_STATE"
             raise AdcpError(code, "The package has been canceled", field=field)
         if asked.get("canceled"):
             self._take("remove_packages", [package])
-            ended = cancellation("buyer", asked.get("cancellation_reason"))
-            package |= {"canceled": True, "cancellation": ended}
+            package.canceled = True
+            package.cancellation = cancellation("buyer", asked.get("cancellation_reason"))
             return
         packages.check_purchase_is_kept(package, asked, field)
-        flight = {name: self._buy[name] for name in ("start_time", "end_time")}
-        changed = dict(package)
-        packages.apply(changed, asked, field)
-        taken = [action for name, action in _ACTION_FOR_FIELD.items() if name in asked]
-        for action in [*taken, *_actions_between(flight | package, flight | changed)]:
+        before = copy(package)
+        packages.apply(package, asked, field)
+        for action in (
+            *(action for name, action in _ACTION_FOR_FIELD.items() if name in asked),
+            *_schedule_actions(before, package, self._buy),
+            *_budget_actions(before, package),
+        ):
             self._take(action, [package])
-        if changed["budget"] < package["budget"]:
+        if package.budget < before.budget:
             self.reduced.append(package)
-        package |= changed
 
-    def _take(self, action: str, affected: list[Json]) -> None:
-        actions.require(self._buy, affected, action)
+    def _take(self, action: str, affected: list[Package], before: Buy | None = None) -> None:
+        actions.require(before or self._buy, affected, action)
         self.promises_more |= action in actions.NEW_PROMISES and actions.is_guaranteed(affected)
 
 
-def check_flight(buy: Json, *, may_start_in_past: bool) -> None:
-    if buy["end_time"] <= max(buy["start_time"], clock.now()):
+def check_flight(buy: Buy, *, may_start_in_past: bool) -> None:
+    if buy.end_time <= max(buy.start_time, clock.now()):
         message = "end_time must be in the future, and after start_time"
         raise AdcpError("INVALID_REQUEST", message, field="end_time")
-    if not may_start_in_past and buy["start_time"] < clock.now(minutes_ago=_CLOCK_SKEW_MINUTES):
+    if not may_start_in_past and buy.start_time < clock.now(minutes_ago=_CLOCK_SKEW_MINUTES):
         message = 'start_time is in the past: send a later time, or "asap"'
         raise AdcpError("INVALID_REQUEST", message, field="start_time")
 
@@ -86,14 +89,18 @@ def cancellation(by: str, reason: str | None) -> Json:
     return {"canceled_at": clock.now(), "canceled_by": by} | ({"reason": reason} if reason else {})
 
 
-def _actions_between(old: Json, new: Json) -> Iterator[str]:
+def _schedule_actions(old: Buy | Package, new: Buy | Package, buy: Buy) -> Iterator[str]:
     """What it takes to get from one state of a buy or a package to another."""
-    if new.get("paused", False) != old.get("paused", False):
-        yield "pause" if new["paused"] else "resume"
-    if new["start_time"] != old["start_time"]:
+    if bool(new.paused) != bool(old.paused):
+        yield "pause" if new.paused else "resume"
+    if (new.start_time or buy.start_time) != (old.start_time or buy.start_time):
         yield "update_flight_dates"
-    if new["end_time"] != old["end_time"]:
-        yield "extend_flight" if new["end_time"] > old["end_time"] else "shorten_flight"
-    for amount in ("budget", "impressions"):
-        if new.get(amount, 0) != old.get(amount, 0):
-            yield "increase_budget" if new[amount] > old.get(amount, 0) else "decrease_budget"
+    old_end, new_end = old.end_time or buy.end_time, new.end_time or buy.end_time
+    if new_end != old_end:
+        yield "extend_flight" if new_end > old_end else "shorten_flight"
+
+
+def _budget_actions(old: Package, new: Package) -> Iterator[str]:
+    for was, now in (old.budget, new.budget), (old.impressions or 0, new.impressions or 0):
+        if now != was:
+            yield "increase_budget" if now > was else "decrease_budget"

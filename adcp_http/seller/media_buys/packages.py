@@ -1,105 +1,95 @@
 """The rules for one package of a media buy: its product, price, budget, dates and targeting."""
 
-from collections.abc import Iterable
-
 from adcp_http import AdcpError, Json
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue import formats
-from adcp_http.seller.catalogue.matching import EVERYWHERE, reaches
-from adcp_http.seller.catalogue.products import Shelf, options_of
+from adcp_http.seller.catalogue.matching import EVERYWHERE, check_targeting, reaches
+from adcp_http.seller.catalogue.products import (
+    CatalogueView,
+    options_of,
+)
+from adcp_http.seller.media_buys.buys import Buy, Package, Terms
+from adcp_http.seller.refusals import refuse_unsupported
 
 LARGEST_BUDGET = 1e12
 MOST_PER_BUY = 200
 
-_AS_GIVEN = (
-    "budget", "impressions", "pacing", "paused", "optimization_goals", "context",
-)  # fmt: skip
+_AS_GIVEN = ("pacing", "optimization_goals", "context")
 _FIXED_AT_PURCHASE = (
-    "product_id", "pricing_option_id", "format_ids", "format_option_refs", "format_kind", "params",
-    "measurement_terms", "agency_estimate_number",
+    "format_ids", "format_option_refs", "format_kind", "params", "measurement_terms",
+    "agency_estimate_number",
 )  # fmt: skip
 _UNSUPPORTED = (
     "audience_evidence_pins", "audience_evidence_requirements", "catalog_ids", "catalogs",
     "committed_metrics", "daily_budget_cap", "keyword_targets_add", "min_spend_target",
     "negative_keywords_add", "performance_standards",
 )  # fmt: skip
-_TARGETING = (
-    "geo_countries", "geo_countries_exclude", "geo_regions", "geo_regions_exclude", "device_type",
-    "device_type_exclude", "device_platform", "language", "daypart_targets", "frequency_cap",
-)  # fmt: skip
 
 
-def new_package(asked: Json, buy: Json, shelf: Shelf, field: str) -> Json:
-    product = shelf.get(asked["product_id"])
+def new_package(asked: Json, buy: Buy, on_sale: CatalogueView, field: str) -> Package:
+    product = on_sale.get(asked["product_id"])
     if product is None:
         message = "There is no such product: use a product_id from get_products"
         raise AdcpError("PRODUCT_NOT_FOUND", message, field=f"{field}.product_id")
     price = _price(asked, product, field)
-    if price["currency"] != buy.setdefault("currency", price["currency"]):
-        message = f"Every package of this media buy must be priced in {buy['currency']}"
+    buy.currency = buy.currency or price["currency"]
+    if price["currency"] != buy.currency:
+        message = f"Every package of this media buy must be priced in {buy.currency}"
         raise AdcpError("INVALID_REQUEST", message, field=f"{field}.pricing_option_id")
-    _check_measurement(asked, shelf.catalogue.publisher.min_variance_percent, field)
-    package = {name: asked[name] for name in _FIXED_AT_PURCHASE if name in asked} | {
-        "package_id": f"{buy['media_buy_id']}.{len(buy['packages']) + 1}",
-        "approvals": {},
-        # A copy, so that a later edit of the catalogue does not change what was bought.
-        "terms": {
-            "price": price,
-            "format_options": _chosen_formats(asked, options_of(product), field),
-            "guaranteed": product["delivery_type"] == "guaranteed",
-            "allowed_actions": product.get("allowed_actions"),
-            "countries": shelf.catalogue.countries.get(product["product_id"], []),
-        },
-    }
-    if "floor_price" in price:
-        package["bid_price"] = price["floor_price"]
-    apply(package, asked, field)
+    _check_measurement(asked, on_sale.catalogue.publisher.min_variance_percent, field)
+    package = Package(
+        given={name: asked[name] for name in _FIXED_AT_PURCHASE if name in asked},
+        package_id=f"{buy.media_buy_id}.{len(buy.packages) + 1}",
+        product_id=asked["product_id"],
+        pricing_option_id=asked["pricing_option_id"],
+        budget=0,
+        bid_price=price.get("floor_price"),
+        approvals={},
+        terms=Terms(
+            price=price,
+            format_options=_chosen_formats(asked, options_of(product), field),
+            guaranteed=product["delivery_type"] == "guaranteed",
+            allowed_actions=product.get("allowed_actions"),
+            countries=on_sale.catalogue.countries.get(product["product_id"], []),
+        ),
+    )
+    apply(package, {"budget": None} | asked, field)
     return package
 
 
-def apply(package: Json, asked: Json, field: str) -> None:
+def apply(package: Package, asked: Json, field: str) -> None:
     """Takes on the fields that can be set both at purchase and later."""
     refuse_unsupported(asked, _UNSUPPORTED, f"{field}.")
-    package |= {name: asked[name] for name in _AS_GIVEN if name in asked}
+    package.given = package.given | {name: asked[name] for name in _AS_GIVEN if name in asked}
+    package.impressions = asked.get("impressions", package.impressions)
+    package.paused = asked.get("paused", package.paused)
     for name in ("start_time", "end_time"):
         if name in asked:
-            package[name] = clock.in_utc(asked[name], f"{field}.{name}")
+            setattr(package, name, clock.in_utc(asked[name], f"{field}.{name}"))
     if "targeting_overlay" in asked:
         check_targeting(overlay := asked["targeting_overlay"], f"{field}.")
-        _check_places(overlay, package["terms"]["countries"], f"{field}.targeting_overlay")
-        package["targeting_overlay"] = {k: v for k, v in overlay.items() if v is not None}
-    _check_budget(package, f"{field}.budget")
+        _check_places(overlay, package.terms.countries, f"{field}.targeting_overlay")
+        package.given["targeting_overlay"] = {k: v for k, v in overlay.items() if v is not None}
+    _take_budget(package, asked.get("budget", package.budget), f"{field}.budget")
     _take_bid(package, asked, field)
 
 
-def check_purchase_is_kept(package: Json, asked: Json, field: str) -> None:
+def check_purchase_is_kept(package: Package, asked: Json, field: str) -> None:
     """3.0's schema lets an update name these, though they cannot change."""
     for name in ("product_id", "pricing_option_id"):
-        if asked.get(name, package.get(name)) != package.get(name):
+        if name in asked and asked[name] != getattr(package, name):
             message = f"{name} cannot be changed: cancel the package and add another"
             raise AdcpError("INVALID_REQUEST", message, field=f"{field}.{name}")
 
 
-def check_targeting(overlay: Json, prefix: str) -> None:
-    refuse_unsupported(overlay, overlay.keys() - {*_TARGETING}, f"{prefix}targeting_overlay.")
-
-
-def check_dates(package: Json, buy: Json) -> None:
-    start, end = (package.get(name) or buy[name] for name in ("start_time", "end_time"))
-    if not buy["start_time"] <= start < end <= buy["end_time"]:
+def check_dates(package: Package, buy: Buy) -> None:
+    start, end = package.start_time or buy.start_time, package.end_time or buy.end_time
+    if not buy.start_time <= start < end <= buy.end_time:
         message = (
-            f"The package for {package.get('product_id')} must start before it ends, "
-            f"and run between {buy['start_time']} and {buy['end_time']}"
+            f"The package for {package.product_id} must start before it ends, "
+            f"and run between {buy.start_time} and {buy.end_time}"
         )
         raise AdcpError("INVALID_REQUEST", message, field="packages")
-
-
-def refuse_unsupported(asked: Json, names: Iterable[str], prefix: str = "") -> None:
-    """A buyer must not spend in the belief that such a field is being honoured."""
-    for name in sorted(names):
-        if asked.get(name) is not None:
-            message = f"This seller does not support {name[:100]}: leave it out"
-            raise AdcpError("UNSUPPORTED_FEATURE", message, field=prefix + name[:100])
 
 
 def _price(asked: Json, product: Json, field: str) -> Json:
@@ -120,8 +110,8 @@ def _check_places(overlay: Json, countries: list[str], field: str) -> None:
         raise AdcpError("INVALID_REQUEST", f"That targeting leaves no place{where}", field=field)
 
 
-def _check_budget(package: Json, field: str) -> None:
-    budget, price = package.get("budget"), package["terms"]["price"]
+def _take_budget(package: Package, budget: float | None, field: str) -> None:
+    price = package.terms.price
     if budget is None or budget > LARGEST_BUDGET:
         message = f"Each package needs a budget, of {LARGEST_BUDGET:,.0f} at most"
         raise AdcpError("INVALID_REQUEST", message, field=field)
@@ -133,10 +123,11 @@ def _check_budget(package: Json, field: str) -> None:
             field=field,
             details={"minimum_budget": least, "currency": price["currency"]},
         )
+    package.budget = budget
 
 
-def _take_bid(package: Json, asked: Json, field: str) -> None:
-    bidding, price = asked.get("bidding") or {}, package["terms"]["price"]
+def _take_bid(package: Package, asked: Json, field: str) -> None:
+    bidding, price = asked.get("bidding") or {}, package.terms.price
     refuse_unsupported(bidding, ("cost_per", "roas"), f"{field}.bidding.")
     bid = asked.get("bid_price", bidding.get("bid_amount", bidding.get("max_bid")))
     if bid is None or "fixed_price" in price:
@@ -144,7 +135,7 @@ def _take_bid(package: Json, asked: Json, field: str) -> None:
     if bid < price.get("floor_price", 0):
         message = f"The floor price is {price['floor_price']:,.2f} {price['currency']}"
         raise AdcpError("INVALID_REQUEST", message, field=f"{field}.bid_price")
-    package["bid_price"] = bid
+    package.bid_price = bid
 
 
 def _chosen_formats(asked: Json, options: list[Json], field: str) -> list[Json]:

@@ -1,0 +1,97 @@
+"""The reply of each tool that books or changes a buy, given the packages that it touched."""
+
+from adcp_http import Context, Json, terms_digest
+from adcp_http.seller.media_buys import actions, views
+from adcp_http.seller.media_buys.buys import Buy, Package
+from adcp_http.seller.visibility import sandbox_mark
+
+_PURCHASE_FIELDS = (
+    "product_id", "pricing_option_id", "budget", "start_time", "end_time", "impressions", "pacing",
+    "targeting_overlay", "format_option_refs", "measurement_terms", "optimization_goals",
+)  # fmt: skip
+_TASK_FOR_ACTION = dict.fromkeys(
+    ("pause", "resume", "cancel", "increase_budget", "decrease_budget", "update_targeting",
+     "update_pacing", "remove_packages"),
+    "control_media_buy",
+) | {"update_creative_assignments": "sync_creatives"}  # fmt: skip
+
+
+def create_media_buy(ctx: Context, buy: Buy, added: list[Package]) -> Json:
+    shown = [views.package_view(package, buy) for package in added]
+    return _outcome(buy, ctx) | {"confirmed_at": buy.confirmed_at, "packages": shown}
+
+
+def update_media_buy(ctx: Context, buy: Buy, touched: list[Package]) -> Json:
+    return _outcome(buy, ctx) | {
+        "implementation_date": buy.updated_at,
+        "affected_packages": [views.package_view(package, buy) for package in touched],
+    }
+
+
+def buy_products(order: Json, buy: Buy, packages: list[Package]) -> Json:
+    terms = {
+        "source_feed_version": order["feed_version"],
+        "brand": order["brand"],
+        "purchases": [_purchase(package, buy) for package in packages],
+        "start_time": buy.start_time,
+        "end_time": buy.end_time,
+        "total_budget": {"amount": buy.total_budget, "currency": buy.currency},
+    }
+    return _state(buy) | {
+        "confirmed_at": buy.confirmed_at,
+        "accepted_proposal": {
+            "proposal_id": f"terms_{buy.media_buy_id}",
+            "proposal_kind": "new_media_buy",
+            "proposal_status": "accepted",
+            "media_buy_id": buy.media_buy_id,
+            "name": buy.given.get("name", buy.media_buy_id),
+            "accepted_at": buy.confirmed_at,
+            "commercial_terms": terms,
+            "terms_digest": terms_digest(terms),
+        },
+        "purchase_bindings": [
+            {
+                "purchase_index": n,
+                "product_id": each.product_id,
+                "package_id": each.package_id,
+            }
+            for n, each in enumerate(packages)
+        ],
+    }
+
+
+def control_media_buy(buy: Buy, touched: list[Package]) -> Json:
+    ids = list(dict.fromkeys(package.package_id for package in touched))
+    return _state(buy) | {"affected_package_ids": ids}
+
+
+def _outcome(buy: Buy, ctx: Context) -> Json:
+    """What the reply to every create and update says."""
+    return {
+        "media_buy_id": buy.media_buy_id,
+        "media_buy_status": buy.status,
+        "revision": buy.revision,
+        "currency": buy.currency,
+        "total_budget": buy.total_budget,
+        **actions.offered(buy),
+        **sandbox_mark(ctx),
+    }
+
+
+def _state(buy: Buy) -> Json:
+    return {
+        "media_buy_id": buy.media_buy_id,
+        "media_buy_status": buy.status,
+        "revision": buy.revision,
+        "available_actions": [
+            each | {"task": _TASK_FOR_ACTION[each["action"]]}
+            for each in actions.available(buy)
+            if each["action"] in _TASK_FOR_ACTION
+        ],
+    }
+
+
+def _purchase(package: Package, buy: Buy) -> Json:
+    view = views.package_view(package, buy)
+    agreed = {name: view[name] for name in _PURCHASE_FIELDS if name in view}
+    return agreed | {"pricing": package.terms.price}

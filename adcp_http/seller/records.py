@@ -1,0 +1,33 @@
+"""The base of the seller's stored records."""
+
+from typing import Self
+
+import msgspec
+
+from adcp_http import Json
+
+
+class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Stored as one flat JSON object. A field that is at its default is left out."""
+
+    given: Json = {}
+    """Every field that has no attribute: AdCP's, kept as the buyer sent them."""
+
+    @classmethod
+    def from_json(cls, fields: Json) -> Self:
+        return msgspec.convert(cls.nested(fields), cls)
+
+    @classmethod
+    def nested(cls, fields: Json) -> Json:
+        """The flat object, with what has no attribute moved under `given`."""
+        given = dict(fields)
+        own = {n: given.pop(n) for n in cls.__struct_fields__ if n in given and n != "given"}
+        return own | {"given": given}
+
+    def to_json(self) -> Json:
+        return flattened(msgspec.to_builtins(self))
+
+
+def flattened(fields: Json) -> Json:
+    fields |= fields.pop("given", {})
+    return fields
