@@ -170,6 +170,7 @@ def test_missing_credentials_never_mean_open(tmp_path):
     assert reply["statusCode"] == 503 and "MCP_AUTH_TOKENS" in reply["body"]
 
 
+@pytest.mark.slow
 def test_a_second_instance_replays_the_booking_of_the_first(tmp_path, postgresql_server):
     url, buy = postgresql_server.fresh_url(), buy_request()
     settings = {"MCP_STORE_URL": url, "MCP_METRICS_TOKEN": METRICS_TOKEN}

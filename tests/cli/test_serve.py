@@ -20,6 +20,7 @@ from tests.support.stores import until
 from tests.support.worker import environment, free_port, is_listening, wait_for
 
 
+@pytest.mark.slow
 def test_with_no_set_up_the_printed_call_works_and_no_secret_is_printed(tmp_path):
     with Served(tmp_path, "--workers", "2") as worker:
         wait_for(lambda: "--token-file" in worker.log, "the banner")

@@ -25,6 +25,7 @@ def references(node):
 
 
 @pytest.mark.parametrize(("release", "count"), [("3.0", 57), ("3.1", 64), ("3.2", 78)])
+@pytest.mark.slow
 async def test_every_tool_can_be_registered_listed_and_validated(release, count):
     names = schemas.manifest(release)["tools"].keys() - schemas.UNLISTED_TOOLS.keys()
     assert len(names) == count

@@ -106,6 +106,7 @@ async def test_a_dropped_post_is_sent_again_but_never_runs_a_plain_tool(site, tm
 
 
 @pytest.mark.parametrize("start", [Served, pytest.param(Worker, marks=pytest.mark.slow)])
+@pytest.mark.slow
 async def test_a_rolling_restart_under_load_loses_no_call(tmp_path, start):
     bought, finishing = [], asyncio.Event()
 

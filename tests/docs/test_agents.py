@@ -30,6 +30,7 @@ async def test_the_seller_sells(tmp_path):
     assert bought["media_buy_status"] == "pending_creatives"
 
 
+@pytest.mark.slow
 def test_its_tests_pass():
     Path("test_seller.py").write_text(TESTS)
     command = [sys.executable, "-m", "pytest", "-q"]

@@ -14,6 +14,7 @@ def test_the_script_prints_what_the_page_shows(page):
     assert [ran.stdout] == examples(page, "text"), ran.stderr
 
 
+@pytest.mark.slow
 def test_the_commands_exist():
     """Small runs of both are in tests/chaos."""
     (commands,) = examples("docs/bookings.md", "sh")

@@ -3,12 +3,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.docs import examples
 from tests.support.worker import Worker, environment
 
 PAGE = "docs/calling.md"
 
 
+@pytest.mark.slow
 def test_every_call_succeeds(tmp_path):
     [make_key] = examples(PAGE, "python")
     exec(make_key, {})

@@ -22,6 +22,7 @@ def agent(tmp_path):
     return str(path)
 
 
+@pytest.mark.slow
 async def test_the_agent_serves_over_stdio(agent):
     reports = []
 

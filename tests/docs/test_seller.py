@@ -36,6 +36,7 @@ def catalogue(clean_surroundings):
     Path("catalogue.toml").write_text(CATALOGUE)
 
 
+@pytest.mark.slow
 async def test_a_publisher_runs_a_buy_with_the_commands(tmp_path):
     with Worker(tmp_path, flags=["--timeout-keep-alive", "600"], **SETTINGS) as worker:
         async with Rpc(worker.url, token="secret") as buyer:

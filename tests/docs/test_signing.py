@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from adcp_http import HttpTransportOptions
 from adcp_http.signing.buyers import Buyers
 from tests.support.docs import examples
@@ -13,6 +15,7 @@ from tests.support.worker import Worker, environment
 PAGE = "docs/signing.md"
 
 
+@pytest.mark.slow
 def test_the_key_that_the_page_makes_lets_its_buyer_in(tmp_path):
     [script], [command] = examples(PAGE, "python"), examples(PAGE, "sh")
     exec(script, {})

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from adcp_http import AdcpServer
 from adcp_http.webhooks.outbox import enqueue
 from tests.support.docs import examples
@@ -19,6 +21,7 @@ def run(line):
     return subprocess.check_output(command, env=environment(), text=True)
 
 
+@pytest.mark.slow
 async def test_the_commands_revive_a_dead_letter_that_the_pages_checker_accepts():
     [config], [script], [commands] = (examples(PAGE, kind) for kind in ("toml", "python", "sh"))
     Path("config.toml").write_text(config)

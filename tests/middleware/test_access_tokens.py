@@ -210,6 +210,7 @@ async def test_a_new_key_works_at_once_and_a_withdrawn_one_stops(issuer):
     assert (await send(stack, old)).status == 401
 
 
+@pytest.mark.slow
 async def test_a_remembered_token_still_expires(issuer):
     stack, expiry = edge_for(issuer, jwt_leeway_seconds=0), int(time.time()) + 3
     token = issuer.token(aud=AUDIENCE, exp=expiry)

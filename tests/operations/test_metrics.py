@@ -17,6 +17,7 @@ URL = "http://localhost"
 COMPLETED = ("adcp_calls_total", "completed", "get_products")
 
 
+@pytest.mark.slow
 async def test_any_worker_reports_the_totals_of_all_even_those_that_stopped(tmp_path):
     settings = SETTINGS | {"MCP_METRICS_TOKEN": METRICS_TOKEN}
     with Worker(tmp_path, **settings) as one, Worker(tmp_path, **settings) as two:
@@ -95,6 +96,7 @@ async def test_turned_off_they_have_no_route_and_take_no_token(serve):
         serve(metrics=False)
 
 
+@pytest.mark.slow
 async def test_closing_does_not_wait_out_a_hung_store_for_the_last_report(serve, monkeypatch):
     monkeypatch.setattr(groups, "TIMEOUT", 3600)
     with RedisServer() as redis:

@@ -31,6 +31,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 async def test_sigterm_ends_streams_and_lets_a_mutation_finish(tmp_path, way):
     gate = Gate(tmp_path / "gate")
     with WAYS[way](tmp_path, **SETTINGS, MCP_SHUTDOWN_GRACE_SECONDS=1000) as worker:
@@ -49,6 +50,7 @@ async def test_sigterm_ends_streams_and_lets_a_mutation_finish(tmp_path, way):
     assert "Traceback" not in worker.log
 
 
+@pytest.mark.slow
 async def test_plain_uvicorn_stops_at_the_end_of_the_grace_period(tmp_path):
     gate = Gate(tmp_path / "never-opened")
     with (

@@ -278,6 +278,7 @@ def worker(folder, *flags, **variables):
     )
 
 
+@pytest.mark.slow
 def test_a_request_replayed_to_a_second_worker_is_refused(tmp_path):
     with worker(tmp_path) as one, worker(tmp_path) as other, httpx2.Client() as client:
 

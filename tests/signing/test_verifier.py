@@ -48,6 +48,7 @@ def edited(message, name, old, new):
 
 @pytest.mark.parametrize("algorithm", ["ed25519", "ecdsa-p256-sha256"])
 @pytest.mark.parametrize("release", ["3.1", "3.2"])
+@pytest.mark.slow
 async def test_the_official_package_and_this_one_accept_each_others_signatures(
     verifier, algorithm, release
 ):

@@ -181,6 +181,7 @@ async def test_a_redis_without_config_is_still_checked_for_eviction(opened):
             await opened(server.url + waiver).get("k")
 
 
+@pytest.mark.slow
 async def test_a_postgresql_without_fsync_is_refused(opened):
     with PostgresServer(fsync="off") as server:
         with pytest.raises(ConfigError, match="set fsync to on"):

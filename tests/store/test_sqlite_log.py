@@ -72,6 +72,7 @@ async def require_whole(store, name, acknowledged):
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
+@pytest.mark.slow
 async def test_the_log_restarts_although_workers_never_stop_writing(sqlite_url, opened):
     each = 2 * A_FULL_LOG
     workers = {name: python(WRITER, sqlite_url, name, each) for name in "abc"}
@@ -94,6 +95,7 @@ async def test_writers_that_each_add_little_keep_the_log_short(sqlite_url, file,
         assert log_size(file) < LOG_BYTES + 8 * MEBIBYTE
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 async def test_workers_killed_around_a_copy_lose_nothing(sqlite_url, opened):
     chance, store = random.Random(1), opened(sqlite_url)
@@ -300,6 +302,7 @@ asyncio.run(main(int(sys.argv[2])))
 """
 
 
+@pytest.mark.slow
 def test_a_disk_with_no_room_for_the_copy_loses_nothing(sqlite_url, file):
     output, errors = python(FILL, sqlite_url, LOG_BYTES * 5 // 4).communicate(timeout=60)
     acknowledged, counted = map(int, output.split())

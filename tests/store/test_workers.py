@@ -32,6 +32,7 @@ asyncio.run(main(int(sys.argv[2])))
 """
 
 
+@pytest.mark.slow
 async def test_workers_that_start_together_on_an_empty_store_are_serialised(store_url, opened):
     rivals = [python(RIVAL, store_url, number) for number in range(3)]
     for rival in rivals:

@@ -57,6 +57,7 @@ def numbered(count):
 
 
 @pytest.mark.parametrize("path", ["", "/a/../%7eb//é?z=1&a=%7e#top", "?"])
+@pytest.mark.slow
 async def test_the_official_verifier_accepts_the_bytes_that_were_sent(sender, path):
     with Receiver() as receiver:
         await sender.send(receiver.url + path, {"name": "café", "n": 1.0})

@@ -45,6 +45,7 @@ async def submit(rpc, url, operation_id="op", **fields):
     return await rpc.call("create_media_buy", request)
 
 
+@pytest.mark.slow
 async def test_a_task_ended_while_no_worker_runs_is_announced_by_the_next(tmp_path, sqlite_url):
     approver, context = seller(sqlite_url), {"name": "café", "n": 1.0}
     with Receiver(503, 503) as receiver, worker(tmp_path, sqlite_url) as running:

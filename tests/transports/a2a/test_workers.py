@@ -79,6 +79,7 @@ async def test_a_strangers_read_stops_when_its_stream_is_dropped(worker, gate):
     await until(lambda: gate.saw("cancellation"))
 
 
+@pytest.mark.slow
 async def test_tasks_outlive_their_worker(tmp_path, gate):
     url, request = f"sqlite:///{tmp_path}/store.db", buy_request(context=gate.context)
     with start(tmp_path, MCP_STORE_URL=url, MCP_LEASE_SECONDS=2) as doomed:

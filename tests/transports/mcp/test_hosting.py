@@ -81,6 +81,7 @@ async def test_inside_ordinary_middleware_a_stream_starts_once_and_closes_quietl
     assert starts == ["POST", "GET", "POST", "GET"]
 
 
+@pytest.mark.slow
 def test_a_plain_adcp_agent_never_imports_the_mcp_sdk():
     script = """
 import asyncio, sys

@@ -163,6 +163,7 @@ async def test_resuming_from_the_end_tells_the_client_to_stop():
                 assert response.status_code == 410
 
 
+@pytest.mark.slow
 async def test_events_past_their_age_are_gone():
     async with serving(event_seconds=0.05) as url, Rpc(url, token=ALICE) as rpc:
         await rpc.initialize()
@@ -244,6 +245,7 @@ async def test_an_open_stream_keeps_its_session_alive():
             assert await rpc.result(request("ping")) == {}
 
 
+@pytest.mark.slow
 async def test_a_client_that_does_not_read_holds_its_handler_until_it_is_cut_off(gate):
     call = search(token=0, before=600, padding=100_000, gate=gate)
     async with (
