@@ -3,6 +3,8 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -53,6 +55,18 @@ def test_imports_point_down():
     for path, layer, used in own_imports(*LOWEST_FIRST):
         assert LOWEST_FIRST.index(used) < LOWEST_FIRST.index(layer), f"{path} imports {used}"
         assert used not in BLIND_TO.get(layer, ()), f"{path} imports {used}"
+
+
+def test_no_modules_import_each_other():
+    """Imports inside functions, and those only for type checking, count too."""
+    uses = defaultdict(set)
+    for path, _, parts in imports_by_layer():
+        if parts[0] == "adcp_http" and path != PACKAGE / "__init__.py":
+            named = [ROOT.joinpath(*parts), ROOT.joinpath(*parts[:-1])]
+            files = (file for at in named for file in (at.with_suffix(".py"), at / "__init__.py"))
+            uses[path].add(next(file for file in files if file.is_file()))
+    assert uses
+    TopologicalSorter(uses).prepare()  # Its CycleError names the circle.
 
 
 def test_the_middleware_knows_no_adcp():
