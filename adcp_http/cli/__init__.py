@@ -4,6 +4,7 @@ import os
 import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from io import TextIOWrapper
 
 from adcp_http.cli import admin, call, check, serve
 from adcp_http.cli.common import Failure
@@ -15,6 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for module in serve, call, check, admin:
         module.add_command(commands)
     chosen = parser.parse_args(arguments)
+    if isinstance(sys.stdout, TextIOWrapper):  # A name may hold what the locale cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = chosen.run(chosen)
         sys.stdout.flush()

@@ -28,6 +28,8 @@ def _add_store(commands: Any) -> None:
 async def _adopt(server: "AdcpServer", chosen: Namespace) -> None:
     """Make the store, with all that is in it, this agent's: for one that was renamed."""
     owner = server.runtime.owner
+    if owner.name is None:  # No agent was named, and the reference seller would get the store.
+        raise Failure("Name the agent that is to have the store: --server MODULE:ATTR")
     owner.name, owner.takes_over = server.store_owner, True
     await server.store.probe()
     print(f"{server.store!r} now belongs to {owner.name}. Workers under another name are refused")

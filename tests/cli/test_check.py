@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,7 @@ from adcp_http import AdcpServer, HttpTransportOptions
 from tests.operations import agent
 from tests.support.operating import run_here
 from tests.support.samples import product, products_reply
-from tests.support.worker import free_port
+from tests.support.worker import environment, free_port
 
 
 @pytest.fixture
@@ -95,3 +97,10 @@ def test_a_product_that_clients_would_drop_is_named(capsys, monkeypatch):
     status, out, _ = run_here(capsys, "check", agent.NAME)
     assert status == 0
     assert re.findall("Warning: Product '(.*?)' has no format_options", out) == ["takeover"]
+
+
+def test_a_name_that_the_locale_cannot_show_is_escaped():
+    Path("named.py").write_text('import adcp_http; server = adcp_http.AdcpServer("caf\\xe9", "1")')
+    command = [sys.executable, "-m", "adcp_http", "check", "named:server"]
+    out = subprocess.check_output(command, env=environment(PYTHONIOENCODING="ascii"))
+    assert b"caf\\xe9 1 serves" in out

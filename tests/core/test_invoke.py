@@ -226,6 +226,7 @@ async def test_a_model_annotation_receives_the_request(server):
 
 
 @pytest.mark.parametrize("release", ["3.0", "3.1", "3.2"])
+@pytest.mark.slow
 async def test_the_official_models_work_both_ways_and_leave_out_unset_fields(server, release):
     from adcp.types import CreateMediaBuyRequest, GetProductsRequest
     from adcp.types.legacy import LegacyGetProductsResponse

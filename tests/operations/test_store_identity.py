@@ -347,6 +347,9 @@ def test_only_adopting_gives_a_store_to_a_renamed_agent(store_url, module, capsy
     for command in ["check", audio], ["unsettled", "list", "--server", audio]:
         status, _, errors = run_here(capsys, *command)
         assert status == 1 and "'acme-video'" in errors
+    status, _, errors = run_here(capsys, "store", "adopt")
+    assert status == 1 and "--server" in errors
+    assert asyncio.run(book("acme-video")) == booked
     assert run_here(capsys, "store", "adopt", "--server", audio)[0] == 0
 
     assert asyncio.run(book("acme-audio")) == booked

@@ -11,6 +11,7 @@ from mcp.server.connection import Connection
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import NotificationOptions
 from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.request_state import AESGCMRequestStateCodec, RequestStateSecurity
 from mcp.server.runner import ServerRunner, serve_one
 from mcp.server.subscriptions import ListenHandler
@@ -28,7 +29,8 @@ from mcp.shared.transport_context import TransportContext
 from mcp_types import REQUEST_TIMEOUT, ErrorData, LoggingLevel
 from pydantic import ValidationError
 
-from adcp_http.json import Json, decode
+from adcp_http.core.errors import AdcpError
+from adcp_http.json import Json, decode, encode
 from adcp_http.runtime import Runtime
 from adcp_http.store import Notify, Store
 from adcp_http.store.retries import get_or_create
@@ -183,6 +185,21 @@ class Changes:
                 listener(event)
 
 
+class _TellsAdcpErrors(MCPServer[Any]):
+    """The SDK would take a tool's `AdcpError` for a crash, and keep its words from the caller."""
+
+    async def call_tool(
+        self, name: str, arguments: Json, context: Any = None
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        try:
+            return await super().call_tool(name, arguments, context)
+        except ToolError as failure:
+            if not isinstance(error := failure.__cause__, AdcpError):
+                raise
+            # As text, since clients hold structured content to the tool's output schema.
+            raise ToolError(encode({"adcp_error": error.to_json()}).decode()) from None
+
+
 class SdkBridge:
     def __init__(self, name: str, version: str, announcer: Callable[[], Announcer]) -> None:
         self._announcer = announcer
@@ -191,7 +208,7 @@ class SdkBridge:
             keys=[secrets.token_bytes(32)], bind_principal=_principal
         )
         self._has_shared_key = False
-        self.mcp = MCPServer(
+        self.mcp: MCPServer[Any] = _TellsAdcpErrors(
             name,
             version=version,
             log_level=None,

@@ -1,9 +1,11 @@
 """Tools, resources and prompts of `server.mcp`, on two workers in strict turn."""
 
 import asyncio
+import json
 
 import pytest
 
+from adcp_http import AdcpError, AdcpServer, AuthInfo
 from tests.support.rpc import Rpc, messages, messages_in, request, tool_call
 from tests.transports.mcp.agent import ALICE, BOB
 from tests.transports.mcp.full_agent import full_agent
@@ -67,6 +69,24 @@ async def test_an_exception_reaches_the_log_and_not_the_caller(rpc, caplog):
         response = await rpc.post(call)
         assert "error" in response.json() or response.json()["result"]["isError"]
         assert "marker-42" not in response.text and "marker-42" in caplog.text
+
+
+async def test_an_adcp_error_reaches_the_caller_of_a_plain_tool(caplog):
+    server = AdcpServer("acme", "1", store="memory://")
+
+    @server.mcp.tool()
+    def quote() -> int:
+        raise AdcpError("BUDGET_TOO_LOW", "The minimum is 500")
+
+    call = {"method": "tools/call", "params": {"name": "quote"}}
+    result = await server.dispatch_test_request(call, AuthInfo("buyer"))
+    await server.close()
+    assert result["isError"] and "Traceback" not in caplog.text
+    assert json.loads(text_of(result))["adcp_error"] == {
+        "code": "BUDGET_TOO_LOW",
+        "message": "The minimum is 500",
+        "recovery": "correctable",
+    }
 
 
 async def test_a_servers_request_is_answered_at_another_worker_by_its_client_only(store_url):
