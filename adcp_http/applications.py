@@ -179,6 +179,7 @@ class AdcpApp(Starlette):
             self.runtime.owner.serving = True
             if not self.options.serverless:  # where a lifespan may come with every request
                 await refuse_unfit(self.runtime.store)
+            await self.runtime.start()
             self.lifecycle.start()
             yield
         finally:

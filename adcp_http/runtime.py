@@ -1,8 +1,10 @@
 """An agent bound to its options and its store, and `invoke`, which every transport calls."""
 
+import contextvars
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 from adcp_http.caller import AuthInfo
 from adcp_http.concurrency import background_tasks
@@ -10,6 +12,7 @@ from adcp_http.core import capabilities
 from adcp_http.core.call import Call, HttpInfo, Progress, Tool
 from adcp_http.core.context import Context
 from adcp_http.core.errors import UnknownTool
+from adcp_http.core.lifespan import Lifespan
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Pipeline, Run
 from adcp_http.core.protocol import tool_list
@@ -51,12 +54,24 @@ class Runtime:
             options.schema_error_code,
         )
         self._controller = Controller(self, registry) if options.sandbox else None
-        self._run: Run = Pipeline(options, self._versions, registry.resolve_account).run
-        for wrap in (self._controller and self._controller.wrap, observe):  # Innermost first.
-            if wrap:
-                self._run = wrap(self._run)
+        self._pipeline = Pipeline(options, self._versions, registry.resolve_account)
+        self._lifespan = registry.lifespan and Lifespan(registry.lifespan, self.new_context)
+        self._observe = observe
         self.tools_changed()
         registry.watchers.add(self)
+
+    async def start(self) -> None:
+        """Enters the seller's lifespan if it is not open, or raises what that raised."""
+        if self._lifespan:
+            await self._lifespan.enter()
+
+    @property
+    def state(self) -> Any:
+        return self._lifespan.state if self._lifespan else None
+
+    def new_context(self) -> contextvars.Context:
+        """For a task that belongs to this runtime, and to no request."""
+        return contextvars.Context()
 
     async def invoke(
         self,
@@ -93,13 +108,35 @@ class Runtime:
         for tool in self._built_in_and_declared_tools():
             if min(tool.contracts) in self._versions.releases:
                 self.tools[tool.name] = tool
+        self._run = self._wrapped_pipeline()
 
     async def close(self) -> None:
         """Lets running mutations finish, then releases everything."""
         await background_tasks.finish()
+        if self._lifespan:
+            await self._lifespan.leave()
         if "webhooks" in vars(self):
             await self.webhooks.close()
         await self.store.close()
+
+    def _wrapped_pipeline(self) -> Run:
+        """Innermost first. What the agent does not use is left out, and so costs nothing."""
+        run: Run = self._pipeline.run
+        if self._controller:
+            run = self._controller.wrap(run)
+        if self._lifespan:
+            run = partial(self._once_started, run)
+        return self._observe(run) if self._observe else run
+
+    async def _once_started(self, run: Run, call: Call) -> ToolResponse:
+        try:
+            await self.start()
+        except Exception as cause:
+            # Whatever the cause, the buyer is to keep its key and try again.
+            failure = RuntimeError("The agent's lifespan did not start")
+            failure.__cause__ = cause
+            return self._pipeline.refuse(call, failure)
+        return await run(call)
 
     def _built_in_and_declared_tools(self) -> Iterator[Tool]:
         declared, releases = self.registry.tools, self.registry.written_for.releases

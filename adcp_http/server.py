@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
+from functools import partial
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from weakref import WeakSet
 
@@ -40,6 +42,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 LOCAL = AuthInfo("local")
 
 
+def _may_give_a_context(function: object) -> bool:
+    undecorated = isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
+    return callable(function) and not any(is_kind(function) for is_kind in undecorated)
+
+
 class AdcpServer:
     """An AdCP agent. Register its tools with `@server.tool`, and serve it with `create_app`."""
 
@@ -52,14 +59,21 @@ class AdcpServer:
         resolve_account: Callable[..., Any] | None = None,
         capabilities: Mapping[str, Any] | None = None,
         store: str | Store | None = None,
+        lifespan: "Callable[[AdcpServer], AbstractAsyncContextManager[Any]] | None" = None,
     ) -> None:
+        if lifespan is not None and not _may_give_a_context(lifespan):
+            raise TypeError(
+                "lifespan must be a function of (server) that gives an async context manager: "
+                "put @contextlib.asynccontextmanager on an async def that yields once"
+            )
         self.name = name
         self.version = version
         self.store_owner = name
         """The name that its store knows it by. Change it before the server is first used."""
         resolver = as_handler(resolve_account) if resolve_account else None
+        opener = partial(lifespan, self) if lifespan else None
         self._registry = Registry(
-            name, version, Versions(adcp_version), resolver, capabilities or {}
+            name, version, Versions(adcp_version), resolver, capabilities or {}, opener
         )
         self._own_store = open_store(store) if isinstance(store, str) else store
         self._stores: dict[str, Store] = {}
@@ -153,6 +167,15 @@ class AdcpServer:
     @runtime.setter
     def runtime(self, default: McpRuntime) -> None:
         self._default_runtime = default
+
+    async def start(self) -> None:
+        """Enters the lifespan now, and not at the first call. Raises what that raised."""
+        await self.runtime.start()
+
+    @property
+    def state(self) -> Any:
+        """What the lifespan yielded, for code that has no `ctx`."""
+        return self.runtime.state
 
     async def invoke(
         self,

@@ -90,6 +90,13 @@ class Agent(Protocol):
     @property
     def webhooks(self) -> Webhooks: ...
 
+    @property
+    def state(self) -> Any:
+        """What the seller's lifespan yielded."""
+
+    async def start(self) -> None:
+        """Enters the seller's lifespan if it is not open. Call it before any code of theirs."""
+
 
 def begin(agent: Agent) -> Transaction:
     return Transaction(agent.store, agent.options.lease_seconds)

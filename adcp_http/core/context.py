@@ -31,6 +31,11 @@ class Context:
         return self._call.auth_info
 
     @property
+    def state(self) -> Any:
+        """What the server's `lifespan` yielded, or None if it has none."""
+        return self._call.agent.state
+
+    @property
     def account(self) -> Any:
         """What `resolve_account` returned, else the reference as sent; None if none was."""
         return self._call.account

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from adcp_http.concurrency import background_tasks
 from adcp_http.core import accounts, limits, replies
 from adcp_http.core.admission import admit, idempotency_key
 from adcp_http.core.call import Call, Handler
 from adcp_http.core.caps import Caps
+from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import execute
 from adcp_http.core.idempotency.once import Idempotency
 from adcp_http.core.options import CoreOptions
@@ -40,6 +42,12 @@ class Pipeline:
             return await self._serve(call, key)
         # In a task of its own, so that a caller who hangs up cancels nothing.
         return await asyncio.shield(background_tasks.spawn(self._serve(call, key)))
+
+    def refuse(self, call: Call, cause: Exception) -> ToolResponse:
+        """For a call that is not to run. The reply is still in its release, with its context."""
+        with suppress(AdcpError):
+            admit(call, self._versions)
+        return replies.failure(call, cause)
 
     async def _serve(self, call: Call, key: str | None) -> ToolResponse:
         try:

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from adcp_http.core.call import Handler, Tool
 from adcp_http.core.context import run_in_thread
+from adcp_http.core.lifespan import Opener
 from adcp_http.core.models import as_model
 from adcp_http.core.protocol import schemas
 from adcp_http.core.protocol.dialects import CONTROLLER
@@ -126,6 +127,7 @@ class Registry:
     """The releases that the handlers are written for."""
     resolve_account: Handler | None
     capabilities: Mapping[str, Any]
+    lifespan: Opener | None = None
     tools: dict[str, Tool] = field(default_factory=dict)
     extend_capabilities: Handler | None = None
     scenarios: dict[str, Handler] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any
 
 from adcp_http.caller import AuthInfo
@@ -31,9 +31,15 @@ class McpRuntime(Runtime):
         self.dispatcher = Dispatcher(self, sdk_bridge)
         self.connections = TaskSet()
 
+    def new_context(self) -> Context:
+        context = Context()
+        context.run(serving.set, self)
+        return context
+
     async def connect(self, link: Link, auth_info: AuthInfo) -> None:
         """Returns once serving."""
         self.owner.serving = True
+        await self.start()
         started = asyncio.Event()
 
         async def serve() -> None:
