@@ -1,7 +1,7 @@
 """The server that a publisher builds: what they declare, and their way to its runtime."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
@@ -155,6 +155,17 @@ class AdcpServer:
         )
         self._runtimes.add(runtime)
         return runtime
+
+    @contextmanager
+    def bound(self, options: CoreOptions | None, **parts: Any) -> Iterator[McpRuntime]:
+        """Like `bind`, for one block. Without `options`, it has those that the server has."""
+        before = self._default_runtime
+        runtime = self.bind(options or (before.options if before else CoreOptions()), **parts)
+        self._runtimes.remove(runtime)  # It is for the block to close.
+        try:
+            yield runtime
+        finally:
+            self._default_runtime = before
 
     @property
     def runtime(self) -> McpRuntime:

@@ -18,7 +18,7 @@ LOWEST_FIRST = [
     "json", "caller", "settings", "exchange", "concurrency", "threads", "store", "outbound",
     "signing", "webhooks", "core", "selling", "sandbox", "runtime", "middleware", "transports",
     "server", "routing", "operations", "options", "discovery", "lifecycle", "applications",
-    "loading", "aws", "cli", "__main__",
+    "loading", "aws", "testing", "cli", "__main__",
 ]  # fmt: skip
 BLIND_TO = {"core": {"exchange"}, "transports": {"middleware"}}
 

@@ -120,6 +120,8 @@ class Call:
     """A transport's own registration for news of a task."""
     reserved_thread: ThreadPool | None = None
     """The pool that keeps a place for this call's next plain function."""
+    exception: Exception | None = None
+    """What went wrong, if the buyer could not be told."""
 
     def __init__(
         self, agent: Agent, tool: Tool, arguments: Json, auth_info: AuthInfo | None

@@ -115,6 +115,7 @@ def public_error(call: Call, cause: Exception) -> AdcpError:
     name = call.tool.name
     if isinstance(cause, AdcpError):
         return cause
+    call.exception = cause
     if isinstance(cause, DocumentChanged):
         log.warning("%s: %s", name, cause)
         return AdcpError("CONFLICT", "Another request changed the same data. Try again")

@@ -69,13 +69,13 @@ def test_money_and_targeting_get_through_a_client_that_drops_what_is_not_listed(
 @pytest.mark.slow
 @pytest.mark.parametrize("release", schemas.RELEASES)
 async def test_full_requests_for_every_tool_arrive_whole_through_such_a_client(tools, release):
-    instances, received = Instances(release), []
+    instances, backwards, received = Instances(release), Instances(release, backwards=True), []
     server = agent_with(NAMES, received)
     for name, tool in tools.items():
         if (contract := schemas.contracts(name).get(release)) is None:
             continue
         path, outline = contract.request_path, tool["inputSchema"]
-        full = [instances.full(path), instances.full(path, backwards=True)]
+        full = [instances.full(path), backwards.full(path)]
         for request in (*instances.of_each_arm(path), *full):
             assert jsonschema_rs.is_valid(outline, request), name
             assert stripped(request, outline) == request, name
