@@ -21,10 +21,11 @@ if TYPE_CHECKING:
     from adcp_http.core.documents.transaction import DocumentChanged as DocumentChanged
     from adcp_http.core.errors import AdcpError as AdcpError
     from adcp_http.core.errors import UnknownTool as UnknownTool
-    from adcp_http.core.idempotency.attempts import NO_EFFECT as NO_EFFECT
+    from adcp_http.core.execution import NO_EFFECT as NO_EFFECT
     from adcp_http.core.paging import Page as Page
     from adcp_http.core.paging import paginate as paginate
     from adcp_http.core.paging import paging as paging
+    from adcp_http.core.registry import rerunnable as rerunnable
     from adcp_http.core.replies import ToolResponse as ToolResponse
     from adcp_http.core.tasks.completion import Task as Task
     from adcp_http.json import Json as Json
@@ -66,7 +67,7 @@ _HOMES = {
     "Json": "json",
     "Lifecycle": "selling.lifecycles",
     "MEDIA_BUY": "selling.lifecycles",
-    "NO_EFFECT": "core.idempotency.attempts",
+    "NO_EFFECT": "core.execution",
     "Page": "core.paging",
     "RpcError": "transports.jsonrpc",
     "Settings": "settings",
@@ -86,6 +87,7 @@ _HOMES = {
     "public": "routing",
     "read_text": "settings",
     "require_changeable": "selling.lifecycles",
+    "rerunnable": "core.registry",
     "syntax_problem": "settings",
     "terms_digest": "selling.terms",
 }

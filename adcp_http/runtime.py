@@ -44,6 +44,7 @@ class Runtime:
         """`declare` adds an app's own capabilities, and `observe` wraps each call."""
         self.registry, self.options, self.store = registry, options, store
         self.name, self.version = registry.name, registry.version
+        self.resolve_account = registry.resolve_account
         self.tools: dict[str, Tool] = {}
         """What is served. The test controller exists only where `MCP_SANDBOX` is set."""
         self._declare = declare

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from weakref import WeakSet
 
 from adcp_http.caller import AuthInfo
-from adcp_http.core.call import HttpInfo, Progress, Tool, begin
+from adcp_http.core.call import Handler, HttpInfo, Progress, Tool, begin
 from adcp_http.core.documents.collections import SHARED, Documents, Workspace, committing, private
 from adcp_http.core.idempotency.unsettled import Unsettled
 from adcp_http.core.models import Fields, fields_of
@@ -92,6 +92,7 @@ class AdcpServer:
         public: bool = False,
         rerunnable: bool = False,
         reconcile: Callable[..., Any] | None = None,
+        approve: Callable[..., Any] | None = None,
     ) -> Callable[[Function], Function]: ...
 
     def tool(
@@ -102,14 +103,17 @@ class AdcpServer:
         public: bool = False,
         rerunnable: bool = False,
         reconcile: Callable[..., Any] | None = None,
+        approve: Callable[..., Any] | None = None,
     ) -> Any:
         """Registers the AdCP tool that has the function's name.
 
         `public` lets it answer without credentials. `rerunnable` promises that its only effects
-        are in `ctx.store` and `ctx.shared`. `reconcile` finds out what became of a call whose
-        outcome is unknown.
+        are in `ctx.store` and `ctx.shared`. `reconcile` finds out what became of a call, or of
+        a task's completion, whose outcome is unknown. `approve` completes the tool's task when
+        an operator approves it.
         """
         traits: Json = {"public": public, "rerunnable": rerunnable, "reconcile": reconcile}
+        traits["approve"] = approve
         if function is None:
             return lambda function: self.tool(function, **traits)
         self._registry.register(function, **traits)
@@ -281,6 +285,10 @@ class AdcpServer:
     @property
     def tools(self) -> dict[str, Tool]:
         return self.runtime.tools
+
+    @property
+    def resolve_account(self) -> Handler | None:
+        return self._registry.resolve_account
 
     @property
     def options(self) -> CoreOptions:

@@ -62,14 +62,39 @@ async def resolve(call: Call, reference: Json, resolver: Handler | None) -> None
     if account is None or (is_test and _field(account, "sandbox") is not True):
         message = "There is no such account for this caller"
         raise AdcpError("ACCOUNT_NOT_FOUND", message, field="account")
-    call.account = account
-    named = account if isinstance(account, (str, int)) else _field(account, "account_id")
-    call.account_id = account_id_of(reference) if named is None else str(named)
+    call.account, call.account_id = account, _id_of(account, reference)
     if (former := former_id_of(reference)) and call.account_id == account_id_of(reference):
         call.former_account_id = former
     call.transaction.sandbox = _field(account, "sandbox") is True
     if (status := _field(account, "status")) is not None:
         _check_status(call, getattr(status, "value", status))
+
+
+async def resolve_again(call: Call) -> None:
+    """Gives a stored call its account. Its status is not judged: the call was let in."""
+    reference, resolver = call.arguments.get("account"), call.agent.resolve_account
+    if call.account is not None or call.account_id is None or reference is None:
+        return
+    if call.sandbox_caller:
+        reference = reference | {"sandbox": True}
+    sandbox = call.transaction.sandbox
+    try:
+        account = reference if resolver is None else await _ask(call, reference, resolver)
+    finally:
+        call.transaction.discard()
+        call.transaction.sandbox = sandbox
+    if account is None or call.account_id not in (
+        _id_of(account, reference),
+        former_id_of(reference),
+    ):
+        message = f"resolve_account no longer gives account {call.account_id} for this request"
+        raise AdcpError("ACCOUNT_NOT_FOUND", message)
+    call.account = account
+
+
+def _id_of(account: Any, reference: Json) -> str:
+    named = account if isinstance(account, (str, int)) else _field(account, "account_id")
+    return account_id_of(reference) if named is None else str(named)
 
 
 async def _ask(call: Call, reference: Json, resolver: Handler) -> Any:

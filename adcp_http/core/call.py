@@ -38,6 +38,8 @@ class Tool:
     """Whether a call that carries an idempotency key is answered from its first reply."""
     handler_is_plain: bool
     reconcile_is_plain: bool
+    approve: Callable[..., Any] | None = None
+    """Completes this tool's task when an operator approves it."""
     seller_keeps_tasks: bool = False
     """Whether buyers poll a tool of the seller's own, which may know tasks that we do not."""
     admit: Callable[["Call"], Awaitable[None]] | None = None
@@ -91,6 +93,9 @@ class Agent(Protocol):
     def webhooks(self) -> Webhooks: ...
 
     @property
+    def resolve_account(self) -> Handler | None: ...
+
+    @property
     def state(self) -> Any:
         """What the seller's lifespan yielded."""
 
@@ -118,6 +123,9 @@ class Call:
     http: HttpInfo | None = None
     push: Json | None = None
     """A transport's own registration for news of a task."""
+    task_id: str | None = None
+    """The task that this call is completing, if it is."""
+    task_state: bytes = b"null"
     reserved_thread: ThreadPool | None = None
     """The pool that keeps a place for this call's next plain function."""
     exception: Exception | None = None
@@ -154,11 +162,7 @@ class Snapshot(msgspec.Struct):
 
     @property
     def shown_request(self) -> Any:
-        """The request, fit to be shown again."""
-        request = self.request
-        for private in ("idempotency_key", "governance_context"):
-            request.pop(private, None)
-        return _without_secrets(request)
+        return fit_to_show(self.request)
 
     def restore(self, agent: Agent) -> Call:
         if self.tool not in agent.tools:
@@ -185,6 +189,11 @@ def snapshot_of(call: Call, arguments: bytes | None = None) -> Snapshot:
         call.downstream_key,
         (arguments or call.text).decode(),
     )
+
+
+def fit_to_show(request: Json) -> Any:
+    private = ("idempotency_key", "governance_context")
+    return _without_secrets({name: each for name, each in request.items() if name not in private})
 
 
 def _without_secrets(value: Any) -> Any:

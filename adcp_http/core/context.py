@@ -70,6 +70,16 @@ class Context:
         return self._call.downstream_key
 
     @property
+    def task_id(self) -> str | None:
+        """The task that is being completed or reconciled; None in a buyer's call."""
+        return self._call.task_id
+
+    @property
+    def task_state(self) -> Any:
+        """A fresh copy of the `state` that the task was submitted with, or None."""
+        return decode(self._call.task_state)
+
+    @property
     def schema_error_code(self) -> str:
         """The code with which this agent refuses a request that breaks a schema."""
         return self._call.options.schema_error_code
@@ -94,10 +104,15 @@ class Context:
             except Exception as error:
                 log.debug("Progress did not reach the buyer: %r", error)
 
-    async def submit(self, message: str | None = None, *, task_id: str | None = None) -> Json:
-        """Hands the work off as a task, and gives the `submitted` reply to return."""
+    async def submit(
+        self, message: str | None = None, *, task_id: str | None = None, state: Any = None
+    ) -> Json:
+        """Hands the work off as a task, and gives the `submitted` reply to return.
+
+        `state` is JSON for the function that completes the task. The buyer never sees it.
+        """
         self._principal()
-        return await task_records.open_task(self._call, message, task_id)
+        return await task_records.open_task(self._call, message, task_id, state)
 
     def discard_writes(self) -> None:
         """Drops what this call has written so far, as a dry run must. A task is kept."""

@@ -1,7 +1,9 @@
 """Runs a handler and commits what it wrote."""
 
 import asyncio
+import enum
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from adcp_http import json
 from adcp_http.core.call import Call, Handler
@@ -10,10 +12,23 @@ from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.replies import InvalidReply, ToolResponse, build_response
 from adcp_http.core.tasks.records import names_no_task
+from adcp_http.json import Json
 
 Commit = Callable[[ToolResponse], Awaitable[None]]
 
 MAX_RUNS = 8
+
+
+class _NoEffect(enum.Enum):
+    NO_EFFECT = enum.auto()
+
+
+NO_EFFECT = _NoEffect.NO_EFFECT
+"""What a reconcile function returns when the call never took effect and may run again."""
+
+
+class NeverHappened(Exception):
+    pass
 
 
 async def execute(
@@ -49,6 +64,18 @@ async def execute(
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise RuntimeError("The handler awaited something that was cancelled") from cancelled
+
+
+async def reconcile(call: Call, commit: Commit) -> ToolResponse:
+    """Commits the reply that the tool's `reconcile` finds, or raises `NeverHappened`."""
+
+    async def ask(request: Json, context: Any) -> Any:
+        assert call.tool.reconcile is not None
+        if (result := await call.tool.reconcile(request, context)) is NO_EFFECT:
+            raise NeverHappened
+        return result
+
+    return await execute(call, ask, rerunnable=True, commit=commit)
 
 
 def had_no_effect(cause: BaseException) -> bool:

@@ -4,8 +4,9 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial, update_wrapper
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 from weakref import WeakSet
 
 from pydantic import BaseModel
@@ -21,6 +22,22 @@ from adcp_http.core.protocol.versions import Versions
 from adcp_http.json import Json
 from adcp_http.settings import nearest
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_RERUNNABLE = "__adcp_rerunnable__"
+
+
+def rerunnable(function: Function) -> Function:
+    """Promises that a function which completes a task has no effect outside the store."""
+    if inspect.ismethod(function):  # A bound method takes no attribute.
+        return rerunnable(cast(Function, update_wrapper(partial(function), function)))
+    setattr(function, _RERUNNABLE, True)
+    return function
+
+
+def is_rerunnable(function: Callable[..., Any]) -> bool:
+    return getattr(function, _RERUNNABLE, False) is True
+
 
 def define_tool(
     name: str,
@@ -30,6 +47,7 @@ def define_tool(
     public: bool = False,
     rerunnable: bool = False,
     reconcile: Callable[..., Any] | None = None,
+    approve: Callable[..., Any] | None = None,
     replays: bool = True,
 ) -> Tool:
     known = schemas.contracts(name)
@@ -37,10 +55,16 @@ def define_tool(
     if not contracts:
         raise ValueError(_why_unknown(name, known))
     mutating = any(contract.mutating for contract in contracts.values())
-    rerunnable = rerunnable or not mutating
-    if reconcile is not None and not callable(reconcile):
-        raise TypeError(f"{name}'s reconcile must be a function of (request, ctx)")
-    if reconcile and rerunnable:
+    rerunnable = rerunnable or not mutating or is_rerunnable(function)
+    has_tasks = any(contract.can_hand_off for contract in contracts.values())
+    for trait, given in ("reconcile", reconcile), ("approve", approve):
+        if given is not None and not callable(given):
+            raise TypeError(f"{name}'s {trait} must be a function of (request, ctx)")
+    if approve:
+        as_handler(approve)  # A wrong signature shows now, and not at the first approval.
+        if not has_tasks:
+            raise ValueError(f"{name} cannot hand work off, so it has no task: drop approve")
+    if reconcile and rerunnable and not has_tasks:
         raise ValueError(f"{name} is rerunnable, so it never needs reconciling: drop one of them")
     return Tool(
         name,
@@ -53,6 +77,7 @@ def define_tool(
         replays,
         is_plain(function),
         reconcile is not None and is_plain(reconcile),
+        approve,
     )
 
 

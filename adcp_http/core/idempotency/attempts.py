@@ -1,11 +1,9 @@
 """One worker's turn with an idempotency key: take it, run, and record the outcome."""
 
-import enum
 import logging
 import time
 from collections.abc import Awaitable
 from functools import partial
-from typing import Any
 
 from adcp_http import json
 from adcp_http.concurrency import background_tasks
@@ -13,28 +11,15 @@ from adcp_http.core.call import Call
 from adcp_http.core.caps import NEAR_CAP, USAGE, Caps
 from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.execution import execute, had_no_effect
+from adcp_http.core.execution import NeverHappened, execute, had_no_effect, reconcile
 from adcp_http.core.idempotency.claims import KeySlot, read_claim
 from adcp_http.core.replies import InvalidReply, ToolResponse, public_error
-from adcp_http.json import Json
 from adcp_http.store import Conflict, Operation, StoreUnavailable
 from adcp_http.store.retries import Backlog, Commit, through_outage
 
 log = logging.getLogger(__name__)
 
 RECHECK_SECONDS = 60
-
-
-class _NoEffect(enum.Enum):
-    NO_EFFECT = enum.auto()
-
-
-NO_EFFECT = _NoEffect.NO_EFFECT
-"""What a reconcile function returns when the call never took effect and may run again."""
-
-
-class _NeverHappened(Exception):
-    pass
 
 
 class _KeyPassedOn(Exception):
@@ -120,10 +105,10 @@ class Attempt:
         self._begin()
         asked_at = time.time()
         try:
-            await execute(call, self._ask, rerunnable=True, commit=self._commit)
+            await reconcile(call, self._commit)
         except _KeyPassedOn:
             await slot.lease.release()
-        except _NeverHappened:
+        except NeverHappened:
             if (wait := read_claim(claim).may_act_until - asked_at) > 0:
                 await slot.lease.release()
                 raise in_flight("may still be running", retry_after=wait) from None
@@ -142,12 +127,6 @@ class Attempt:
             self._call.arguments = json.decode(self._call.text)
         self.started, self.produced = True, None
         self._slot.keep()
-
-    async def _ask(self, request: Json, context: Any) -> Any:
-        assert self._call.tool.reconcile is not None
-        if (result := await self._call.tool.reconcile(request, context)) is NO_EFFECT:
-            raise _NeverHappened
-        return result
 
     async def _commit(self, response: ToolResponse) -> None:
         self.produced = response

@@ -1,17 +1,20 @@
 """`server.tasks`: the seller's side of work that was handed off. It works in any process."""
 
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from math import ceil
 from typing import Any
 
 from adcp_http import json
-from adcp_http.core import replies
+from adcp_http.core import accounts, replies
 from adcp_http.core.call import Agent, Call, Snapshot, begin
-from adcp_http.core.documents.collections import committing
+from adcp_http.core.documents.collections import Documents, committing
+from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.execution import execute, had_no_effect
-from adcp_http.core.registry import as_handler, is_plain
+from adcp_http.core.execution import NeverHappened, execute, had_no_effect, reconcile
+from adcp_http.core.registry import as_handler, is_plain, is_rerunnable, rerunnable
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks import webhooks as task_webhooks
 from adcp_http.core.tasks.records import (
@@ -19,8 +22,10 @@ from adcp_http.core.tasks.records import (
     OPEN_STATUSES,
     RESULTS,
     SUMMARIES,
+    Begun,
     Summary,
     as_summary,
+    load_begun,
     load_details,
     load_summary,
     now,
@@ -31,7 +36,7 @@ from adcp_http.core.tasks.records import (
 )
 from adcp_http.core.turns import names_in, ready_to_run
 from adcp_http.json import Json
-from adcp_http.store import Operation
+from adcp_http.store import Operation, StoreUnavailable
 
 _UNFINISHED = (*OPEN_STATUSES, "input-required", "auth-required")
 
@@ -50,6 +55,19 @@ class Task:
     result: Json | None
     begun: bool = False
     """Whether a `complete` that may act outside the store is running, or was cut short."""
+    state: Any = None
+    """What `ctx.submit` was given for the function that completes it."""
+
+
+class MayHaveActed(ValueError):
+    def __init__(self, task_id: str, otherwise: str, wait: float | None = None) -> None:
+        self.wait = wait
+        """If `reconcile` found nothing: the seconds until that can be believed."""
+        super().__init__(
+            f"An earlier try to complete task {task_id} may have taken effect. If it did, "
+            f"complete the task with its reply; if not, {otherwise}"
+            + (f". Or leave it to reconcile, which can tell in {ceil(wait)} s" if wait else "")
+        )
 
 
 class Tasks:
@@ -68,38 +86,59 @@ class Tasks:
         tasks = [await self._load(as_summary(stored)) async for stored in summaries]
         return sorted(tasks, key=lambda task: task.created_at)
 
+    async def approve(self, task_id: str, *, again: bool = False) -> Json:
+        """Completes a task with its tool's `approve` function."""
+        summary = await _open_summary(self._stored, task_id)
+        tool = self._agent.tools.get(summary.task_type)
+        if tool is None or tool.approve is None:
+            raise LookupError(
+                f"{self._agent.name} has no function that approves a task of {summary.task_type}: "
+                "register one with @server.tool(approve=...)"
+            )
+        return await self.complete(task_id, tool.approve, again=again)
+
     async def complete(self, task_id: str, result: Any, *, again: bool = False) -> Json:
         """Ends a task with the reply that the tool would have given, once that is validated.
 
         `result` may instead be a function like a handler. It gets the task's request and a
         `ctx` for its caller, and what it writes lands in the same commit. If it raises, the
-        task stays open. Unless the tool is rerunnable, a function whose outcome is unknown is
-        followed by another only with `again`.
+        task stays open. A function whose outcome is unknown is followed by another only once
+        `reconcile` has found that it had no effect, or with `again`.
         """
 
+        @rerunnable
         async def given(request: Json) -> Any:
             return result
 
-        webhooks: list[Operation] = []
-        handler = as_handler(result if callable(result) else given)
-        async with self._held(task_id, result if callable(result) else None) as (call, _):
+        function = result if callable(result) else None
+        call = await self._open_call(task_id)
+        if function:
+            await self._agent.start()
+            with suppress(AdcpError):  # An account that has gone leaves `ctx.account` None.
+                await accounts.resolve_again(call)
+        async with self._held(call, task_id, function) as run:
+            if function and run.begun and not again:
+                await run.reconcile()
+            if run.result is None:
+                await run.carry_out(function or given)
+        assert run.result is not None
+        return run.result
 
-            async def commit(response: ToolResponse) -> None:
-                if (status := response.structured_content.get("status")) in _UNFINISHED:
-                    raise replies.InvalidReply(f"a task's result is final, so it is not {status}")
-                webhooks.extend(await _end(call, task_id, "completed", response))
-
-            rerunnable = call.tool.rerunnable
-            if may_act := callable(result) and not rerunnable:
-                await self._note_begun(call, task_id, again)
-            try:
-                response = await execute(call, handler, rerunnable=rerunnable, commit=commit)
-            except AdcpError as error:
-                if may_act and had_no_effect(error):
-                    await self._stored.delete(BEGUN, task_id)
-                raise
-        await self._send(webhooks)
-        return response.structured_content
+    async def reconcile(self, task_id: str) -> None:
+        """Finds out what became of a completion, and carries out an approval that had no effect."""
+        call = await self._open_call(task_id)
+        await self._agent.start()
+        await accounts.resolve_again(call)
+        async with self._held(call, task_id, call.tool.approve) as run:
+            if (begun := run.begun) is None:
+                return
+            await run.reconcile()
+            if run.result is not None:
+                return
+            if begun.approved and call.tool.approve:
+                await run.carry_out(call.tool.approve, unattended=True)
+            else:
+                await run.note(None)
 
     async def fail(self, task_id: str, error: AdcpError) -> None:
         await self._end_badly(task_id, "failed", error)
@@ -115,9 +154,11 @@ class Tasks:
         if not 0 <= percentage <= 100:
             raise ValueError("percentage is from 0 to 100")
         progress = {"percentage": percentage} | ({} if step is None else {"current_step": step})
-        async with self._held(task_id) as (call, summary):
+        async with self._held(call := await self._open_call(task_id), task_id):
+            documents = task_documents(call.transaction)
+            summary = await _open_summary(documents, task_id)
             summary.status, summary.updated_at, summary.progress = "working", now(), progress
-            await save_summary(task_documents(call.transaction), summary)
+            await save_summary(documents, summary)
             await call.transaction.commit()
 
     def _restore(self, snapshot: Snapshot) -> Call:
@@ -127,46 +168,46 @@ class Tasks:
         """Is given the webhooks of a task that has ended, once nothing is held."""
         await self._agent.webhooks.send_now(queued)
 
-    async def _note_begun(self, call: Call, task_id: str, again: bool) -> None:
-        transaction = begin(self._agent)
-        transaction.sandbox = call.transaction.sandbox
-        documents = task_documents(transaction)
-        async with committing(transaction):
-            if await documents.get(BEGUN, task_id) and not again:
-                raise _may_have_acted(task_id, "pass again=True")
-            await documents.put(BEGUN, task_id, now())
-
     async def _end_badly(self, task_id: str, status: str, error: AdcpError) -> None:
-        async with self._held(task_id) as (call, _):
-            if not error.no_effect and await self._stored.get(BEGUN, task_id):
-                raise _may_have_acted(task_id, "give the error no_effect=True")
+        async with self._held(call := await self._open_call(task_id), task_id) as run:
+            if run.begun and not error.no_effect:
+                raise MayHaveActed(task_id, "give the error no_effect=True")
             response = replies.failure(call, error)
             # A poll's `error` has a `details` of its own shape, so those stay in the result.
             brief = response.structured_content["adcp_error"]
             brief.pop("details", None)
-            webhooks = await _end(call, task_id, status, response, brief)
-        await self._send(webhooks)
+            await run.end(status, response, brief)
+
+    async def _open_call(self, task_id: str) -> Call:
+        await _open_summary(self._stored, task_id)
+        details = await load_details(self._stored, task_id)
+        call = self._restore(details.call)
+        call.push, call.account = details.push, details.account
+        call.task_id, call.task_state = task_id, json.encode(details.state)
+        return call
 
     @asynccontextmanager
     async def _held(
-        self, task_id: str, function: Callable[..., Any] | None = None
-    ) -> AsyncIterator[tuple[Call, Summary]]:
+        self, call: Call, task_id: str, function: Callable[..., Any] | None = None
+    ) -> AsyncIterator["_Completion"]:
         """Holds an open task, so that two processes never both end it.
 
         A function that is to complete it waits first, since a call in its turn may need the task.
         """
-        _require_open(task_id, await load_summary(self._stored, task_id))
-        details = await load_details(self._stored, task_id)
-        call = self._restore(details.call)
-        call.push = details.push
         names, plain = (names_in(call), is_plain(function)) if function else ([], False)
         async with ready_to_run(call, names, needs_thread=plain), call.transaction:
-            held = await task_documents(call.transaction).hold(SUMMARIES, task_id)
-            yield call, _require_open(task_id, as_summary(held) if held else None)
+            documents = task_documents(call.transaction)
+            await documents.hold(SUMMARIES, task_id)
+            await _open_summary(documents, task_id)
+            begun = await load_begun(self._stored, task_id, call.options.call_timeout_seconds)
+            yield (run := _Completion(call, task_id, begun))
+        if run.result is not None:
+            await self._send(run.webhooks)
 
     async def _load(self, summary: Summary) -> Task:
         documents, task_id = self._stored, summary.task_id
-        call = (await load_details(documents, task_id)).call
+        details = await load_details(documents, task_id)
+        call = details.call
         return Task(
             task_id,
             call.tool,
@@ -179,38 +220,99 @@ class Tasks:
             call.request,
             await documents.get(RESULTS, task_id),
             bool(await documents.get(BEGUN, task_id)),
+            details.state,
         )
 
 
-def _may_have_acted(task_id: str, otherwise: str) -> ValueError:
-    return ValueError(
-        f"An earlier try to complete task {task_id} may have taken effect. If it did, "
-        f"complete the task with its reply; if not, {otherwise}"
-    )
+class _Completion:
+    """One try at ending a task, which is held meanwhile."""
+
+    def __init__(self, call: Call, task_id: str, begun: Begun | None) -> None:
+        self.begun = begun
+        self.result: Json | None = None
+        self.webhooks: list[Operation] = []
+        self._call = call
+        self._task_id = task_id
+
+    async def carry_out(self, function: Callable[..., Any], *, unattended: bool = False) -> None:
+        call, handler = self._call, as_handler(function)
+        if is_rerunnable(function):
+            await execute(call, handler, rerunnable=True, commit=self._commit)
+            return
+        since = self.begun.since if self.begun else time.time()
+        approved, seconds = function == call.tool.approve, call.options.call_timeout_seconds
+        await self.note(Begun(since, time.time() + seconds, approved))
+        try:
+            await execute(call, handler, rerunnable=False, commit=self._commit)
+        except Exception as cause:
+            if not had_no_effect(cause):
+                # A thread cannot be stopped, and an ad server may still serve what failed here.
+                left = Begun(since, time.time() + seconds, approved)
+            elif unattended and isinstance(cause, AdcpError) and cause.recovery == "transient":
+                left = Begun(since, time.time(), approved)  # Nobody is there to approve it anew.
+            else:
+                left = None
+            with suppress(LookupError, MayHaveActed, DocumentChanged, StoreUnavailable):
+                await self.note(left)
+            raise
+
+    async def reconcile(self) -> None:
+        """Returns once the task has ended, or the earlier try is known to have had no effect."""
+        call, asked_at = self._call, time.time()
+        assert self.begun is not None
+        if call.tool.reconcile is None or (call.account_id and call.account is None):
+            raise MayHaveActed(self._task_id, "pass again=True")
+        try:
+            await reconcile(call, self._commit)
+        except NeverHappened:
+            if (wait := self.begun.may_act_until - asked_at) > 0:
+                raise MayHaveActed(self._task_id, "pass again=True", wait) from None
+            call.transaction.discard()
+            call.arguments = json.decode(call.text)
+
+    async def note(self, begun: Begun | None) -> None:
+        """Commits at once. It fails for a worker that was paused while another had the task."""
+        call, task_id = self._call, self._task_id
+        transaction = begin(call.agent)
+        transaction.sandbox = call.transaction.sandbox
+        documents = task_documents(transaction)
+        async with committing(transaction):
+            await _open_summary(documents, task_id)
+            if (
+                await load_begun(documents, task_id, call.options.call_timeout_seconds)
+                != self.begun
+            ):
+                raise MayHaveActed(task_id, "pass again=True")
+            if begun:
+                await documents.put(BEGUN, task_id, begun)
+            else:
+                await documents.delete(BEGUN, task_id)
+        self.begun = begun
+
+    async def end(self, status: str, response: ToolResponse, error: Json | None = None) -> None:
+        call, documents = self._call, task_documents(self._call.transaction)
+        # A rerun lets go of its holds for a moment, in which another process may end the task.
+        summary = await _open_summary(documents, self._task_id)
+        call.arguments = json.decode(call.text)  # The handler may have changed them.
+        summary.status, summary.error = status, error
+        summary.updated_at = summary.completed_at = now()
+        summary.progress = summary.message = None
+        result = response.structured_content
+        await save_ended(documents, summary, result, call.options.task_ttl_seconds)
+        await documents.delete(BEGUN, self._task_id)
+        webhooks = task_webhooks.announcing(call, summary, result)
+        await call.transaction.commit(webhooks)
+        self.result, self.webhooks = result, webhooks
+
+    async def _commit(self, response: ToolResponse) -> None:
+        if (status := response.structured_content.get("status")) in _UNFINISHED:
+            raise replies.InvalidReply(f"a task's result is final, so it is not {status}")
+        await self.end("completed", response)
 
 
-def _require_open(task_id: str, summary: Summary | None) -> Summary:
-    if summary is None:
+async def _open_summary(documents: Documents, task_id: str) -> Summary:
+    if (summary := await load_summary(documents, task_id)) is None:
         raise LookupError(f"There is no task {task_id!r}")
     if not summary.is_open:
         raise LookupError(f"Task {task_id} has already ended as {summary.status}")
     return summary
-
-
-async def _end(
-    call: Call, task_id: str, status: str, response: ToolResponse, error: Json | None = None
-) -> list[Operation]:
-    """Returns the operations that queued its webhooks."""
-    documents = task_documents(call.transaction)
-    # A rerun lets go of its holds for a moment, in which another process may end the task.
-    summary = _require_open(task_id, await load_summary(documents, task_id))
-    call.arguments = json.decode(call.text)  # The handler may have changed them.
-    summary.status, summary.error = status, error
-    summary.updated_at = summary.completed_at = now()
-    summary.progress = summary.message = None
-    result = response.structured_content
-    await save_ended(documents, summary, result, call.options.task_ttl_seconds)
-    await documents.delete(BEGUN, task_id)
-    webhooks = task_webhooks.announcing(call, summary, result)
-    await call.transaction.commit(webhooks)
-    return webhooks

@@ -1,9 +1,11 @@
 """How a task lies in the store: a small summary to list and poll, and the call behind it."""
 
 from datetime import UTC, datetime
+from typing import Any
 
 import msgspec
 
+from adcp_http import json
 from adcp_http.core.call import Agent, Call, Snapshot, begin, snapshot_of
 from adcp_http.core.documents.collections import Documents
 from adcp_http.core.documents.listings import Listing
@@ -59,9 +61,20 @@ class Summary(msgspec.Struct, omit_defaults=True):
         return {name: value for name, value in fields.items() if name not in _PRIVATE}
 
 
-class Details(msgspec.Struct):
+class Details(msgspec.Struct, omit_defaults=True):
     call: Snapshot
     push: Json | None
+    state: Any = None
+    account: Any = None
+    """The resolved account, if it is plain JSON. Any other is resolved again."""
+
+
+class Begun(msgspec.Struct):
+    since: float
+    may_act_until: float
+    """Before this, finding no effect proves nothing: the function may be slow, and not dead."""
+    approved: bool = False
+    """Whether the function was the tool's `approve`, which any worker can run again."""
 
 
 def task_documents(transaction: Transaction) -> Documents:
@@ -73,7 +86,7 @@ def stored_tasks(agent: Agent) -> Documents:
     return Documents(_OWNER, lambda: begin(agent), at_once=True)
 
 
-async def open_task(call: Call, message: str | None, task_id: str | None) -> Json:
+async def open_task(call: Call, message: str | None, task_id: str | None, state: Any) -> Json:
     if not call.contract.can_hand_off:
         raise RuntimeError(f"AdCP {call.version} does not let {call.tool.name} hand work off")
     if call.transaction.opens_task:
@@ -104,10 +117,19 @@ async def open_task(call: Call, message: str | None, task_id: str | None) -> Jso
         message=message,
     )
     await save_summary(documents, summary)
-    await documents.put(DETAILS, task_id, Details(snapshot, call.push))
+    details = Details(snapshot, call.push, state, _if_plain_json(call.account))
+    await documents.put(DETAILS, task_id, details)
     call.transaction.opens_task = True
     note = {} if message is None else {"message": message}
     return {"status": "submitted", "task_id": task_id, **note}
+
+
+def _if_plain_json(value: Any) -> Any:
+    try:
+        copy = json.decode(json.encode(value))
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return copy if type(copy) is type(value) and copy == value else None
 
 
 async def names_no_task(call: Call, reply: Json) -> bool:
@@ -178,6 +200,14 @@ async def load_summary(documents: Documents, task_id: str) -> Summary | None:
 
 async def load_details(documents: Documents, task_id: str) -> Details:
     return msgspec.convert(await documents.get(DETAILS, task_id), Details)
+
+
+async def load_begun(documents: Documents, task_id: str, call_seconds: float) -> Begun | None:
+    stored = await documents.get(BEGUN, task_id)
+    if isinstance(stored, str):  # The first release stored when it began, and not when it failed.
+        since = datetime.fromisoformat(stored).timestamp()
+        return Begun(since, since + 2 * call_seconds)
+    return msgspec.convert(stored, Begun) if stored else None
 
 
 def now() -> str:
