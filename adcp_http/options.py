@@ -18,6 +18,8 @@ class HttpTransportOptions(
 ):
     """Keyword arguments win over `MCP_*` variables, which win over the TOML file."""
 
+    shared_sections = ()
+
     server: str | None = option(
         None,
         "MCP_SERVER",

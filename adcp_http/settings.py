@@ -6,10 +6,10 @@ import re
 import sys
 import tomllib
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, cast
 
 from pydantic import (
     BeforeValidator,
@@ -219,7 +219,8 @@ class TomlFile(EnvSettingsSource):
         fields = self.settings_cls.model_fields
         names = {key: name for name, field in fields.items() if (key := spelling_of(field).toml)}
         found = {"config_file": Given(path, "the working directory")}
-        for key, value in _entries(tables, names, path):
+        shared = cast(type[Settings], self.settings_cls).shared_sections
+        for key, value in _entries(tables, names, path, shared):
             name = names[key]
             if name in found:
                 raise ConfigError(f"{key} is set twice in {path}: keep one")
@@ -232,7 +233,7 @@ class TomlFile(EnvSettingsSource):
 
 
 def _entries(
-    tables: dict[str, Any], known: dict[str, str], path: Path
+    tables: dict[str, Any], known: dict[str, str], path: Path, shared: Container[str]
 ) -> Iterator[tuple[str, Any]]:
     """Yields our keys. Sections of other programs may share the file; slips may not."""
     sections = {key.partition(".")[0] for key in known}
@@ -247,11 +248,12 @@ def _entries(
         elif section in sections:
             for name, value in table.items():
                 key = f"{section}.{_plain(name)}"
-                if key not in known:
+                if key in known:
+                    yield key, value
+                elif section not in shared:
                     raise ConfigError(
                         unknown_setting(key, f"in {path}", known, homes.get(_plain(name)))
                     )
-                yield key, value
         elif meant := nearest(section, sections, 0.8):
             raise ConfigError(f"Unknown section [{written}] in {path}: did you mean [{meant}]?")
 
@@ -271,6 +273,9 @@ class Settings(BaseSettings):
         allow_inf_nan=False,
         defer_build=True,
     )
+
+    shared_sections: ClassVar[tuple[str, ...]] = ()
+    """Sections of the file in which another group has keys too."""
 
     config_file: Path | None = option(
         None, "MCP_CONFIG_FILE", None, "The TOML file. Unset: `./config.toml`, if there is one."

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from adcp_http import ConfigError, HttpTransportOptions
+from adcp_http import AdcpServer, ConfigError, HttpTransportOptions
 
 
 def write_config(text, name="config.toml", encoding="utf-8"):
@@ -83,6 +83,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(text):
 def test_a_wrong_file_is_refused_in_one_line(text, message):
     write_config(text)
     assert re.search(message, refusal())
+
+
+def test_a_script_with_no_app_reads_the_apps_file():
+    Path("config.toml").write_text("[transport]\nport = 9000\nmax_nesting = 20\n")
+    assert AdcpServer("acme", "1").options.max_nesting == 20
 
 
 def test_a_file_in_another_encoding_is_refused():

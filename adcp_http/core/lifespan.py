@@ -32,9 +32,11 @@ class Lifespan:
         """Raises what the lifespan raised. The next call then tries again."""
         while True:
             holder = self._holder
+            if holder and holder.is_open and holder.task.get_loop().is_running():
+                return  # Perhaps in another thread, whose calls still need this very state.
             if holder is None or not is_running(holder.task):
                 holder = self._holder = _Holder(self._opener, self._new_context())
-            if holder.is_open or holder.task is asyncio.current_task():
+            if holder.task is asyncio.current_task():
                 return
             if not holder.entered.is_set():
                 await holder.entered.wait()

@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-from typing import Any
+from typing import Any, ClassVar
 
 from adcp_http import json
 from adcp_http.core.errors import AdcpError
@@ -17,6 +17,8 @@ _MOST_VALUES_PER_BYTE = 64
 
 
 class RequestLimits(Settings):
+    shared_sections: ClassVar[tuple[str, ...]] = ("transport",)
+
     max_nesting: int = option(
         64,
         "MCP_MAX_NESTING",

@@ -14,6 +14,7 @@ from adcp_http.json import Json
 from adcp_http.settings import nearest
 from adcp_http.testing.instances import Instances, load
 
+_BRAND = {"domain": "buyer.example"}
 _FLIGHT = timedelta(days=30)
 
 _instances = cache(Instances)
@@ -32,6 +33,8 @@ def build_request(tool: str, /, **fields: Any) -> Json:
     instances, rules = _instances(contract.release), [load(contract.release, contract.request_path)]
     required = instances.complete(rules, given)
     lifelike = {name: value for name, value in _lifelike(given).items() if name in required}
+    if type(config := given.get("push_notification_config")) is dict and contract.release >= "3.2":
+        config.setdefault("operation_id", str(uuid.uuid4()))  # Its prose requires one.
     text = json.encode(instances.complete(rules, lifelike | given))
     request: Json = json.decode(text)  # A copy: the values that were made up are shared.
     if not contract.request.is_valid(request):
@@ -65,7 +68,9 @@ def _lifelike(given: Json) -> Json:
         start = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
     return {
         "idempotency_key": str(uuid.uuid4()),
-        "account": {"brand": {"domain": "buyer.example"}, "operator": "buyer.example"},
+        "account": {"brand": _BRAND, "operator": _BRAND["domain"]},
+        "brand": _BRAND,
+        "buying_mode": next((mode for mode in ("refine", "brief") if mode in given), "wholesale"),
         "start_time": "asap",
         "end_time": (start + _FLIGHT).isoformat(),
     }
