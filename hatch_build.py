@@ -2,6 +2,7 @@
 
 Each release becomes one flat folder of a zip, in which every `$ref` is a path from that
 folder. Prose is left out, apart from the top-level descriptions that `tools/list` shows.
+The newest release also becomes `adcp_http.types`.
 """
 
 import json
@@ -10,10 +11,13 @@ import re
 import subprocess
 import sys
 import zipfile
+from collections.abc import Iterator
+from itertools import chain, count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from datamodel_code_generator import DataModelType, InputFileType, PythonVersion, generate
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 SOURCE = "adcp==9.3.0"
@@ -25,6 +29,22 @@ NAMED_SCHEMAS = {"properties", "patternProperties", "definitions", "$defs", "dep
 LITERALS = {"const", "enum", "default", "required"}
 PROSE = {"$schema", "$id", "$comment", "title", "description", "examples", "notes"}
 PROSE |= {"enumDescriptions", "enumMetadata"}
+
+TYPES = "adcp_http/types.py"
+TYPES_HEADER = '''"""The messages of AdCP {release} and their parts. At run time each is a plain dict.
+
+Generated from the official schemas when the package is built.
+"""'''
+ADDED_TO_REPLIES = {"status", "adcp_version", "context"}
+NOT_RESULTS = ("submitted", "failed", "rejected")
+OTHER_MESSAGES = (
+    "core/mcp-webhook-payload.json",
+    "media-buy/media-buy-delivery-webhook-result.json",
+    "media-buy/get-products-rejected.json",
+)
+
+Schema = dict[str, Any]
+UNWRITTEN: Schema = {}
 
 
 def rooted(reference: str, path: str) -> str:
@@ -84,6 +104,251 @@ def pack_release(archive: zipfile.ZipFile, folder: Path) -> None:
     write("manifest.json", {"tools": manifest["tools"], "recoveries": recoveries})
 
 
+def pascal(words: str) -> str:
+    return "".join(word[0].upper() + word[1:] for word in re.findall(r"[A-Za-z0-9]+", words))
+
+
+def singular(name: str) -> str:
+    one = re.sub(r"(?<![sui])s$", "", re.sub(r"ies$", "y", re.sub(r"(?<=ch)es$", "", name)))
+    return one if one != name else f"{name}Item"
+
+
+def arms_of(schema: Schema) -> list[list[Schema]]:
+    """Each choice that a schema offers. A condition is a choice of its two branches."""
+    choices = [schema[keyword] for keyword in ("oneOf", "anyOf") if keyword in schema]
+    if "if" in schema:
+        choices.append([schema.get("then", {}), schema.get("else", {})])
+    return choices
+
+
+def status_in(schema: Schema) -> Any:
+    return schema.get("properties", {}).get("status", {}).get("const")
+
+
+def any_of(members: list[Schema]) -> Schema:
+    flat = [each for member in members for each in member.get("anyOf", [member])]
+    values = [value for member in flat for value in member.get("enum", ())]
+    if {"type": "string"} in flat:
+        values = [value for value in values if not isinstance(value, str)]
+    kept = [{"enum": list(dict.fromkeys(values))}] if values else []
+    kept += [each for n, each in enumerate(flat) if "enum" not in each and each not in flat[:n]]
+    return {} if {} in kept else kept[0] if len(kept) == 1 else {"anyOf": kept}
+
+
+class Definitions:
+    """A release's schemas, cut down to what a type can say, and each given a readable name.
+
+    The arms of a union become one object, which needs what all of them need, so that a handler
+    can read any field. Only a union of named schemas stays a union.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Schema] = {}
+        self._names: dict[str, str] = {}
+        self._by_name: dict[str, Schema] = {}
+        self._inline: dict[str, str] = {}
+        self._responses: set[str] = set()
+        for tool, entry in self._load("manifest.json")["tools"].items():
+            self._name(entry["request_schema"], pascal(f"{tool} request"))
+            self._responses.add(self._name(entry["response_schema"], pascal(f"{tool} response")))
+            self._keep_the_result(self._load(entry["response_schema"]))
+        self._messages = [*self._names, *OTHER_MESSAGES]
+        for file in sorted(folder.glob("core/*.json")) + sorted(folder.glob("enums/*.json")):
+            self._name(file.relative_to(folder).as_posix())  # These have first choice of names.
+
+    def written(self) -> dict[str, Schema]:
+        for reference in self._messages:
+            self._named(reference)
+        return {name: each for name, each in self._by_name.items() if each is not UNWRITTEN}
+
+    def _load(self, reference: str) -> Schema:
+        path, _, pointer = reference.partition("#")
+
+        def root(schema: Schema) -> Schema:
+            if isinstance(schema.get("$ref"), str):
+                schema["$ref"] = rooted(schema["$ref"], path)
+            return schema
+
+        if path not in self._files:
+            self._files[path] = json.loads((self._folder / path).read_bytes(), object_hook=root)
+        found = self._files[path]
+        for step in pointer.split("/")[1:]:
+            found = found[int(step) if isinstance(found, list) else step]
+        return found
+
+    def _keep_the_result(self, response: Schema) -> None:
+        """A handler raises its errors and gets its hand-offs from `ctx.submit`."""
+        for keyword in ("oneOf", "anyOf"):
+            if results := [arm for arm in response.get(keyword, ()) if self._is_result(arm)]:
+                response[keyword] = results
+        if status_in(response.get("if", {})) in NOT_RESULTS:
+            response["then"] = response.get("else", {})
+        for part in [*list(self._parts(response))[1:], *filter(None, [response.get("else")])]:
+            self._keep_the_result(part)
+
+    def _is_result(self, arm: Schema) -> bool:
+        arm = self._load(arm["$ref"]) if "$ref" in arm else arm
+        return status_in(arm) not in NOT_RESULTS and self._required(arm) - {"status"} != {"errors"}
+
+    def _reserve(self, *choices: str) -> str:
+        numbered = (f"{choices[-1]}{n}" for n in count(2))
+        name = next(each for each in chain(choices, numbered) if each not in self._by_name)
+        self._by_name[name] = UNWRITTEN
+        return name
+
+    def _name(self, reference: str, name: str = "") -> str:
+        if reference not in self._names:
+            title = self._load(reference).get("title", "")
+            path = reference.replace(".json", "")
+            stem = re.search(r"[^/]+(/(\w+Of|\d+))*$", path)[0]
+            plain = title if re.fullmatch(r"[A-Za-z][\w -]*", title) else stem
+            whole = re.sub(r"#|\$defs|definitions|properties|^core/|^enums/", "", path)
+            self._names[reference] = self._reserve(name or pascal(plain), pascal(whole))
+        return self._names[reference]
+
+    def _name_for(self, field: str, owner: str) -> str:
+        """`MediaBuyDelivery`, not `GetMediaBuyDeliveryResponseMediaBuyDelivery`."""
+        one = singular(pascal(field))
+        repeats = owner in self._responses and "_" in field and one in owner
+        return pascal(field) if repeats and one not in self._by_name else owner + pascal(field)
+
+    def _named(self, reference: str) -> Schema:
+        name = self._name(reference)
+        if self._by_name[name] is UNWRITTEN:
+            self._by_name[name] = {}
+            schema = self._load(reference)
+            self._by_name[name] = self._type(schema, name, is_named=True) | self._prose(schema)
+        return {"$ref": f"#/$defs/{name}"}
+
+    def _parts(self, schema: Schema) -> Iterator[Schema]:
+        """The schema, and those that always apply with it."""
+        if isinstance(schema, dict):
+            yield schema
+            base = [self._load(schema["$ref"])] if "$ref" in schema else []
+            for part in base + schema.get("allOf", []):
+                yield from self._parts(part)
+
+    def _prose(self, schema: Schema) -> Schema:
+        texts = (part["description"] for part in self._parts(schema) if "description" in part)
+        return {"description": text} if (text := next(texts, None)) else {}
+
+    def _required(self, schema: Schema) -> set[str]:
+        required: set[str] = set()
+        for part in self._parts(schema):
+            required.update(part.get("required", ()))
+            for arms in arms_of(part):
+                required |= set.intersection(*map(self._required, arms))
+        return required
+
+    def _fields(self, schema: Schema) -> dict[str, list[Schema]]:
+        """Each field's declarations. One that always applies hides those of the arms."""
+        always: dict[str, list[Schema]] = {}
+        sometimes: dict[str, list[Schema]] = {}
+        for part in self._parts(schema):
+            for name, field in part.get("properties", {}).items():
+                if not any(map(self._has_type, always.get(name, ()))) and field is not False:
+                    always[name] = [field]
+            for arm in chain(*arms_of(part)):
+                for name, fields in self._fields(arm).items():
+                    known = sometimes.setdefault(name, [])
+                    known += [field for field in fields if field not in known]
+        for name, fields in sometimes.items():
+            if not any(map(self._has_type, always.get(name, ()))):
+                always[name] = [field for field in fields if self._has_type(field)] or fields
+        return always
+
+    def _has_type(self, schema: Schema) -> bool:
+        """If not, it only adds a rule to a declaration that has."""
+        return any(
+            part.keys() & {"type", "const", "enum"}
+            or any(all(map(self._has_type, arms)) for arms in arms_of(part))
+            for part in self._parts(schema)
+        )
+
+    def _type(self, schema: Schema, name: str, *, is_named: bool = False) -> Schema:
+        parts = list(self._parts(schema))
+        fields = self._fields(schema)
+        base = next((part["$ref"] for part in parts if "$ref" in part), None)
+        if base and self._has_type({"$ref": base}):
+            if fields.keys() == self._fields({"$ref": base}).keys() and not (is_named and fields):
+                return self._named(base)
+
+        def first(keyword: str) -> Any:
+            return next((part[keyword] for part in parts if keyword in part), None)
+
+        if values := next(
+            (p.get("enum") or [p["const"]] for p in parts if p.keys() & {"enum", "const"}), None
+        ):
+            if all(isinstance(value, str | int | None) for value in values):
+                return {"enum": values}
+        arms = first("oneOf") or first("anyOf")
+        if arms and not first("properties") and all(map(self._has_type, arms)):
+            objects = [arm for arm in arms if self._fields(arm)]
+            if len(objects) < len(arms) or all("$ref" in arm for arm in arms):
+                inline = [arm for arm in objects if "$ref" not in arm]
+                members = [arm for arm in arms if arm not in inline]
+                members += [{"type": "object", "anyOf": inline}] if inline else []
+                own = f"{name}Object" if is_named else name
+                return any_of([self._type(member, own) for member in members])
+
+        def of_kind(kind: str) -> Schema:
+            if kind == "array":
+                return {"type": kind, "items": self._type(first("items") or {}, singular(name))}
+            if kind != "object":
+                return {"type": kind}
+            if fields:
+                is_whole = is_named and len(kinds) == 1
+                return self._object(schema, fields, name, is_whole)
+            values = [*(first("patternProperties") or {}).values(), first("additionalProperties")]
+            typed = [self._type(each, f"{name}Value") for each in values if each]
+            return {"type": kind, "additionalProperties": any_of(typed or [{}]) or True}
+
+        kinds = first("type") or (["object"] if fields else [])
+        kinds = [kinds] if isinstance(kinds, str) else kinds
+        return any_of([of_kind(kind) for kind in kinds] or [{}])
+
+    def _object(
+        self, schema: Schema, fields: dict[str, list[Schema]], name: str, is_named: bool
+    ) -> Schema:
+        parts = list(self._parts(schema))
+        for part in parts:
+            if "$ref" in part:
+                self._named(part["$ref"])  # first, so that inherited parts are named after it
+        required = self._required(schema) & fields.keys()
+        if name in self._responses:
+            required -= ADDED_TO_REPLIES
+        properties = {}
+        for field, declared in fields.items():
+            either = declared[0] if len(declared) == 1 else {"anyOf": declared}
+            own = self._name_for(field, name)
+            properties[field] = self._type(either, own) | self._prose(declared[0])
+        written = {"type": "object", "properties": properties, "required": sorted(required)}
+        if is_named:
+            return written
+        if (text := json.dumps(written)) not in self._inline:
+            self._inline[text] = self._reserve(name, f"{name}Object")
+            self._by_name[self._inline[text]] = written | self._prose(schema)
+        return {"$ref": f"#/$defs/{self._inline[text]}"}
+
+
+def typed_dicts(folder: Path) -> str:
+    source = generate(
+        json.dumps({"$defs": Definitions(folder).written()}),
+        input_file_type=InputFileType.JsonSchema,
+        output_model_type=DataModelType.TypingTypedDict,
+        target_python_version=PythonVersion.PY_311,
+        custom_file_header=TYPES_HEADER.format(release=folder.name),
+        use_schema_description=True,
+        use_field_description=True,
+        use_closed_typed_dict=False,
+        disable_future_imports=True,
+        skip_root_model=True,
+        formatters=[],
+    )
+    return str(source)
+
+
 def fetch_schemas(folder: Path) -> None:
     """Only files are needed. The distribution's dependencies do not install on every Python."""
     alone = ["--no-deps", "--only-binary", ":all:", "--ignore-requires-python"]
@@ -102,4 +367,6 @@ class SchemaHook(BuildHookInterface):
                 archive.write(next(source.glob("*-info/licenses/LICENSE")), "LICENSE")
                 for release in RELEASES:
                     pack_release(archive, source / "adcp/_schemas" / release)
-        build_data["artifacts"].append(ARCHIVE)
+            types = typed_dicts(source / "adcp/_schemas" / RELEASES[-1])
+        Path(self.root, TYPES).write_text(types, encoding="utf-8")
+        build_data["artifacts"] += [ARCHIVE, TYPES]
