@@ -33,7 +33,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) .cache dist adcp_http/core/protocol/schemas.zip
+	rm -rf $(VENV) .cache dist adcp_http/core/protocol/schemas.zip adcp_http/types.py
 
 $(READY): pyproject.toml hatch_build.py
 	$(PYTHON) -m venv $(VENV)

@@ -4,11 +4,14 @@ import base64
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar
 
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.models import Fields, fields_of
-from adcp_http.json import Json, encode
+from adcp_http.json import encode
+
+if TYPE_CHECKING:
+    from adcp_http.types import PaginationResponse
 
 Item = TypeVar("Item")
 
@@ -36,11 +39,14 @@ class Page(Generic[Item]):
         return len(self.items)
 
     @property
-    def pagination(self) -> Json:
+    def pagination(self) -> "PaginationResponse":
         """The `pagination` field of a response."""
-        known = {"cursor": self.cursor, "total_count": self.total_count}
-        block = {name: value for name, value in known.items() if value is not None}
-        return {"has_more": self.cursor is not None, **block}
+        block: PaginationResponse = {"has_more": self.cursor is not None}
+        if self.cursor is not None:
+            block["cursor"] = self.cursor
+        if self.total_count is not None:
+            block["total_count"] = self.total_count
+        return block
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel
 
@@ -20,7 +20,7 @@ class Lifecycle:
     def is_final(self, status: str) -> bool:
         return status not in self.following
 
-    def move(self, document: Json | BaseModel, status: str) -> Json:
+    def move(self, document: Fields, status: str) -> Json:
         """Sets the document's `status`, or raises `INVALID_STATE`.
 
         Returns the two states as a `force_…_status` scenario reports them.
@@ -32,7 +32,7 @@ class Lifecycle:
             moved = document.model_validate({**fields_of(document), "status": status})
             document.status = moved.status  # type: ignore[attr-defined]
         else:
-            document["status"] = status
+            cast(Json, document)["status"] = status
         return {"previous_state": current, "current_state": status}
 
 
