@@ -31,7 +31,7 @@ PROSE = {"$schema", "$id", "$comment", "title", "description", "examples", "note
 PROSE |= {"enumDescriptions", "enumMetadata"}
 
 TYPES = "adcp_http/types.py"
-TYPES_HEADER = '''"""The messages of AdCP {release} and their parts. At run time each is a plain dict.
+TYPES_HEADER = '''"""The messages of AdCP {release} and their parts, as plain dicts.
 
 Generated from the official schemas when the package is built.
 """'''
@@ -267,26 +267,24 @@ class Definitions:
         )
 
     def _type(self, schema: Schema, name: str, *, is_named: bool = False) -> Schema:
+        """`is_named` says that `name` is this very schema's, and not one to give a new object."""
         parts = list(self._parts(schema))
         fields = self._fields(schema)
-        base = next((part["$ref"] for part in parts if "$ref" in part), None)
-        if base and self._has_type({"$ref": base}):
-            if fields.keys() == self._fields({"$ref": base}).keys() and not (is_named and fields):
-                return self._named(base)
 
         def first(keyword: str) -> Any:
             return next((part[keyword] for part in parts if keyword in part), None)
 
-        if values := next(
-            (p.get("enum") or [p["const"]] for p in parts if p.keys() & {"enum", "const"}), None
-        ):
-            if all(isinstance(value, str | int | None) for value in values):
-                return {"enum": values}
+        base = {"$ref": first("$ref")}
+        only_refers = base["$ref"] and fields.keys() == self._fields(base).keys()
+        if only_refers and self._has_type(base) and not (is_named and fields):
+            return self._named(base["$ref"])
+        literals = [first("const")] if first("const") is not None else first("enum")
+        if literals and all(isinstance(value, str | int | None) for value in literals):
+            return {"enum": literals}
         arms = first("oneOf") or first("anyOf")
         if arms and not first("properties") and all(map(self._has_type, arms)):
-            objects = [arm for arm in arms if self._fields(arm)]
-            if len(objects) < len(arms) or all("$ref" in arm for arm in arms):
-                inline = [arm for arm in objects if "$ref" not in arm]
+            inline = [arm for arm in arms if self._fields(arm) and "$ref" not in arm]
+            if not all(map(self._fields, arms)) or not inline:
                 members = [arm for arm in arms if arm not in inline]
                 members += [{"type": "object", "anyOf": inline}] if inline else []
                 own = f"{name}Object" if is_named else name

@@ -15,6 +15,7 @@ from tests.support.worker import environment
 PACKAGE = ROOT / "adcp_http"
 BASICS = {"json", "caller", "settings", "exchange", "concurrency", "threads"}
 LOWEST_FIRST = [
+    "types",
     "json", "caller", "settings", "exchange", "concurrency", "threads", "store", "outbound",
     "signing", "webhooks", "core", "selling", "sandbox", "runtime", "middleware", "transports",
     "server", "routing", "operations", "options", "discovery", "lifecycle", "applications",

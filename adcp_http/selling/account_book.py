@@ -1,6 +1,7 @@
 """`AccountBook`: accounts that buyers declare themselves, kept in `ctx.store`."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from adcp_http.core.accounts import account_id_of, countries_in, former_id_of
 from adcp_http.core.context import Context
@@ -9,6 +10,9 @@ from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.paging import Page, paging
 from adcp_http.json import Json, encode
 from adcp_http.selling.lifecycles import ACCOUNT
+
+if TYPE_CHECKING:
+    from adcp_http.types import ListAccountsResponse, SyncAccountsResponse
 
 _MEDIA_BUY_EVENTS = ("scheduled", "final", "delayed", "adjusted", "window_update", "impairment")
 
@@ -66,18 +70,18 @@ class AccountBook:
         if ctx.account and not await ctx.store.get(_ACCOUNTS, ctx.account["account_id"]):
             await _save(ctx, _small(ctx.account))
 
-    async def sync_accounts(self, request: Fields, ctx: Context) -> Json:
+    async def sync_accounts(self, request: Fields, ctx: Context) -> "SyncAccountsResponse":
         request = fields_of(request)
         if request.get("delete_missing"):
             message = "Accounts are closed by the seller: leave delete_missing out"
             raise AdcpError("UNSUPPORTED_FEATURE", message, field="delete_missing")
-        results = [await self._sync(entry, ctx) for entry in request["accounts"]]
+        results: list[Any] = [await self._sync(entry, ctx) for entry in request["accounts"]]
         if request.get("dry_run"):
             ctx.discard_writes()
             return {"accounts": results, "dry_run": True}
         return {"accounts": results}
 
-    async def list_accounts(self, request: Fields, ctx: Context) -> Json:
+    async def list_accounts(self, request: Fields, ctx: Context) -> "ListAccountsResponse":
         request = fields_of(request)
         where: Json = {name: request[name] for name in ("status", "sandbox") if name in request}
         if ctx.account_id:
@@ -85,7 +89,8 @@ class AccountBook:
             page = Page([account] if account and where.items() <= account.items() else [])
         else:
             page = await ctx.store.list(_ACCOUNTS, where=where, **paging(request))
-        return {"accounts": [_shown(account) for account in page], "pagination": page.pagination}
+        accounts: list[Any] = [_shown(account) for account in page]
+        return {"accounts": accounts, "pagination": page.pagination}
 
     async def force_account_status(self, params: Json, ctx: Context) -> Json:
         account = await ctx.store.get(_ACCOUNTS, params["account_id"])
