@@ -1,7 +1,7 @@
 """Who is calling."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import time
@@ -17,10 +17,17 @@ class AuthInfo:
     claims: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     expires_at: float | None = field(default=None, repr=False, compare=False)
     """When the credentials stop being valid, in seconds since 1970. Open streams end then."""
+    all_scopes: bool = field(default=False, repr=False, compare=False)
+    """Whether it has every scope that a tool may ask for, and not only `scopes`."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.principal, str) or not self.principal:
             raise ValueError("AuthInfo needs a principal: a non-empty name for the caller")
+        if isinstance(self.scopes, str):  # As OAuth writes them. `in` would match part of one.
+            object.__setattr__(self, "scopes", tuple(self.scopes.split()))
+
+    def missing_scopes(self, needed: Iterable[str]) -> list[str]:
+        return [] if self.all_scopes else [scope for scope in needed if scope not in self.scopes]
 
     @property
     def expired(self) -> bool:

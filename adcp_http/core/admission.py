@@ -37,6 +37,18 @@ def admit(call: Call, versions: Versions) -> None:
         raise schema_error(call.options.schema_error_code, violations)
 
 
+def scope_refusal(call: Call) -> AdcpError | None:
+    if call.auth_info is None:
+        return AdcpError("AUTH_MISSING", "This request needs credentials")
+    if missing := call.auth_info.missing_scopes(call.tool.scopes):
+        return AdcpError(
+            "SCOPE_INSUFFICIENT",
+            f"The credentials lack scope {' '.join(missing)}, which {call.tool.name} needs",
+            suggestion="Ask the seller for it, then send the request again with the same key",
+        )
+    return None
+
+
 def idempotency_key(call: Call) -> str | None:
     """The key that this call must be run once for, if any."""
     key, tool = call.arguments.get("idempotency_key"), call.tool

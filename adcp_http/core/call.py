@@ -44,6 +44,8 @@ class Tool:
     """Whether buyers poll a tool of the seller's own, which may know tasks that we do not."""
     admit: Callable[["Call"], Awaitable[None]] | None = None
     """Decides whose account the call is for, in the place of the pipeline's own step."""
+    scopes: tuple[str, ...] = ()
+    """What a caller must have, all of them."""
 
     @property
     def description(self) -> str:
@@ -109,6 +111,11 @@ def begin(agent: Agent) -> Transaction:
 
 class Call:
     # Each step of the pipeline fills in more of these.
+    examined = False
+    refusal: Exception | None = None
+    """Why its arguments are not fit to use."""
+    has_own_task = False
+    """Whether it already runs where a caller who hangs up cannot cancel it."""
     version: str | None = None
     contract: Contract
     text: bytes

@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from adcp_http.concurrency import background_tasks
 from adcp_http.core import accounts, limits, replies
-from adcp_http.core.admission import admit, idempotency_key
+from adcp_http.core.admission import admit, idempotency_key, scope_refusal
 from adcp_http.core.call import Call, Handler
 from adcp_http.core.caps import Caps
 from adcp_http.core.errors import AdcpError
@@ -30,23 +29,37 @@ class Pipeline:
 
     async def run(self, call: Call) -> ToolResponse:
         """Every failure comes back as a response."""
+        if call.tool.scopes and (refusal := scope_refusal(call)):
+            return self.refuse(call, refusal)
+        self.examine(call)
+        if call.refusal is not None:
+            return replies.failure(call, call.refusal)
         try:
-            admit(call, self._versions)
             key = idempotency_key(call)
             task_webhooks.check_registration(call)
         except Exception as error:
             return replies.failure(call, error)
         if len(call.text) > limits.HEAVY_BYTES:
             await limits.give_way()
-        if key is None and not call.tool.mutating:
+        if (key is None and not call.tool.mutating) or call.has_own_task:
             return await self._serve(call, key)
         # In a task of its own, so that a caller who hangs up cancels nothing.
         return await asyncio.shield(background_tasks.spawn(self._serve(call, key)))
 
+    def examine(self, call: Call) -> None:
+        """Finds the call's release, or its `refusal`. Only the first time does anything."""
+        if not call.examined:
+            call.examined = True
+            try:
+                admit(call, self._versions)
+            except AdcpError as error:
+                call.refusal = error.with_traceback(None)  # which would keep the call in memory
+            except Exception as error:
+                call.refusal = error
+
     def refuse(self, call: Call, cause: Exception) -> ToolResponse:
         """For a call that is not to run. The reply is still in its release, with its context."""
-        with suppress(AdcpError):
-            admit(call, self._versions)
+        self.examine(call)
         return replies.failure(call, cause)
 
     async def _serve(self, call: Call, key: str | None) -> ToolResponse:

@@ -21,7 +21,7 @@ from adcp_http.store import StoreUnavailable
 log = logging.getLogger(__name__)
 
 
-class ToolResponse(msgspec.Struct):
+class ToolResponse(msgspec.Struct, frozen=True):
     body: bytes
     """The AdCP response as JSON. Transports send these bytes as they are."""
     outcome: str

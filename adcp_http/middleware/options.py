@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, ModelWrapValidatorHandler, model_validator
 
 from adcp_http import json
-from adcp_http.middleware.auth.tokens import check_name, parse_tokens
+from adcp_http.middleware.auth.tokens import check_name, parse_token_scopes, parse_tokens
 from adcp_http.middleware.hosts import check_secure_url, parse_host_pattern, parse_origin
 from adcp_http.middleware.proxy import parse_trust
 from adcp_http.middleware.security_headers import merge_policy
@@ -127,6 +127,7 @@ Principals = Annotated[dict[str, str], BeforeValidator(_table), AfterValidator(_
 Scopes = Annotated[TextList, AfterValidator(_scopes)]
 SecureUrl = Annotated[str, AfterValidator(check_secure_url)]
 Tokens = Annotated[dict[str, tuple[str, ...]], BeforeValidator(parse_tokens)]
+TokenScopes = Annotated[dict[str, Scopes], BeforeValidator(parse_token_scopes)]
 TrustProxy = Annotated[str | None, BeforeValidator(_trust)]
 
 
@@ -297,6 +298,13 @@ class SecurityOptions(Settings):
         "principal. With no auth configured, a token is generated into `.adcp/token`.",
         secret=True,
     )
+    auth_token_scopes: TokenScopes = option(
+        {},
+        "MCP_AUTH_TOKEN_SCOPES",
+        "auth.token_scopes",
+        "The scopes of static tokens: `name:scope scope,…`, or in TOML a table of name to scopes. "
+        "A token that is not named has every scope.",
+    )
     auth_challenge_handshake: bool | None = option(
         None,
         "MCP_AUTH_CHALLENGE_HANDSHAKE",
@@ -414,6 +422,14 @@ class SecurityOptions(Settings):
         for name, needed in _NEEDS.items():
             if getattr(self, name) and not getattr(self, needed):
                 raise _conflict("{} needs {}: set both or neither", name, needed)
+        for name, scopes in self.auth_token_scopes.items():
+            # Either mistake would leave the token that was meant with every scope.
+            if name not in self.auth_tokens:
+                problem = "{} has a name that is not in {}: spell it the same in both"
+                raise _conflict(problem, "auth_token_scopes", "auth_tokens")
+            if not scopes:
+                problem = f"{{}} gives {name} no scope: list some, or leave it out to give it all"
+                raise _conflict(problem, "auth_token_scopes")
         for name in _NEED_AUTH:
             if self.auth == "none" and getattr(self, name):
                 raise _conflict("{} is none, so {} would have no effect: remove one", "auth", name)

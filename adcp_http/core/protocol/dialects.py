@@ -21,10 +21,15 @@ _OWN_STATUS = {
 FAILURE_FIELDS = {"get_reporting_status": ("view", "failure_kind")}
 """What a tool's error arm needs beside `errors`."""
 _ENVELOPE_STATUSES = ("completed", "submitted", "working", "input-required", "auth-required")
-_CODES_IN_3_0 = {"AUTH_MISSING": "AUTH_REQUIRED", "AUTH_INVALID": "AUTH_REQUIRED"}
+_CODES_IN_3_0 = {
+    "AUTH_MISSING": "AUTH_REQUIRED",
+    "AUTH_INVALID": "AUTH_REQUIRED",
+    "SCOPE_INSUFFICIENT": "PERMISSION_DENIED",
+}
 _CONTROLLER_CODES = {
     "ACCOUNT_NOT_FOUND": "FORBIDDEN",
     "PERMISSION_DENIED": "FORBIDDEN",
+    "SCOPE_INSUFFICIENT": "FORBIDDEN",
     "INVALID_STATE": "INVALID_STATE",
     "UNSUPPORTED_FEATURE": "UNKNOWN_SCENARIO",
 }

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 Authenticate = Callable[[Exchange], Awaitable[AuthInfo | None] | AuthInfo | None]
 
-ANONYMOUS = AuthInfo("anonymous")
+ANONYMOUS = AuthInfo("anonymous", all_scopes=True)
 
 AUTHENTICATE_THREADS = 40
 
@@ -59,7 +59,7 @@ class AuthSources:
             _check_one_host(store, serverless)
             self.token_file = TOKEN_FILE.absolute()
             tokens = {GENERATED_NAME: (generated_token(self.token_file),)}
-        self.tokens = StaticTokens(tokens, options.required_scopes)
+        self.tokens = StaticTokens(tokens, options.required_scopes, options.auth_token_scopes)
 
 
 def _check_callback(options: SecurityOptions, authenticate: Authenticate | None) -> None:

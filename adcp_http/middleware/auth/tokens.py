@@ -46,7 +46,19 @@ def parse_tokens(value: Any) -> dict[str, tuple[str, ...]]:
     return found
 
 
-def _pairs(value: Any) -> list[tuple[Any, Any]]:
+def parse_token_scopes(value: Any) -> dict[str, list[Any]]:
+    """Reads `name:scope scope,…`, or a table of name to scopes."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = json.decode(value)
+    found: dict[str, list[Any]] = {}
+    if isinstance(value, Mapping):  # A name with an empty list must be refused, and not dropped.
+        found = {str(name).strip(): [] for name in value}
+    for name, scopes in _pairs(value, "name:scope scope"):
+        found.setdefault(str(name).strip(), []).append(scopes)
+    return found
+
+
+def _pairs(value: Any, form: str = "name:token") -> list[tuple[Any, Any]]:
     if isinstance(value, str):
         is_json = value.lstrip().startswith(("{", "["))
         value = json.decode(value) if is_json else re.split("[,\n]", value)
@@ -60,16 +72,23 @@ def _pairs(value: Any) -> list[tuple[Any, Any]]:
         entries = [str(entry).partition(":") for entry in value if str(entry).strip()]
         if all(colon for _, colon, _ in entries):
             return [(name, token) for name, _, token in entries]
-    raise ValueError("write name:token, with commas between callers")
+    raise ValueError(f"write {form}, with commas between callers")
 
 
 class StaticTokens:
     """A dict compares a guess only once its SipHash has matched, so timing says nothing of it."""
 
-    def __init__(self, tokens: Mapping[str, Sequence[str]], scopes: Sequence[str]) -> None:
-        self._callers = {
-            token.encode(): AuthInfo(name, scopes) for name, own in tokens.items() for token in own
-        }
+    def __init__(
+        self,
+        tokens: Mapping[str, Sequence[str]],
+        common_scopes: Sequence[str],
+        own_scopes: Mapping[str, Sequence[str]],
+    ) -> None:
+        self._callers: dict[bytes, AuthInfo] = {}
+        for name, secrets_of_name in tokens.items():
+            scopes = tuple(dict.fromkeys([*common_scopes, *own_scopes.get(name, ())]))
+            caller = AuthInfo(name, scopes, all_scopes=name not in own_scopes)
+            self._callers |= {token.encode(): caller for token in secrets_of_name}
 
     def caller_of(self, token: bytes) -> AuthInfo | None:
         return self._callers.get(token)
