@@ -109,7 +109,9 @@ class TestClient:
 
 
 def _caller(principal: str | None, scopes: Sequence[str] | None) -> AuthInfo | None:
-    return None if principal is None else AuthInfo(principal, scopes or ())
+    if principal is None:
+        return None
+    return AuthInfo(principal, scopes or (), all_scopes=scopes is None)
 
 
 class _Block:
