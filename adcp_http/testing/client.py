@@ -27,7 +27,7 @@ from adcp_http.webhooks.outbox import DELIVERIES, read_delivery
 Result = TypeVar("Result")
 
 
-class TestResponse(ToolResponse):
+class TestResponse(ToolResponse, frozen=True):
     __test__ = False
 
     exception: Exception | None = None
