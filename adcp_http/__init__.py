@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from adcp_http.core.errors import AdcpError as AdcpError
     from adcp_http.core.errors import UnknownTool as UnknownTool
     from adcp_http.core.execution import NO_EFFECT as NO_EFFECT
+    from adcp_http.core.jobs import JobContext as JobContext
     from adcp_http.core.paging import Page as Page
     from adcp_http.core.paging import paginate as paginate
     from adcp_http.core.paging import paging as paging
@@ -64,6 +65,7 @@ _HOMES = {
     "DocumentChanged": "core.documents.transaction",
     "Documents": "core.documents.collections",
     "HttpTransportOptions": "options",
+    "JobContext": "core.jobs",
     "Json": "json",
     "Lifecycle": "selling.lifecycles",
     "MEDIA_BUY": "selling.lifecycles",

@@ -124,8 +124,8 @@ class AppLifecycle:
         if (mark := options.origin_of("serverless")) in SERVERLESS_MARKS:
             log.warning(
                 "Serverless mode is on because %s is set: bookings need PostgreSQL or Redis, and "
-                "webhooks wait for `adcp-http webhooks drain`. MCP_SERVERLESS=true confirms it, "
-                "and false turns it off",
+                "webhooks wait for `adcp-http webhooks drain` and jobs for `adcp-http jobs run`. "
+                "MCP_SERVERLESS=true confirms it, and false turns it off",
                 mark,
             )
 
@@ -157,6 +157,7 @@ class AppLifecycle:
     async def close(self) -> None:
         """Lets mutations finish within the grace period, then releases everything."""
         shutdown, self._shutdown = self._shutdown, None
+        self._runtime.jobs.stop()
         seconds = shutdown.seconds_left if shutdown else self._options.shutdown_grace_seconds
         deadline = asyncio.get_running_loop().time() + max(seconds, 0)
         try:
@@ -174,6 +175,7 @@ class AppLifecycle:
                 shutdown.stop_listening()
 
     async def _release(self) -> None:
+        await self._runtime.jobs.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(LAST_REPORT_SECONDS):
                 await self._observer.close()
@@ -194,6 +196,7 @@ class AppLifecycle:
         self._runtime.owner.serving = True
         if not options.serverless:
             self._runtime.webhooks.start()
+            self._runtime.jobs.start()
         if not self.token_announced:
             self.token_announced = True
             notice = f"no auth is set up, so the bearer token is in {self._stack.token_file}"
@@ -204,6 +207,7 @@ class AppLifecycle:
         # With no lifespan, nothing tells us when the process is about to end.
         self._observer.hurried = True
         self._observer.flush()
+        self._runtime.jobs.stop()
         self._mcp.drain()  # A2A shares its streams.
         delay = self._options.shutdown_delay_seconds
         asyncio.get_running_loop().call_later(delay, turns.turn_away_waiting_calls)

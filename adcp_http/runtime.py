@@ -12,6 +12,7 @@ from adcp_http.core import capabilities
 from adcp_http.core.call import Call, HttpInfo, Progress, Tool
 from adcp_http.core.context import Context
 from adcp_http.core.errors import UnknownTool
+from adcp_http.core.jobs import Jobs
 from adcp_http.core.lifespan import Lifespan
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Pipeline, Run
@@ -58,6 +59,7 @@ class Runtime:
         self._pipeline = Pipeline(options, self._versions, registry.resolve_account)
         self._lifespan = registry.lifespan and Lifespan(registry.lifespan, self.new_context)
         self._observe = observe
+        self.jobs = Jobs(self, registry.jobs, self.new_context)
         self.tools_changed()
         registry.watchers.add(self)
 
@@ -111,8 +113,12 @@ class Runtime:
                 self.tools[tool.name] = tool
         self._run = self._wrapped_pipeline()
 
+    def jobs_changed(self) -> None:
+        self.jobs.changed()
+
     async def close(self) -> None:
         """Lets running mutations finish, then releases everything."""
+        self.jobs.stop()
         await background_tasks.finish()
         if self._lifespan:
             await self._lifespan.leave()

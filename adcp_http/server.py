@@ -11,6 +11,7 @@ from adcp_http.caller import AuthInfo
 from adcp_http.core.call import Handler, HttpInfo, Progress, Tool, begin
 from adcp_http.core.documents.collections import SHARED, Documents, Workspace, committing, private
 from adcp_http.core.idempotency.unsettled import Unsettled
+from adcp_http.core.jobs import Job, Jobs
 from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Run
@@ -118,6 +119,20 @@ class AdcpServer:
             return lambda function: self.tool(function, **traits)
         self._registry.register(function, **traits)
         return function
+
+    def every(
+        self, *, seconds: float, timeout: float | None = None
+    ) -> Callable[[Function], Function]:
+        """Registers a function of (ctx) as a job, which runs once a period over all workers.
+
+        A run is stopped after `timeout` seconds: by default its period, or an hour if that is more.
+        """
+
+        def register(function: Function) -> Function:
+            self._registry.schedule(Job(function.__name__, function, seconds, timeout))
+            return function
+
+        return register
 
     @property
     def mcp(self) -> "MCPServer[Any]":
@@ -277,6 +292,10 @@ class AdcpServer:
     @property
     def unsettled(self) -> Unsettled:
         return Unsettled(self.runtime)
+
+    @property
+    def jobs(self) -> Jobs:
+        return self.runtime.jobs
 
     @property
     def webhooks(self) -> Webhooks:

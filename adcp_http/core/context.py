@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
 from adcp_http.caller import AuthInfo
@@ -13,7 +13,9 @@ from adcp_http.core.documents.collections import SHARED, Documents, private
 from adcp_http.core.errors import AdcpError, busy
 from adcp_http.core.protocol import schemas
 from adcp_http.core.protocol.violations import find_violations, schema_error
+from adcp_http.core.sending import as_object, queue_webhook
 from adcp_http.core.tasks import records as task_records
+from adcp_http.core.tasks import webhooks as task_webhooks
 from adcp_http.json import Json, decode, encode
 from adcp_http.threads import PoolFull, ThreadPool, pool_for
 
@@ -114,6 +116,23 @@ class Context:
         self._principal()
         return await task_records.open_task(self._call, message, task_id, state)
 
+    def send_webhook(self, config: Any, payload: Any) -> Coroutine[Any, Any, bool]:
+        """Puts a webhook in the outbox, in this call's commit. `config` is the registration.
+
+        Gives False, and sends nothing, if there is no registration, it does not want this event,
+        its URL is refused, or the caller has reached its cap.
+        """
+        call = self._call
+        context = call.context if config in call.arguments.values() else None
+        step = queue_webhook(call.agent, call.transaction, config, payload, call.principal, context)
+        call.transaction.steps.append(step)
+        return step
+
+    def check_webhook(self, config: Any, *, field: str | None = None) -> None:
+        """Refuses the call if nothing could be sent to this registration. Ask before you book."""
+        if config is not None:
+            task_webhooks.require_usable(self._call, as_object(config, "config"), field)
+
     def discard_writes(self) -> None:
         """Drops what this call has written so far, as a dry run must. A task is kept."""
         task_records.discard_all_but_the_task(self._call.transaction)
@@ -184,7 +203,8 @@ class Blocking:
             return lambda *args, **kwargs: self._wait(self._idly(member(*args, **kwargs)))
         if inspect.isasyncgenfunction(member):
             return lambda *args, **kwargs: self._iterate(member(*args, **kwargs))
-        if inspect.iscoroutinefunction(member) or isinstance(self._target, Documents):
+        is_step = name == "send_webhook" or isinstance(self._target, Documents)
+        if is_step or inspect.iscoroutinefunction(member):
             return lambda *args, **kwargs: self._wait(member(*args, **kwargs))
         return member
 

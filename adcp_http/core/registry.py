@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from adcp_http.core.call import Handler, Tool
 from adcp_http.core.context import run_in_thread
+from adcp_http.core.jobs import Job
 from adcp_http.core.lifespan import Opener
 from adcp_http.core.models import as_model
 from adcp_http.core.protocol import schemas
@@ -143,6 +144,8 @@ CAPABILITIES = "get_adcp_capabilities"
 class Watcher(Protocol):
     def tools_changed(self) -> None: ...
 
+    def jobs_changed(self) -> None: ...
+
 
 @dataclass(eq=False)
 class Registry:
@@ -155,9 +158,17 @@ class Registry:
     lifespan: Opener | None = None
     tools: dict[str, Tool] = field(default_factory=dict)
     extend_capabilities: Handler | None = None
+    jobs: dict[str, Job] = field(default_factory=dict)
     scenarios: dict[str, Handler] = field(default_factory=dict)
     watchers: WeakSet[Watcher] = field(default_factory=WeakSet)
     """Told of a tool that is registered after they were built."""
+
+    def schedule(self, job: Job) -> None:
+        if job.name in self.jobs:
+            raise ValueError(f"{self.name} already has a job named {job.name}")
+        self.jobs[job.name] = job
+        for watcher in self.watchers:
+            watcher.jobs_changed()
 
     def register(self, function: Callable[..., Any], **traits: Any) -> None:
         """Adds a function of the seller's, under its own name."""

@@ -104,10 +104,16 @@ def enqueue(
     config: Json, payload: Json, *, owner: str, headers: Mapping[str, str] | None = None
 ) -> list[Operation]:
     """The operations that put one webhook in the outbox, for the commit that gives rise to it."""
+    return queueing(*new_delivery(config, payload, owner, headers), Progress())
+
+
+def new_delivery(
+    config: Json, payload: Json, owner: str, headers: Mapping[str, str] | None = None
+) -> tuple[str, Delivery]:
     body = json.encode(payload).decode()
     url = config["url"].strip()
     delivery = Delivery(url, owner, body, dict(headers or {}), config.get("authentication"))
-    return queueing(secrets.token_hex(12), delivery, Progress())
+    return secrets.token_hex(12), delivery
 
 
 def queueing(id: str, delivery: Delivery, progress: Progress) -> list[Operation]:

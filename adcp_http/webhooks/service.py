@@ -57,7 +57,7 @@ class Webhooks:
         self._task: asyncio.Task[None] | None = None
         self._background = self._dispatcher()
 
-    def check(self, config: Json) -> None:
+    def check(self, config: Json, *, registering: bool = True) -> None:
         """Raises ValueError, worded for the buyer, if nothing could ever be delivered."""
         text, authentication = config.get("url"), config.get("authentication")
         if not isinstance(text, str):
@@ -68,7 +68,8 @@ class Webhooks:
             raise ValueError(f"The webhook URL cannot be used: {error}") from None
         if authentication is not None:
             scheme, _ = legacy_mode(authentication if isinstance(authentication, dict) else {})
-            log.warning("A webhook to %s is registered in legacy %s mode", url.origin, scheme)
+            if registering:
+                log.warning("A webhook to %s is registered in legacy %s mode", url.origin, scheme)
 
     def capability(self, release: str) -> Json:
         """The `webhook_signing` block of `get_adcp_capabilities`."""

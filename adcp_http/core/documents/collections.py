@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from functools import wraps
 from itertools import product
 from typing import Any, TypeVar, cast
+from urllib.parse import unquote
 
 import msgspec
 
@@ -23,7 +24,7 @@ from adcp_http.core.paging import (
     position_in,
 )
 from adcp_http.json import Json
-from adcp_http.store import Put
+from adcp_http.store import Put, Store
 
 SHARED = "shared"
 """The owner of the seller's own documents."""
@@ -40,9 +41,22 @@ _MOST_SCANS = 100
 _LONGEST_TTL = 100 * 365 * 86_400
 
 
+class _Digest(str):
+    """Stands for a principal that is too long to be read back from a key."""
+
+
 def private(principal: str) -> str:
     """The owner of a caller's documents."""
-    return f"caller:{key_part(principal)}"
+    return f"caller:{principal if type(principal) is _Digest else key_part(principal)}"
+
+
+async def callers_with_documents(store: Store) -> AsyncIterator[str]:
+    """Reads one row for each, however many documents it has."""
+    prefix, after = DOCUMENTS + private(""), None
+    while rows := await store.scan(prefix, after=after, limit=1):
+        part = rows[0][0].removeprefix(prefix).partition("/")[0]
+        yield _Digest(part) if part.startswith("%%") else unquote(part, errors="surrogatepass")
+        after = f"{prefix}{part}0"  # "0" is the character after "/".
 
 
 def _step(method: _Step) -> _Step:

@@ -12,6 +12,7 @@ from adcp_http.core.documents.listings import Entry
 from adcp_http.core.documents.records import Record, read_record, replacing
 from adcp_http.store import Check, Conflict, Operation, Store
 from adcp_http.store.counters import expiry_after
+from adcp_http.webhooks.outbox import DELIVERIES, Progress, queueing, read_delivery
 
 
 class DocumentChanged(Exception):
@@ -40,6 +41,7 @@ class Transaction:
     def __init__(self, store: Store, lease_seconds: float) -> None:
         self.store = store
         self.writes: dict[str, Write | None] = {}
+        """By key: documents, and under `DELIVERIES` webhooks, which so share their fate."""
         self.sandbox: bool | None = None
         """The kind of account at work, if there is one."""
         self.rerunnable = False
@@ -173,6 +175,9 @@ class Transaction:
         operations: list[Operation] = [Check(key, stored) for key, stored in before.items()]
         operations += self._holds.operations(self.writes)
         for key, write in self.writes.items():
+            if write and key.startswith(DELIVERIES):
+                operations += queueing(write.id, read_delivery(write.value), Progress())
+                continue
             old = _parsed(before[key])
             operations += replacing(key, old, self._current(key, old), write.ttl if write else None)
         return operations

@@ -28,7 +28,7 @@ def blank(name: str, spellings: dict[str, str] | None = None) -> Json:
 def check_registration(call: Call) -> None:
     """Refuses, before the handler runs, a registration that could never be honoured."""
     if call.push is not None and call.contract.can_hand_off:
-        _check(call, call.push["config"], field=None)
+        require_usable(call, call.push["config"], field=None)
     config = call.arguments.get(_CONFIG)
     if config is None or not _takes_webhooks(call):
         return
@@ -36,10 +36,10 @@ def check_registration(call: Call) -> None:
     if needs_id and "operation_id" not in config:
         message = f"{_CONFIG}.operation_id is required: webhooks echo it"
         raise AdcpError("INVALID_REQUEST", message, field=f"{_CONFIG}.operation_id")
-    _check(call, config, field=f"{_CONFIG}.url")
+    require_usable(call, config, field=f"{_CONFIG}.url")
 
 
-def _check(call: Call, config: Json, field: str | None) -> None:
+def require_usable(call: Call, config: Json, field: str | None) -> None:
     try:
         call.agent.webhooks.check(config)
     except ValueError as error:
