@@ -1,4 +1,4 @@
-"""`adcp-http store`, `unsettled` and `webhooks`: the commands that work on an agent's store."""
+"""`adcp-http store`, `tasks`, `unsettled` and `webhooks`: commands on an agent's store."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from adcp_http.cli.common import Failure, add_server_argument, printable, read_options, with_store
 
 if TYPE_CHECKING:
+    from adcp_http.core.tasks.completion import Task
     from adcp_http.server import AdcpServer
     from adcp_http.store import Store
 
@@ -17,6 +18,7 @@ Action = Callable[["AdcpServer", Namespace], Awaitable[None]]
 
 def add_command(commands: Any) -> None:
     _add_store(commands)
+    _add_tasks(commands)
     _add_unsettled(commands)
     _add_webhooks(commands)
 
@@ -33,6 +35,82 @@ async def _adopt(server: "AdcpServer", chosen: Namespace) -> None:
     owner.name, owner.takes_over = server.store_owner, True
     await server.store.probe()
     print(f"{server.store!r} now belongs to {owner.name}. Workers under another name are refused")
+
+
+def _add_tasks(commands: Any) -> None:
+    actions = _add_actions(commands, "tasks", "List, approve and reject open tasks.")
+    listing = _add_action(actions, "list", _list_tasks)
+    approve = _add_action(actions, "approve", _approve)
+    approve.add_argument("id")
+    how = approve.add_mutually_exclusive_group()
+    how.add_argument("--again", action="store_true", help="an earlier try is known to have failed")
+    how.add_argument(
+        "--reply", type=Path, metavar="FILE", help="run nothing, and give the buyer this JSON"
+    )
+    reject = _add_action(actions, "reject", _reject)
+    reject.add_argument("id")
+    reject.add_argument(
+        "reason", nargs="?", default="The seller has declined", help="what the buyer is told"
+    )
+    reject.add_argument(
+        "--no-effect", action="store_true", help="an earlier try is known to have failed"
+    )
+    for action in listing, approve, reject:
+        action.add_argument("--json", action="store_true")
+
+
+async def _list_tasks(server: "AdcpServer", chosen: Namespace) -> None:
+    """Show the open tasks, oldest first."""
+    tasks = [_shown_task(task) for task in await server.tasks.list()]
+    _print_records(tasks, chosen, f"No task is open in {server.store!r}")
+
+
+async def _approve(server: "AdcpServer", chosen: Namespace) -> None:
+    """Complete a task with its tool's approve function."""
+    tasks, id = server.tasks, chosen.id.strip()
+    if chosen.reply:
+        ending = tasks.complete(id, _read_reply(chosen.reply))
+    else:
+        ending = tasks.approve(id, again=chosen.again)
+    await _end_task(server, chosen, ending, "--again")
+
+
+async def _reject(server: "AdcpServer", chosen: Namespace) -> None:
+    """Decline a task, and tell the buyer why."""
+    from adcp_http.core.errors import AdcpError
+
+    error = AdcpError("TERMS_REJECTED", chosen.reason, no_effect=chosen.no_effect)
+    await _end_task(server, chosen, server.tasks.reject(chosen.id.strip(), error), "--no-effect")
+
+
+async def _end_task(
+    server: "AdcpServer", chosen: Namespace, ending: Awaitable[object], override: str
+) -> None:
+    from adcp_http.core.errors import AdcpError
+    from adcp_http.core.replies import InvalidReply
+    from adcp_http.core.tasks.completion import MayHaveActed
+
+    id = chosen.id.strip()
+    try:
+        await ending
+    except MayHaveActed as error:
+        raise Failure(error.worded("approve it with --reply FILE", f"add {override}")) from None
+    except InvalidReply as error:
+        raise Failure(f"Task {id} stays open, as its reply is not valid: {error}") from None
+    except AdcpError as error:
+        raise Failure(f"Task {id} stays open: {printable(str(error))}") from None
+    except LookupError as error:
+        if type(error) is not LookupError:  # A KeyError of the seller's keeps its traceback.
+            raise
+        raise Failure(error) from None
+    if task := await server.tasks.get(id):
+        print(json.dumps(_shown_task(task), indent=2) if chosen.json else f"{id} is {task.status}")
+
+
+def _shown_task(task: "Task") -> dict[str, Any]:
+    from adcp_http.core.call import fit_to_show
+
+    return vars(task) | {"request": fit_to_show(task.request)}
 
 
 def _add_unsettled(commands: Any) -> None:
@@ -175,7 +253,8 @@ def _act(action: Action, chosen: Namespace) -> int:
     from adcp_http.loading import load_server
 
     server = load_server(options := read_options(chosen))
-    if options.server is None:  # Then the store's own agent is meant, whichever that is.
+    # With none named, the store's own agent is meant. But only that agent's code may approve.
+    if options.server is None and action is not _approve:
         server.runtime.owner.name = None
     _require_agents_store(server.store)
     asyncio.run(with_store(server, action(server, chosen)))

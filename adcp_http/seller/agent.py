@@ -1,10 +1,20 @@
 """Puts the seller together: its settings, its tools, its test scenarios and what it declares."""
 
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from adcp_http import AccountBook, AdcpServer, Json, Settings, beside_file, option
+from adcp_http import (
+    AccountBook,
+    AdcpServer,
+    Context,
+    Json,
+    Settings,
+    beside_file,
+    option,
+    rerunnable,
+)
 from adcp_http.seller import scenarios
-from adcp_http.seller.booking import Booking
+from adcp_http.seller.booking import QUOTES, Booking
 from adcp_http.seller.catalogue import matching
 from adcp_http.seller.catalogue.discovery import Discovery
 from adcp_http.seller.catalogue.file import read_catalogue
@@ -79,7 +89,21 @@ class Seller(AdcpServer):
             booking.control_media_buy,
         ):
             # All that they change is in the store, so any of them can safely be run again.
-            self.tool(rerunnable=True)(tool)
+            may_wait = getattr(tool, "__self__", None) is booking
+            approve = self._approval_of(tool.__name__) if may_wait else None
+            self.tool(rerunnable=True, approve=approve)(tool)
+
+    def _approval_of(self, tool: str) -> Callable[[Json, Context], Awaitable[Json]]:
+        @rerunnable
+        async def carry_out(request: Json, ctx: Context) -> Json:
+            """At the prices that stood when the request came."""
+            if (quoted := ctx.task_state) is None and ctx.task_id:
+                quoted = await ctx.shared.get(QUOTES, ctx.task_id)
+                await ctx.shared.delete(QUOTES, ctx.task_id)
+            reply: Json = await getattr(self.booking(approved=quoted), tool)(request, ctx)
+            return reply
+
+        return carry_out
 
     def _register_scenarios(self) -> None:
         seeding = Seeding(self.catalogue)

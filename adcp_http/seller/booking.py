@@ -17,7 +17,7 @@ from adcp_http.seller.media_buys.changes import Changes, check_flight
 from adcp_http.seller.refusals import refuse_unsupported
 
 QUOTES = "quotes"
-"""Shared: the products of each request that waits for approval, as they were when it came."""
+"""Shared: where the first release kept a waiting request's products, now its task's state."""
 
 _UNSUPPORTED = (
     "artifact_webhook", "bidding", "daily_budget_cap", "frequency_cap", "reporting_webhook",
@@ -137,10 +137,8 @@ class Booking:
     async def _submit(self, ctx: Context, on_sale: CatalogueView, added: list[Package]) -> Json:
         ctx.discard_writes()
         await self._accounts.keep(ctx)
-        submitted = await ctx.submit("Guaranteed delivery needs the publisher's approval")
         quoted = [on_sale.get(each.product_id) for each in added if each.product_id]
-        await ctx.shared.put(QUOTES, submitted["task_id"], quoted)
-        return submitted
+        return await ctx.submit("Guaranteed delivery needs the publisher's approval", state=quoted)
 
 
 def _refuse_unsupported(request: Json) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from adcp_http import AdcpError, Context, Json, Task
+from adcp_http import AdcpError, Json, Task
 from adcp_http.seller import clock
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.booking import QUOTES
@@ -29,15 +29,8 @@ async def pending(seller: Seller) -> list[Json]:
 
 async def approve(seller: Seller, task_id: str) -> Json:
     """Carries a request out, at the prices that stood when it came."""
-    task = await _waiting(seller, task_id)
-
-    async def carry_out(request: Json, ctx: Context) -> Json:
-        booking = seller.booking(approved=await ctx.shared.get(QUOTES, task_id))
-        await ctx.shared.delete(QUOTES, task_id)
-        reply: Json = await getattr(booking, task.tool)(request, ctx)
-        return reply
-
-    return await seller.tasks.complete(task_id, carry_out)
+    await _waiting(seller, task_id)
+    return await seller.tasks.approve(task_id)
 
 
 async def reject(seller: Seller, task_id: str, reason: str) -> None:

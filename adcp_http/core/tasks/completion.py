@@ -61,12 +61,16 @@ class Task:
 
 class MayHaveActed(ValueError):
     def __init__(self, task_id: str, otherwise: str, wait: float | None = None) -> None:
+        self.task_id = task_id
         self.wait = wait
         """If `reconcile` found nothing: the seconds until that can be believed."""
-        super().__init__(
-            f"An earlier try to complete task {task_id} may have taken effect. If it did, "
-            f"complete the task with its reply; if not, {otherwise}"
-            + (f". Or leave it to reconcile, which can tell in {ceil(wait)} s" if wait else "")
+        super().__init__(self.worded("complete the task with its reply", otherwise))
+
+    def worded(self, if_it_did: str, if_not: str) -> str:
+        later = f". Or leave it to reconcile, which can tell in {ceil(self.wait or 0)} s"
+        return (
+            f"An earlier try to complete task {self.task_id} may have taken effect. If it did, "
+            f"{if_it_did}; if not, {if_not}{later if self.wait else ''}"
         )
 
 
