@@ -5,7 +5,7 @@ import inspect
 import logging
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from adcp_http.caller import AuthInfo
 from adcp_http.core.call import Call, HttpInfo
@@ -18,6 +18,14 @@ from adcp_http.core.tasks import records as task_records
 from adcp_http.core.tasks import webhooks as task_webhooks
 from adcp_http.json import Json, decode, encode
 from adcp_http.threads import PoolFull, ThreadPool, pool_for
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from typing_extensions import TypeVar
+
+    Reply = TypeVar("Reply", bound=Mapping[str, Any], default=Json)
+    """A hand-off stands in for whichever response the handler is declared to return."""
 
 log = logging.getLogger(__name__)
 
@@ -108,13 +116,13 @@ class Context:
 
     async def submit(
         self, message: str | None = None, *, task_id: str | None = None, state: Any = None
-    ) -> Json:
+    ) -> "Reply":
         """Hands the work off as a task, and gives the `submitted` reply to return.
 
         `state` is JSON for the function that completes the task. The buyer never sees it.
         """
         self._principal()
-        return await task_records.open_task(self._call, message, task_id, state)
+        return cast("Reply", await task_records.open_task(self._call, message, task_id, state))
 
     def send_webhook(self, config: Any, payload: Any) -> Coroutine[Any, Any, bool]:
         """Puts a webhook in the outbox, in this call's commit. `config` is the registration.
