@@ -10,6 +10,7 @@ from adcp_http.seller.catalogue.products import (
     CatalogueView,
 )
 from adcp_http.seller.creatives import assignments, review
+from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.delivery.reports import Delivery
 from adcp_http.seller.media_buys import actions, buys, packages, replies
 from adcp_http.seller.media_buys.buys import Buy, Package
@@ -25,6 +26,8 @@ _UNSUPPORTED = (
 
 Reply = Callable[[Buy, list[Package]], Json]
 """Builds the reply, given the buy and the packages that the request touched."""
+Entry = tuple[Package, Json, str]
+"""A package, what the request asks of it, and the field where it does."""
 
 
 class Booking:
@@ -71,7 +74,8 @@ class Booking:
             raise AdcpError(code, message, field=listed_in)
         buy, on_sale = Buy.new(request, ctx), await self._on_sale(ctx)
         check_flight(buy, may_start_in_past=self._approved is not None)
-        added = await _add_packages(buy, request[listed_in], on_sale, ctx, listed_in)
+        added = _add_packages(buy, request[listed_in], on_sale, listed_in)
+        await _attach_creatives(buy, _entries(added, request, listed_in), on_sale, ctx)
         _check_whole(buy, request)
         if (ctx.account or {}).get("currency", buy.currency) != buy.currency:
             message = f"These prices are in {buy.currency}: use an account in that currency"
@@ -102,28 +106,27 @@ class Booking:
             return reply(buy, [])
 
         changes.to_buy(request)
-        touched = []
-        for number, asked in enumerate(request.get("packages", ())):
+        named, touched = request.get("packages", ()), []
+        refusals.require_few(packages.MOST_PER_BUY, len(named), "packages", field="packages")
+        for number, asked in enumerate(named):
             field = f"packages[{number}]"
             package = buy.package(asked["package_id"], f"{field}.package_id")
             changes.to_package(package, asked, field)
             if package.canceled:
                 await assignments.release(ctx, [package])
-            else:
-                await _attach_creatives(buy, package, asked, on_sale, ctx, field)
             touched.append(package)
         if "new_packages" in request:
             actions.require(buy, buy.packages, "add_packages")
-        added = await _add_packages(
-            buy, request.get("new_packages", []), on_sale, ctx, "new_packages"
-        )
+        added = _add_packages(buy, request.get("new_packages", []), on_sale, "new_packages")
+        entries = _entries(touched, request, "packages") + _entries(added, request, "new_packages")
+        await _attach_creatives(buy, entries, on_sale, ctx)
         _check_whole(buy, request)
         await self._delivery.require_budgets_cover_spend(ctx, buy, changes.reduced)
 
         if (changes.promises_more or actions.is_guaranteed(added)) and self._must_wait(ctx):
             return await self._submit(ctx, on_sale, added)
         await buys.save_change(ctx.store, buy, "updated")
-        return reply(buy, touched + added)
+        return reply(buy, list({each.package_id: each for each in touched + added}.values()))
 
     async def _on_sale(self, ctx: Context) -> CatalogueView:
         if self._approved:
@@ -162,27 +165,46 @@ def _check_whole(buy: Buy, request: Json) -> None:
         raise AdcpError("INVALID_REQUEST", message, field="total_budget")
 
 
-async def _add_packages(
-    buy: Buy, wanted: list[Json], on_sale: CatalogueView, ctx: Context, listed_in: str
+def _add_packages(
+    buy: Buy, wanted: list[Json], on_sale: CatalogueView, listed_in: str
 ) -> list[Package]:
     first = len(buy.packages)
     if first + len(wanted) > packages.MOST_PER_BUY:
         message = f"A media buy can have {packages.MOST_PER_BUY} packages at most"
         raise AdcpError("INVALID_REQUEST", message, field=listed_in)
     for number, asked in enumerate(wanted):
-        field = f"{listed_in}[{number}]"
-        buy.packages.append(packages.new_package(asked, buy, on_sale, field))
-        await _attach_creatives(buy, buy.packages[-1], asked, on_sale, ctx, field)
+        buy.packages.append(packages.new_package(asked, buy, on_sale, f"{listed_in}[{number}]"))
     return list(buy.packages[first:])
 
 
+def _entries(listed: list[Package], request: Json, listed_in: str) -> list[Entry]:
+    """Those of the request's packages that stay open and name creatives."""
+    return [
+        (listed[number], asked, f"{listed_in}[{number}]")
+        for number, asked in enumerate(request.get(listed_in, ()))
+        if ("creatives" in asked or "creative_assignments" in asked) and not listed[number].canceled
+    ]
+
+
 async def _attach_creatives(
-    buy: Buy, package: Package, asked: Json, on_sale: CatalogueView, ctx: Context, field: str
+    buy: Buy, entries: list[Entry], on_sale: CatalogueView, ctx: Context
 ) -> None:
-    if not asked.keys() & {"creatives", "creative_assignments"}:
+    if not entries:
         return
-    wanted = list(asked.get("creative_assignments", ()))
-    for creative in asked.get("creatives", ()):
-        await review.submit(ctx, creative, on_sale.format_options, in_hand=buy)
-        wanted.append({k: creative[k] for k in ("creative_id", "weight") if k in creative})
-    await assignments.replace(ctx, package, wanted, field)
+    inline = [each for _, asked, _ in entries for each in asked.get("creatives", ())]
+    assigned = [each for _, asked, _ in entries for each in asked.get("creative_assignments", ())]
+    refusals.require_few(refusals.MOST_INLINE_CREATIVES, len(inline), "creatives", field="packages")
+    refusals.require_few_assignments(assigned, "packages")
+
+    batch, options = Batch.of_request(ctx, "packages", in_hand=buy), on_sale.format_options
+    for creative in inline:
+        await review.submit(ctx, creative, options, batch)
+    await batch.store_creatives()
+    count = assignments.count_in(buy)
+    for package, asked, field in entries:
+        wanted = list(asked.get("creative_assignments", ()))
+        for creative in asked.get("creatives", ()):
+            wanted.append({k: creative[k] for k in ("creative_id", "weight") if k in creative})
+        await batch.replace(ctx, buy, package, wanted, field)
+    assignments.require_few_in(buy, "packages", before=count)
+    await batch.save_buys()

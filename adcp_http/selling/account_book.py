@@ -43,6 +43,7 @@ def paused_subscribers(configs: list[Json]) -> list[Json]:
 
 _ACCOUNTS = "accounts"
 _MOST_BYTES = 64 * 1024
+_MOST_BYTES_SYNCED = 4 * 1024 * 1024
 _IDENTITY = ("brand", "operator", "operator_unit", "currency", "timezone")
 _SETTINGS = ("billing", "billing_entity", "payment_terms")
 _UNSUPPORTED = ("operator_identity", "destination_billing_entity", "reporting_delivery_configs")
@@ -75,7 +76,19 @@ class AccountBook:
         if request.get("delete_missing"):
             message = "Accounts are closed by the seller: leave delete_missing out"
             raise AdcpError("UNSUPPORTED_FEATURE", message, field="delete_missing")
-        results: list[Any] = [await self._sync(entry, ctx) for entry in request["accounts"]]
+        results: list[Any] = []
+        size = 0
+        for entry in request["accounts"]:
+            reference = entry.get("account", entry)
+            if ctx.sandbox_caller:
+                reference = reference | {"sandbox": True}
+            stored = await _find(reference, ctx)
+            # A few bytes can name a large account, and do so again and again.
+            size += max(len(encode(entry)), len(encode(stored)))
+            if size > _MOST_BYTES_SYNCED:
+                message = f"One request can sync {_MOST_BYTES_SYNCED:,} bytes of accounts: split it"
+                raise AdcpError("INVALID_REQUEST", message, field="accounts")
+            results.append(await self._sync(entry, reference, stored, ctx))
         if request.get("dry_run"):
             ctx.discard_writes()
             return {"accounts": results, "dry_run": True}
@@ -120,11 +133,7 @@ class AccountBook:
             "sandbox": ctx.sandbox or reference.get("sandbox", False),
         }
 
-    async def _sync(self, entry: Json, ctx: Context) -> Json:
-        reference = entry.get("account", entry)
-        if ctx.sandbox_caller:
-            reference = reference | {"sandbox": True}
-        stored = await _find(reference, ctx)
+    async def _sync(self, entry: Json, reference: Json, stored: Json | None, ctx: Context) -> Json:
         before = stored or self._new(reference, ctx)
         if "brand" not in before:
             raise AdcpError("ACCOUNT_NOT_FOUND", "There is no such account for this caller")

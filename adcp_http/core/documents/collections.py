@@ -35,6 +35,7 @@ Where = Mapping[str, Any]
 _Step = TypeVar("_Step", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 _BATCH = 500
+_READ_AT_ONCE = 64
 _BACKFILL_BATCH = 100
 _BACKFILLED = b"done"
 _MOST_SCANS = 100
@@ -176,12 +177,18 @@ class Documents:
         ))  # fmt: skip
         stored = {key.rpartition("/")[2] for rows in scans for key, _ in rows}
         names = sorted(name for name in stored | written if name > after)[:enough]
-        records = await transaction.read(*(prefix + name for name in names))
-        found = [
-            (name, record)
-            for name, record in zip(names, records, strict=True)
-            if record and _matches(record.index, choices)
-        ]
+        # A page that ends early for its size has not read all the rest for nothing.
+        step = enough if max_bytes == math.inf else _READ_AT_ONCE
+        found, size = [], 0
+        for start in range(0, len(names), step):
+            some = names[start : start + step]
+            records = await transaction.read(*(prefix + name for name in some))
+            for name, record in zip(some, records, strict=True):
+                if record and _matches(record.index, choices):
+                    found.append((name, record))
+                    size += len(record.value)
+            if size > max_bytes and len(found) > 1:
+                break
 
         for _, record in found:
             if not filler.add(record.value, len(record.value)):

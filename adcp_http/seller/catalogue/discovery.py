@@ -9,7 +9,7 @@ from adcp_http.seller.catalogue.products import (
     Catalogue,
     CatalogueView,
 )
-from adcp_http.seller.refusals import refuse_unsupported
+from adcp_http.seller.refusals import refuse_unsupported, require_short_query
 
 _PRODUCT_FIELDS = (
     "product_id", "name", "description", "publisher_properties", "channels", "delivery_type",
@@ -26,6 +26,7 @@ class Discovery:
         self._catalogue = catalogue
 
     async def get_products(self, request: Json, ctx: Context) -> Json:
+        require_short_query(request, "brief", "refine", "filters", "targeting_overlay")
         on_sale, wanted = await CatalogueView.of(self._catalogue, ctx), request.get("filters", {})
         overlay = request.get("targeting_overlay", {}) if ctx.adcp_version >= "3.2" else {}
         check_targeting(overlay, "")
@@ -47,6 +48,7 @@ class Discovery:
         return reply | {"products": products, "pagination": page.pagination}
 
     async def list_products(self, request: Json, ctx: Context) -> Json:
+        require_short_query(request, "criteria")
         on_sale, criteria = (
             await CatalogueView.of(self._catalogue, ctx),
             request.get("criteria", {}),
@@ -66,6 +68,7 @@ class Discovery:
         return feed | {"outcome": "listed", "products": products, **more}
 
     async def list_creative_formats(self, request: Json, ctx: Context) -> Json:
+        require_short_query(request, "format_ids", "name_search", "asset_types")
         seeded = [each async for each in ctx.store.each(SEEDED_FORMATS)] if ctx.sandbox else []
         on_sale = (await CatalogueView.of(self._catalogue, ctx)).formats
         # A test's own formats stand in for the others wherever one of them answers.

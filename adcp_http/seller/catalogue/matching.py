@@ -1,7 +1,7 @@
 """Which products a brief, a request's filters and its targeting pick."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product as combinations
 
 from adcp_http import Json
@@ -52,14 +52,14 @@ def check_targeting(overlay: Json, prefix: str) -> None:
     refuse_unsupported(overlay, overlay.keys() - {*_TARGETING}, f"{prefix}targeting_overlay.")
 
 
-def reaches(overlay: Json, country: str) -> bool:
-    """Countries and regions must both hold, so each list narrows the other."""
+def reached(overlay: Json, countries: Iterable[str]) -> set[str]:
+    """Those that the targeting leaves. Its countries and regions must both hold."""
     lists = [overlay[name] for name in ("geo_countries", "geo_regions") if overlay.get(name)]
-    allowed = [{place[:2] for place in places} for places in lists]
-    if country != EVERYWHERE:
-        allowed.append({country})
-    excluded = overlay.get("geo_countries_exclude") or ()
-    return not allowed or bool(set.intersection(*allowed).difference(excluded))
+    excluded = set(overlay.get("geo_countries_exclude") or ())
+    if not lists:
+        return set(countries) - excluded
+    allowed = set.intersection(*({place[:2] for place in places} for places in lists)) - excluded
+    return (allowed | {EVERYWHERE}).intersection(countries) if allowed else set()
 
 
 FEATURES = {"inline_creative_management": True}
@@ -108,8 +108,10 @@ def terms_for(brief: str) -> Iterator[Term]:
 
 
 def passing(index: Index, filters: Json, overlay: Json) -> int:
-    reached = (country for country in index.values("countries") if reaches(overlay, country))
-    members = index.having_any(("countries", c) for c in reached) if overlay else index.everything
+    members = index.everything
+    if overlay:
+        countries = reached(overlay, index.values("countries"))
+        members = index.having_any(("countries", each) for each in countries)
     for alternatives in _conditions(index, filters):
         members &= index.having_any(alternatives)
     return members

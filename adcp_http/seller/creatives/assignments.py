@@ -1,9 +1,10 @@
 """Which creatives run in which packages."""
 
-from msgspec import Struct, convert
+from msgspec import Struct, convert, json
 
 from adcp_http import AdcpError, Context, Documents, Json
-from adcp_http.seller import clock
+from adcp_http.seller import allowance, clock, refusals
+from adcp_http.seller.allowance import Allowance
 from adcp_http.seller.catalogue import formats
 from adcp_http.seller.creatives import library
 from adcp_http.seller.creatives.library import (
@@ -26,27 +27,141 @@ class Assignment(Struct, array_like=True):
     since: str
 
 
-async def uses_of(store: Documents, key: str) -> dict[str, str]:
+async def uses_of(store: Documents, key: str, within: Allowance | None = None) -> dict[str, str]:
     """The packages that a creative is assigned to, and when it was."""
-    stored = [each async for each in store.each(_USES, where={"creative": key})]
+    stored = []
+    async for each in store.each(_USES, where={"creative": key}):
+        if within:
+            within.spend(allowance.ASSIGNMENT, each)
+        stored.append(each)
     return {each.package_id: each.since for each in convert(stored, list[Assignment])}
 
 
-async def replace(ctx: Context, package: Package, wanted: list[Json], field: str) -> None:
-    """Makes these the package's creatives. It changes nothing if it raises."""
-    by_id, approvals = {each["creative_id"]: each for each in wanted}, {}
-    for id, assignment in by_id.items():
+async def is_assigned(store: Documents, key: str) -> bool:
+    return bool(await store.list(_USES, where={"creative": key}, limit=1))
+
+
+def count_in(buy: Buy) -> int:
+    return sum(len(package.approvals) for package in buy.open_packages)
+
+
+def require_few_in(buy: Buy, field: str, *, before: int) -> None:
+    """A buy that is over the limit already may stay as it is, or shrink."""
+    if (count := count_in(buy)) > before:
+        limit = refusals.MOST_ASSIGNMENTS
+        refusals.require_few(limit, count, "assignments", field=field, of="A media buy")
+
+
+class Batch:
+    """One request's work on creatives and their buys, each read once and saved once.
+
+    `put` the creatives, then `store_creatives`, then `replace` assignments, then `save_buys`.
+    The caller saves the buy `in_hand`.
+    """
+
+    def __init__(
+        self, store: Documents, within: Allowance | None = None, in_hand: Buy | None = None
+    ) -> None:
+        self._store, self._within, self._in_hand = store, within, in_hand
+        self._creatives: dict[str, Creative | None] = {}
+        self._buys: dict[str, Buy | None] = {in_hand.media_buy_id: in_hand} if in_hand else {}
+        self._changed_creatives: dict[str, Creative] = {}
+        self._changed_buys: dict[str, Buy] = {}
+        self._misfits: dict[tuple[str, bytes], str | None] = {}
+
+    @classmethod
+    def of_request(cls, ctx: Context, field: str, in_hand: Buy | None = None) -> "Batch":
+        suggestion = "Send fewer creatives and assignments, or a much-used creative under a new id"
+        return cls(ctx.store, Allowance(field, suggestion), in_hand)
+
+    async def creative(self, key: str) -> Creative | None:
+        if key not in self._creatives:
+            self._creatives[key] = await library.read(self._store, key, self._within)
+        return self._creatives[key]
+
+    async def buy(self, id: str) -> Buy | None:
+        if id not in self._buys:
+            self._buys[id] = await buys.read(self._store, id, self._within)
+        return self._buys[id]
+
+    def put(self, creative: Creative) -> None:
+        self._creatives[creative.key] = self._changed_creatives[creative.key] = creative
+
+    async def store_creatives(self) -> None:
+        """Tells every buy that uses one of them how it now stands."""
+        used: dict[str, dict[str, Creative]] = {}
+        for key, creative in self._changed_creatives.items():
+            # Read so that an assignment which lands meanwhile, unlisted, stops this commit.
+            if await self._store.get(_LAST_ASSIGNED, key) is not None:
+                for package_id in await uses_of(self._store, key, self._within):
+                    used.setdefault(buy_id_of(package_id), {})[creative.creative_id] = creative
+        for media_buy_id, creatives in used.items():
+            buy = await self.buy(media_buy_id)
+            if buy is None or buy.has_ended:
+                continue
+            for package in buy.open_packages:
+                for id in package.approvals.keys() & creatives.keys():
+                    before = package.approvals[id]
+                    package.approvals[id] = self._approval(creatives[id], package, before)
+            self._changed_buys[media_buy_id] = buy
+        for creative in self._changed_creatives.values():
+            await library.put(self._store, creative)
+
+    async def approve(
+        self, ctx: Context, package: Package, assignment: Json, field: str
+    ) -> Approval:
+        """How the creative would stand in the package. Raises if it cannot be assigned."""
         refuse_unsupported(assignment, ("placement_ids", "placement_refs"), f"{field}.")
-        creative = await library.read(ctx.store, key_of(ctx, id))
+        id = assignment["creative_id"]
+        if id in package.approvals:
+            return package.approvals[id]
+        creative = await self.creative(key_of(ctx, id))
         # Before 3.2 a buyer may assign a creative first, and sync it afterwards.
-        if creative is None and id not in package.approvals and ctx.adcp_version >= "3.2":
+        if creative is None and ctx.adcp_version >= "3.2":
             raise AdcpError("CREATIVE_NOT_FOUND", f"Sync creative {id[:100]} first", field=field)
-        approvals[id] = package.approvals.get(id) or _approval(creative, package, None)
-        if id not in package.approvals and (reason := approvals[id].rejection_reason):
-            raise AdcpError("CREATIVE_REJECTED", reason, field=field)
-    for id in package.approvals.keys() ^ approvals.keys():
-        await _note_use(ctx, package, id, in_use=id in approvals)
-    package.creative_assignments, package.approvals = list(by_id.values()), approvals
+        approval = self._approval(creative, package, None)
+        if approval.rejection_reason:
+            raise AdcpError("CREATIVE_REJECTED", approval.rejection_reason, field=field)
+        return approval
+
+    async def replace(
+        self, ctx: Context, buy: Buy, package: Package, wanted: list[Json], field: str
+    ) -> None:
+        """Makes these the package's creatives. It changes nothing if it raises."""
+        by_id = {each["creative_id"]: each for each in wanted}
+        approvals = {id: await self.approve(ctx, package, by_id[id], field) for id in by_id}
+        for id in package.approvals.keys() ^ approvals.keys():
+            await _note_use(ctx, package, id, in_use=id in approvals)
+        package.creative_assignments, package.approvals = list(by_id.values()), approvals
+        self._changed_buys[buy.media_buy_id] = buy
+
+    async def save_buys(self) -> None:
+        for buy in self._changed_buys.values():
+            if buy is not self._in_hand:
+                await buys.save_change(self._store, buy, "updated_creatives")
+
+    def _approval(
+        self, creative: Creative | None, package: Package, before: Approval | None
+    ) -> Approval:
+        if creative is None:
+            return Approval("pending_review")
+        status = creative.status
+        if status in _OFFLINE:
+            reason: str | None = creative.rejection_reason or f"The creative is {status}"
+        else:
+            reason = self._misfit(creative, package.terms.format_options)
+        if reason:
+            return Approval("rejected", reason, _withdrawal(before, status))
+        if status == "approved":
+            return Approval("approved")
+        return Approval("pending_review", withdrawn=_withdrawal(before, status))
+
+    def _misfit(self, creative: Creative, options: list[Json]) -> str | None:
+        """Why it fits none of the formats. Many packages have the same ones."""
+        if (pair := (creative.key, json.encode(options))) not in self._misfits:
+            fits = formats.fitting(creative.given, options)
+            self._misfits[pair] = None if fits else formats.why_unfit(creative.given, options)
+        return self._misfits[pair]
 
 
 async def release(ctx: Context, packages: list[Package]) -> None:
@@ -54,38 +169,6 @@ async def release(ctx: Context, packages: list[Package]) -> None:
     for package in packages:
         for id in package.approvals:
             await _note_use(ctx, package, id, in_use=False)
-
-
-async def update_approvals(store: Documents, creative: Creative, in_hand: Buy | None) -> None:
-    """Tells every buy that uses a creative how it now stands. The caller saves `in_hand`."""
-    id, key = creative.creative_id, creative.key
-    # Read so that an assignment which lands meanwhile, unseen by the list, stops this commit.
-    await store.get(_LAST_ASSIGNED, key)
-    for media_buy_id in {buy_id_of(package_id) for package_id in await uses_of(store, key)}:
-        held = in_hand if in_hand and in_hand.media_buy_id == media_buy_id else None
-        buy = held or await buys.read(store, media_buy_id)
-        if buy is None or buy.has_ended:
-            continue
-        for package in buy.open_packages:
-            if before := package.approvals.get(id):
-                package.approvals[id] = _approval(creative, package, before)
-        if not held:
-            await buys.save_change(store, buy, "updated_creatives")
-
-
-def _approval(creative: Creative | None, package: Package, before: Approval | None) -> Approval:
-    if creative is None:
-        return Approval("pending_review")
-    options, status = package.terms.format_options, creative.status
-    if status in _OFFLINE:
-        reason = creative.rejection_reason or f"The creative is {status}"
-    elif not formats.fitting(creative.given, options):
-        reason = formats.why_unfit(creative.given, options)
-    elif status == "approved":
-        return Approval("approved")
-    else:
-        return Approval("pending_review", withdrawn=_withdrawal(before, status))
-    return Approval("rejected", reason, _withdrawal(before, status))
 
 
 def _withdrawal(before: Approval | None, status: str) -> Json | None:

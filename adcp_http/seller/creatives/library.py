@@ -3,7 +3,8 @@
 from typing import Self
 
 from adcp_http import Context, Documents, Json
-from adcp_http.seller import clock
+from adcp_http.seller import allowance, clock
+from adcp_http.seller.allowance import Allowance
 from adcp_http.seller.records import Record
 from adcp_http.seller.visibility import scope_of
 
@@ -46,8 +47,10 @@ def account_scope(account_id: str | None) -> str:
     return f"account {account_id or ''}"
 
 
-async def read(store: Documents, key: str) -> Creative | None:
+async def read(store: Documents, key: str, within: Allowance | None = None) -> Creative | None:
     stored = await store.get(CREATIVES, key)
+    if within:
+        within.spend(allowance.CREATIVE, stored)
     return Creative.from_json(stored) if stored else None
 
 

@@ -1,15 +1,19 @@
 """`sync_creatives`: takes creatives into the library, and assigns them to packages."""
 
 from adcp_http import AdcpError, Context, Json
+from adcp_http.seller import refusals
 from adcp_http.seller.catalogue.products import (
     Catalogue,
     CatalogueView,
 )
 from adcp_http.seller.creatives import assignments, library, review
+from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.media_buys import actions, buys
+from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.refusals import refuse_unsupported
-from adcp_http.seller.visibility import sandbox_mark
+from adcp_http.seller.visibility import is_visible, sandbox_mark
 
+_FIELD = "assignments"
 _ROUTING = ("operation", "package_id", "replaces_creative_id")
 
 
@@ -24,25 +28,31 @@ class Syncing:
         all_or_nothing = (
             request.get("validation_mode") == "strict" or "assignment_operations" in request
         )
+        steps = [*request.get("assignments", ()), *request.get("assignment_operations", ())]
+        refusals.require_few_assignments(steps, "assignments")
+        batch = Batch.of_request(ctx, "creatives")
+        chosen = set(request["creative_ids"]) if "creative_ids" in request else None
         results: dict[str, Json] = {}
         for given in request.get("creatives", ()):
             id = given["creative_id"]
             if id in results:
                 message = f"Creative {id[:100]} is given twice"
                 raise AdcpError("INVALID_REQUEST", message, field="creatives")
-            if id in request.get("creative_ids", [id]):
+            if chosen is None or id in chosen:
                 try:
-                    action, creative = await review.submit(ctx, given, options)
+                    action, creative = await review.submit(ctx, given, options, batch)
                     results[id] = {"action": action, "status": creative.status}
                 except AdcpError as error:
                     if all_or_nothing:
                         raise
                     results[id] = {"action": "failed", "errors": [error.to_json()]}
+        await batch.store_creatives()
 
-        for step in [*request.get("assignments", ()), *request.get("assignment_operations", ())]:
+        plan = _Plan(ctx, batch)
+        for step in steps:
             result = results.setdefault(step["creative_id"], {"action": "unchanged"})
             try:
-                await _assign(step, ctx)
+                await plan.add(step)
             except AdcpError as error:
                 if all_or_nothing:
                     raise
@@ -50,6 +60,8 @@ class Syncing:
             else:
                 if step.get("operation") != "unassign":
                     result.setdefault("assigned_to", []).append(step["package_id"])
+        await plan.carry_out()
+        await batch.save_buys()
 
         if request.get("dry_run"):
             ctx.discard_writes()
@@ -60,27 +72,66 @@ class Syncing:
         }
 
 
-async def _assign(step: Json, ctx: Context) -> None:
-    id, field = step["creative_id"], "assignments"
-    buy = await buys.find(ctx, buys.buy_id_of(step["package_id"]))
-    if buy is None:
-        raise buys.no_such_package(field)
-    package = buy.package(step["package_id"], field)
-    buy.require_changeable({})
-    if package.canceled:
-        raise AdcpError("INVALID_STATE", "The package has been canceled", field=field)
-    actions.require(buy, [package], "update_creative_assignments")
-    if await library.read(ctx.store, library.key_of(ctx, id)) is None:
-        raise AdcpError("CREATIVE_NOT_FOUND", "There is no such creative", field=field)
+class _Plan:
+    """Gathers a request's steps, so that each package is changed once, however many it gets."""
 
-    before = package.creative_assignments or []
-    wanted = {each["creative_id"]: each for each in before}
-    if step.get("operation") == "replace" and not wanted.pop(step["replaces_creative_id"], None):
-        raise AdcpError("CREATIVE_NOT_FOUND", "That creative is not in the package", field=field)
-    if step.get("operation") == "unassign":
-        wanted.pop(id, None)
-    else:
-        wanted[id] = {name: value for name, value in step.items() if name not in _ROUTING}
-    if list(wanted.values()) != before:
-        await assignments.replace(ctx, package, list(wanted.values()), field)
-        await buys.save_change(ctx.store, buy, "updated_creatives")
+    def __init__(self, ctx: Context, batch: Batch) -> None:
+        self._ctx, self._batch = ctx, batch
+        self._buys: dict[str, Buy] = {}
+        self._packages: dict[str, Package | AdcpError] = {}
+        self._wanted: dict[str, dict[str, Json]] = {}
+        """For each package, its assignments by creative."""
+
+    async def add(self, step: Json) -> None:
+        """Changes nothing if it raises."""
+        ctx, id, package_id = self._ctx, step["creative_id"], step["package_id"]
+        if package_id not in self._packages:
+            try:
+                self._packages[package_id] = await self._open(package_id)
+            except AdcpError as error:
+                self._packages[package_id] = error
+        if isinstance(package := self._packages[package_id], AdcpError):
+            raise package.with_traceback(None)
+        if await self._batch.creative(library.key_of(ctx, id)) is None:
+            raise AdcpError("CREATIVE_NOT_FOUND", "There is no such creative", field=_FIELD)
+
+        wanted, operation = self._wanted[package_id], step.get("operation")
+        if operation == "unassign":
+            wanted.pop(id, None)
+            return
+        if operation == "replace" and step["replaces_creative_id"] not in wanted:
+            message = "That creative is not in the package"
+            raise AdcpError("CREATIVE_NOT_FOUND", message, field=_FIELD)
+        assignment = {name: value for name, value in step.items() if name not in _ROUTING}
+        await self._batch.approve(ctx, package, assignment, _FIELD)
+        if operation == "replace":
+            del wanted[step["replaces_creative_id"]]
+        wanted[id] = assignment
+
+    async def carry_out(self) -> None:
+        for buy in self._buys.values():
+            size, count = refusals.size_of(buy), assignments.count_in(buy)
+            for package in buy.packages:
+                if (by_id := self._wanted.get(package.package_id)) is None:
+                    continue
+                if (wanted := list(by_id.values())) != (package.creative_assignments or []):
+                    await self._batch.replace(self._ctx, buy, package, wanted, _FIELD)
+            assignments.require_few_in(buy, _FIELD, before=count)
+            if refusals.size_of(buy) > max(size, refusals.BUY_BYTES):
+                refusals.require_at_most(
+                    refusals.BUY_BYTES, buy.to_json(), "A media buy", field=_FIELD
+                )
+
+    async def _open(self, package_id: str) -> Package:
+        buy = await self._batch.buy(buys.buy_id_of(package_id))
+        if buy is None or not is_visible(buy, self._ctx):
+            raise buys.no_such_package(_FIELD)
+        package = buy.package(package_id, _FIELD)
+        buy.require_changeable({})
+        if package.canceled:
+            raise AdcpError("INVALID_STATE", "The package has been canceled", field=_FIELD)
+        actions.require(buy, [package], "update_creative_assignments")
+        before = package.creative_assignments or ()
+        self._wanted[package_id] = {each["creative_id"]: each for each in before}
+        self._buys[buy.media_buy_id] = buy
+        return package

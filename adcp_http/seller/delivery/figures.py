@@ -1,5 +1,6 @@
 """Delivery figures: where they come from, how they are stored and how they add up."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -61,6 +62,13 @@ async def replace(store: Documents, buy: Buy, rows: list[Figures]) -> None:
 
 def rows_of(package: Package, rows: list[Figures]) -> list[Figures]:
     return [row for row in rows if row.package_id == package.package_id]
+
+
+def by_package(rows: list[Figures]) -> defaultdict[str, list[Figures]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.package_id].append(row)
+    return groups
 
 
 def total(rows: Iterable[Figures]) -> Json:

@@ -4,17 +4,18 @@ from datetime import date
 from itertools import groupby
 
 from adcp_http import AdcpError, Context, Json, new_id
-from adcp_http.seller import clock
+from adcp_http.seller import clock, refusals
 from adcp_http.seller.delivery import figures
-from adcp_http.seller.delivery.figures import COUNTS, AdServer, Figures, rows_of, total
+from adcp_http.seller.delivery.figures import COUNTS, AdServer, Figures, total
 from adcp_http.seller.media_buys import buys, views
 from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.visibility import sandbox_mark
 
 FEEDBACK = "feedback"
 
-_MOST_BYTES = 32 * 1024 * 1024
+_MOST_BYTES = 8 * 1024 * 1024
 _MOST_BUYS = 500
+_MOST_ROWS = 50_000
 
 
 class Delivery:
@@ -34,16 +35,22 @@ class Delivery:
             request, ctx, limit=_MOST_BUYS, cursor=None, max_bytes=_MOST_BYTES
         )
         if page.cursor:
-            message = (
-                f"A report covers {_MOST_BUYS} media buys at most, and fewer large ones: name fewer"
-            )
+            message = f"A report covers {_MOST_BUYS} media buys or 8 MiB of them: name fewer"
             raise AdcpError("INVALID_REQUEST", message, field="media_buy_ids")
-        if errors and not page.items:
+        if errors and not page.items and "media_buy_ids" in request:
             raise AdcpError.from_list(errors)
 
-        reports = []
+        reports: list[Json] = []
+        rows_read = 0
         for buy in page:
             rows = await self._rows(ctx, buy)
+            rows_read += len(rows)
+            if reports and rows_read > _MOST_ROWS:
+                message = (
+                    f"A report on several media buys reads {_MOST_ROWS:,} figures at most, "
+                    "one for each package and day that it has run: name fewer"
+                )
+                raise AdcpError("INVALID_REQUEST", message, field="media_buy_ids")
             rows = [row for row in rows if (first or "") <= row.date < (after_last or "~")]
             reports.append(_report(buy, rows, request))
         totals = figures.add_up(report["totals"] for report in reports)
@@ -62,9 +69,9 @@ class Delivery:
     async def require_budgets_cover_spend(
         self, ctx: Context, buy: Buy, packages: list[Package]
     ) -> None:
-        rows = await self._rows(ctx, buy) if packages else []
-        for package in packages:
-            spent = total(rows_of(package, rows))["spend"]
+        rows = figures.by_package(await self._rows(ctx, buy) if packages else [])
+        for package in {each.package_id: each for each in packages}.values():
+            spent = total(rows[package.package_id])["spend"]
             if package.budget < spent:
                 message = f"{package.package_id} has already spent {spent} {buy.currency}"
                 raise AdcpError("BUDGET_TOO_LOW", message, field="packages")
@@ -85,6 +92,7 @@ async def provide_performance_feedback(request: Json, ctx: Context) -> Json:
     if clock.in_utc(period["end"], field) < clock.in_utc(period["start"], field):
         raise AdcpError("INVALID_REQUEST", "The period ends before it starts", field=field)
     feedback = {k: v for k, v in request.items() if k not in ("idempotency_key", "context")}
+    refusals.require_at_most(refusals.FEEDBACK_BYTES, feedback, "Feedback", field="ext")
     id, index = new_id("fb"), {"media_buy_id": buy.media_buy_id}
     await ctx.store.put(FEEDBACK, id, feedback, index=index, sandbox=buy.sandbox)
     return {"success": True, "feedback_id": id, "sandbox": buy.sandbox}
@@ -95,7 +103,8 @@ def _counts(metrics: Json) -> Json:
 
 
 def _report(buy: Buy, rows: list[Figures], request: Json) -> Json:
-    by_package = [_package_report(each, rows_of(each, rows), request) for each in buy.packages]
+    grouped = figures.by_package(rows)
+    by_package = [_package_report(each, grouped[each.package_id], request) for each in buy.packages]
     # Rates and reach do not add up, so they are the buy's only if one package gave them all.
     totals = total(rows)
     if len({row.package_id for row in rows}) > 1:

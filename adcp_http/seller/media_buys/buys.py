@@ -5,7 +5,8 @@ from typing import Self
 from msgspec import Struct
 
 from adcp_http import MEDIA_BUY, AdcpError, Context, Documents, Json, new_id, require_changeable
-from adcp_http.seller import clock
+from adcp_http.seller import allowance, clock
+from adcp_http.seller.allowance import Allowance
 from adcp_http.seller.records import Record, flattened
 from adcp_http.seller.visibility import is_visible
 
@@ -191,10 +192,12 @@ async def require(ctx: Context, media_buy_id: str) -> Buy:
     raise no_such_buy("media_buy_id")
 
 
-async def read(store: Documents, media_buy_id: str) -> Buy | None:
+async def read(store: Documents, media_buy_id: str, within: Allowance | None = None) -> Buy | None:
     """The buy as it is now, which may be further on than when it was stored."""
     if (stored := await store.get(BUYS, media_buy_id)) is None:
         return None
+    if within:
+        within.spend(allowance.BUY, stored)
     buy = Buy.from_json(stored)
     while (due := buy.next_due) and due <= clock.now():
         buy.settle(due)
@@ -220,16 +223,20 @@ async def save_change(store: Documents, buy: Buy, action: str) -> None:
     await save(store, buy)
 
 
-async def catch_up(store: Documents) -> None:
-    """Stores the starts and ends that have passed, so that listing by status is right."""
+async def catch_up(store: Documents) -> bool:
+    """Stores the starts and ends that have passed, so that listing by status is right.
+
+    Returns False if there were too many for one request, and the next must go on.
+    """
     first = await store.list(_DUE, limit=1)
     if not first.items or first.items[0][0] > clock.now():
-        return
-    passed = []
+        return True
+    within = Allowance("status_filter", "Ask again")
     async for due, media_buy_id in store.each(_DUE):
         if due > clock.now():
             break
-        passed.append(media_buy_id)
-    for media_buy_id in passed:
-        if buy := await read(store, media_buy_id):
+        if within.is_spent:
+            return False
+        if buy := await read(store, media_buy_id, within):
             await save(store, buy)
+    return True

@@ -3,16 +3,17 @@
 from adcp_http import AdcpError, Json
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue import formats
-from adcp_http.seller.catalogue.matching import EVERYWHERE, check_targeting, reaches
+from adcp_http.seller.catalogue.matching import EVERYWHERE, check_targeting, reached
 from adcp_http.seller.catalogue.products import (
     CatalogueView,
     options_of,
 )
 from adcp_http.seller.media_buys.buys import Buy, Package, Terms
-from adcp_http.seller.refusals import refuse_unsupported
+from adcp_http.seller.refusals import refuse_unsupported, require_few
 
 LARGEST_BUDGET = 1e12
 MOST_PER_BUY = 200
+_MOST_FORMATS = 200
 
 _AS_GIVEN = ("pacing", "optimization_goals", "context")
 _FIXED_AT_PURCHASE = (
@@ -105,7 +106,7 @@ def _price(asked: Json, product: Json, field: str) -> Json:
 
 
 def _check_places(overlay: Json, countries: list[str], field: str) -> None:
-    if not any(reaches(overlay, country) for country in countries or [EVERYWHERE]):
+    if not reached(overlay, countries or [EVERYWHERE]):
         where = f": the product runs only in {', '.join(countries)}" if countries else ""
         raise AdcpError("INVALID_REQUEST", f"That targeting leaves no place{where}", field=field)
 
@@ -144,6 +145,7 @@ def _chosen_formats(asked: Json, options: list[Json], field: str) -> list[Json]:
         {"format_id": id} for id in asked.get("format_ids", ())
     ]
     if selectors:
+        require_few(_MOST_FORMATS, len(selectors), "formats", field=field, of="A package")
         matches = [list(formats.named_by(selector, options)) for selector in selectors]
     elif "format_kind" in asked:
         of_kind = formats.named_by({"format_kind": asked["format_kind"]}, options)

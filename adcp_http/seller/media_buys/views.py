@@ -5,9 +5,10 @@ from functools import partial
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from adcp_http import Context, Json, Page, paginate, paging
+from adcp_http import AdcpError, Context, Json, Page, paginate, paging
 from adcp_http.seller.media_buys import actions, buys
 from adcp_http.seller.media_buys.buys import Buy, Package
+from adcp_http.seller.refusals import require_short_query
 from adcp_http.seller.visibility import sandbox_mark, where_visible
 
 _BUY_FIELDS = (
@@ -30,13 +31,14 @@ async def select(
     request: Json, ctx: Context, *, limit: int, cursor: str | None, **size: int
 ) -> tuple[Page[Buy], list[Json]]:
     """The buys that a request names, else the active ones; and an error for each unknown id."""
-    wanted = request.get("status_filter")
-    statuses = [wanted] if isinstance(wanted, str) else wanted
+    require_short_query(request, "media_buy_ids", "status_filter")
+    wanted = request.get("status_filter", ())
+    statuses = {wanted} if isinstance(wanted, str) else set(wanted)
     if "media_buy_ids" not in request:
-        await buys.catch_up(ctx.store)
+        errors = [] if await buys.catch_up(ctx.store) else [_still_catching_up()]
         where = where_visible(ctx) | {"status": statuses or "active"}
         stored = await ctx.store.list(buys.BUYS, where=where, limit=limit, cursor=cursor, **size)
-        return Page(list(map(Buy.from_json, stored)), stored.cursor), []
+        return Page(list(map(Buy.from_json, stored)), stored.cursor), errors
 
     ids = list(dict.fromkeys(request["media_buy_ids"]))
     named, found, errors = paginate(ids, limit=limit, cursor=cursor, **size), [], []
@@ -48,6 +50,11 @@ async def select(
         elif not statuses or buy.status in statuses:
             found.append(buy)
     return Page(found, page.cursor), errors
+
+
+def _still_catching_up() -> Json:
+    message = "Many media buys have just started or ended, and some have their old status here"
+    return AdcpError("SERVICE_UNAVAILABLE", message, suggestion="Ask again").to_json()
 
 
 def package_view(package: Package, buy: Buy) -> Json:
