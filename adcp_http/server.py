@@ -176,15 +176,19 @@ class AdcpServer:
         return runtime
 
     @contextmanager
-    def bound(self, options: CoreOptions | None, **parts: Any) -> Iterator[McpRuntime]:
-        """Like `bind`, for one block. Without `options`, it has those that the server has."""
+    def bound(self, options: CoreOptions, **parts: Any) -> Iterator[McpRuntime]:
+        """Like `bind`, for one block."""
         before = self._default_runtime
-        runtime = self.bind(options or (before.options if before else CoreOptions()), **parts)
+        runtime = self.bind(options, **parts)
         self._runtimes.remove(runtime)  # It is for the block to close.
         try:
             yield runtime
         finally:
             self._default_runtime = before
+
+    @property
+    def is_bound(self) -> bool:
+        return self._default_runtime is not None
 
     @property
     def runtime(self) -> McpRuntime:

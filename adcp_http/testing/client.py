@@ -11,10 +11,12 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from adcp_http import json
 from adcp_http.caller import AuthInfo
 from adcp_http.core.call import Call
+from adcp_http.core.errors import AdcpError
 from adcp_http.core.models import Fields
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Run
-from adcp_http.core.replies import ToolResponse
+from adcp_http.core.replies import ToolResponse, failure
+from adcp_http.core.tasks.completion import Task
 from adcp_http.json import Json
 from adcp_http.server import AdcpServer
 from adcp_http.store import Operation, Put
@@ -84,6 +86,22 @@ class TestClient:
             raise response.exception
         return response
 
+    @property
+    def tasks(self) -> list[Task]:
+        """Every caller's open tasks, oldest first."""
+        return self.run(self.server.tasks.list())
+
+    def approve(self, task_id: str) -> Json:
+        """Runs the tool's `approve` function as an operator would, and gives the task's result."""
+        return self.run(self.server.tasks.approve(task_id))
+
+    def reject(self, task_id: str, error: AdcpError) -> None:
+        self.run(self.server.tasks.reject(task_id, error))
+
+    def run_job(self, name: str) -> Any:
+        """Runs it now, and returns or raises what it does."""
+        return self.run(self._block.runtime.jobs.run(name))
+
     def run(self, work: Awaitable[Result]) -> Result:
         """Awaits it on the agent's event loop, which is where the lifespan opened its resources."""
         return self._block.run(work)
@@ -102,7 +120,12 @@ class TestClient:
     async def _invoke(self, tool: str, args: Fields | None) -> TestResponse:
         # As on the wire, the handler gets a copy, and dates and models as their JSON.
         sent = json.decode(json.encode_exactly(args))
-        response = await self.server.invoke(tool, sent, self.auth_info)
+        known = self.server.tools.get(tool)
+        if self.auth_info is None and known and not known.public:  # which a transport sees to
+            refusal = AdcpError("AUTH_MISSING", "This request needs credentials")
+            response = failure(Call(self.server, known, sent, None), refusal)
+        else:
+            response = await self.server.invoke(tool, sent, self.auth_info)
         if isinstance(response, TestResponse):
             return response
         return TestResponse(response.body, response.outcome, response.is_error)
@@ -114,35 +137,45 @@ def _caller(principal: str | None, scopes: Sequence[str] | None) -> AuthInfo | N
     return AuthInfo(principal, scopes or (), all_scopes=scopes is None)
 
 
+def _usual_options(server: AdcpServer) -> CoreOptions:
+    """An app limits new keys as it does requests, and a test makes both at full speed."""
+    options = server.options if server.is_bound else CoreOptions()
+    if options.origin_of("new_keys_per_minute") == "default":
+        return options.model_copy(update={"new_keys_per_minute": None})
+    return options
+
+
 class _Block:
     """The agent as it runs for one `with` block, on an event loop in a thread of its own."""
 
     def __init__(self, server: AdcpServer, options: CoreOptions | None) -> None:
         self.store = _RecordingStore()
         with ExitStack() as stack:
-            self._runtime: McpRuntime = stack.enter_context(
-                server.bound(options, store=self.store, observe=_with_exceptions)
+            self.runtime: McpRuntime = stack.enter_context(
+                server.bound(
+                    options or _usual_options(server), store=self.store, observe=_with_exceptions
+                )
             )
-            self._runtime.webhooks = _UnsentWebhooks(self.store, self._runtime.options)
+            self.runtime.webhooks = _UnsentWebhooks(self.store, self.runtime.options)
             self._portal: BlockingPortal = stack.enter_context(start_blocking_portal())
             stack.enter_context(self._portal.wrap_async_context_manager(self._running()))
             self.close = stack.pop_all().close
 
     def run(self, work: Awaitable[Result]) -> Result:
         async def on_this_runtime() -> Result:
-            serving.set(self._runtime)  # which an inner block has displaced as the default
+            serving.set(self.runtime)  # which an inner block has displaced as the default
             return await work
 
         return self._portal.call(on_this_runtime)
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
-        serving.set(self._runtime)
+        serving.set(self.runtime)
         try:
-            await self._runtime.start()
+            await self.runtime.start()
             yield
         finally:
-            await self._runtime.close()
+            await self.runtime.close()
 
 
 def _with_exceptions(run: Run) -> Run:

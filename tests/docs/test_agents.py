@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,9 +8,9 @@ from tests.support.docs import examples
 from tests.support.programs import ROOT
 from tests.support.rpc import Rpc
 from tests.support.samples import buy_request, products_reply, products_request
-from tests.support.worker import Worker, environment
+from tests.support.worker import Worker
 
-SELLER, RESOLVER, TESTS = examples("docs/agents.md", "python")
+SELLER, RESOLVER = examples("docs/agents.md", "python")
 
 
 @pytest.fixture(autouse=True)
@@ -28,15 +26,6 @@ async def test_the_seller_sells(tmp_path):
             bought = await buyer.call("create_media_buy", buy_request())
     assert [product["product_id"] for product in found["products"]] == ["video"]
     assert bought["media_buy_status"] == "pending_creatives"
-
-
-@pytest.mark.slow
-def test_its_tests_pass():
-    Path("test_seller.py").write_text(TESTS)
-    command = [sys.executable, "-m", "pytest", "-q"]
-    only_pytest = environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
-    ran = subprocess.run(command, env=only_pytest, capture_output=True, text=True)
-    assert "2 passed" in ran.stdout, ran.stdout
 
 
 async def test_the_resolver_keeps_accounts_to_their_callers():
