@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from adcp_http.applications import create_app as create_app
     from adcp_http.caller import AuthInfo as AuthInfo
     from adcp_http.core.accounts import account_id_of as account_id_of
+    from adcp_http.core.call_middleware import CallNext as CallNext
+    from adcp_http.core.call_middleware import ToolCall as ToolCall
     from adcp_http.core.context import Context as Context
     from adcp_http.core.documents.collections import Documents as Documents
     from adcp_http.core.documents.records import new_id as new_id
@@ -60,6 +62,7 @@ _HOMES = {
     "AdcpServer": "server",
     "AuthInfo": "caller",
     "CREATIVE": "selling.lifecycles",
+    "CallNext": "core.call_middleware",
     "ConfigError": "settings",
     "Context": "core.context",
     "DocumentChanged": "core.documents.transaction",
@@ -76,6 +79,7 @@ _HOMES = {
     "StoreUnavailable": "store",
     "Task": "core.tasks.completion",
     "TextList": "settings",
+    "ToolCall": "core.call_middleware",
     "ToolResponse": "core.replies",
     "UnknownTool": "core.errors",
     "account_id_of": "core.accounts",

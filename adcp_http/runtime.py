@@ -10,6 +10,7 @@ from adcp_http.caller import AuthInfo
 from adcp_http.concurrency import background_tasks
 from adcp_http.core import capabilities
 from adcp_http.core.call import Call, HttpInfo, Progress, Tool
+from adcp_http.core.call_middleware import with_middleware
 from adcp_http.core.context import Context
 from adcp_http.core.errors import UnknownTool
 from adcp_http.core.jobs import Jobs
@@ -131,6 +132,8 @@ class Runtime:
         run: Run = self._pipeline.run
         if self._controller:
             run = self._controller.wrap(run)
+        if self.registry.middleware:
+            run = with_middleware(run, self.registry.middleware, self._pipeline)
         if self._lifespan:
             run = partial(self._once_started, run)
         return self._observe(run) if self._observe else run

@@ -1,6 +1,6 @@
 """The server that a publisher builds: what they declare, and their way to its runtime."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 from adcp_http.caller import AuthInfo
 from adcp_http.core.call import Handler, HttpInfo, Progress, Tool, begin
+from adcp_http.core.call_middleware import Middleware
 from adcp_http.core.documents.collections import SHARED, Documents, Workspace, committing, private
 from adcp_http.core.idempotency.unsettled import Unsettled
 from adcp_http.core.jobs import Job, Jobs
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-LOCAL = AuthInfo("local")
+LOCAL = AuthInfo("local", all_scopes=True)
 
 
 def _may_give_a_context(function: object) -> bool:
@@ -94,6 +95,7 @@ class AdcpServer:
         rerunnable: bool = False,
         reconcile: Callable[..., Any] | None = None,
         approve: Callable[..., Any] | None = None,
+        scopes: Sequence[str] = (),
     ) -> Callable[[Function], Function]: ...
 
     def tool(
@@ -105,16 +107,17 @@ class AdcpServer:
         rerunnable: bool = False,
         reconcile: Callable[..., Any] | None = None,
         approve: Callable[..., Any] | None = None,
+        scopes: Sequence[str] = (),
     ) -> Any:
         """Registers the AdCP tool that has the function's name.
 
         `public` lets it answer without credentials. `rerunnable` promises that its only effects
         are in `ctx.store` and `ctx.shared`. `reconcile` finds out what became of a call, or of
         a task's completion, whose outcome is unknown. `approve` completes the tool's task when
-        an operator approves it.
+        an operator approves it. A caller needs all of `scopes`, for a replay too.
         """
         traits: Json = {"public": public, "rerunnable": rerunnable, "reconcile": reconcile}
-        traits["approve"] = approve
+        traits |= {"approve": approve, "scopes": scopes}
         if function is None:
             return lambda function: self.tool(function, **traits)
         self._registry.register(function, **traits)
@@ -133,6 +136,11 @@ class AdcpServer:
             return function
 
         return register
+
+    def middleware(self, function: Middleware) -> Middleware:
+        """Wraps every AdCP call in `async def f(call, call_next)`. The first is outermost."""
+        self._registry.add_middleware(function)
+        return function
 
     @property
     def mcp(self) -> "MCPServer[Any]":

@@ -91,7 +91,8 @@ async def _try_products(runtime: "Runtime") -> None:
     from adcp_http.core.protocol import formats
 
     request = {"buying_mode": "wholesale", "adcp_version": runtime.get_adcp_version()}
-    reply = (await runtime.invoke("get_products", request, AuthInfo("check"))).structured_content
+    caller = AuthInfo("check", all_scopes=True)
+    reply = (await runtime.invoke("get_products", request, caller)).structured_content
     if error := reply.get("adcp_error"):
         print(f"Warning: a wholesale get_products gives {error['code']}, so no product was checked")
     for product in reply.get("products", ()):

@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from types import SimpleNamespace
@@ -12,6 +12,7 @@ from weakref import WeakSet
 from pydantic import BaseModel
 
 from adcp_http.core.call import Handler, Tool
+from adcp_http.core.call_middleware import Middleware
 from adcp_http.core.context import run_in_thread
 from adcp_http.core.jobs import Job
 from adcp_http.core.lifespan import Opener
@@ -49,6 +50,7 @@ def define_tool(
     rerunnable: bool = False,
     reconcile: Callable[..., Any] | None = None,
     approve: Callable[..., Any] | None = None,
+    scopes: Iterable[str] = (),
     replays: bool = True,
 ) -> Tool:
     known = schemas.contracts(name)
@@ -79,7 +81,17 @@ def define_tool(
         is_plain(function),
         reconcile is not None and is_plain(reconcile),
         approve,
+        scopes=_checked_scopes(name, scopes, public),
     )
+
+
+def _checked_scopes(name: str, given: Iterable[str], public: bool) -> tuple[str, ...]:
+    scopes = tuple(given)
+    if isinstance(given, str) or not all(type(s) is str and s.split() == [s] for s in scopes):
+        raise TypeError(f'{name}\'s scopes must be a list of single words, such as ["buy"]')
+    if scopes and public:
+        raise ValueError(f"{name} is public, so its callers may have no scopes: drop one of them")
+    return scopes
 
 
 def is_plain(function: Callable[..., Any]) -> bool:
@@ -159,6 +171,7 @@ class Registry:
     tools: dict[str, Tool] = field(default_factory=dict)
     extend_capabilities: Handler | None = None
     jobs: dict[str, Job] = field(default_factory=dict)
+    middleware: list[Middleware] = field(default_factory=list)
     scenarios: dict[str, Handler] = field(default_factory=dict)
     watchers: WeakSet[Watcher] = field(default_factory=WeakSet)
     """Told of a tool that is registered after they were built."""
@@ -170,12 +183,24 @@ class Registry:
         for watcher in self.watchers:
             watcher.jobs_changed()
 
+    def add_middleware(self, function: Middleware) -> None:
+        is_async = callable(function) and not (
+            is_plain(function) and is_plain(type(function).__call__)
+        )
+        if not is_async or not _accepts(inspect.signature(function), 2):
+            raise TypeError("Middleware must be an async def that takes (call, call_next)")
+        self.middleware.append(function)
+        for watcher in self.watchers:
+            watcher.tools_changed()
+
     def register(self, function: Callable[..., Any], **traits: Any) -> None:
         """Adds a function of the seller's, under its own name."""
         name = function.__name__
         if name in self.tools or (name == CAPABILITIES and self.extend_capabilities):
             raise ValueError(f"{name} is already registered on {self.name}")
         if name == CAPABILITIES:
+            if traits.get("scopes"):
+                raise ValueError(f"AdCP has {name} answer everyone, so it takes no scopes")
             self.extend_capabilities = as_handler(function)
         else:
             releases = RELEASES if name == CONTROLLER else self.written_for.releases
