@@ -81,7 +81,7 @@ class TestClient:
 
     def call(self, tool: str, args: Fields | None = None) -> TestResponse:
         """Runs the whole pipeline. Raises `UnknownTool` for a tool that the agent lacks."""
-        response = self.run(self._invoke(tool, args))
+        response = self._block.run(self._invoke(tool, args))
         if response.exception and self._raise_exceptions:
             raise response.exception
         return response
@@ -89,18 +89,18 @@ class TestClient:
     @property
     def tasks(self) -> list[Task]:
         """Every caller's open tasks, oldest first."""
-        return self.run(self.server.tasks.list())
+        return self._block.run(self.server.tasks.list())
 
     def approve(self, task_id: str) -> Json:
         """Runs the tool's `approve` function as an operator would, and gives the task's result."""
-        return self.run(self.server.tasks.approve(task_id))
+        return self._block.run(self.server.tasks.approve(task_id))
 
     def reject(self, task_id: str, error: AdcpError) -> None:
-        self.run(self.server.tasks.reject(task_id, error))
+        self._block.run(self.server.tasks.reject(task_id, error))
 
     def run_job(self, name: str) -> Any:
         """Runs it now, and returns or raises what it does."""
-        return self.run(self._block.runtime.jobs.run(name))
+        return self._block.run(self._block.runtime.jobs.run(name))
 
     def run(self, work: Awaitable[Result]) -> Result:
         """Awaits it on the agent's event loop, which is where the lifespan opened its resources."""
