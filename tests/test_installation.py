@@ -21,7 +21,8 @@ def built_wheel(folder):
     subprocess.run(build, check=True, capture_output=True)
     (wheel,) = folder.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"adcp_http/py.typed", "adcp_http/core/protocol/schemas.zip"} <= set(names)
+    for name in ("py.typed", "types.py", "core/protocol/schemas.zip"):
+        assert f"adcp_http/{name}" in names
     return str(wheel)
 
 
@@ -50,6 +51,7 @@ async def test_a_new_environment_serves_products_and_books_once(tmp_path, source
     install = [python, "-m", "pip", "install", "--quiet", *no_compiler, source(tmp_path)]
     subprocess.run(install, check=True, capture_output=True)
     assert subprocess.run([python, "-c", "import adcp"], capture_output=True).returncode == 1
+    subprocess.run([python, "-c", "from adcp_http.types import Product"], check=True)
 
     worker = Worker(tmp_path, MCP_STATELESS="true", PYTHONPATH="")
     worker.command[0] = python

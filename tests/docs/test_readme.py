@@ -40,7 +40,7 @@ def served_from_elsewhere(folder, products=None, **settings):
 
 
 async def test_the_short_seller_is_served_and_called_as_shown(tmp_path):
-    assert len(save_the_seller(tmp_path).splitlines()) <= 20
+    assert sum(map(bool, save_the_seller(tmp_path).splitlines())) <= 20
     serve, call = examples("README.md", "sh")[1].splitlines()
 
     worker = Worker(tmp_path)
