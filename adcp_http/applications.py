@@ -155,7 +155,7 @@ class AdcpApp(Starlette):
         return {route.path: route.app for route in self.routes if isinstance(route, AgentRoute)}
 
     def _probes(self, metrics: Metrics | None) -> dict[str, ASGIApp]:
-        ready = Readiness(self.runtime.store, lambda: self.lifecycle.stopping)
+        ready = Readiness(self.runtime.store, self.runtime.start, lambda: self.lifecycle.stopping)
         probes = {"/health": document(health), "/ready": document(ready)}
         if metrics is not None:
             token, token_file = self.options.metrics_token, self.stack.token_file
@@ -176,7 +176,7 @@ class AdcpApp(Starlette):
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Starts and stops the agent. For an outer app: `Starlette(lifespan=agent.lifespan)`."""
         try:
-            self.runtime.owner.serving = True
+            self.runtime.owner.serving = self.lifecycle.told_of_end = True
             if not self.options.serverless:  # where a lifespan may come with every request
                 await refuse_unfit(self.runtime.store)
             await self.runtime.start()

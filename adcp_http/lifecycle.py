@@ -5,9 +5,10 @@ import logging
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -26,6 +27,8 @@ from adcp_http.transports.mcp.runtime import McpRuntime, serving
 
 log = logging.getLogger(__name__)
 
+Work = Coroutine[Any, Any, None]
+
 # Learns that the server is stopping, and bounds how long the requests in flight may take.
 #
 # uvicorn ends the lifespan only once every connection has closed, which an open stream never does
@@ -39,14 +42,18 @@ RELEASE_SECONDS = 2
 class Shutdown:
     """Belongs to the event loop that it is made on."""
 
-    def __init__(self, seconds: float, drain: Callable[[], None]) -> None:
+    def __init__(
+        self, seconds: float, drain: Callable[[], None], tidy: Callable[[], Work | None]
+    ) -> None:
+        """`tidy` gives what must still be done before the server may learn of the signal."""
         self.loop = asyncio.get_running_loop()
         self.requests: set[asyncio.Task[Any] | None] = set()
-        self.begun = self.overdue = False
+        self.begun = self.overdue = self._signalled = False
         self.owns_server = False
         """False inside another app, whose own requests are not ours to cut short."""
         self._seconds = seconds
         self._drain = drain
+        self._tidy = tidy
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._theirs: dict[int, Callable[[int, FrameType | None], Any]] = {}
@@ -71,9 +78,15 @@ class Shutdown:
                 signal.signal(number, theirs)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        pass_on = partial(self._theirs[number], number, frame)
         if not self.loop.is_closed():
             self.loop.call_soon_threadsafe(self._begin, context=Context())
-        self._theirs[number](number, frame)
+            if not self._signalled and (work := self._tidy()):
+                self._signalled = True
+                tidying = asyncio.run_coroutine_threadsafe(work, self.loop)
+                tidying.add_done_callback(lambda _: pass_on())
+                return
+        pass_on()
 
     def _begin(self) -> None:
         if not self.begun:
@@ -113,6 +126,8 @@ class AppLifecycle:
         options: HttpTransportOptions,
     ) -> None:
         self.token_announced = stack.token_file is None
+        self.told_of_end = False
+        """Whether the server, or an outer app, runs our ASGI lifespan."""
         self._stack = stack
         self._runtime = runtime
         self._mcp = mcp
@@ -153,6 +168,8 @@ class AppLifecycle:
         finally:
             serving.reset(outer)
             shutdown.requests.discard(task)
+            if shutdown.begun and (work := self._last_chance()):
+                await work  # The server waits for a request, so the last one does it.
 
     async def close(self) -> None:
         """Lets mutations finish within the grace period, then releases everything."""
@@ -176,6 +193,7 @@ class AppLifecycle:
 
     async def _release(self) -> None:
         await self._runtime.jobs.close()
+        await self._runtime.leave_lifespan()
         with suppress(TimeoutError):
             async with asyncio.timeout(LAST_REPORT_SECONDS):
                 await self._observer.close()
@@ -191,7 +209,7 @@ class AppLifecycle:
                 return self._shutdown
             self._shutdown.stop_listening()
         seconds = options.shutdown_delay_seconds + options.shutdown_grace_seconds
-        self._shutdown = Shutdown(seconds, self._drain)
+        self._shutdown = Shutdown(seconds, self._drain, self._last_chance)
         self._shutdown.listen()
         self._runtime.owner.serving = True
         if not options.serverless:
@@ -202,6 +220,21 @@ class AppLifecycle:
             notice = f"no auth is set up, so the bearer token is in {self._stack.token_file}"
             print(f"adcp-http: {notice}", file=sys.stderr)
         return self._shutdown
+
+    def _last_chance(self) -> Work | None:
+        """If nothing will tell us of the end, the seller's lifespan is left as soon as we idle."""
+        shutdown = self._shutdown
+        if self.told_of_end or not self._runtime.lifespan_is_open:
+            return None
+        return self._leave_lifespan(shutdown) if shutdown and not shutdown.requests else None
+
+    async def _leave_lifespan(self, shutdown: Shutdown) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(shutdown.seconds_left, RELEASE_SECONDS)):
+                await self._runtime.jobs.close()
+                await background_tasks.finish()
+                if not shutdown.requests:
+                    await self._runtime.leave_lifespan()
 
     def _drain(self) -> None:
         # With no lifespan, nothing tells us when the process is about to end.

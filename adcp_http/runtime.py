@@ -70,6 +70,14 @@ class Runtime:
             await self._lifespan.enter()
 
     @property
+    def lifespan_is_open(self) -> bool:
+        return self._lifespan is not None and self._lifespan.is_open
+
+    async def leave_lifespan(self) -> None:
+        if self._lifespan:
+            await self._lifespan.leave()
+
+    @property
     def state(self) -> Any:
         return self._lifespan.state if self._lifespan else None
 
@@ -121,8 +129,7 @@ class Runtime:
         """Lets running mutations finish, then releases everything."""
         self.jobs.stop()
         await background_tasks.finish()
-        if self._lifespan:
-            await self._lifespan.leave()
+        await self.leave_lifespan()
         if "webhooks" in vars(self):
             await self.webhooks.close()
         await self.store.close()
@@ -143,7 +150,7 @@ class Runtime:
             await self.start()
         except Exception as cause:
             # Whatever the cause, the buyer is to keep its key and try again.
-            failure = RuntimeError("The agent's lifespan did not start")
+            failure = RuntimeError("The agent's lifespan failed before it yielded")
             failure.__cause__ = cause
             return self._pipeline.refuse(call, failure)
         return await run(call)

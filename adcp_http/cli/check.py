@@ -77,6 +77,7 @@ async def _try_agent(app: "AdcpApp") -> None:
             state = "It is new and empty. " if store.is_new else ""
             print(f"{state}Its identity, to pin it with, is MCP_STORE_ID={identity.id}")
     runtime = server.bind(app.options)  # This call belongs in no log and no count.
+    await runtime.start()
     reply = await runtime.invoke("get_adcp_capabilities")
     if reply.is_error:
         raise Failure("The agent cannot answer get_adcp_capabilities: the cause is logged above")

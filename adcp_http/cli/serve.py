@@ -56,6 +56,8 @@ def _serve_stdio(chosen: Namespace) -> int:
     async def serve() -> None:
         try:
             await refuse_unfit(server.store)
+            with redirect_stdout(sys.stderr):
+                await server.start()
             await server.connect_link(stdio_link(options, options.body_size_limit))
             server.webhooks.start()
             await server.wait_closed()

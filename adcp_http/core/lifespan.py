@@ -23,6 +23,10 @@ class Lifespan:
         self._holder: _Holder | None = None
 
     @property
+    def is_open(self) -> bool:
+        return self._holder is not None and self._holder.is_open
+
+    @property
     def state(self) -> Any:
         if self._holder is None or not self._holder.is_open:
             raise RuntimeError("There is no ctx.state before the lifespan yields, or after it ends")
@@ -47,6 +51,7 @@ class Lifespan:
 
     async def leave(self) -> None:
         if (holder := self._holder) and is_running(holder.task):
+            holder.is_open = False
             holder.wanted_gone.set()
             if not holder.entered.is_set():
                 holder.task.cancel()

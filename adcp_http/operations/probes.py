@@ -1,8 +1,9 @@
 """What `/health`, `/ready` and `/metrics` answer."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from hmac import compare_digest
 
 from adcp_http.exchange import Exchange, Refusal
@@ -11,6 +12,8 @@ from adcp_http.middleware.auth.authentication import read_credentials
 from adcp_http.operations.metrics import Metrics, as_prometheus_text
 from adcp_http.settings import ConfigError
 from adcp_http.store import Identity, Store, StoreUnavailable
+
+log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 2
 PROBE_SECONDS = 0.05
@@ -33,10 +36,13 @@ async def refuse_unfit(store: Store) -> Identity | None:
 
 
 class Readiness:
-    def __init__(self, store: Store, is_stopping: Callable[[], bool]) -> None:
+    def __init__(
+        self, store: Store, start: Callable[[], Awaitable[None]], is_stopping: Callable[[], bool]
+    ) -> None:
+        self._start = start
         self._store = store
         self._is_stopping = is_stopping
-        self._next: asyncio.Task[bool] | None = None
+        self._next: asyncio.Task[str | None] | None = None
         self._due = 0.0
 
     async def __call__(self, exchange: Exchange) -> Json:
@@ -44,21 +50,26 @@ class Readiness:
             raise Refusal(503, "unavailable", "This worker is stopping", retry_after=1)
         if self._next is None or self._next.get_loop() is not asyncio.get_running_loop():
             self._next = asyncio.create_task(self._probe())
-        if not await asyncio.shield(self._next):
-            problem = "The store is out of reach or unfit for use: the worker's log says why"
+        if problem := await asyncio.shield(self._next):
             raise Refusal(503, "unavailable", problem, retry_after=1)
         return {"status": "ready"}
 
-    async def _probe(self) -> bool:
-        """Answers all who asked before it began."""
+    async def _probe(self) -> str | None:
+        """What is wrong, for all who asked before it began."""
         await asyncio.sleep(self._due - time.monotonic())
         self._next, self._due = None, time.monotonic() + PROBE_SECONDS
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 await self._store.probe()
         except (StoreUnavailable, TimeoutError):
-            return False
-        return True
+            return "The store is out of reach or unfit for use: the worker's log says why"
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await self._start()
+        except Exception as error:
+            log.error("The agent's lifespan has not yielded", exc_info=error)
+            return "The agent has not started: the worker's log says why"
+        return None
 
 
 class Scrape:

@@ -122,6 +122,7 @@ class Dispatcher:
         if name not in self.runtime.tools:
             if self.sdk_bridge is None or not self.sdk_bridge.has_tool(name):
                 raise RpcError(INVALID_PARAMS, f"Unknown tool {name[:100]!r}: see tools/list")
+            await self.runtime.start()
             return await self.sdk_bridge.serve(call)
         progress = call.progress if "_meta" in call.params else None
         response = await self.runtime.invoke(
@@ -172,6 +173,7 @@ class Dispatcher:
             case "subscriptions/listen" if not self.can_listen:
                 pass
             case method if self.sdk_bridge is not None and method not in OPEN_METHODS:
+                await self.runtime.start()
                 return await self.sdk_bridge.serve(call)
             case method if method in _LIST_FIELDS:
                 # Some clients ask whatever is declared, and drop a server that answers an error.
