@@ -242,7 +242,7 @@ class Definitions:
         return required
 
     def _fields(self, schema: Schema) -> dict[str, list[Schema]]:
-        """Each field's declarations. One that always applies hides those of the arms."""
+        """Each field's declarations. One that always applies takes only new fields from the arms."""
         always: dict[str, list[Schema]] = {}
         sometimes: dict[str, list[Schema]] = {}
         for part in self._parts(schema):
@@ -256,7 +256,14 @@ class Definitions:
         for name, fields in sometimes.items():
             if not any(map(self._has_type, always.get(name, ()))):
                 always[name] = [field for field in fields if self._has_type(field)] or fields
+            elif wider := [field for field in fields if self._adds_to(always[name][0], field)]:
+                always[name] = [{"allOf": always[name], "anyOf": [{}, *wider]}]
         return always
+
+    def _adds_to(self, schema: Schema, arm: Schema) -> bool:
+        typed = {name for name, field in arm.get("properties", {}).items() if self._has_type(field)}
+        known = self._fields(schema).keys() if typed else None
+        return bool(known and typed - known)
 
     def _has_type(self, schema: Schema) -> bool:
         """If not, it only adds a rule to a declaration that has."""

@@ -106,7 +106,7 @@ def test_a_checker_passes_the_manuals_agents_and_finds_each_mistake(check):
 def test_each_tool_has_a_request_with_its_schemas_fields_and_a_response():
     release = schemas.RELEASES[-1]
     for tool, entry in schemas.manifest(release)["tools"].items():
-        if "/" in tool:  # an older name of a task tool, which the framework answers
+        if tool.startswith("tasks"):  # an older name of a task tool, which the framework answers
             continue
         name = tool.title().replace("_", "")
         request, response = getattr(types, f"{name}Request"), getattr(types, f"{name}Response")
