@@ -242,7 +242,7 @@ class Definitions:
         return required
 
     def _fields(self, schema: Schema) -> dict[str, list[Schema]]:
-        """Each field's declarations. One that always applies takes only new fields from the arms."""
+        """Each field's declarations. One that always applies gains only new fields from arms."""
         always: dict[str, list[Schema]] = {}
         sometimes: dict[str, list[Schema]] = {}
         for part in self._parts(schema):
