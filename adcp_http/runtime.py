@@ -21,6 +21,7 @@ from adcp_http.core.protocol import tool_list
 from adcp_http.core.protocol.dialects import CONTROLLER
 from adcp_http.core.protocol.schemas import UNLISTED_TOOLS, contracts
 from adcp_http.core.protocol.versions import Versions
+from adcp_http.core.reconciliation import reconciling_job
 from adcp_http.core.registry import CAPABILITIES, Registry, define_tool
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.polling import POLLS, TaskTools
@@ -121,6 +122,8 @@ class Runtime:
             if min(tool.contracts) in self._versions.releases:
                 self.tools[tool.name] = tool
         self._run = self._wrapped_pipeline()
+        if any(tool.reconcile for tool in self.tools.values()):
+            self.jobs.add(reconciling_job(self))
 
     def jobs_changed(self) -> None:
         self.jobs.changed()

@@ -17,6 +17,11 @@ _FIRST_LOOK_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
 
 
+def hold_on(document: str) -> str:
+    """The key that is in the store while somebody holds this document."""
+    return _PREFIX + document
+
+
 class Holds:
     def __init__(self, store: Store, lease_seconds: float) -> None:
         self._store = store

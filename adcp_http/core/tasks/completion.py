@@ -118,8 +118,12 @@ class Tasks:
         call = await self._open_call(task_id)
         if function:
             await self._agent.start()
-            with suppress(AdcpError):  # An account that has gone leaves `ctx.account` None.
+            try:
                 await accounts.resolve_again(call)
+            except AdcpError as error:
+                # A script can still end the task of an account that has gone.
+                if function == call.tool.approve or error.recovery == "transient":
+                    raise
         async with self._held(call, task_id, function) as run:
             if function and run.begun and not again:
                 await run.reconcile()
@@ -130,6 +134,8 @@ class Tasks:
 
     async def reconcile(self, task_id: str) -> None:
         """Finds out what became of a completion, and carries out an approval that had no effect."""
+        if not await self._stored.get(BEGUN, task_id):
+            return
         call = await self._open_call(task_id)
         await self._agent.start()
         await accounts.resolve_again(call)

@@ -8,8 +8,9 @@ import msgspec
 from adcp_http import json
 from adcp_http.core.call import Agent, Call, Snapshot, begin, snapshot_of
 from adcp_http.core.documents.collections import Documents
+from adcp_http.core.documents.holds import hold_on
 from adcp_http.core.documents.listings import Listing
-from adcp_http.core.documents.records import DOCUMENTS, new_id
+from adcp_http.core.documents.records import DOCUMENTS, key_part, new_id
 from adcp_http.core.documents.transaction import Transaction
 from adcp_http.json import Json
 from adcp_http.store import key_of
@@ -204,10 +205,18 @@ async def load_details(documents: Documents, task_id: str) -> Details:
 
 async def load_begun(documents: Documents, task_id: str, call_seconds: float) -> Begun | None:
     stored = await documents.get(BEGUN, task_id)
+    return as_begun(stored, call_seconds) if stored else None
+
+
+def as_begun(stored: Json | str, call_seconds: float) -> Begun:
     if isinstance(stored, str):  # The first release stored when it began, and not when it failed.
         since = datetime.fromisoformat(stored).timestamp()
         return Begun(since, since + 2 * call_seconds)
-    return msgspec.convert(stored, Begun) if stored else None
+    return msgspec.convert(stored, Begun)
+
+
+def hold_key(task_id: str) -> str:
+    return hold_on(f"{_KEYS}{SUMMARIES}/{key_part(task_id)}")
 
 
 def now() -> str:
