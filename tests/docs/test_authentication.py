@@ -13,7 +13,7 @@ from tests.support.samples import products_request
 from tests.support.stack import call, describe, render_refusal
 
 PAGE = "docs/authentication.md"
-TOKENS, OAUTH, JOINED, ENTRA, COGNITO = examples(PAGE, "toml")
+TOKENS, SCOPES, OAUTH, JOINED, ENTRA, COGNITO = examples(PAGE, "toml")
 
 
 def configured_stack():
@@ -33,6 +33,11 @@ async def test_each_way_to_send_a_static_token(source, monkeypatch):
         assert (await call(configured_stack(), headers={name.lower(): value}))[
             "principal"
         ] == "acme"
+
+
+def test_a_token_is_given_scopes():
+    Path("config.toml").write_text(TOKENS + SCOPES)
+    assert SecurityOptions().auth_token_scopes == {"globex": ("read", "report")}
 
 
 @pytest.mark.parametrize("joined", [False, True])
