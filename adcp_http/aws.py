@@ -16,6 +16,7 @@ from adcp_http.json import Json
 from adcp_http.loading import load_app
 from adcp_http.middleware.auth.metadata import WELL_KNOWN
 from adcp_http.options import HttpTransportOptions
+from adcp_http.runtime import Runtime
 from adcp_http.settings import ConfigError
 from adcp_http.transports.jsonrpc import render_refusal
 
@@ -28,10 +29,10 @@ log = logging.getLogger(__name__)
 
 
 def handler(event: Json, context: Any) -> Json:
-    """Answers a gateway's request. A scheduled event sends the webhooks that are due."""
+    """Answers a gateway's request. A scheduled event is for the webhooks and jobs that are due."""
     asyncio.set_event_loop(_loop())
     if event.get("detail-type") == "Scheduled Event":
-        return _loop().run_until_complete(_app().runtime.webhooks.drain())
+        return _loop().run_until_complete(_do_what_is_due(_app().runtime))
     # A load balancer's events have no client address but one that the client can write.
     if not {"http", "identity"} & event.get("requestContext", {}).keys():
         raise ValueError("This handler takes API Gateway, function URL and scheduled events only")
@@ -41,6 +42,15 @@ def handler(event: Json, context: Any) -> Json:
         log.error("%s", error)
         app = _refusing(error)
     return Mangum(app, lifespan="off")(event, context)
+
+
+async def _do_what_is_due(runtime: Runtime) -> Json:
+    # Webhooks go first as well, since a job may use up the invocation's time.
+    counts = await runtime.webhooks.drain()
+    if not (jobs := await runtime.jobs.run_due()):
+        return counts
+    more = await runtime.webhooks.drain()
+    return {outcome: count + more[outcome] for outcome, count in counts.items()} | {"jobs": jobs}
 
 
 @cache

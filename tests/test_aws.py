@@ -202,3 +202,27 @@ async def test_the_schedule_sends_webhooks(tmp_path, redis_url):
         counts = instance({"source": "aws.events", "detail-type": "Scheduled Event", "detail": {}})
     assert counts == {"delivered": 1, "retrying": 0, "dead": 0}
     assert receiver.accepted[0].json["task_id"] == task["task_id"]
+
+
+@pytest.mark.slow
+def test_the_schedule_runs_a_job_once_and_sends_what_it_queued(tmp_path, redis_url):
+    event = {"source": "aws.events", "detail-type": "Scheduled Event", "detail": {}}
+    settings = {
+        "MCP_STORE_URL": redis_url,
+        "MCP_OUTBOUND_LOOPBACK_ONLY": "true",
+        "MCP_SERVER": "hourly:server",
+        "PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path}",
+    }
+    with Receiver() as receiver:
+        (tmp_path / "hourly.py").write_text(
+            "from adcp_http import AdcpServer\n"
+            "server = AdcpServer('hourly', '1')\n"
+            "@server.every(seconds=3600)\n"
+            "async def report(ctx):\n"
+            f"    await ctx.send_webhook({{'url': {receiver.url!r}}}, {{}})\n"
+        )
+        with Instance(tmp_path, **settings) as one, Instance(tmp_path, **settings) as two:
+            first, second = one(event), two(event)
+    assert first == {"delivered": 1, "retrying": 0, "dead": 0, "jobs": {"report": "completed"}}
+    assert second == {"delivered": 0, "retrying": 0, "dead": 0}
+    assert len(receiver.requests) == 1

@@ -1,4 +1,4 @@
-"""`adcp-http store`, `tasks`, `unsettled` and `webhooks`: commands on an agent's store."""
+"""`adcp-http store`, `tasks`, `jobs`, `unsettled` and `webhooks`: commands on an agent's store."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -19,6 +19,7 @@ Action = Callable[["AdcpServer", Namespace], Awaitable[None]]
 def add_command(commands: Any) -> None:
     _add_store(commands)
     _add_tasks(commands)
+    _add_jobs(commands)
     _add_unsettled(commands)
     _add_webhooks(commands)
 
@@ -113,6 +114,38 @@ def _shown_task(task: "Task") -> dict[str, Any]:
     return vars(task) | {"request": fit_to_show(task.request)}
 
 
+def _add_jobs(commands: Any) -> None:
+    actions = _add_actions(commands, "jobs", "List and run scheduled jobs.")
+    _add_action(actions, "list", _list_jobs).add_argument("--json", action="store_true")
+    _add_action(actions, "run", _run_jobs).add_argument(
+        "name", nargs="?", help="run this job, due or not"
+    )
+
+
+async def _list_jobs(server: "AdcpServer", chosen: Namespace) -> None:
+    """Show when each job last ran, and when it is due."""
+    from msgspec import to_builtins
+
+    _print_records(to_builtins(await server.jobs.list()), chosen, f"{server.name} has no jobs")
+
+
+async def _run_jobs(server: "AdcpServer", chosen: Namespace) -> None:
+    """Run the jobs that are due, then send the webhooks that are."""
+    from adcp_http.core.jobs import UnknownJob
+
+    if chosen.name is None:
+        outcomes = await server.jobs.run_due()
+    else:
+        try:
+            outcomes = {chosen.name: (await server.jobs.force(chosen.name)).outcome}
+        except UnknownJob as error:
+            raise Failure(error) from None
+    print("\n".join(f"{name}: {outcome}" for name, outcome in outcomes.items()) or "No job is due")
+    await server.webhooks.drain()
+    if unfinished := [name for name, outcome in outcomes.items() if outcome != "completed"]:
+        raise Failure(f"Not completed: {', '.join(unfinished)}")
+
+
 def _add_unsettled(commands: Any) -> None:
     summary = "List and settle calls whose outcome is unknown."
     actions = _add_actions(commands, "unsettled", summary)
@@ -123,7 +156,7 @@ def _add_unsettled(commands: Any) -> None:
         "--reply", type=Path, metavar="FILE", help="JSON for the buyer (default: the handler's own)"
     )
     accept.add_argument(
-        "--drop-writes", action="store_true", help="do not store the documents that it wrote"
+        "--drop-writes", action="store_true", help="drop its documents and webhooks"
     )
     _add_action(actions, "release", _release).add_argument("id")
 
@@ -253,8 +286,8 @@ def _act(action: Action, chosen: Namespace) -> int:
     from adcp_http.loading import load_server
 
     server = load_server(options := read_options(chosen))
-    # With none named, the store's own agent is meant. But only that agent's code may approve.
-    if options.server is None and action is not _approve:
+    # With none named, the store's own agent is meant. But no other's code may run on it.
+    if options.server is None and action not in (_approve, _list_jobs, _run_jobs):
         server.runtime.owner.name = None
     _require_agents_store(server.store)
     asyncio.run(with_store(server, action(server, chosen)))

@@ -132,9 +132,7 @@ class Context:
         """
         call = self._call
         context = call.context if config in call.arguments.values() else None
-        step = queue_webhook(call.agent, call.transaction, config, payload, call.principal, context)
-        call.transaction.steps.append(step)
-        return step
+        return queue_webhook(call.agent, call.transaction, config, payload, call.principal, context)
 
     def check_webhook(self, config: Any, *, field: str | None = None) -> None:
         """Refuses the call if nothing could be sent to this registration. Ask before you book."""

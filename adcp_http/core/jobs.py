@@ -83,6 +83,11 @@ class Job:
             raise TypeError(f"Job {self.name} must take (ctx)") from None
 
     @property
+    def leeway(self) -> float:
+        """How early it may run. A scheduler that asks once a period is never quite punctual."""
+        return min(self.seconds / 10, 60)
+
+    @property
     def is_plain(self) -> bool:
         return not inspect.iscoroutinefunction(self.function)
 
@@ -125,6 +130,10 @@ class JobStatus:
     """The kind of error with which the last run ended. The log has the rest."""
 
 
+class UnknownJob(LookupError):
+    pass
+
+
 class RunEnded(RuntimeError):
     def __init__(self) -> None:
         super().__init__("This run of the job has ended or passed to another worker")
@@ -134,8 +143,8 @@ class Jobs:
     def __init__(
         self, agent: Agent, declared: Mapping[str, Job], new_context: Callable[[], Context]
     ) -> None:
-        self._new_context = new_context
         self._agent = agent
+        self._new_context = new_context
         self._declared = declared
         self._built_in: dict[str, Job] = {}
         self._schedules: dict[str, asyncio.Task[None]] = {}
@@ -160,22 +169,25 @@ class Jobs:
 
     async def run(self, name: str) -> Any:
         """Runs a job now, after any run that is under way. Returns or raises what the job does."""
-        if (job := (jobs := self._jobs()).get(name)) is None:
-            hint = f": did you mean {nearest(name, jobs, 0)}?" if jobs else ""
-            raise LookupError(f"{self._agent.name} has no job named {name!r}{hint}")
-        waits = pauses(longest=1)
-        while True:
-            if isinstance(run := await self._try(job, early=math.inf), Run):
-                break
-            await asyncio.sleep(next(waits))
+        run = await self.force(name)
         if run.error:
             raise run.error
         return run.result
 
+    async def force(self, name: str) -> "Run":
+        """Like `run`, but gives the run, however the job ended."""
+        if (job := (jobs := self._jobs()).get(name)) is None:
+            hint = f": did you mean {nearest(name, jobs, 0)}?" if jobs else ""
+            raise UnknownJob(f"{self._agent.name} has no job named {name!r}{hint}")
+        waits = pauses(longest=1)
+        while True:
+            if isinstance(run := await self._try(job, early=math.inf), Run):
+                return run
+            await asyncio.sleep(next(waits))
+
     async def run_due(self) -> dict[str, str]:
         """Runs the jobs that are due, side by side. Gives each one's name, and how it ended."""
-        # A scheduler that calls this once a period is never quite punctual.
-        tries = (self._try(job, min(job.seconds / 10, 60)) for job in self._jobs().values())
+        tries = (self._try(job, job.leeway) for job in self._jobs().values())
         runs = await asyncio.gather(*tries, return_exceptions=True)
         for run in runs:
             if isinstance(run, BaseException):
@@ -341,7 +353,7 @@ def _beginning(record: Record, job: Job) -> Record:
     now, next_period = time.time(), record.period_began + job.seconds
     if record.unfinished_tries:
         record.count("interrupted")
-    if now >= next_period - min(job.seconds / 10, 60):
+    if now >= next_period - job.leeway:
         # A run that is a little late keeps the rhythm. After a longer gap, nothing is caught up.
         record.period_began = next_period if now - next_period < job.seconds / 2 else now
         record.unfinished_tries = 0
@@ -379,9 +391,7 @@ class JobTransaction(Workspace):
     def send_webhook(
         self, config: Any, payload: Any, *, principal: str | None = None
     ) -> Awaitable[bool]:
-        step = queue_webhook(self._agent, self._transaction, config, payload, principal)
-        self._transaction.steps.append(step)
-        return step
+        return queue_webhook(self._agent, self._transaction, config, payload, principal)
 
 
 class JobContext:

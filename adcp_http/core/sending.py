@@ -2,6 +2,7 @@
 
 import logging
 import uuid
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -20,18 +21,29 @@ log = logging.getLogger(__name__)
 _ECHOED = ("token", "operation_id", "subscriber_id")
 
 
-async def queue_webhook(
+def queue_webhook(
     agent: Agent,
     transaction: Transaction,
     config: Any,
     payload: Any,
     owner: str | None,
     context: Json | None = None,
-) -> bool:
-    """False if it is not to be sent. With no `owner`, it counts against its receiver.
+) -> Coroutine[Any, Any, bool]:
+    """Gives False if it is not to be sent. With no `owner`, it counts against its receiver."""
+    step = send_webhook(agent, transaction, config, payload, owner, context)
+    transaction.steps.append(step)  # A forgotten `await` then fails the call, under that name.
+    return step
 
-    Nothing that a buyer can cause raises here, since the handler may already have booked.
-    """
+
+async def send_webhook(
+    agent: Agent,
+    transaction: Transaction,
+    config: Any,
+    payload: Any,
+    owner: str | None,
+    context: Json | None,
+) -> bool:
+    """Nothing that a buyer can cause raises here, since the handler may already have booked."""
     if config is None:
         return False
     config, payload = as_object(config, "config"), as_object(payload, "payload")

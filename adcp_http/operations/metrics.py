@@ -11,6 +11,7 @@ from itertools import accumulate
 from urllib.parse import unquote
 
 from adcp_http.concurrency import is_running
+from adcp_http.core.jobs import job_records
 from adcp_http.core.protocol import schemas
 from adcp_http.operations.call_log import Finished
 from adcp_http.operations.options import OperationsOptions
@@ -72,10 +73,16 @@ class Metrics:
 
     async def totals(self) -> dict[Series, int]:
         await self.report()
-        return {
+        totals = {
             tuple(map(unquote, key.removeprefix(self._prefix).split("/"))): int(value)
             async for key, value in scan_all(self._store, self._prefix)
         }
+        # A job counts itself, since a command with no app may run it.
+        for job, record in (await job_records(self._store)).items():
+            for outcome in "completed", "failed", "interrupted":
+                totals["job_runs", job, outcome] = record.outcomes.get(outcome, 0)
+            totals["job_success", job] = int(record.succeeded_at or 0)
+        return totals
 
     async def close(self) -> None:
         if is_running(self._reporter):
@@ -125,7 +132,12 @@ def metrics_for(options: OperationsOptions, store: Store, agent: str) -> Metrics
 def as_prometheus_text(totals: dict[Series, int]) -> bytes:
     """Slow the first time, when it imports the library: call it in a thread."""
     from prometheus_client import generate_latest
-    from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+    from prometheus_client.core import (
+        CounterMetricFamily,
+        GaugeMetricFamily,
+        HistogramMetricFamily,
+        Metric,
+    )
     from prometheus_client.registry import Collector
 
     counters = {
@@ -135,7 +147,13 @@ def as_prometheus_text(totals: dict[Series, int]) -> bytes:
         "refusals": CounterMetricFamily(
             "adcp_refusals", "Requests turned away.", labels=["status", "reason"]
         ),
+        "job_runs": CounterMetricFamily(
+            "adcp_job_runs", "Runs of scheduled jobs.", labels=["job_name", "outcome"]
+        ),
     }
+    successes = GaugeMetricFamily(
+        "adcp_job_last_success_timestamp_seconds", "When a job last completed.", labels=["job_name"]
+    )
     durations = HistogramMetricFamily(
         "adcp_call_duration_seconds", "How long AdCP calls took.", labels=["tool"]
     )
@@ -143,6 +161,8 @@ def as_prometheus_text(totals: dict[Series, int]) -> bytes:
     for (kind, *labels), total in totals.items():
         if kind in counters:
             counters[kind].add_metric(labels, total)
+        elif kind == "job_success":
+            successes.add_metric(labels, total)
         elif kind == "bucket":
             by_tool[labels[0]][labels[1]] = total
     for tool, counts in by_tool.items():
@@ -153,6 +173,6 @@ def as_prometheus_text(totals: dict[Series, int]) -> bytes:
 
     class Totals(Collector):
         def collect(self) -> Iterable[Metric]:
-            return [*counters.values(), durations]
+            return [*counters.values(), successes, durations]
 
     return generate_latest(Totals())

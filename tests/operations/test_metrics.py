@@ -108,3 +108,21 @@ async def test_closing_does_not_wait_out_a_hung_store_for_the_last_report(serve,
         redis.resume()
         assert (await scrape(rpc.http, URL, METRICS_TOKEN))[COMPLETED] == 1
         await app.close()
+
+
+async def test_a_jobs_runs_are_counted_by_outcome(serve):
+    app, rpc = serve()
+    divisors = [0, 0, 1]
+
+    @app.server.every(seconds=3600)
+    async def divide(ctx):
+        return 1 / divisors.pop()
+
+    await app.server.jobs.run("divide")
+    for _ in "12":
+        with pytest.raises(ZeroDivisionError):
+            await app.server.jobs.run("divide")
+    totals = await scrape(rpc.http, URL, METRICS_TOKEN)
+    runs = [totals["adcp_job_runs_total", "divide", each] for each in ("completed", "failed")]
+    assert runs == [1, 2]
+    assert totals["adcp_job_last_success_timestamp_seconds", "divide"] > 1e9

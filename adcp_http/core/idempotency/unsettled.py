@@ -9,12 +9,14 @@ from typing import Any
 from adcp_http import json
 from adcp_http.core.call import Agent, Call
 from adcp_http.core.caps import Usage
+from adcp_http.core.documents.transaction import Write
 from adcp_http.core.idempotency.claims import CLAIMS, LEASES, Claim, KeySlot, read_claim
 from adcp_http.core.replies import build_response
 from adcp_http.core.tasks.records import discard_all_but_the_task, discard_the_task, names_no_task
 from adcp_http.core.turns import names_in, ready_to_run
 from adcp_http.json import Json
 from adcp_http.store import Conflict, scan_all
+from adcp_http.webhooks.outbox import DELIVERIES, read_delivery
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class UnknownOutcome:
     reply: Json | None
     """The valid reply that the handler produced, if it got that far."""
     writes: list[str]
-    """The documents that it wrote, which are kept with the claim and not yet stored."""
+    """The documents and webhooks that it wrote, kept with the claim and not yet stored."""
 
 
 class Unsettled:
@@ -110,5 +112,11 @@ def _describe(id: str, claim: Claim) -> UnknownOutcome:
         claim.reason,
         call.shown_request,
         None if claim.reply is None else json.decode(claim.reply),
-        [key.split("/", 2)[2] for key in claim.writes],
+        [_name_of(key, write) for key, write in claim.writes.items()],
     )
+
+
+def _name_of(key: str, write: Write | None) -> str:
+    if write and key.startswith(DELIVERIES):
+        return f"a webhook to {read_delivery(write.value).receiver}"
+    return key.split("/", 2)[2]
