@@ -1,6 +1,7 @@
 """`adcp_http.aws.handler`: the app on AWS Lambda, behind API Gateway or a function URL."""
 
 import asyncio
+import atexit
 import logging
 import os
 import re
@@ -66,6 +67,8 @@ def _app() -> AdcpApp:
     app = load_app(HttpTransportOptions())
     if not app.options.serverless:
         raise ConfigError("This app was built with serverless=False: remove it (MCP_SERVERLESS)")
+    # Lambda itself ends an instance with no warning, but a local run or a test does not.
+    atexit.register(lambda: _loop().run_until_complete(app.runtime.leave_lifespan()))
     return app
 
 

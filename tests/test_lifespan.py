@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 import subprocess
+import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import anyio
 import pytest
 
 from adcp_http import AdcpError, AdcpServer, HttpTransportOptions, create_app
+from tests.support import gateway
 from tests.support.bookings import ALICE, Gate, ask, book, bookings, buy, code
 from tests.support.operating import COMMAND
 from tests.support.rpc import Rpc, tool_call
@@ -263,6 +265,19 @@ async def test_under_uvicorn(tmp_path, events, app, busy):
 def test_over_stdio_what_it_prints_stays_off_the_wire(events):
     ran = run([*COMMAND, "serve", "--stdio"], json.dumps(CALL))
     assert json.loads(ran.stdout)["result"]["structuredContent"]["ext"]["state"] == "pool"
+    assert events() == ["enter", "leave"]
+
+
+@pytest.mark.slow
+def test_on_lambda(events):
+    script = (
+        "import json, sys; from adcp_http.aws import handler\n"
+        "for line in sys.stdin: print(json.dumps(handler(json.loads(line), None)), file=sys.stderr)"
+    )
+    event = json.dumps(gateway.http_api(CALL, token=None))
+    ran = run([sys.executable, "-c", script], f"{event}\n{event}", MCP_CALL_LOG="false")
+    replies = [gateway.content(json.loads(line)) for line in ran.stderr.splitlines()]
+    assert [reply["ext"]["state"] for reply in replies] == ["pool", "pool"]
     assert events() == ["enter", "leave"]
 
 
