@@ -1,5 +1,6 @@
 """A buyer in the test's own process, with a store in memory and no way out."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from copy import copy
@@ -162,11 +163,13 @@ class _Block:
             self.close = stack.pop_all().close
 
     def run(self, work: Awaitable[Result]) -> Result:
-        async def on_this_runtime() -> Result:
+        async def on_this_runtime() -> asyncio.Future[Result]:
             serving.set(self.runtime)  # which an inner block has displaced as the default
-            return await work
+            # In a task of its own: what `pytest.fail` raises would end the portal.
+            await asyncio.wait([task := asyncio.ensure_future(work)])
+            return task
 
-        return self._portal.call(on_this_runtime)
+        return self._portal.call(on_this_runtime).result()
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:

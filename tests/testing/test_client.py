@@ -170,6 +170,19 @@ def test_a_handlers_exception_is_on_the_response_or_raised():
             buyer.call("get_products", products_request(brief="crash"))
 
 
+def test_a_handler_can_fail_the_test_itself():
+    server = AdcpServer("acme", "1")
+
+    @server.tool
+    async def create_media_buy(request):
+        pytest.fail("It should not have run")
+
+    with TestClient(server) as buyer:
+        with pytest.raises(pytest.fail.Exception, match="should not have run"):
+            submit(buyer)
+        assert buyer.call("get_adcp_capabilities").outcome == "completed"
+
+
 def test_a_handler_cannot_change_the_tests_request():
     request = products_request()
     with TestClient(agent()) as buyer:
