@@ -7,7 +7,13 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from adcp_http import AdcpServer, DocumentChanged, HttpTransportOptions, create_app
+from adcp_http import (
+    AdcpServer,
+    DocumentChanged,
+    HttpTransportOptions,
+    StoreUnavailable,
+    create_app,
+)
 from adcp_http.core import jobs
 from tests.support.stores import until
 
@@ -261,3 +267,24 @@ def test_other_mistakes_are_named_at_once():
     server.every(seconds=1)(job)
     with pytest.raises(ValueError, match="already has a job named job"):
         server.every(seconds=2)(job)
+
+
+async def test_a_job_goes_on_after_an_outage_of_the_store(server, monkeypatch, caplog):
+    runs = []
+
+    async def unavailable(*_, **__):
+        raise StoreUnavailable("down")
+
+    @server.every(seconds=0.02)
+    async def job(ctx):
+        runs.append(1)
+        if len(runs) == 1:
+            outage.setattr(server.store, "get", unavailable)
+            outage.setattr(server.store, "commit", unavailable)
+
+    monkeypatch.setattr(jobs, "PAUSE_SECONDS", 0.01)
+    async with app_for(server, lease_seconds=0.1).lifespan():
+        with monkeypatch.context() as outage:
+            await until(lambda: "Job job is waiting for the store" in caplog.text)
+        assert len(runs) == 1
+        await until(lambda: len(runs) >= 3)

@@ -9,6 +9,7 @@ from adcp_http import AdcpError, AdcpServer, AuthInfo, HttpTransportOptions, cre
 from tests.support import samples
 from tests.support.receiver import Receiver
 from tests.support.signing import verify_webhook
+from tests.support.stores import until
 
 ACME = AuthInfo("acme")
 NEWS = {"event": "booked"}
@@ -250,3 +251,10 @@ async def test_a_jobs_webhooks_count_against_a_caller_or_their_receiver(seller, 
 
     assert await server.jobs.run("report") == [True, False, True, False]
     assert len(await sent(server, receiver)) == 2
+
+
+async def test_a_running_worker_delivers_it_unasked(seller, receiver):
+    server = seller(sending({"url": receiver.url}))
+    server.webhooks.start()
+    await book(server)
+    await until(lambda: receiver.accepted)
