@@ -1,17 +1,26 @@
 """Bounds how much of what is stored one request works through, however small the request."""
 
-from typing import Any
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
 
 from adcp_http import AdcpError
 from adcp_http.seller.refusals import count_values, size_of
 
-# Costs are in JSON values. These are what handling a record takes, besides its own values.
-BUY = 400
-CREATIVE = 20
-ASSIGNMENT = 16
+Found = TypeVar("Found")
 
-_WHOLE = 500_000
-_BYTES_PER_VALUE = 64
+# What each step costs, besides the size of its record, in parts of the whole.
+BUY = 450
+CREATIVE_READ = 30
+CREATIVE_WRITTEN = 400
+ASSIGNMENTS_LISTED = 50
+ASSIGNMENT_READ = 15
+ASSIGNMENT_CHANGED = 65
+
+_WHOLE = 750_000
+_BYTES_PER_PART = 64
+_VALUES_PER_PART = 2
+_AT_ONCE = 50
 
 
 class Allowance:
@@ -24,14 +33,29 @@ class Allowance:
     def is_spent(self) -> bool:
         return self._left < 0
 
-    def spend(self, handling: int, record: Any) -> None:
+    def spend(self, step: int, record: Any = None) -> None:
         """The record that uses it up is let through, so that no single one is out of reach."""
         if self.is_spent:
             message = (
-                "A request can read about 1,000 media buys, 25,000 assignments or 30 MiB of "
-                "what is stored, and this needs more"
+                "A request can work through about 1,500 media buys, 1,000 changed creatives, "
+                "45,000 assignments or 45 MiB of what is stored, and this needs more"
             )
             raise AdcpError(
                 "INVALID_REQUEST", message, field=self._field, suggestion=self._suggestion
             )
-        self._left -= handling + count_values(record) + size_of(record) // _BYTES_PER_VALUE
+        self._left -= step
+        if record is not None:
+            self._left -= count_values(record) // _VALUES_PER_PART
+            self._left -= size_of(record) // _BYTES_PER_PART
+
+
+async def read_all(read: Callable[[str], Awaitable[Found]], ids: Iterable[str]) -> dict[str, Found]:
+    """A few at a time: they share a trip to the store, and a refusal comes before all are read."""
+    wanted = list(dict.fromkeys(ids))
+    found: dict[str, Found] = {}
+    if len(wanted) == 1:
+        return {wanted[0]: await read(wanted[0])}
+    for start in range(0, len(wanted), _AT_ONCE):
+        some = wanted[start : start + _AT_ONCE]
+        found.update(zip(some, await asyncio.gather(*map(read, some)), strict=True))
+    return found

@@ -197,6 +197,7 @@ async def _attach_creatives(
     refusals.require_few_assignments(assigned, "packages")
 
     batch, options = Batch.of_request(ctx, "packages", in_hand=buy), on_sale.format_options
+    await batch.read_ahead(ctx, inline + assigned)
     for creative in inline:
         await review.submit(ctx, creative, options, batch)
     await batch.store_creatives()

@@ -168,7 +168,9 @@ class AccountBook:
 
 async def _find(reference: Json, ctx: Context) -> Json | None:
     """An account that the first release stored keeps the id that it was given."""
-    stored: Json | None = await ctx.store.get(_ACCOUNTS, account_id_of(reference))
+    if len(account_id := account_id_of(reference)) > _MOST_BYTES:
+        return None
+    stored: Json | None = await ctx.store.get(_ACCOUNTS, account_id)
     if stored is None and (former_id := former_id_of(reference)):
         former: Json | None = await ctx.store.get(_ACCOUNTS, former_id)
         if former and countries_in(former) == countries_in(reference):

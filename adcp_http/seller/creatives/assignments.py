@@ -1,10 +1,12 @@
 """Which creatives run in which packages."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct, convert, json
 
 from adcp_http import AdcpError, Context, Documents, Json
 from adcp_http.seller import allowance, clock, refusals
-from adcp_http.seller.allowance import Allowance
+from adcp_http.seller.allowance import Allowance, read_all
 from adcp_http.seller.catalogue import formats
 from adcp_http.seller.creatives import library
 from adcp_http.seller.creatives.library import (
@@ -30,9 +32,11 @@ class Assignment(Struct, array_like=True):
 async def uses_of(store: Documents, key: str, within: Allowance | None = None) -> dict[str, str]:
     """The packages that a creative is assigned to, and when it was."""
     stored = []
+    if within:
+        within.spend(allowance.ASSIGNMENTS_LISTED)
     async for each in store.each(_USES, where={"creative": key}):
         if within:
-            within.spend(allowance.ASSIGNMENT, each)
+            within.spend(allowance.ASSIGNMENT_READ)
         stored.append(each)
     return {each.package_id: each.since for each in convert(stored, list[Assignment])}
 
@@ -84,19 +88,22 @@ class Batch:
             self._buys[id] = await buys.read(self._store, id, self._within)
         return self._buys[id]
 
+    async def read_ahead(self, ctx: Context, naming: Iterable[Json]) -> None:
+        """Reads the creatives that these name, in fewer trips than one by one."""
+        await read_all(self.creative, (key_of(ctx, each["creative_id"]) for each in naming))
+
     def put(self, creative: Creative) -> None:
         self._creatives[creative.key] = self._changed_creatives[creative.key] = creative
 
     async def store_creatives(self) -> None:
         """Tells every buy that uses one of them how it now stands."""
         used: dict[str, dict[str, Creative]] = {}
-        for key, creative in self._changed_creatives.items():
-            # Read so that an assignment which lands meanwhile, unlisted, stops this commit.
-            if await self._store.get(_LAST_ASSIGNED, key) is not None:
-                for package_id in await uses_of(self._store, key, self._within):
-                    used.setdefault(buy_id_of(package_id), {})[creative.creative_id] = creative
-        for media_buy_id, creatives in used.items():
-            buy = await self.buy(media_buy_id)
+        for key, uses in (await read_all(self._uses_of, self._changed_creatives)).items():
+            creative = self._changed_creatives[key]
+            for package_id in uses:
+                used.setdefault(buy_id_of(package_id), {})[creative.creative_id] = creative
+        for media_buy_id, buy in (await read_all(self.buy, used)).items():
+            creatives = used[media_buy_id]
             if buy is None or buy.has_ended:
                 continue
             for package in buy.open_packages:
@@ -105,6 +112,7 @@ class Batch:
                     package.approvals[id] = self._approval(creatives[id], package, before)
             self._changed_buys[media_buy_id] = buy
         for creative in self._changed_creatives.values():
+            self._spend(allowance.CREATIVE_WRITTEN)
             await library.put(self._store, creative)
 
     async def approve(
@@ -127,10 +135,11 @@ class Batch:
     async def replace(
         self, ctx: Context, buy: Buy, package: Package, wanted: list[Json], field: str
     ) -> None:
-        """Makes these the package's creatives. It changes nothing if it raises."""
+        """Makes these the package's creatives."""
         by_id = {each["creative_id"]: each for each in wanted}
         approvals = {id: await self.approve(ctx, package, by_id[id], field) for id in by_id}
         for id in package.approvals.keys() ^ approvals.keys():
+            self._spend(allowance.ASSIGNMENT_CHANGED)
             await _note_use(ctx, package, id, in_use=id in approvals)
         package.creative_assignments, package.approvals = list(by_id.values()), approvals
         self._changed_buys[buy.media_buy_id] = buy
@@ -139,6 +148,16 @@ class Batch:
         for buy in self._changed_buys.values():
             if buy is not self._in_hand:
                 await buys.save_change(self._store, buy, "updated_creatives")
+
+    async def _uses_of(self, key: str) -> dict[str, str]:
+        # Read so that an assignment which lands meanwhile, unseen by the list, stops this commit.
+        if await self._store.get(_LAST_ASSIGNED, key) is None:
+            return {}
+        return await uses_of(self._store, key, self._within)
+
+    def _spend(self, step: int) -> None:
+        if self._within:
+            self._within.spend(step)
 
     def _approval(
         self, creative: Creative | None, package: Package, before: Approval | None

@@ -50,7 +50,7 @@ def account_scope(account_id: str | None) -> str:
 async def read(store: Documents, key: str, within: Allowance | None = None) -> Creative | None:
     stored = await store.get(CREATIVES, key)
     if within:
-        within.spend(allowance.CREATIVE, stored)
+        within.spend(allowance.CREATIVE_READ, stored)
     return Creative.from_json(stored) if stored else None
 
 

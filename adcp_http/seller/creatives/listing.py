@@ -1,12 +1,13 @@
 """`list_creatives`: filters, sorts and pages a library."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from adcp_http import AdcpError, Context, Json, paginate, paging
+from adcp_http import AdcpError, Context, Documents, Json, paginate, paging
 from adcp_http.seller import allowance, clock, refusals
-from adcp_http.seller.allowance import Allowance
+from adcp_http.seller.allowance import Allowance, read_all
 from adcp_http.seller.creatives import assignments, library
 from adcp_http.seller.creatives.library import (
     ALL_ACCOUNTS,
@@ -45,7 +46,7 @@ _MOST_BUYS = 1_000
 async def list_creatives(request: Json, ctx: Context) -> Json:
     wanted, sort = _read_filters(request), request.get("sort", {})
     within = Allowance("filters", "Name fewer creatives or buys, or set include_assignments false")
-    known_uses: dict[str, dict[str, str]] = {}
+    uses = _Uses(ctx.store, wanted, within)
     by, descending = sort.get("field", "created_date"), sort.get("direction", "desc") == "desc"
     await ctx.store.backfill(CREATIVES, lambda to, old: library.put(to, Creative.from_json(old)))
     statuses = sorted(wanted.get("statuses") or set(_STATUSES) - {"archived"})
@@ -54,42 +55,36 @@ async def list_creatives(request: Json, ctx: Context) -> Json:
     where = {"status": statuses} | ({"sandbox": True} if ctx.sandbox and not account_id else {})
     own_or_seeded = (ctx.account_id, None) if ctx.sandbox_caller and ctx.account_id else None
 
-    async def uses_of(creative: Creative) -> dict[str, str]:
-        if creative.key not in known_uses:
-            known_uses[creative.key] = await assignments.uses_of(ctx.store, creative.key, within)
-        return known_uses[creative.key]
-
-    async def keep(creative: Creative) -> bool:
+    def may_match(creative: Creative) -> bool:
         if own_or_seeded and creative.account_id not in own_or_seeded:
             return False
-        if not all(_FILTERS[name](creative, wanted[name]) for name in wanted.keys() & _FILTERS):
-            return False
-        for name in wanted.keys() & _FILTERS_BY_USE:
-            if not _FILTERS_BY_USE[name](await uses_of(creative), wanted[name]):
-                return False
-        if "unassigned" not in wanted:
-            return True
-        return bool(wanted["unassigned"]) != await assignments.is_assigned(ctx.store, creative.key)
+        return all(_FILTERS[name](creative, wanted[name]) for name in wanted.keys() & _FILTERS)
+
+    async def keep(stored: Json) -> bool:
+        return may_match(Creative.from_json(stored)) and await uses.passes(stored["key"])
 
     async def show(creative: Creative) -> Json:
-        uses = await uses_of(creative) if request.get("include_assignments", True) else None
-        return _listed(creative, uses, request)
+        shown = await uses.of(creative.key) if request.get("include_assignments", True) else None
+        return _listed(creative, shown, request)
 
     found = await _named(ctx, wanted, within)
     if found is None and by == "assignment_count":
         found = await _whole_library(ctx, scope, within)
     if found is not None:
-        found = [each for each in found if each.status in statuses and await keep(each)]
+        found = [each for each in found if each.status in statuses and may_match(each)]
+        if uses.is_filtered:
+            passes = await read_all(uses.passes, (each.key for each in found))
+            found = [each for each in found if passes[each.key]]
         if by == "assignment_count":
-            counts = {each.key: len(await uses_of(each)) for each in found}
-            found.sort(key=lambda each: counts[each.key], reverse=descending)
+            packages = await read_all(uses.of, (each.key for each in found))
+            found.sort(key=lambda each: len(packages[each.key]), reverse=descending)
         else:
             found.sort(key=attrgetter(by), reverse=descending)
         page, matched = await paginate(found, **paging(request)).shown(show), len(found)
     else:
         order = "created_date" if by == "status" else by
-        is_filtered = own_or_seeded or wanted.keys() - {"statuses"}
-        page = results = await ctx.store.search(
+        search = partial(
+            ctx.store.search,
             CREATIVES,
             scope,
             sort=order,
@@ -97,9 +92,13 @@ async def list_creatives(request: Json, ctx: Context) -> Json:
             first_by="status" if by == "status" else None,
             where=where,
             between=_period(wanted, order.removesuffix("_date")),
-            keep=(lambda stored: keep(Creative.from_json(stored))) if is_filtered else None,
-            show=lambda stored: show(Creative.from_json(stored)),
             **paging(request),
+        )
+        if uses.is_filtered:
+            await read_all(uses.passes, await _examined(search, may_match))
+        page = results = await search(
+            keep=keep if own_or_seeded or wanted.keys() - {"statuses"} else None,
+            show=lambda stored: show(Creative.from_json(stored)),
         )
         matched = results.matched
     summary: Json = {"total_matching": matched, "returned": len(page)}
@@ -111,6 +110,46 @@ async def list_creatives(request: Json, ctx: Context) -> Json:
         "pagination": page.pagination,
         **sandbox_mark(ctx),
     }
+
+
+class _Uses:
+    """The packages of each creative, read once, and the filters that depend on them."""
+
+    def __init__(self, store: Documents, wanted: Json, within: Allowance) -> None:
+        self.is_filtered = not wanted.keys().isdisjoint(("unassigned", *_FILTERS_BY_USE))
+        self._store, self._wanted, self._within = store, wanted, within
+        self._packages: dict[str, dict[str, str]] = {}
+        self._assigned: dict[str, bool] = {}
+
+    async def of(self, key: str) -> dict[str, str]:
+        if key not in self._packages:
+            self._packages[key] = await assignments.uses_of(self._store, key, self._within)
+        return self._packages[key]
+
+    async def passes(self, key: str) -> bool:
+        for name in self._wanted.keys() & _FILTERS_BY_USE:
+            if not _FILTERS_BY_USE[name](await self.of(key), self._wanted[name]):
+                return False
+        if "unassigned" not in self._wanted:
+            return True
+        if key not in self._assigned:
+            self._assigned[key] = await assignments.is_assigned(self._store, key)
+        return self._assigned[key] is not self._wanted["unassigned"]
+
+
+async def _examined(
+    search: Callable[..., Awaitable[Any]], may_match: Callable[[Creative], bool]
+) -> list[str]:
+    """The keys that a search will ask about one by one, so that they can be read together."""
+    keys = []
+
+    async def note(stored: Json) -> bool:
+        if may_match(Creative.from_json(stored)):
+            keys.append(stored["key"])
+        return False
+
+    await search(keep=note)
+    return keys
 
 
 def _read_filters(request: Json) -> Json:
@@ -141,15 +180,14 @@ async def _named(ctx: Context, wanted: Json, within: Allowance) -> list[Creative
         ids = wanted.get("media_buy_ids") or set(map(buy_id_of, packages))
         refusals.require_few(_MOST_BUYS, len(ids), "media buys", field="filters", of="A filter")
         keys = set()
-        for media_buy_id in ids:
-            buy = await buys.read(ctx.store, media_buy_id, within)
+        for buy in (await read_all(partial(buys.read, ctx.store, within=within), ids)).values():
             if buy and is_visible(buy, ctx):
                 scope = "" if ctx.sandbox_caller else buy.account_id or ""
                 keys |= {f"{scope}/{id}" for package in buy.packages for id in package.approvals}
     else:
         return None
-    creatives = [await library.read(ctx.store, key, within) for key in sorted(keys)]
-    return [each for each in creatives if each and is_visible(each, ctx)]
+    creatives = await read_all(partial(library.read, ctx.store, within=within), sorted(keys))
+    return [each for each in creatives.values() if each and is_visible(each, ctx)]
 
 
 async def _whole_library(ctx: Context, scope: str, within: Allowance) -> list[Creative]:
@@ -163,7 +201,7 @@ async def _whole_library(ctx: Context, scope: str, within: Allowance) -> list[Cr
     while True:
         page = await ctx.store.list(CREATIVES, where=where_visible(ctx), limit=500, cursor=cursor)
         for stored in page:
-            within.spend(allowance.CREATIVE, stored)
+            within.spend(allowance.CREATIVE_READ, stored)
             found.append(Creative.from_json(stored))
         if (cursor := page.cursor) is None:
             return found

@@ -2,6 +2,7 @@
 
 from adcp_http import AdcpError, Context, Json
 from adcp_http.seller import refusals
+from adcp_http.seller.allowance import read_all
 from adcp_http.seller.catalogue.products import (
     Catalogue,
     CatalogueView,
@@ -31,6 +32,8 @@ class Syncing:
         steps = [*request.get("assignments", ()), *request.get("assignment_operations", ())]
         refusals.require_few_assignments(steps, "assignments")
         batch = Batch.of_request(ctx, "creatives")
+        await batch.read_ahead(ctx, [*request.get("creatives", ()), *steps])
+        await read_all(batch.buy, (buys.buy_id_of(step["package_id"]) for step in steps))
         chosen = set(request["creative_ids"]) if "creative_ids" in request else None
         results: dict[str, Json] = {}
         for given in request.get("creatives", ()):
