@@ -13,13 +13,14 @@ Found = TypeVar("Found")
 BUY = 450
 CREATIVE_READ = 30
 CREATIVE_WRITTEN = 400
-ASSIGNMENTS_LISTED = 50
+ASSIGNMENTS_LISTED = 130
 ASSIGNMENT_READ = 15
-ASSIGNMENT_CHANGED = 65
+ASSIGNMENT_CHANGED = 90
 
 _WHOLE = 750_000
 _BYTES_PER_PART = 64
 _VALUES_PER_PART = 2
+_VALUES_EXAMINED_PER_PART = 4
 _AT_ONCE = 50
 
 
@@ -37,8 +38,8 @@ class Allowance:
         """The record that uses it up is let through, so that no single one is out of reach."""
         if self.is_spent:
             message = (
-                "A request can work through about 1,500 media buys, 1,000 changed creatives, "
-                "45,000 assignments or 45 MiB of what is stored, and this needs more"
+                "A request can work through about 1,500 media buys, 45,000 assignments or 45 MiB "
+                "of what is stored, or change 1,000 creatives or 8,000 assignments. This needs more"
             )
             raise AdcpError(
                 "INVALID_REQUEST", message, field=self._field, suggestion=self._suggestion
@@ -47,6 +48,10 @@ class Allowance:
         if record is not None:
             self._left -= count_values(record) // _VALUES_PER_PART
             self._left -= size_of(record) // _BYTES_PER_PART
+
+    def examine(self, record: Any) -> None:
+        """A record that is only tried against a filter, and not kept, costs less."""
+        self.spend(count_values(record) // _VALUES_EXAMINED_PER_PART)
 
 
 async def read_all(read: Callable[[str], Awaitable[Found]], ids: Iterable[str]) -> dict[str, Found]:

@@ -19,6 +19,7 @@ from adcp_http.seller.refusals import refuse_unsupported
 
 _USES = "creative_uses"
 _LAST_ASSIGNED = "creative_last_assigned"
+_MOST_AT_ONE_GO = 15_000
 _OFFLINE = ("rejected", "suspended", "archived")
 
 
@@ -39,6 +40,19 @@ async def uses_of(store: Documents, key: str, within: Allowance | None = None) -
             within.spend(allowance.ASSIGNMENT_READ)
         stored.append(each)
     return {each.package_id: each.since for each in convert(stored, list[Assignment])}
+
+
+async def all_uses(store: Documents, within: Allowance) -> dict[str, dict[str, str]] | None:
+    """`uses_of` each creative that has any, or None if they are too many to read at one go."""
+    uses: dict[str, dict[str, str]] = {}
+    count = 0
+    async for id, stored in store.items(_USES):
+        if (count := count + 1) > _MOST_AT_ONE_GO:
+            return None
+        within.spend(allowance.ASSIGNMENT_READ)
+        use = convert(stored, Assignment)
+        uses.setdefault(id.removeprefix(f"{use.package_id} "), {})[use.package_id] = use.since
+    return uses
 
 
 async def is_assigned(store: Documents, key: str) -> bool:

@@ -41,6 +41,7 @@ _SUPPORTED = (*_FILTERS, "unassigned", *_FILTERS_BY_USE)
 _STATUSES = ("processing", "pending_review", "approved", "suspended", "rejected", "archived")
 _MOST_SORTED_BY_USE = 5_000
 _MOST_BUYS = 1_000
+_MOST_ASKED_SINGLY = 500
 
 
 async def list_creatives(request: Json, ctx: Context) -> Json:
@@ -61,6 +62,7 @@ async def list_creatives(request: Json, ctx: Context) -> Json:
         return all(_FILTERS[name](creative, wanted[name]) for name in wanted.keys() & _FILTERS)
 
     async def keep(stored: Json) -> bool:
+        within.examine(stored)
         return may_match(Creative.from_json(stored)) and await uses.passes(stored["key"])
 
     async def show(creative: Creative) -> Json:
@@ -72,6 +74,8 @@ async def list_creatives(request: Json, ctx: Context) -> Json:
         found = await _whole_library(ctx, scope, within)
     if found is not None:
         found = [each for each in found if each.status in statuses and may_match(each)]
+        if uses.is_filtered or by == "assignment_count":
+            await uses.read_ahead([each.key for each in found])
         if uses.is_filtered:
             passes = await read_all(uses.passes, (each.key for each in found))
             found = [each for each in found if passes[each.key]]
@@ -95,7 +99,8 @@ async def list_creatives(request: Json, ctx: Context) -> Json:
             **paging(request),
         )
         if uses.is_filtered:
-            await read_all(uses.passes, await _examined(search, may_match))
+            await uses.read_ahead(keys := await _examined(search, may_match, within))
+            await read_all(uses.passes, keys)
         page = results = await search(
             keep=keep if own_or_seeded or wanted.keys() - {"statuses"} else None,
             show=lambda stored: show(Creative.from_json(stored)),
@@ -121,6 +126,14 @@ class _Uses:
         self._packages: dict[str, dict[str, str]] = {}
         self._assigned: dict[str, bool] = {}
 
+    async def read_ahead(self, keys: list[str]) -> None:
+        """For very many creatives, reading every assignment costs less than asking about each."""
+        if len(keys) <= _MOST_ASKED_SINGLY:
+            return
+        if (uses := await assignments.all_uses(self._store, self._within)) is not None:
+            self._packages = {key: uses.get(key, {}) for key in keys}
+            self._assigned = {key: key in uses for key in keys}
+
     async def of(self, key: str) -> dict[str, str]:
         if key not in self._packages:
             self._packages[key] = await assignments.uses_of(self._store, key, self._within)
@@ -138,12 +151,13 @@ class _Uses:
 
 
 async def _examined(
-    search: Callable[..., Awaitable[Any]], may_match: Callable[[Creative], bool]
+    search: Callable[..., Awaitable[Any]], may_match: Callable[[Creative], bool], within: Allowance
 ) -> list[str]:
     """The keys that a search will ask about one by one, so that they can be read together."""
     keys = []
 
     async def note(stored: Json) -> bool:
+        within.examine(stored)
         if may_match(Creative.from_json(stored)):
             keys.append(stored["key"])
         return False

@@ -40,13 +40,14 @@ async def select(
         stored = await ctx.store.list(buys.BUYS, where=where, limit=limit, cursor=cursor, **size)
         return Page(list(map(Buy.from_json, stored)), stored.cursor), errors
 
-    ids = list(dict.fromkeys(request["media_buy_ids"]))
-    named, found, errors = paginate(ids, limit=limit, cursor=cursor, **size), [], []
+    positions: dict[str, int] = {}
+    for position, id in enumerate(request["media_buy_ids"]):
+        positions.setdefault(id, position)
+    named, found, errors = paginate(list(positions), limit=limit, cursor=cursor, **size), [], []
     page = await named.shown(partial(buys.find, ctx))
     for id, buy in zip(named, page, strict=False):
         if buy is None:
-            field = f"media_buy_ids[{request['media_buy_ids'].index(id)}]"
-            errors.append(buys.no_such_buy(field).to_json())
+            errors.append(buys.no_such_buy(f"media_buy_ids[{positions[id]}]").to_json())
         elif not statuses or buy.status in statuses:
             found.append(buy)
     return Page(found, page.cursor), errors
