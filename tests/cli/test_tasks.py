@@ -125,3 +125,14 @@ def test_the_reference_sellers_own_task_is_approved():
     task = json.loads(with_no_agent_named("approve", task_id, "--json").stdout)
     found = call(Seller(), "get_media_buys", {"media_buy_ids": [task["result"]["media_buy_id"]]})
     assert [buy["total_budget"] for buy in found["media_buys"]] == [GUARANTEED["budget"]]
+
+
+def test_the_jobs_command_settles_an_approval_that_was_cut_short(capsys, tasks, task_id):
+    found = "approve=book, reconcile=lambda request: buy_reply(media_buy_id='found')"
+    Path("acme.py").write_text(AGENT.replace("approve=book", found))
+    Path("down").touch()
+    assert tasks("approve", task_id)[0] == 1
+    ran = run_here(capsys, "jobs", "run", "--server", "acme:server")[1]
+    del sys.modules["acme"]
+    assert "adcp.reconcile: completed" in ran
+    assert "has already ended as completed" in tasks("approve", task_id)[2]
