@@ -9,8 +9,7 @@ from adcp_http.middleware.options import SecurityOptions
 from adcp_http.operations.options import OperationsOptions, serverless_mark
 from adcp_http.settings import ConfigError, Given, option, unread_file
 from adcp_http.signing.options import SigningOptions
-from adcp_http.transports.a2a.options import A2aOptions
-from adcp_http.transports.options import TransportOptions
+from adcp_http.transports.options import A2aOptions, TransportOptions
 
 
 class HttpTransportOptions(

@@ -22,9 +22,9 @@ from adcp_http.seller import Seller
 from adcp_http.seller.creatives import library
 from adcp_http.seller.creatives.library import CREATIVES, Creative
 from adcp_http.seller.media_buys import buys
-from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.tasks import Task, random_id
+from adcp_http.transports.options import A2aOptions
 from benchmarks.seller_scale import report
 from tests.seller.buyer import GUARANTEED, Buyer, banner
 from tests.support.a2a import A2a, serving

@@ -89,7 +89,7 @@ async def _try_agent(app: "AdcpApp") -> None:
 
 async def _try_products(runtime: "Runtime") -> None:
     from adcp_http.caller import AuthInfo
-    from adcp_http.core.protocol import formats
+    from adcp_http.core.protocol import dialects
 
     request = {"buying_mode": "wholesale", "adcp_version": runtime.get_adcp_version()}
     caller = AuthInfo("check", all_scopes=True)
@@ -98,4 +98,4 @@ async def _try_products(runtime: "Runtime") -> None:
         print(f"Warning: a wholesale get_products gives {error['code']}, so no product was checked")
     for product in reply.get("products", ()):
         if "format_options" not in product:
-            print(f"Warning: {formats.advice(product['product_id'])}")
+            print(f"Warning: {dialects.advice(product['product_id'])}")

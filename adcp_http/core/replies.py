@@ -11,7 +11,7 @@ from adcp_http import json
 from adcp_http.core.call import Call
 from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.protocol import dialects, formats
+from adcp_http.core.protocol import dialects
 from adcp_http.core.protocol.schemas import Contract
 from adcp_http.core.protocol.violations import find_violations
 from adcp_http.json import Json
@@ -165,7 +165,7 @@ def _with_format_options(reply: Json, call: Call) -> Json:
         return reply
     if "adcp_version" not in call.arguments and "adcp_major_version" not in call.arguments:
         return reply
-    return {**reply, "products": formats.with_format_options(products)}
+    return {**reply, "products": dialects.with_format_options(products)}
 
 
 def _add_envelope(reply: Json, call: Call) -> None:

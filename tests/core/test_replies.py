@@ -5,7 +5,8 @@ import uuid
 import pytest
 
 from adcp_http import AdcpServer, AuthInfo
-from adcp_http.core.protocol import formats, schemas
+from adcp_http.core.protocol import dialects as formats
+from adcp_http.core.protocol import schemas
 from tests.support.instances import Instances
 from tests.support.samples import product, products_reply, products_request
 

@@ -9,7 +9,9 @@ PACKAGE = ROOT / "adcp_http"
 def test_every_file_that_the_page_names_exists():
     named = set(re.findall(r"`([\w/]+\.py)`", PAGE))
     assert len(named) > 40
-    assert [name for name in named if not ((PACKAGE / name).exists() or (ROOT / name).exists())] == []
+    assert [
+        name for name in named if not ((PACKAGE / name).exists() or (ROOT / name).exists())
+    ] == []
 
 
 def test_every_part_of_the_package_has_a_place_on_the_page():

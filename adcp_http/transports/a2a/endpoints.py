@@ -14,11 +14,11 @@ from adcp_http.transports.a2a import names
 from adcp_http.transports.a2a.dialects import DIALECTS
 from adcp_http.transports.a2a.methods import TaskMethods, list_tasks
 from adcp_http.transports.a2a.names import PROFILE
-from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.requests import EXAMPLE, Request
 from adcp_http.transports.a2a.sending import MessageMethods
 from adcp_http.transports.jsonrpc import RpcError, route
+from adcp_http.transports.options import A2aOptions
 from adcp_http.transports.sse import EventStream, Streams
 
 PATH = "/a2a"

@@ -16,9 +16,9 @@ from adcp_http.store import Operation, Put, key_of, scan_all
 from adcp_http.store.counters import expiry_after, ttl_until
 from adcp_http.store.retries import Update, update
 from adcp_http.transports.a2a import names
-from adcp_http.transports.a2a.options import A2aOptions
 from adcp_http.transports.a2a.tasks import Task
 from adcp_http.transports.jsonrpc import RpcError
+from adcp_http.transports.options import A2aOptions
 
 Edit = Callable[[Task], Sequence[Operation] | None]
 """Changes a task in place. It may return more operations for the same commit."""
