@@ -132,6 +132,8 @@ class AdcpServer:
         """
 
         def register(function: Function) -> Function:
+            if not hasattr(function, "__name__"):
+                raise TypeError("A job is known by its name, so give a function that has one")
             self._registry.schedule(Job(function.__name__, function, seconds, timeout))
             return function
 

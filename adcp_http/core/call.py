@@ -121,6 +121,8 @@ class Call:
     text: bytes
     """The arguments as JSON, safe from anything that the handler does to them."""
     context: Json | None = None
+    wrote = False
+    """Whether the handler's documents or webhooks have been committed."""
     account: Any = None
     account_id: str | None = None
     former_account_id: str | None = None

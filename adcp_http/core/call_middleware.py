@@ -125,7 +125,9 @@ async def _overrule(name: str, result: object, view: ToolCall) -> ToolResponse:
     reply = view._reply
     if view._mutation is not None:
         reply = view._reply = await asyncio.shield(view._mutation)
-    if reply is not None and (view._mutation is not None or reply.handed_off_as):
+    if reply is not None and (
+        view._mutation is not None or view._call.wrote or reply.handed_off_as
+    ):
         log.error(
             "Middleware %s %s after %s had begun, so the buyer gets that call's own reply",
             name,

@@ -50,10 +50,12 @@ async def execute(
                 call, response.structured_content
             ):
                 raise InvalidReply("its task_id names no task: return what ctx.submit() gives")
+            writes = bool(transaction.writes)
             if commit:
                 await commit(response)
-            elif transaction.writes:
+            elif writes:
                 await transaction.commit()
+            call.wrote = writes
             return response
         except DocumentChanged as changed:
             if not rerunnable or (runs := runs + 1) > MAX_RUNS:

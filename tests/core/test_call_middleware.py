@@ -272,3 +272,17 @@ async def test_forgetting_to_return_is_explained(server, caplog):
 async def test_what_cannot_be_middleware_is_refused_at_once(server, function):
     with pytest.raises(TypeError, match=r"async def that takes \(call, call_next\)"):
         server.middleware(function)
+
+
+async def test_a_read_that_has_written_cannot_be_withheld():
+    server = AdcpServer("acme", "1", store="memory://")
+    server.middleware(refuses_late)
+
+    @server.tool
+    async def get_products(request, ctx):
+        await ctx.shared.put("quotes", "q1", 12)
+        return {"products": [], "cache_scope": "public"}
+
+    assert (await ask(server, "get_products", products_request()))["products"] == []
+    assert await server.shared.get("quotes", "q1") == 12
+    await server.close()
