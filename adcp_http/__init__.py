@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from adcp_http.selling.lifecycles import MEDIA_BUY as MEDIA_BUY
     from adcp_http.selling.lifecycles import Lifecycle as Lifecycle
     from adcp_http.selling.lifecycles import require_changeable as require_changeable
+    from adcp_http.selling.money import round_money as round_money
+    from adcp_http.selling.money import to_decimal as to_decimal
     from adcp_http.selling.terms import terms_digest as terms_digest
     from adcp_http.server import AdcpServer as AdcpServer
     from adcp_http.settings import ConfigError as ConfigError
@@ -94,8 +96,10 @@ _HOMES = {
     "read_text": "settings",
     "require_changeable": "selling.lifecycles",
     "rerunnable": "core.registry",
+    "round_money": "selling.money",
     "syntax_problem": "settings",
     "terms_digest": "selling.terms",
+    "to_decimal": "selling.money",
 }
 
 

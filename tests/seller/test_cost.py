@@ -2,7 +2,8 @@
 
 import pytest
 
-from adcp_http.seller import Seller, publishing
+from adcp_http.seller import Seller
+from adcp_http.seller.creatives import verdicts
 from tests.seller.buyer import DISPLAY, Buyer, banner, in_days
 from tests.support.bookings import Faulty
 from tests.support.clock import Clock
@@ -158,9 +159,7 @@ async def test_a_small_request_cannot_work_through_everything_that_is_stored(buy
         "banner"
     ]
 
-    await publishing.review_creative(
-        buyer.seller, buys[0]["media_buy_id"], "banner", "rejected", ""
-    )
+    await verdicts.review_creative(buyer.seller, buys[0]["media_buy_id"], "banner", "rejected", "")
     assert {(await buyer.read(buy))["health"] for buy in buys} == {"impaired"}
 
 

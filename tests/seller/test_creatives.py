@@ -1,4 +1,4 @@
-from adcp_http.seller import publishing
+from adcp_http.seller.creatives import verdicts
 from tests.seller.buyer import DISPLAY, Buyer, banner
 
 
@@ -79,10 +79,10 @@ async def test_a_creative_named_by_kind_is_listed_in_every_release(seller, buyer
 
 async def test_a_rejected_creative_impairs_its_buy_until_the_publisher_relents(seller, buyer):
     buy = await buyer.running_buy()
-    await publishing.review_creative(seller, buy["media_buy_id"], "banner", "rejected", "Too loud")
+    await verdicts.review_creative(seller, buy["media_buy_id"], "banner", "rejected", "Too loud")
     assert await actions(buyer, banner(name="Renamed")) == ["updated"]
     assert (await library(buyer))[0]["status"] == "pending_review"
     [impairment] = (await buyer.read(buy))["impairments"]
     assert impairment["transition"] == {"from": "approved", "to": "rejected"}
-    await publishing.review_creative(seller, buy["media_buy_id"], "banner", "approved", None)
+    await verdicts.review_creative(seller, buy["media_buy_id"], "banner", "approved", None)
     assert (await buyer.read(buy))["health"] == "ok"

@@ -5,8 +5,11 @@ from pathlib import Path
 import pytest
 
 from adcp_http import AdcpError, HttpTransportOptions
-from adcp_http.seller import Seller, SellerOptions, publishing
+from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
+from adcp_http.seller.creatives import verdicts
+from adcp_http.seller.delivery import recording
+from adcp_http.seller.media_buys import orders
 from tests.seller.buyer import AUCTION, DISPLAY, GUARANTEED, SANDBOX_ACCOUNT, Buyer, in_days
 from tests.support.clock import Clock
 
@@ -19,20 +22,20 @@ async def test_a_guaranteed_buy_exists_only_once_it_is_approved(seller, any_buye
     task = await any_buyer.running_buy(GUARANTEED)
     assert task["status"] == "submitted"
     assert await any_buyer.listed() == (await any_buyer.call("list_creatives"))["creatives"] == []
-    assert [each["task_id"] for each in await publishing.pending(seller)] == [task["task_id"]]
+    assert [each["task_id"] for each in await orders.pending(seller)] == [task["task_id"]]
 
-    bought = await publishing.approve(seller, task["task_id"])
+    bought = await orders.approve(seller, task["task_id"])
     assert await any_buyer.listed() == [bought["media_buy_id"]]
     with pytest.raises(LookupError, match="already ended"):
-        await publishing.approve(seller, task["task_id"])
+        await orders.approve(seller, task["task_id"])
 
 
 async def test_a_rejected_request_tells_the_buyer_why(seller, buyer):
     task = await buyer.buy(GUARANTEED)
-    await publishing.reject(seller, task["task_id"], "Sold out")
+    await orders.reject(seller, task["task_id"], "Sold out")
     polled = await poll(buyer, task)
     assert (polled["status"], polled["error"]["message"]) == ("rejected", "Sold out")
-    assert await publishing.pending(seller) == []
+    assert await orders.pending(seller) == []
 
 
 async def test_a_late_approval_keeps_the_price_of_the_request(monkeypatch):
@@ -43,19 +46,19 @@ async def test_a_late_approval_keeps_the_price_of_the_request(monkeypatch):
     task = await Buyer(before).call("buy_products", feed_version=feed, **order)
     await before.close()
     Clock(monkeypatch).advance(2 * 86_400)
-    bought = await publishing.approve(after, task["task_id"])
+    bought = await orders.approve(after, task["task_id"])
     await after.close()
     [purchase] = bought["accepted_proposal"]["commercial_terms"]["purchases"]
     assert purchase["pricing"]["fixed_price"] == 35
 
 
 async def test_guaranteeing_more_needs_approval_again(seller, any_buyer):
-    buy = await publishing.approve(seller, (await any_buyer.running_buy(GUARANTEED))["task_id"])
+    buy = await orders.approve(seller, (await any_buyer.running_buy(GUARANTEED))["task_id"])
     package = {"package_id": buy["packages"][0]["package_id"], "budget": 9000}
     task = await any_buyer.update(buy, packages=[package])
     assert task["status"] == "submitted"
     assert (await any_buyer.update(buy, paused=True))["total_budget"] == 7000
-    await publishing.approve(seller, task["task_id"])
+    await orders.approve(seller, task["task_id"])
     now = await any_buyer.read(buy)
     assert (now["status"], now["total_budget"]) == ("paused", 9000)
 
@@ -66,7 +69,7 @@ async def test_guaranteeing_more_needs_approval_again(seller, any_buyer):
 async def test_a_sandbox_buy_never_reaches_the_publisher(seller):
     buy = await Buyer(seller, account=SANDBOX_ACCOUNT).running_buy(GUARANTEED)
     assert (buy["media_buy_status"], buy["sandbox"]) == ("active", True)
-    assert [order async for order in publishing.orders(seller, ["active"])] == []
+    assert [order async for order in orders.orders(seller, ["active"])] == []
 
 
 async def test_delivery_is_what_the_publisher_recorded(seller, any_buyer, monkeypatch):
@@ -75,14 +78,14 @@ async def test_delivery_is_what_the_publisher_recorded(seller, any_buyer, monkey
     assert (await any_buyer.delivery(buy))["totals"] == {"impressions": 0, "spend": 0}
     first, second = in_days(0)[:10], in_days(1)[:10]
     with pytest.raises(ValueError, match="has not run on"):
-        await publishing.record_delivery(seller, fixed, second, {"impressions": 1})
+        await recording.record_delivery(seller, fixed, second, {"impressions": 1})
     with pytest.raises(ValueError, match="spend"):
-        await publishing.record_delivery(seller, auction, first, {"impressions": 1})
+        await recording.record_delivery(seller, auction, first, {"impressions": 1})
 
     Clock(monkeypatch).advance(86_400)
-    await publishing.record_delivery(seller, fixed, first, {"impressions": 999})
-    await publishing.record_delivery(seller, fixed, first, {"impressions": 10_000, "clicks": 7})
-    await publishing.record_delivery(seller, auction, second, {"impressions": 500, "spend": 1.25})
+    await recording.record_delivery(seller, fixed, first, {"impressions": 999})
+    await recording.record_delivery(seller, fixed, first, {"impressions": 10_000, "clicks": 7})
+    await recording.record_delivery(seller, auction, second, {"impressions": 500, "spend": 1.25})
     report = await any_buyer.delivery(buy)
     assert report["totals"] == {"impressions": 10_500, "clicks": 7, "spend": 46.25}
     assert [day["spend"] for day in report["daily_breakdown"]] == [45, 1.25]
@@ -103,7 +106,7 @@ async def test_feedback_reaches_the_publisher_with_the_order(seller, any_buyer):
         "provide_performance_feedback", media_buy_id=buy["media_buy_id"], **feedback
     )
     unknown = await any_buyer.refusal("provide_performance_feedback", media_buy_id="x", **feedback)
-    [order] = [each async for each in publishing.orders(seller, ["active"])]
+    [order] = [each async for each in orders.orders(seller, ["active"])]
     assert unknown[0] == "MEDIA_BUY_NOT_FOUND"
     assert order["feedback"][0]["performance_index"] == 1.2
     assert order["creatives"][0]["assets"]["image"]["url"] == "https://a.example/a.png"
@@ -123,9 +126,9 @@ async def test_spend_over_the_budget_is_recorded_only_if_stated(seller, buyer):
     buy = await buyer.buy()
     slot, figures = (buy["packages"][0]["package_id"], in_days(0)[:10]), {"impressions": 250_000}
     with pytest.raises(ValueError, match=r"1,125\.00, over the budget of 1,000\.00"):
-        await publishing.record_delivery(seller, *slot, figures)
+        await recording.record_delivery(seller, *slot, figures)
     assert (await buyer.delivery(buy))["totals"] == {"impressions": 0, "spend": 0}
-    await publishing.record_delivery(seller, *slot, figures | {"spend": 1000})
+    await recording.record_delivery(seller, *slot, figures | {"spend": 1000})
     assert (await buyer.delivery(buy))["totals"] == figures | {"spend": 1000}
 
 
@@ -133,8 +136,8 @@ async def test_a_request_whose_dates_have_passed_cannot_be_approved(seller, buye
     task = await buyer.buy(GUARANTEED, end_time=in_days(1))
     Clock(monkeypatch).advance(2 * 86_400)
     with pytest.raises(AdcpError, match="end_time"):
-        await publishing.approve(seller, task["task_id"])
-    await publishing.reject(seller, task["task_id"], "Too late")
+        await orders.approve(seller, task["task_id"])
+    await orders.reject(seller, task["task_id"], "Too late")
     assert await buyer.listed(status_filter=["pending_creatives", "completed"]) == []
 
 
@@ -144,8 +147,8 @@ async def test_the_publishers_review_waits_for_a_change_of_the_buy(seller, buyer
     async with seller.turn("ann", media_buy_id=id):
         seller.bind(HttpTransportOptions(turn_wait_seconds=0.05))
         for action in (
-            publishing.review_creative(seller, id, "banner", "rejected", "Off brand"),
-            publishing.record_delivery(
+            verdicts.review_creative(seller, id, "banner", "rejected", "Off brand"),
+            recording.record_delivery(
                 seller, bought["packages"][0]["package_id"], in_days(0)[:10], {"impressions": 1}
             ),
         ):

@@ -21,8 +21,10 @@ from pathlib import Path
 from urllib.parse import quote_from_bytes
 
 from adcp_http import AdcpError, AuthInfo
-from adcp_http.seller import Seller, publishing
+from adcp_http.seller import Seller
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
+from adcp_http.seller.creatives import verdicts
+from adcp_http.seller.media_buys import orders
 from tests.seller.buyer import AUCTION, DISPLAY, GUARANTEED, banner
 from tests.stored.agent import book, build
 from tests.support.a2a import A2a, serving
@@ -154,17 +156,17 @@ async def use_the_seller(recording, receiver):
     running = await buy("running", DISPLAY | targeting | {"creatives": [banner()]})
     id, package = running["media_buy_id"], running["packages"][0]["package_id"]
     figures = {"impressions": 2000, "clicks": 7}
-    await publishing.record_delivery(seller, package, time.strftime("%F", time.gmtime()), figures)
+    await recording.record_delivery(seller, package, time.strftime("%F", time.gmtime()), figures)
     period = {"start": "2027-01-01T00:00:00Z", "end": "2027-01-02T00:00:00Z"}
     feedback = {"measurement_period": period, "performance_index": 1.2}
     await change("feedback", "provide_performance_feedback", media_buy_id=id, **feedback)
     later = await buy("later", DISPLAY | {"creatives": [banner("bad", name="Bad")]},
                       start_time="2098-01-01T00:00:00Z")  # fmt: skip
-    await publishing.review_creative(seller, later["media_buy_id"], "bad", "rejected", "Off brand")
+    await verdicts.review_creative(seller, later["media_buy_id"], "bad", "rejected", "Off brand")
     ended = (await buy("to cancel", AUCTION | {"bid_price": 9}))["media_buy_id"]
     await change("cancel", "update_media_buy", account=ACCOUNT, media_buy_id=ended, canceled=True)
     await buy("with countries", DISPLAY, account=IN_GERMANY | {"operator": "de.example"})
-    approved = await publishing.approve(seller, (await buy("approved", GUARANTEED))["task_id"])
+    approved = await orders.approve(seller, (await buy("approved", GUARANTEED))["task_id"])
     more = [{"package_id": approved["packages"][0]["package_id"], "budget": 20000}]
     held = {"account": ACCOUNT, "media_buy_id": approved["media_buy_id"], "packages": more}
     await change("waiting change", "update_media_buy", **held)

@@ -2,7 +2,10 @@
 
 import pytest
 
-from adcp_http.seller import Seller, SellerOptions, publishing
+from adcp_http.seller import Seller, SellerOptions
+from adcp_http.seller.creatives import verdicts
+from adcp_http.seller.delivery import recording
+from adcp_http.seller.media_buys import orders
 from tests.seller.buyer import Buyer
 from tests.stored.conftest import RELEASE
 
@@ -20,7 +23,7 @@ async def test_changes_replay_and_reads_give_what_they_gave(seller):
     await seller.read_as_before("get_media_buy_delivery", but=["reporting_period"])
     await seller.read_as_before("list_creatives")
     await seller.read_as_before("list_accounts")
-    [order] = [each async for each in publishing.orders(seller.server, ["active"])]
+    [order] = [each async for each in orders.orders(seller.server, ["active"])]
     assert order["media_buy_id"] == seller.reply("running")["media_buy_id"]
     assert [each["creative_id"] for each in order["creatives"]] == ["banner"]
     assert [each["performance_index"] for each in order["feedback"]] == [1.2]
@@ -28,8 +31,8 @@ async def test_changes_replay_and_reads_give_what_they_gave(seller):
 
 async def test_what_waited_for_approval_can_be_approved(seller, receiver):
     tasks = [seller.reply(name)["task_id"] for name in ("waiting change", "waiting order")]
-    assert [each["task_id"] for each in await publishing.pending(seller.server)] == tasks
-    buys = [await publishing.approve(seller.server, task) for task in tasks]
+    assert [each["task_id"] for each in await orders.pending(seller.server)] == tasks
+    buys = [await orders.approve(seller.server, task) for task in tasks]
     buyer = Buyer(seller.server)
     assert [(await buyer.read(buy))["total_budget"] for buy in buys] == [20000, 9000]
     await seller.server.webhooks.drain()
@@ -41,10 +44,10 @@ async def test_buys_go_on_changing_delivering_and_ending(seller):
     assert await buyer.listed(status_filter=["active"]) == [buy["media_buy_id"]]
     seller.clock.advance(86_400)
     package = buy["packages"][0]["package_id"]
-    await publishing.record_delivery(seller.server, package, "2027-01-03", {"impressions": 1000})
+    await recording.record_delivery(seller.server, package, "2027-01-03", {"impressions": 1000})
     totals = (await buyer.delivery(buy))["totals"]
     assert (totals["impressions"], totals["spend"]) == (3000, 13.5)
-    await publishing.review_creative(seller.server, buy["media_buy_id"], "bad", "approved", None)
+    await verdicts.review_creative(seller.server, buy["media_buy_id"], "bad", "approved", None)
     assert (await buyer.read(seller.reply("later")))["status"] == "pending_start"
     assert (await buyer.update(buy, revision=1, paused=True))["revision"] == 2
     seller.clock.advance(73 * 365 * 86_400)

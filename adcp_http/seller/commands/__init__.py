@@ -1,0 +1,41 @@
+"""The publisher's commands. Run them with the settings, and in the folder, of the server."""
+
+import asyncio
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+
+from adcp_http import AdcpError, ConfigError, DocumentChanged, StoreUnavailable
+from adcp_http.seller.agent import Seller
+from adcp_http.seller.commands import creatives, delivery, orders
+
+_AREAS = (
+    orders,
+    creatives,
+    delivery,
+)
+
+
+def main() -> None:
+    parser = ArgumentParser("python -m adcp_http.seller", description=__doc__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for area in _AREAS:
+        area.add_commands(commands.add_parser)
+    try:
+        asyncio.run(_run(parser.parse_args()))
+    except DocumentChanged:
+        sys.exit("adcp-http: a buyer changed the same data just then. Run the command again")
+    except (AdcpError, ConfigError, LookupError, StoreUnavailable, ValueError) as error:
+        sys.exit(f"adcp-http: {error}")
+
+
+async def _run(given: Namespace) -> None:
+    seller = Seller()
+    if (file := seller.store.file) and not file.exists():
+        raise LookupError(f"There is no store at {file}: run this from the seller's folder")
+    try:
+        for line in await given.run(seller, given):
+            # As JSON, so that a buyer's text cannot steer the terminal.
+            print(json.dumps(line))
+    finally:
+        await seller.close()
