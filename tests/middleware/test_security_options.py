@@ -44,6 +44,7 @@ WRITTEN = {
         '{A = ["x:1", "y"], b = "z"}',
         {"A": ("x:1", "y"), "b": ("z",)},
     ),
+    "auth_token_scopes": ("b:read write", '{b = ["read", "write"]}', {"b": ("read", "write")}),
     "jwt_issuer": (ISSUER, f'"{ISSUER}"', ISSUER),
     "jwt_audience": ("a,b", '["a", "b"]', ("a", "b")),
     "jwt_client_ids": ("a", '["a"]', ("a",)),
