@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
+    from adcp_http.actions import acting_as as acting_as
     from adcp_http.applications import create_app as create_app
     from adcp_http.caller import AuthInfo as AuthInfo
     from adcp_http.core.accounts import account_id_of as account_id_of
@@ -85,6 +86,7 @@ _HOMES = {
     "ToolResponse": "core.replies",
     "UnknownTool": "core.errors",
     "account_id_of": "core.accounts",
+    "acting_as": "actions",
     "beside_file": "settings",
     "create_app": "applications",
     "nearest": "settings",

@@ -22,6 +22,7 @@ from adcp_http.core.registry import Registry, as_handler
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.completion import Tasks
 from adcp_http.core.turns import Turn, in_turn, names_given
+from adcp_http.history.actions import Actions
 from adcp_http.json import Json, decode, encode
 from adcp_http.runtime import Declaration
 from adcp_http.sandbox.compliance import Compliance
@@ -306,6 +307,10 @@ class AdcpServer:
     @property
     def unsettled(self) -> Unsettled:
         return Unsettled(self.runtime)
+
+    @property
+    def actions(self) -> Actions:
+        return Actions(self.store)
 
     @property
     def jobs(self) -> Jobs:

@@ -16,8 +16,10 @@ PACKAGE = ROOT / "adcp_http"
 BASICS = {"json", "caller", "settings", "exchange", "concurrency", "threads"}
 LOWEST_FIRST = [
     "types",
-    "json", "caller", "settings", "exchange", "concurrency", "threads", "store", "outbound",
-    "signing", "webhooks", "core", "selling", "sandbox", "runtime", "middleware", "transports",
+    "json", "caller", "settings", "exchange", "concurrency", "threads", "store", "actions",
+    "outbound",
+    "signing", "webhooks", "core", "history",
+    "selling", "sandbox", "runtime", "middleware", "transports",
     "server", "routing", "operations", "options", "discovery", "lifecycle", "applications",
     "loading", "aws", "testing", "cli", "__main__",
 ]  # fmt: skip

@@ -1,0 +1,1 @@
+"""What buyers called and what operators did."""
