@@ -3,10 +3,10 @@
 from adcp_http import AdcpError, Context, Json, paginate, paging
 from adcp_http.seller.catalogue import formats
 from adcp_http.seller.catalogue.index import Results
+from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.matching import check_targeting, with_passing_prices
 from adcp_http.seller.catalogue.products import (
     SEEDED_FORMATS,
-    Catalogue,
     CatalogueView,
 )
 from adcp_http.seller.refusals import refuse_unsupported, require_short_query
@@ -22,7 +22,7 @@ _UNSUPPORTED_CRITERIA = (
 
 
 class Discovery:
-    def __init__(self, catalogue: Catalogue) -> None:
+    def __init__(self, catalogue: LiveCatalogue) -> None:
         self._catalogue = catalogue
 
     async def get_products(self, request: Json, ctx: Context) -> Json:
@@ -71,6 +71,8 @@ class Discovery:
         require_short_query(request, "format_ids", "name_search", "asset_types")
         seeded = [each async for each in ctx.store.each(SEEDED_FORMATS)] if ctx.sandbox else []
         on_sale = (await CatalogueView.of(self._catalogue, ctx)).formats
+        if ctx.adcp_version == "3.0":
+            on_sale = [formats.without_zip(each) for each in on_sale]
         # A test's own formats stand in for the others wherever one of them answers.
         found = [each for each in seeded if formats.passes(each, request)] or [
             each for each in on_sale if formats.passes(each, request)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import (
     AfterValidator,
@@ -50,10 +51,50 @@ def _known_action(name: str) -> str:
     return name
 
 
+def _known_country(code: str) -> str:
+    import pycountry
+
+    if pycountry.countries.get(alpha_2=code):
+        return code
+    try:
+        meant = "GB" if code == "UK" else pycountry.countries.lookup(code).alpha_2
+    except LookupError:
+        meant = "a code of two letters, such as US,"
+    raise ValueError(f"write {meant} as in ISO 3166-1")
+
+
+def _known_currency(code: str) -> str:
+    import pycountry
+
+    if not pycountry.currencies.get(alpha_3=code):
+        raise ValueError("write a code of ISO 4217, such as USD, EUR or GBP")
+    return code
+
+
+def _known_time_zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        meant = nearest(name, available_timezones(), 0.4) or "Europe/London"
+        raise ValueError(f"write a time zone's name, such as {meant}") from None
+    return name
+
+
+def _known_locale(name: str) -> str:
+    from babel import Locale, UnknownLocaleError
+
+    try:
+        return str(Locale.parse(name.replace("-", "_")))
+    except (UnknownLocaleError, ValueError):
+        raise ValueError("write a language and a country, such as en_GB or de_DE") from None
+
+
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Upper = BeforeValidator(lambda value: value.strip().upper() if isinstance(value, str) else value)
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
+Currency = Annotated[str, Upper, AfterValidator(_known_currency)]
+PaymentTerms = Annotated[Literal["prepay", "net_15", "net_30", "net_45", "net_60", "net_90"], Lower]
 Channel = Literal[
     "display", "olv", "social", "search", "ctv", "linear_tv", "radio", "streaming_audio", "podcast",
     "dooh", "ooh", "print", "cinema", "email", "gaming", "retail_media", "influencer", "affiliate",
@@ -76,39 +117,84 @@ class Table(BaseModel):
 class Publisher(Table):
     name: str
     domain: Annotated[str, Field(pattern=_DOMAIN), Lower]
-    currency: Annotated[str, Field(pattern="^[A-Z]{3}$"), Upper]
+    currency: Currency
     agent_url: HttpUrl
+    timezone: Annotated[str, AfterValidator(_known_time_zone)] = "UTC"
+    locale: Annotated[str, AfterValidator(_known_locale)] = "en_US"
     min_variance_percent: Amount | None = None
+    address: str | None = None
+    email: Annotated[str, Field(pattern=r"^[^@\s]+@[^@\s]+\.[^@\s]+$")] | None = None
+    tax_id: str | None = None
+    tax_name: str = "Tax"
+    tax_percent: Annotated[Amount, Field(le=100)] = 0
+    payment_instructions: str | None = None
+    payment_terms: PaymentTerms = "net_30"
+    accepted_payment_terms: list[PaymentTerms] = []
+    """What a buyer may choose. The default is always among them."""
+    credit_limit: Amount | None = None
+
+    @model_validator(mode="after")
+    def _accepts_its_default(self) -> Self:
+        if self.payment_terms not in self.accepted_payment_terms:
+            self.accepted_payment_terms = [self.payment_terms, *self.accepted_payment_terms]
+        return self
+
+    @property
+    def zone(self) -> ZoneInfo:
+        return ZoneInfo(self.timezone)
 
 
 class Format(Table):
     id: str = Field(pattern="^[a-zA-Z0-9_-]+$")
     name: str
-    kind: Annotated[Literal["image", "video", "audio"], Lower]
+    kind: Annotated[Literal["image", "video", "audio", "html5", "native", "vast", "tag"], Lower]
     width: Count | None = None
     height: Count | None = None
     seconds: Count | None = None
 
     @model_validator(mode="after")
     def _has_its_size(self) -> Self:
-        if self.kind == "image" and (self.seconds or not (self.width and self.height)):
-            raise ValueError("an image format has width and height, and no seconds")
-        if self.kind != "image" and (self.width or self.height or not self.seconds):
-            raise ValueError(f"a format of kind {self.kind} has seconds, and no width or height")
+        sides, kind = (self.width, self.height), f"a format of kind {self.kind}"
+        if self.kind in ("video", "audio", "vast"):
+            if any(sides) or not self.seconds:
+                raise ValueError(f"{kind} has seconds, and no width or height")
+        elif self.kind == "native":
+            if self.seconds or any(sides) != all(sides):
+                raise ValueError(f"{kind} has no seconds, and may have its image's width and height")
+        elif self.seconds or not all(sides):
+            raise ValueError(f"{kind} has width and height, and no seconds")
         return self
 
 
 class Price(Table):
     pricing_option_id: str
-    pricing_model: Annotated[Literal["cpm", "cpc", "cpcv"], Lower] = "cpm"
+    pricing_model: Annotated[Literal["cpm", "cpc", "cpcv", "flat_rate", "time"], Lower] = "cpm"
+    currency: Currency | None = None
+    """Unset: the publisher's."""
     fixed_price: Amount | None = None
     floor_price: Amount | None = None
     min_spend_per_package: Amount | None = None
+    time_unit: Annotated[Literal["hour", "day", "week", "month"], Lower] | None = None
+    min_duration: Count | None = None
+    max_duration: Count | None = None
 
     @model_validator(mode="after")
     def _has_one_price(self) -> Self:
         if (self.fixed_price is None) == (self.floor_price is None):
             raise ValueError("give either fixed_price, or floor_price for an auction")
+        if self.pricing_model in ("flat_rate", "time") and self.fixed_price is None:
+            raise ValueError(f"a {self.pricing_model} price is not auctioned: give fixed_price")
+        return self
+
+    @model_validator(mode="after")
+    def _has_its_unit(self) -> Self:
+        if self.pricing_model != "time":
+            if self.time_unit or self.min_duration or self.max_duration:
+                raise ValueError('time_unit and durations are for pricing_model "time" only')
+        elif self.time_unit is None:
+            raise ValueError("give time_unit: is the price for an hour, a day, a week or a month?")
+        elif self.max_duration and self.max_duration < (self.min_duration or 1):
+            raise ValueError("max_duration is less than min_duration")
         return self
 
 
@@ -120,7 +206,9 @@ class Product(Table):
     formats: list[str] = Field(min_length=1)
     pricing_options: list[Price] = Field(min_length=1)
     delivery_type: Annotated[Literal["guaranteed", "non_guaranteed"], Lower] = "non_guaranteed"
-    countries: list[Annotated[str, Field(pattern="^[A-Z]{2}$"), Upper]] = []
+    exclusive: bool = False
+    daily_impressions: Count | None = None
+    countries: list[Annotated[str, Upper, AfterValidator(_known_country)]] = []
     keywords: list[str] = []
     allowed_actions: list[Annotated[str, Lower, AfterValidator(_known_action)]] | None = Field(
         None, min_length=1

@@ -5,41 +5,80 @@ from collections.abc import Iterator
 from adcp_http import Json
 from adcp_http.seller.catalogue.file import Format
 
-_KINDS = {"image": "image", "video": "video_hosted", "audio": "audio_hosted"}
-_ASSET_TYPES = {kind: asset_type for asset_type, kind in _KINDS.items()}
+_KINDS = {
+    "image": "image",
+    "video": "video_hosted",
+    "audio": "audio_hosted",
+    "html5": "html5",
+    "native": "native_in_feed",
+    "vast": "video_vast",
+    "tag": "display_tag",
+}
+_ASSET_TYPES = {"image": "image", "video_hosted": "video", "audio_hosted": "audio"}
 _DURATION_SLACK_MS = 1000
+
+_ENDS = ("min", "max")
+_LINK = ("click_url", "url", False)
+_LANDING_PAGE = ("landing_page_url", "url", False)
+_BACKUP = ("backup_image", "image", False)
+# For each of AdCP's kinds of format: its assets' ids and types, and whether each is required.
+SLOTS = {
+    "image": [("image", "image", True), _LINK],
+    "video_hosted": [("video", "video", True), _LINK],
+    "audio_hosted": [("audio", "audio", True), _LINK],
+    "html5": [("html5_bundle", "zip", True), _BACKUP, _LANDING_PAGE],
+    "video_vast": [("vast_tag", "vast", True), _LANDING_PAGE],
+    "display_tag": [("tag_url", "url", True), _BACKUP],
+    "native_in_feed": [
+        ("title", "text", True),
+        ("advertiser_name", "text", True),
+        ("landing_page_url", "url", True),
+        ("body_text", "text", False),
+        ("main_image", "image", False),
+        ("icon", "image", False),
+        ("cta", "text", False),
+    ],
+}
 
 
 def listing(entry: Format, agent_url: str) -> Json:
     """The format as `list_creative_formats` gives it."""
-    if entry.seconds:
-        limits = {"min_duration_ms": entry.seconds * 1000, "max_duration_ms": entry.seconds * 1000}
-        renders = {}
-    else:
-        size = {"width": entry.width or 0, "height": entry.height or 0}
-        limits = {f"{bound}_{side}": size[side] for bound in ("min", "max") for side in size}
-        renders = {"renders": [{"role": "primary", "dimensions": size}]}
-    main = {"asset_id": entry.kind, "asset_type": entry.kind, "requirements": limits}
-    link = {"asset_id": "click_url", "asset_type": "url"}
-    return {
-        "format_id": {"agent_url": agent_url, "id": entry.id},
-        "name": entry.name,
-        "assets": [
-            {"item_type": "individual", **main, "required": True},
-            {"item_type": "individual", **link, "required": False},
-        ],
-        **renders,
-    }
+    size = {"width": entry.width, "height": entry.height}
+    assets = []
+    for id, type, required in SLOTS[_KINDS[entry.kind]]:
+        asset: Json = {"asset_id": id, "asset_type": type, "required": required}
+        if entry.seconds and type in ("video", "audio"):
+            asset["requirements"] = {f"{end}_duration_ms": entry.seconds * 1000 for end in _ENDS}
+        elif entry.width and type == "image" and id != "icon":
+            asset["requirements"] = {f"{end}_{side}": size[side] for end in _ENDS for side in size}
+        assets.append({"item_type": "individual", **asset})
+    listed = {"format_id": {"agent_url": agent_url, "id": entry.id}, "name": entry.name}
+    if entry.width and entry.kind != "native":
+        return listed | {"assets": assets, "renders": [{"role": "primary", "dimensions": size}]}
+    return listed | {"assets": assets}
+
+
+def without_zip(listed: Json) -> Json:
+    """AdCP 3.0 has no zip asset, so there an HTML5 creative is its markup."""
+    if "assets" not in listed:
+        return listed
+    markup = {"asset_type": "html"}
+    assets = [a | markup if a.get("asset_type") == "zip" else a for a in listed["assets"]]
+    return listed | {"assets": assets}
 
 
 def option(entry: Format, agent_url: str) -> Json:
     """The format as one of a product's `format_options`."""
-    size = {"width": entry.width, "height": entry.height}
+    params: Json = {"width": entry.width, "height": entry.height}
+    if entry.seconds:
+        params = {"duration_ms_exact": entry.seconds * 1000}
+    elif entry.kind == "native":
+        params = {"main_image_sizes": [params]} if entry.width else {}
     return {
         "format_option_id": entry.id,
         "format_kind": _KINDS[entry.kind],
         "display_name": entry.name,
-        "params": {"duration_ms_exact": entry.seconds * 1000} if entry.seconds else size,
+        "params": params,
         "v1_format_ref": [{"agent_url": agent_url, "id": entry.id}],
     }
 

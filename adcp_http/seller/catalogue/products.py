@@ -3,21 +3,24 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from typing import Self, get_args
+from typing import Protocol, Self, get_args
 
 from adcp_http import Context, Json
 from adcp_http.seller.catalogue import formats
 from adcp_http.seller.catalogue import matching as filters
-from adcp_http.seller.catalogue.file import CatalogueFile, Channel, Product
+from adcp_http.seller.catalogue.file import CatalogueFile, Channel, Price, Product
 from adcp_http.seller.catalogue.index import Index, Results, Term
 from adcp_http.seller.catalogue.matching import terms_of
 
 CHANNELS = get_args(Channel)
+_TIME_PARAMETERS = ("time_unit", "min_duration", "max_duration")
 
 
 class Catalogue:
     def __init__(self, file: CatalogueFile) -> None:
+        self.file = file
         self.publisher = file.publisher
+        self.entries = {each.product_id: each for each in file.products}
         self.agent_url = str(file.publisher.agent_url)
         self.version = hashlib.sha256(file.model_dump_json().encode()).hexdigest()[:24]
         self.formats = [formats.listing(each, self.agent_url) for each in file.formats]
@@ -46,20 +49,29 @@ class Catalogue:
             "format_ids": [option["v1_format_ref"][0] for option in options],
             "format_options": options,
             "delivery_type": entry.delivery_type,
-            "pricing_options": [
-                price.model_dump(exclude_none=True) | {"currency": self.publisher.currency}
-                for price in entry.pricing_options
-            ],
+            "pricing_options": [self._price(each) for each in entry.pricing_options],
             "reporting_capabilities": reporting_for(options),
         }
+        if entry.exclusive:
+            product["exclusivity"] = "exclusive"
         if entry.allowed_actions:
             names = dict.fromkeys(entry.allowed_actions)
             product["allowed_actions"] = [{"action": n, "modes": ["self_serve"]} for n in names]
         return product
 
+    def _price(self, entry: Price) -> Json:
+        price = entry.model_dump(exclude_none=True)
+        if parameters := {name: price.pop(name) for name in _TIME_PARAMETERS if name in price}:
+            price["parameters"] = parameters
+        return price | {"currency": entry.currency or self.publisher.currency}
+
+
+class CatalogueSource(Protocol):
+    async def current(self) -> Catalogue: ...
+
 
 def reporting_for(format_options: list[Json]) -> Json:
-    is_played = any(option["format_kind"] != "image" for option in format_options)
+    is_played = any(option["format_kind"].startswith(("video", "audio")) for option in format_options)
     return {
         "available_reporting_frequencies": ["daily"],
         "expected_delay_minutes": 24 * 60,
@@ -80,8 +92,9 @@ class CatalogueView:
         self.extra = {product["product_id"]: product for product in extra}
 
     @classmethod
-    async def of(cls, catalogue: Catalogue, ctx: Context) -> Self:
+    async def of(cls, source: CatalogueSource, ctx: Context) -> Self:
         """A sandbox account also has the products that the caller's tests have seeded."""
+        catalogue = await source.current()
         if not ctx.sandbox:
             return cls(catalogue)
         seeded = [each async for each in ctx.store.each(SEEDED_PRODUCTS)]
