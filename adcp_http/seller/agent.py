@@ -17,10 +17,7 @@ from adcp_http.seller import scenarios
 from adcp_http.seller.booking import QUOTES, Booking
 from adcp_http.seller.catalogue import matching
 from adcp_http.seller.catalogue.discovery import Discovery
-from adcp_http.seller.catalogue.file import read_catalogue
-from adcp_http.seller.catalogue.products import (
-    Catalogue,
-)
+from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.creatives import listing
 from adcp_http.seller.creatives.syncing import Syncing
 from adcp_http.seller.delivery import reports
@@ -53,17 +50,18 @@ class Seller(AdcpServer):
         store: str | None = None,
     ) -> None:
         path = (options or SellerOptions()).catalogue or EXAMPLE_CATALOGUE
-        self.catalogue = catalogue = Catalogue(read_catalogue(path))
+        self.catalogue = LiveCatalogue(path)
+        catalogue = self.catalogue.latest
         self.accounts = AccountBook()
         self.delivery = reports.Delivery(ad_server, catalogue.publisher.currency)
         super().__init__(
             catalogue.publisher.name,
             "1.0.0",
             resolve_account=self.accounts.resolve,
-            capabilities=self._declared_capabilities(),
             store=store,
         )
         self.store_owner = "adcp_http.seller"  # The publisher's name is edited freely.
+        self.tool(self.get_adcp_capabilities)
         self._register_tools()
         self._register_scenarios()
 
@@ -122,7 +120,8 @@ class Seller(AdcpServer):
         ):
             self.compliance.scenario(scenario)
 
-    def _declared_capabilities(self) -> Json:
+    async def get_adcp_capabilities(self, request: Json, ctx: Context) -> Json:
+        catalogue = await self.catalogue.current()
         return {
             "account": {
                 "supported_billing": self.accounts.billing,
@@ -130,13 +129,13 @@ class Seller(AdcpServer):
                 "sandbox": True,
             },
             "media_buy": {
-                "supported_pricing_models": self.catalogue.pricing_models,
+                "supported_pricing_models": catalogue.pricing_models,
                 "buying_modes": ["brief", "wholesale", "refine"],
                 "creative_approval_mode": "auto_approve",
                 "propagation_surfaces": ["snapshot"],
                 "features": matching.FEATURES,
                 "execution": {"targeting": {"geo_countries": True, "geo_regions": True}},
-                "portfolio": {"publisher_domains": [self.catalogue.publisher.domain]},
+                "portfolio": {"publisher_domains": [catalogue.publisher.domain]},
             },
             "creative": {"has_creative_library": True},
             "wholesale_feed_versioning": {"supported": True},

@@ -5,10 +5,8 @@ from functools import partial
 
 from adcp_http import AccountBook, AdcpError, Context, Json
 from adcp_http.seller import refusals
-from adcp_http.seller.catalogue.products import (
-    Catalogue,
-    CatalogueView,
-)
+from adcp_http.seller.catalogue.live import LiveCatalogue
+from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.creatives import assignments, review
 from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.delivery.reports import Delivery
@@ -35,7 +33,7 @@ class Booking:
 
     def __init__(
         self,
-        catalogue: Catalogue,
+        catalogue: LiveCatalogue,
         accounts: AccountBook,
         delivery: Delivery,
         approved: list[Json] | None = None,
@@ -130,7 +128,7 @@ class Booking:
 
     async def _on_sale(self, ctx: Context) -> CatalogueView:
         if self._approved:
-            return CatalogueView(self._catalogue, self._approved)
+            return CatalogueView(await self._catalogue.current(), self._approved)
         return await CatalogueView.of(self._catalogue, ctx)
 
     def _must_wait(self, ctx: Context) -> bool:

@@ -7,12 +7,12 @@ from msgspec import ValidationError
 
 from adcp_http import AdcpError, Context, Json
 from adcp_http.seller import clock
+from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import (
     CHANNELS,
     SEEDED_FORMATS,
     SEEDED_PRODUCTS,
     Catalogue,
-    reporting_for,
 )
 from adcp_http.seller.creatives import library, review
 from adcp_http.seller.creatives.library import (
@@ -104,9 +104,16 @@ _FAR_AHEAD = "2999-01-01T00:00:00Z"
 
 
 class Seeding:
-    def __init__(self, catalogue: Catalogue) -> None:
-        self._catalogue = catalogue
-        self._currency = catalogue.publisher.currency
+    def __init__(self, catalogue: LiveCatalogue) -> None:
+        self._live = catalogue
+
+    @property
+    def _catalogue(self) -> Catalogue:
+        return self._live.latest
+
+    @property
+    def _currency(self) -> str:
+        return self._catalogue.publisher.currency
 
     async def seed_product(self, params: Json, ctx: Context) -> Json:
         id, fixture = params["product_id"], params.get("fixture", {})
@@ -114,7 +121,7 @@ class Seeding:
             if name in fixture:
                 raise AdcpError("UNSUPPORTED_FEATURE", f"This seller has no products with {name}")
         seeded = await ctx.store.get(SEEDED_PRODUCTS, id)
-        known = seeded or self._catalogue.products.get(id) or {"pricing_options": []}
+        known = seeded or (await self._live.current()).products.get(id) or {"pricing_options": []}
         with _reading_fixture():
             product = self._product(id, {"pricing_options": known["pricing_options"]} | fixture)
         await self._save_product(product, ctx)
@@ -191,7 +198,7 @@ class Seeding:
             ours = [f["id"] for f in product["format_ids"] if f["agent_url"] == catalogue.agent_url]
             if options := [o for id in ours if (o := catalogue.format_options.get(id))]:
                 product["format_options"] = options
-        reporting = reporting_for(product.get("format_options", []))
+        reporting = catalogue.reporting_for(product.get("format_options", []))
         properties = fixture.get("publisher_properties", catalogue.properties)
         return product | {
             "product_id": id,

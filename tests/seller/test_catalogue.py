@@ -16,7 +16,7 @@ JSON = json.dumps(tomllib.loads(TOML), indent=2)
 
 def load(text, name="catalogue.toml", encoding="utf-8"):
     Path(name).write_bytes(text.encode(encoding))
-    return Seller(SellerOptions(catalogue=name), store="memory://").catalogue
+    return Seller(SellerOptions(catalogue=name), store="memory://").catalogue.latest
 
 
 @pytest.mark.parametrize(

@@ -160,7 +160,7 @@ class Format(Table):
                 raise ValueError(f"{kind} has seconds, and no width or height")
         elif self.kind == "native":
             if self.seconds or any(sides) != all(sides):
-                raise ValueError(f"{kind} has no seconds, and may have its image's width and height")
+                raise ValueError(f"{kind} has no seconds. Width and height are its image's")
         elif self.seconds or not all(sides):
             raise ValueError(f"{kind} has width and height, and no seconds")
         return self

@@ -50,7 +50,7 @@ class Catalogue:
             "format_options": options,
             "delivery_type": entry.delivery_type,
             "pricing_options": [self._price(each) for each in entry.pricing_options],
-            "reporting_capabilities": reporting_for(options),
+            "reporting_capabilities": self.reporting_for(options),
         }
         if entry.exclusive:
             product["exclusivity"] = "exclusive"
@@ -58,6 +58,18 @@ class Catalogue:
             names = dict.fromkeys(entry.allowed_actions)
             product["allowed_actions"] = [{"action": n, "modes": ["self_serve"]} for n in names]
         return product
+
+    def reporting_for(self, format_options: list[Json]) -> Json:
+        kinds = (option["format_kind"] for option in format_options)
+        played = ["completed_views"] * any(kind.startswith(("video", "audio")) for kind in kinds)
+        return {
+            "available_reporting_frequencies": ["daily"],
+            "expected_delay_minutes": 24 * 60,
+            "timezone": self.publisher.timezone,
+            "supports_webhooks": False,
+            "available_metrics": ["impressions", "spend", "clicks", *played],
+            "date_range_support": "date_range",
+        }
 
     def _price(self, entry: Price) -> Json:
         price = entry.model_dump(exclude_none=True)
@@ -68,18 +80,6 @@ class Catalogue:
 
 class CatalogueSource(Protocol):
     async def current(self) -> Catalogue: ...
-
-
-def reporting_for(format_options: list[Json]) -> Json:
-    is_played = any(option["format_kind"].startswith(("video", "audio")) for option in format_options)
-    return {
-        "available_reporting_frequencies": ["daily"],
-        "expected_delay_minutes": 24 * 60,
-        "timezone": "UTC",
-        "supports_webhooks": False,
-        "available_metrics": ["impressions", "spend", "clicks"] + ["completed_views"] * is_played,
-        "date_range_support": "date_range",
-    }
 
 
 SEEDED_PRODUCTS = "seeded_products"

@@ -3,10 +3,8 @@
 from adcp_http import AdcpError, Context, Json
 from adcp_http.seller import refusals
 from adcp_http.seller.allowance import read_all
-from adcp_http.seller.catalogue.products import (
-    Catalogue,
-    CatalogueView,
-)
+from adcp_http.seller.catalogue.live import LiveCatalogue
+from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.creatives import assignments, library, review
 from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.media_buys import actions, buys
@@ -19,7 +17,7 @@ _ROUTING = ("operation", "package_id", "replaces_creative_id")
 
 
 class Syncing:
-    def __init__(self, catalogue: Catalogue) -> None:
+    def __init__(self, catalogue: LiveCatalogue) -> None:
         self._catalogue = catalogue
 
     async def sync_creatives(self, request: Json, ctx: Context) -> Json:
