@@ -96,6 +96,7 @@ class AdcpServer:
         rerunnable: bool = False,
         reconcile: Callable[..., Any] | None = None,
         approve: Callable[..., Any] | None = None,
+        release: Callable[..., Any] | None = None,
         scopes: Sequence[str] = (),
     ) -> Callable[[Function], Function]: ...
 
@@ -108,6 +109,7 @@ class AdcpServer:
         rerunnable: bool = False,
         reconcile: Callable[..., Any] | None = None,
         approve: Callable[..., Any] | None = None,
+        release: Callable[..., Any] | None = None,
         scopes: Sequence[str] = (),
     ) -> Any:
         """Registers the AdCP tool that has the function's name.
@@ -115,10 +117,11 @@ class AdcpServer:
         `public` lets it answer without credentials. `rerunnable` promises that its only effects
         are in `ctx.store` and `ctx.shared`. `reconcile` finds out what became of a call, or of
         a task's completion, whose outcome is unknown. `approve` completes the tool's task when
-        an operator approves it. A caller needs all of `scopes`, for a replay too.
+        an operator approves it, and `release` frees what the task held when it is rejected or
+        fails. A caller needs all of `scopes`, for a replay too.
         """
         traits: Json = {"public": public, "rerunnable": rerunnable, "reconcile": reconcile}
-        traits |= {"approve": approve, "scopes": scopes}
+        traits |= {"approve": approve, "release": release, "scopes": scopes}
         if function is None:
             return lambda function: self.tool(function, **traits)
         self._registry.register(function, **traits)

@@ -40,6 +40,8 @@ class Tool:
     reconcile_is_plain: bool
     approve: Callable[..., Any] | None = None
     """Completes this tool's task when an operator approves it."""
+    release: Handler | None = None
+    """Runs in the commit in which this tool's task is rejected or fails."""
     seller_keeps_tasks: bool = False
     """Whether buyers poll a tool of the seller's own, which may know tasks that we do not."""
     admit: Callable[["Call"], Awaitable[None]] | None = None

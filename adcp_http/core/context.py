@@ -16,6 +16,7 @@ from adcp_http.core.protocol.violations import find_violations, schema_error
 from adcp_http.core.sending import as_object, queue_webhook
 from adcp_http.core.tasks import records as task_records
 from adcp_http.core.tasks import webhooks as task_webhooks
+from adcp_http.core.tasks.ending import reject_within
 from adcp_http.json import Json, decode, encode
 from adcp_http.threads import PoolFull, ThreadPool, pool_for
 
@@ -123,6 +124,13 @@ class Context:
         """
         self._principal()
         return cast("Reply", await task_records.open_task(self._call, message, task_id, state))
+
+    async def reject_task(self, task_id: str, error: AdcpError) -> bool:
+        """Rejects an earlier task of this caller in this call's commit, as when it is overtaken.
+
+        Gives False if the caller has no such open task. The tool's `release` does not run.
+        """
+        return await reject_within(self._call, task_id, error)
 
     def send_webhook(self, config: Any, payload: Any) -> Coroutine[Any, Any, bool]:
         """Puts a webhook in the outbox, in this call's commit. `config` is the registration.

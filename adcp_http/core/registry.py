@@ -50,6 +50,7 @@ def define_tool(
     rerunnable: bool = False,
     reconcile: Callable[..., Any] | None = None,
     approve: Callable[..., Any] | None = None,
+    release: Callable[..., Any] | None = None,
     scopes: Iterable[str] = (),
     replays: bool = True,
 ) -> Tool:
@@ -60,13 +61,14 @@ def define_tool(
     mutating = any(contract.mutating for contract in contracts.values())
     rerunnable = rerunnable or not mutating or is_rerunnable(function)
     has_tasks = any(contract.can_hand_off for contract in contracts.values())
-    for trait, given in ("reconcile", reconcile), ("approve", approve):
+    for trait, given in ("reconcile", reconcile), ("approve", approve), ("release", release):
         if given is not None and not callable(given):
             raise TypeError(f"{name}'s {trait} must be a function of (request, ctx)")
     if approve:
         as_handler(approve)  # A wrong signature shows now, and not at the first approval.
-        if not has_tasks:
-            raise ValueError(f"{name} cannot hand work off, so it has no task: drop approve")
+    if (approve or release) and not has_tasks:
+        trait = "approve" if approve else "release"
+        raise ValueError(f"{name} cannot hand work off, so it has no task: drop {trait}")
     if reconcile and rerunnable and not has_tasks:
         raise ValueError(f"{name} is rerunnable, so it never needs reconciling: drop one of them")
     return Tool(
@@ -81,6 +83,7 @@ def define_tool(
         is_plain(function),
         reconcile is not None and is_plain(reconcile),
         approve,
+        as_handler(release) if release else None,
         scopes=_checked_scopes(name, scopes, public),
     )
 

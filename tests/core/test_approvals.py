@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from adcp_http import NO_EFFECT, AdcpError, AdcpServer, rerunnable
+from adcp_http import NO_EFFECT, AdcpError, AdcpServer, AuthInfo, rerunnable
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.reconciliation import JOB_NAME, RECHECKS
 from adcp_http.core.tasks.records import BEGUN
@@ -319,3 +319,48 @@ async def test_reconcile_is_not_asked_about_an_account_that_cannot_be_found():
     await server.jobs.run(JOB_NAME)
     assert (accounts, ads.asked, len(await server.unsettled.list())) == ([], [], 1)
     await server.close()
+
+
+@pytest.mark.parametrize("ending", ["reject", "fail"])
+async def test_release_lands_with_the_end_of_a_task_or_not_at_all(on_each_store, ending):
+    faults = [ConnectionError()]
+
+    async def release(request, ctx):
+        await ctx.shared.put("released", ctx.task_id, ctx.task_state)
+        if faults:
+            raise faults.pop()
+
+    server = on_each_store(hand_off, release=release)
+    task_id, end = await submit(server), getattr(server.tasks, ending)
+    with pytest.raises(ConnectionError):
+        await end(task_id, AdcpError("TERMS_REJECTED", "No"))
+    assert await server.shared.get("released", task_id) is None
+    await end(task_id, AdcpError("TERMS_REJECTED", "Sold out"))
+    assert await server.shared.get("released", task_id) == {"price": "not-for-the-buyer"}
+    with pytest.raises(LookupError, match=r"already ended as \w+: Sold out"):
+        await end(task_id, AdcpError("TERMS_REJECTED", "Again"))
+
+
+async def test_a_call_rejects_an_earlier_task_in_its_own_commit(on_each_store):
+    found = []
+
+    async def handler(request, ctx):
+        if earlier := request.get("po_number"):
+            found.append(await ctx.reject_task(earlier, AdcpError("CONFLICT", "Overtaken")))
+        if request.get("ext") == {"then": "refuse"}:
+            raise AdcpError("INVALID_REQUEST", "No")
+        if request.get("ext") == {"then": "discard"}:
+            ctx.discard_writes()
+        return await ctx.submit()
+
+    server = on_each_store(handler, rerunnable=True)
+    task_id = await submit(server)
+    for then in "refuse", "discard":
+        await buy(server, buy_request(po_number=task_id, ext={"then": then}))
+        assert await status(server, task_id) == ("submitted", False)
+    await server.invoke("create_media_buy", buy_request(po_number=task_id), AuthInfo("another"))
+    for _ in range(2):
+        await buy(server, buy_request(po_number=task_id))
+    task = await server.tasks.get(task_id)
+    assert (task.status, task.result["adcp_error"]["message"]) == ("rejected", "Overtaken")
+    assert found == [True, True, False, True, False]

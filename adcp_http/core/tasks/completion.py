@@ -1,22 +1,25 @@
 """`server.tasks`: the seller's side of work that was handed off. It works in any process."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from math import ceil
 from typing import Any
 
 from adcp_http import json
 from adcp_http.core import accounts, replies
 from adcp_http.core.call import Agent, Call, Snapshot, begin
+from adcp_http.core.context import Context
 from adcp_http.core.documents.collections import Documents, committing
 from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.execution import NeverHappened, execute, had_no_effect, reconcile
+from adcp_http.core.execution import MAX_RUNS, NeverHappened, execute, had_no_effect, reconcile
 from adcp_http.core.registry import as_handler, is_plain, is_rerunnable, rerunnable
 from adcp_http.core.replies import ToolResponse
-from adcp_http.core.tasks import webhooks as task_webhooks
+from adcp_http.core.tasks.ending import refusal_of, write_end
 from adcp_http.core.tasks.records import (
     BEGUN,
     OPEN_STATUSES,
@@ -29,7 +32,6 @@ from adcp_http.core.tasks.records import (
     load_details,
     load_summary,
     now,
-    save_ended,
     save_summary,
     stored_tasks,
     task_documents,
@@ -37,6 +39,7 @@ from adcp_http.core.tasks.records import (
 from adcp_http.core.turns import names_in, ready_to_run
 from adcp_http.json import Json
 from adcp_http.store import Operation, StoreUnavailable
+from adcp_http.webhooks.outbox import Progress, queueing
 
 _UNFINISHED = (*OPEN_STATUSES, "input-required", "auth-required")
 
@@ -179,14 +182,10 @@ class Tasks:
         await self._agent.webhooks.send_now(queued)
 
     async def _end_badly(self, task_id: str, status: str, error: AdcpError) -> None:
-        async with self._held(call := await self._open_call(task_id), task_id) as run:
+        async with self._held(await self._open_call(task_id), task_id) as run:
             if run.begun and not error.no_effect:
                 raise MayHaveActed(task_id, "give the error no_effect=True")
-            response = replies.failure(call, error)
-            # A poll's `error` has a `details` of its own shape, so those stay in the result.
-            brief = response.structured_content["adcp_error"]
-            brief.pop("details", None)
-            await run.end(status, response, brief)
+            await run.decline(status, error)
 
     async def _open_call(self, task_id: str) -> Call:
         await _open_summary(self._stored, task_id)
@@ -299,18 +298,30 @@ class _Completion:
                 await documents.delete(BEGUN, task_id)
         self.begun = begun
 
+    async def decline(self, status: str, error: AdcpError) -> None:
+        call = self._call
+        call.transaction.rerunnable = True
+        for runs in count(1):
+            try:
+                if call.tool.release:
+                    await call.agent.start()
+                    async with asyncio.timeout(call.options.call_timeout_seconds):
+                        await call.tool.release(json.decode(call.text), Context(call))
+                await self.end(status, *refusal_of(call, error))
+                return
+            except DocumentChanged as changed:
+                if runs == MAX_RUNS:
+                    raise
+                await call.transaction.start_again(changed)
+
     async def end(self, status: str, response: ToolResponse, error: Json | None = None) -> None:
         call, documents = self._call, task_documents(self._call.transaction)
         # A rerun lets go of its holds for a moment, in which another process may end the task.
         summary = await _open_summary(documents, self._task_id)
         call.arguments = json.decode(call.text)  # The handler may have changed them.
-        summary.status, summary.error = status, error
-        summary.updated_at = summary.completed_at = now()
-        summary.progress = summary.message = None
         result = response.structured_content
-        await save_ended(documents, summary, result, call.options.task_ttl_seconds)
-        await documents.delete(BEGUN, self._task_id)
-        webhooks = task_webhooks.announcing(call, summary, result)
+        news = await write_end(documents, call, summary, status, result, error)
+        webhooks = [each for id, delivery in news for each in queueing(id, delivery, Progress())]
         await call.transaction.commit(webhooks)
         self.result, self.webhooks = result, webhooks
 
@@ -324,5 +335,6 @@ async def _open_summary(documents: Documents, task_id: str) -> Summary:
     if (summary := await load_summary(documents, task_id)) is None:
         raise LookupError(f"There is no task {task_id!r}")
     if not summary.is_open:
-        raise LookupError(f"Task {task_id} has already ended as {summary.status}")
+        why = f": {summary.error['message']}" if summary.error else ""
+        raise LookupError(f"Task {task_id} has already ended as {summary.status}{why}")
     return summary

@@ -145,7 +145,10 @@ async def names_no_task(call: Call, reply: Json) -> bool:
 
 def discard_all_but_the_task(transaction: Transaction) -> None:
     """The buyer is about to be given its id."""
-    transaction.writes = {k: v for k, v in transaction.writes.items() if k.startswith(_KEYS)}
+    kept = {key: write for key, write in transaction.writes.items() if key.startswith(_KEYS)}
+    results = f"{_KEYS}{RESULTS}/"
+    rejected = {key.removeprefix(results) for key in kept if key.startswith(results) and kept[key]}
+    transaction.writes = {k: v for k, v in kept.items() if k.rpartition("/")[2] not in rejected}
 
 
 def discard_the_task(transaction: Transaction) -> None:

@@ -7,8 +7,7 @@ from adcp_http.core.call import Call
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.tasks.records import Summary
 from adcp_http.json import Json
-from adcp_http.store import Operation
-from adcp_http.webhooks.outbox import enqueue
+from adcp_http.webhooks.outbox import Delivery, new_delivery
 
 _CONFIG = "push_notification_config"
 _SUMMARY_FIELDS = ("task_id", "task_type", "protocol", "status")
@@ -46,18 +45,18 @@ def require_usable(call: Call, config: Json, field: str | None) -> None:
         raise AdcpError("INVALID_REQUEST", str(error), field=field) from None
 
 
-def announcing(call: Call, summary: Summary, result: Json) -> list[Operation]:
-    """Puts the news in the outbox, in the commit that ends the task."""
+def announcing(call: Call, summary: Summary, result: Json) -> list[tuple[str, Delivery]]:
+    """The news, with its ids, for the outbox."""
     return [*_in_adcp_form(call, summary, result), *_in_transport_form(call, summary, result)]
 
 
-def _in_transport_form(call: Call, summary: Summary, result: Json) -> list[Operation]:
+def _in_transport_form(call: Call, summary: Summary, result: Json) -> list[tuple[str, Delivery]]:
     if call.push is None:
         return []
     if summary.status != "completed":
         result = result | {"status": summary.status}
     payload = _filled(call.push["template"], summary.shown() | {"result": result})
-    return enqueue(call.push["config"], payload, owner=call.principal, headers=call.push["headers"])
+    return [new_delivery(call.push["config"], payload, call.principal, call.push["headers"])]
 
 
 def _filled(template: Any, values: Json) -> Any:
@@ -71,7 +70,7 @@ def _filled(template: Any, values: Json) -> Any:
     return value if spellings is None else spellings[value]
 
 
-def _in_adcp_form(call: Call, summary: Summary, result: Json) -> list[Operation]:
+def _in_adcp_form(call: Call, summary: Summary, result: Json) -> list[tuple[str, Delivery]]:
     config = call.arguments.get(_CONFIG)
     if config is None or not _takes_webhooks(call):
         return []
@@ -84,7 +83,7 @@ def _in_adcp_form(call: Call, summary: Summary, result: Json) -> list[Operation]
         **{name: value for name, value in optional.items() if value is not None},
         "result": result,
     }
-    return enqueue(config, payload, owner=call.principal)
+    return [new_delivery(config, payload, call.principal)]
 
 
 def _takes_webhooks(call: Call) -> bool:
