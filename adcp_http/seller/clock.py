@@ -1,7 +1,8 @@
 """Times as UTC text of one width, which therefore sorts and compares as time does."""
 
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 from adcp_http import AdcpError
 
@@ -17,6 +18,18 @@ def in_utc(moment: str, field: str) -> str:
         return _text(datetime.fromisoformat(moment.upper()).astimezone(UTC))
     except (ValueError, OverflowError):
         raise AdcpError("INVALID_REQUEST", "There is no such time", field=field) from None
+
+
+def later(moment: str, **span: float) -> str:
+    start = datetime.fromisoformat(moment)
+    return _text(start + min(timedelta(**span), datetime.max.replace(tzinfo=UTC) - start))
+
+
+def days(start: str, end: str, zone: ZoneInfo, *, up_to: str | None = None) -> list[date]:
+    """The days in this zone that a span touches. One that ends at midnight ends the day before."""
+    last_moment = max(start, min(later(end, seconds=-1), up_to or end))
+    first, last = (datetime.fromisoformat(each).astimezone(zone) for each in (start, last_moment))
+    return [date.fromordinal(n) for n in range(first.toordinal(), last.toordinal() + 1)]
 
 
 def _text(moment: datetime) -> str:

@@ -1,10 +1,22 @@
 """A media buy's record: how it is stored, and how it moves on as creatives and dates arrive."""
 
+from datetime import date
+from decimal import Decimal
 from typing import Self
+from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
-from adcp_http import MEDIA_BUY, AdcpError, Context, Documents, Json, new_id, require_changeable
+from adcp_http import (
+    MEDIA_BUY,
+    AdcpError,
+    Context,
+    Documents,
+    Json,
+    new_id,
+    require_changeable,
+    to_decimal,
+)
 from adcp_http.seller import allowance, clock
 from adcp_http.seller.allowance import Allowance
 from adcp_http.seller.records import Record, flattened
@@ -16,13 +28,14 @@ OWNERS = "media_buy_owners"
 
 _DUE = "media_buys_due"
 _HISTORY_KEPT = 100
+_STARTED = ("active", "paused", "completed")
 _AS_GIVEN = (
     "name", "brand", "po_number", "agency_estimate_number", "invoice_recipient", "pacing",
     "context",
 )  # fmt: skip
 
 
-class Terms(Struct):
+class Terms(Struct, omit_defaults=True):
     """What was bought: a copy, so that a later edit of the catalogue does not change it."""
 
     price: Json
@@ -30,6 +43,8 @@ class Terms(Struct):
     guaranteed: bool
     allowed_actions: list[Json] | None
     countries: list[str]
+    timezone: str = "UTC"
+    """The publisher's, in which the days of a fee are counted."""
 
 
 class Approval(Struct, omit_defaults=True):
@@ -58,10 +73,31 @@ class Package(Record, kw_only=True):
     canceled: bool | None = None
     cancellation: Json | None = None
     creative_assignments: list[Json] | None = None
+    runs: list[tuple[str, str]] | None = None
+    """From when until when it really ran. While it runs, the last ends with its flight."""
+    past_fees: dict[str, str] | None = None
+    """The fee's share of each day that had passed when its dates last changed."""
 
     @property
     def can_run(self) -> bool:
         return any(each.approval_status == "approved" for each in self.approvals.values())
+
+    def days_run(self, zone: ZoneInfo) -> list[date]:
+        """The days, so far, on any part of which it ran."""
+        now = clock.now()
+        runs = ((start, end) for start, end in self.runs or () if start <= now)
+        days = (day for run in runs for day in clock.days(*run, zone, up_to=now))
+        return list(dict.fromkeys(days))
+
+    def note_run(self, moment: str, flight: tuple[str, str] | None) -> None:
+        """From this moment it runs within this flight, or not at all."""
+        runs = [(start, min(end, moment)) for start, end in self.runs or () if start <= moment]
+        if flight and (start := max(flight[0], moment)) < flight[1]:
+            # A gap too short to hide a day is not kept, so pausing often cannot swell the record.
+            if runs and start <= clock.later(runs[-1][1], hours=1):
+                start = runs.pop()[0]
+            runs.append((start, flight[1]))
+        self.runs = runs
 
 
 class Revision(Struct):
@@ -116,6 +152,29 @@ class Buy(Record, kw_only=True):
     def nested(cls, fields: Json) -> Json:
         return super().nested(fields) | {"packages": list(map(Package.nested, fields["packages"]))}
 
+    @classmethod
+    def from_json(cls, fields: Json) -> Self:
+        buy = super().from_json(fields)
+        if any(package.runs is None for package in buy.packages):
+            buy._infer_runs()
+        return buy
+
+    def _infer_runs(self) -> None:
+        """The first release kept none. Its history tells when a buy began, but not of pauses."""
+        activated = [each.timestamp for each in self.history if each.action == "activated"]
+        began = activated[0] if activated else self.created_at
+        for package in self.packages:
+            if package.runs is not None:
+                continue
+            package.runs = []
+            was_ready = any(e.withdrawn for e in package.approvals.values()) or package.can_run
+            if self.status in _STARTED or (self.status == "canceled" and was_ready):
+                package.note_run(began, self.flight_of(package))
+            if ended := package.cancellation or self.cancellation:
+                package.note_run(ended["canceled_at"], None)
+            elif self.paused or package.paused:
+                package.note_run(self.updated_at, None)
+
     def to_json(self) -> Json:
         fields = super().to_json()
         return fields | {"packages": list(map(flattened, fields["packages"]))}
@@ -125,8 +184,19 @@ class Buy(Record, kw_only=True):
         return [package for package in self.packages if not package.canceled]
 
     @property
+    def budget(self) -> Decimal:
+        return sum((to_decimal(package.budget) for package in self.open_packages), Decimal(0))
+
+    @property
     def total_budget(self) -> float:
-        return float(round(sum(package.budget for package in self.open_packages), 6))
+        """`budget` as AdCP writes it."""
+        return float(self.budget)
+
+    @property
+    def started_at(self) -> str | None:
+        """When any of it first ran."""
+        first = min((each.runs[0][0] for each in self.packages if each.runs), default=None)
+        return first if first and first <= clock.now() else None
 
     @property
     def has_ended(self) -> bool:
@@ -137,6 +207,9 @@ class Buy(Record, kw_only=True):
         if self.status == "pending_start":
             return self.start_time
         return self.end_time if self.status in ("active", "paused") else None
+
+    def flight_of(self, package: Package) -> tuple[str, str]:
+        return package.start_time or self.start_time, package.end_time or self.end_time
 
     def package(self, package_id: str, field: str) -> Package:
         for package in self.packages:
@@ -166,6 +239,9 @@ class Buy(Record, kw_only=True):
     def add_revision(self, action: str, moment: str) -> None:
         self.revision += 1
         self.updated_at = moment
+        for each in self.packages:
+            runs = self.status == "active" and each.can_run and not (each.paused or each.canceled)
+            each.note_run(moment, self.flight_of(each) if runs else None)
         self.history = [Revision(self.revision, moment, action), *self.history][:_HISTORY_KEPT]
 
 

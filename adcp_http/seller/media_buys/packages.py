@@ -46,12 +46,14 @@ def new_package(asked: Json, buy: Buy, on_sale: CatalogueView, field: str) -> Pa
         budget=0,
         bid_price=price.get("floor_price"),
         approvals={},
+        runs=[],
         terms=Terms(
             price=price,
             format_options=_chosen_formats(asked, options_of(product), field),
             guaranteed=product["delivery_type"] == "guaranteed",
             allowed_actions=product.get("allowed_actions"),
             countries=on_sale.catalogue.countries.get(product["product_id"], []),
+            timezone=on_sale.catalogue.publisher.timezone,
         ),
     )
     apply(package, {"budget": None} | asked, field)
@@ -84,7 +86,7 @@ def check_purchase_is_kept(package: Package, asked: Json, field: str) -> None:
 
 
 def check_dates(package: Package, buy: Buy) -> None:
-    start, end = package.start_time or buy.start_time, package.end_time or buy.end_time
+    start, end = buy.flight_of(package)
     if not buy.start_time <= start < end <= buy.end_time:
         message = (
             f"The package for {package.product_id} must start before it ends, "

@@ -60,7 +60,8 @@ def _still_catching_up() -> Json:
 
 def package_view(package: Package, buy: Buy) -> Json:
     shown = package.to_json()
-    del shown["terms"], shown["approvals"]
+    for name in ("terms", "approvals", "runs", "past_fees"):
+        shown.pop(name, None)
     return {"start_time": buy.start_time, "end_time": buy.end_time} | shown
 
 
