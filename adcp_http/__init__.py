@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from adcp_http.options import HttpTransportOptions as HttpTransportOptions
     from adcp_http.routing import public as public
     from adcp_http.selling.account_book import AccountBook as AccountBook
+    from adcp_http.selling.account_book import AccountTerms as AccountTerms
     from adcp_http.selling.lifecycles import ACCOUNT as ACCOUNT
     from adcp_http.selling.lifecycles import CREATIVE as CREATIVE
     from adcp_http.selling.lifecycles import MEDIA_BUY as MEDIA_BUY
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "ACCOUNT": "selling.lifecycles",
     "AccountBook": "selling.account_book",
+    "AccountTerms": "selling.account_book",
     "AdcpError": "core.errors",
     "AdcpServer": "server",
     "AuthInfo": "caller",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from adcp_http import (
     AccountBook,
+    AccountTerms,
     AdcpServer,
     Context,
     Json,
@@ -13,7 +14,7 @@ from adcp_http import (
     option,
     rerunnable,
 )
-from adcp_http.seller import scenarios
+from adcp_http.seller import scenarios, terms
 from adcp_http.seller.booking import QUOTES, Booking
 from adcp_http.seller.catalogue import matching
 from adcp_http.seller.catalogue.discovery import Discovery
@@ -52,7 +53,7 @@ class Seller(AdcpServer):
         path = (options or SellerOptions()).catalogue or EXAMPLE_CATALOGUE
         self.catalogue = LiveCatalogue(path)
         catalogue = self.catalogue.latest
-        self.accounts = AccountBook()
+        self.accounts = AccountBook(terms=self._granted_terms)
         self.delivery = reports.Delivery(ad_server, catalogue.publisher.currency)
         super().__init__(
             catalogue.publisher.name,
@@ -67,6 +68,10 @@ class Seller(AdcpServer):
 
     def booking(self, approved: list[Json] | None = None) -> Booking:
         return Booking(self.catalogue, self.accounts, self.delivery, approved)
+
+    async def _granted_terms(self, ctx: Context) -> AccountTerms:
+        agreed = await terms.read(ctx.shared, ctx.auth_info.principal if ctx.auth_info else "")
+        return agreed.granted((await self.catalogue.current()).publisher)
 
     def _register_tools(self) -> None:
         discovery, booking = Discovery(self.catalogue), self.booking()

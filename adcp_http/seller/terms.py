@@ -2,7 +2,8 @@
 
 import msgspec
 
-from adcp_http import Documents
+from adcp_http import AccountTerms, Documents, to_decimal
+from adcp_http.seller.catalogue.file import Publisher
 
 TERMS = "buyer_terms"
 
@@ -19,6 +20,20 @@ class BuyerTerms(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     billing_name: str | None = None
     billing_address: str | None = None
     """For invoices to an account that has no `billing_entity`."""
+
+    def granted(self, publisher: Publisher) -> AccountTerms:
+        standard = (
+            {} if publisher.credit_limit is None else {publisher.currency: publisher.credit_limit}
+        )
+        limits = {
+            code: to_decimal(limit) for code, limit in (standard | self.credit_limits).items()
+        }
+        choices = [publisher.payment_terms, *publisher.accepted_payment_terms]
+        return AccountTerms(
+            payment_terms=[self.payment_terms] if self.payment_terms else choices,
+            overrides_choice=self.payment_terms is not None,
+            credit_limits=limits,
+        )
 
 
 _STANDARD = BuyerTerms()

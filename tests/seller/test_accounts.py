@@ -1,3 +1,5 @@
+import pytest
+
 from tests.seller.buyer import Buyer
 from tests.support.samples import ACCOUNT
 
@@ -24,13 +26,13 @@ async def test_an_account_is_opened_by_a_buy_but_not_by_looking(seller, any_buye
 
 async def test_accounts_are_synced_one_by_one(any_buyer):
     assert (await synced(any_buyer, ENTRY, dry_run=True))[0]["action"] == "created"
-    entries = [ENTRY, ENTRY, ENTRY | {"payment_terms": "net_60"}, ENTRY | {"billing": "agent"}]
+    entries = [ENTRY, ENTRY, ENTRY | {"payment_terms": "net_30"}, ENTRY | {"billing": "agent"}]
     results = await synced(any_buyer, *entries, ENTRY | {"sandbox": True})
     actions = [each["action"] for each in results]
     assert actions == ["created", "unchanged", "updated", "failed", "created"]
     assert results[3]["errors"][0]["code"] == "BILLING_NOT_SUPPORTED"
     [live] = await listed(any_buyer, sandbox=False)
-    assert (live["billing"], live["payment_terms"]) == ("operator", "net_60")
+    assert (live["billing"], live["payment_terms"]) == ("operator", "net_30")
 
 
 async def test_secrets_are_not_shown_again_and_no_subscriber_is_left_waiting(buyer):
@@ -64,3 +66,47 @@ async def test_countries_in_any_order_are_part_of_an_account(seller):
             buy
         ]
     assert len({each["account_id"] for each in await listed(Buyer(seller))}) == 3
+
+
+def refusal(result):
+    assert result["action"] == "failed"
+    return result["errors"][0]["code"], result["errors"][0]["field"]
+
+
+async def test_a_buyer_cannot_grant_itself_payment_terms(any_buyer):
+    [refused] = await synced(any_buyer, ENTRY | {"payment_terms": "net_90"})
+    assert refusal(refused) == ("PAYMENT_TERMS_NOT_SUPPORTED", "payment_terms")
+    assert await listed(any_buyer) == []
+    [opened] = await synced(any_buyer, ENTRY)
+    assert opened["payment_terms"] == "net_30"
+
+
+async def test_a_change_of_settings_raises_the_revision_and_a_stale_one_changes_nothing(buyer):
+    def named(name, **more):
+        return {"account": ACCOUNT, "billing_entity": {"legal_name": name}, **more}
+
+    results = await synced(buyer, ENTRY, named("One"), named("One"), named("Two", revision=1))
+    assert [each.get("revision") for each in results] == [1, 2, 2, None]
+    assert (refusal(results[3]), results[3]["status"]) == (("CONFLICT", "revision"), "active")
+    await synced(buyer, named("Dry", revision=2), dry_run=True)
+    [account] = await listed(buyer)
+    assert (account["revision"], account["billing_entity"]["legal_name"]) == (2, "One")
+    assert (await synced(buyer, named("Two", revision=2)))[0]["revision"] == 3
+
+
+async def test_a_change_of_settings_opens_no_account(buyer):
+    [result] = await synced(buyer, {"account": ACCOUNT, "payment_terms": "net_30"})
+    assert refusal(result) == ("UNSUPPORTED_PROVISIONING", "account")
+    assert await listed(buyer) == []
+
+
+async def test_a_unit_can_be_renamed(buyer):
+    await synced(buyer, *(ENTRY | {"operator_unit": {"id": "7", "name": n}} for n in "AB"))
+    assert [each["operator_unit"]["name"] for each in await listed(buyer)] == ["B"]
+
+
+@pytest.mark.parametrize("url", ["ftp://127.0.0.1/a", "https://127.0.0.1/a", "http://a.example/"])
+async def test_the_url_of_a_paused_subscriber_is_checked(buyer, url):
+    paused = {"subscriber_id": "s", "url": url, "event_types": ["creative.purged"], "active": False}
+    [result] = await synced(buyer, ENTRY | {"notification_configs": [paused]})
+    assert refusal(result) == ("INVALID_REQUEST", "notification_configs[0].url")
