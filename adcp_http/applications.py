@@ -16,7 +16,13 @@ from adcp_http.core.registry import CAPABILITIES
 from adcp_http.discovery import Discovery, app_capabilities
 from adcp_http.exchange import Refusal
 from adcp_http.lifecycle import AppLifecycle
-from adcp_http.middleware.auth.authentication import Auth, Authenticate, AuthSources, NoAuth
+from adcp_http.middleware.auth.authentication import (
+    Auth,
+    Authenticate,
+    AuthSources,
+    FindSigner,
+    NoAuth,
+)
 from adcp_http.middleware.auth.metadata import ENDPOINTS, WELL_KNOWN, ResourceMetadata
 from adcp_http.middleware.auth.tokens import generated_token
 from adcp_http.middleware.body import BodyLimit, CheckSignature
@@ -115,9 +121,12 @@ class AdcpApp(Starlette):
             serverless=serverless,
             bind_host=options.host,
             check_signature=signed.check_head if signed else None,
+            find_signer=signed.find_signer if signed else None,
             probes=self._probe_paths,
             read_error=refusal_for,
         )
+        if signed is not None:
+            signed.admit = self.stack.auth.roster.admit
         self.lifecycle = AppLifecycle(self.stack, runtime, mcp, self._observer, options)
         probes = self._probes(metrics)
         self._probe_paths.update(probes)
@@ -179,6 +188,7 @@ class AdcpApp(Starlette):
             self.runtime.owner.serving = self.lifecycle.told_of_end = True
             if not self.options.serverless:  # where a lifespan may come with every request
                 await refuse_unfit(self.runtime.store)
+                await self.stack.auth.check_store()
             await self.runtime.start()
             self.lifecycle.start()
             yield
@@ -196,6 +206,7 @@ def build_stack(
     serverless: bool = False,
     bind_host: str = "127.0.0.1",
     check_signature: CheckSignature | None = None,
+    find_signer: FindSigner | None = None,
     probes: Container[str] = ("/health", "/ready", "/metrics"),
     read_error: Callable[[Exception], Refusal | None] = lambda error: None,
 ) -> MiddlewareStack:
@@ -206,7 +217,12 @@ def build_stack(
     """
     signed, origins = check_signature is not None, options.cors_origin
     sources = AuthSources(
-        options, authenticate, store, serverless=serverless, signatures_count=signed
+        options,
+        authenticate,
+        store,
+        serverless=serverless,
+        signatures_count=signed,
+        find_signer=find_signer,
     )
     counts = None if serverless else SharedCounts(store)
 
@@ -221,7 +237,8 @@ def build_stack(
         HostAndOrigin, options.allowed_hosts, origins, bind_host=bind_host, serverless=serverless
     )
     cors = Middleware(Cors, origins, credentials=options.cors_credentials) if origins else None
-    rate_limit = Middleware(RateLimit, options, counts) if options.rate_limit_max else None
+    limiter = Middleware(RateLimit, options, counts, sources.has_own_limit)
+    rate_limit = limiter if options.rate_limit_max else None
     metadata = Middleware(ResourceMetadata, options) if options.oauth_enabled else None
     auth = Middleware(NoAuth) if options.auth == "none" else Middleware(Auth, options, sources)
     body = Middleware(BodyLimit, options, check_signature)

@@ -67,6 +67,8 @@ def _app() -> AdcpApp:
     app = load_app(HttpTransportOptions())
     if not app.options.serverless:
         raise ConfigError("This app was built with serverless=False: remove it (MCP_SERVERLESS)")
+    if app.stack.auth.needs_stored_buyers:
+        _loop().run_until_complete(app.stack.auth.check_store())
     # Lambda itself ends an instance with no warning, but a local run or a test does not.
     atexit.register(lambda: _loop().run_until_complete(app.runtime.leave_lifespan()))
     return app

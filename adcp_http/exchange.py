@@ -64,6 +64,9 @@ class RequestCounter(Protocol):
     async def count_more(self, exchange: Exchange, requests: int) -> None:
         """Counts an exchange as this many more requests, or raises `Refusal`."""
 
+    def take_back(self, exchange: Exchange) -> None:
+        """Stops counting an exchange, because another limit counts it instead."""
+
 
 class Refusal(Exception):
     """Raised by any layer before the reply starts. The middleware sends it, with its headers."""

@@ -7,6 +7,7 @@ from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from weakref import WeakSet
 
+from adcp_http.buyers.service import Buyers
 from adcp_http.caller import AuthInfo
 from adcp_http.core.call import Handler, HttpInfo, Progress, Tool, begin
 from adcp_http.core.call_middleware import Middleware
@@ -83,6 +84,7 @@ class AdcpServer:
         self._sdk_bridge: SdkBridge | None = None
         self._runtimes = WeakSet[McpRuntime]()
         self._default_runtime: McpRuntime | None = None
+        self.buyers = Buyers(lambda: self.runtime)
 
     @overload
     def tool(self, function: Function, /) -> Function: ...

@@ -19,7 +19,7 @@ LOWEST_FIRST = [
     "json", "caller", "settings", "exchange", "concurrency", "threads", "store", "actions",
     "outbound",
     "signing", "webhooks", "core", "history",
-    "selling", "sandbox", "runtime", "middleware", "transports",
+    "selling", "sandbox", "runtime", "middleware", "transports", "buyers",
     "server", "routing", "operations", "options", "discovery", "lifecycle", "applications",
     "loading", "aws", "testing", "cli", "__main__",
 ]  # fmt: skip

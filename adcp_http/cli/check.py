@@ -72,6 +72,7 @@ async def _try_agent(app: "AdcpApp") -> None:
     server, store = app.server, app.runtime.store
     if store.persistent:
         identity = await store.probe()
+        await app.stack.auth.check_store()
         print(f"{store!r} can be reached and written to")
         if identity is not None:
             state = "It is new and empty. " if store.is_new else ""

@@ -25,7 +25,6 @@ from adcp_http.middleware.proxy import AS_RECEIVED
 from adcp_http.operations.probes import refuse_unfit
 from adcp_http.options import HttpTransportOptions
 from adcp_http.settings import ConfigError
-from adcp_http.store import Store
 
 _REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -72,9 +71,7 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
     app = _prepared(load_app(options))
     if workers > 1 and not (app.runtime.store.persistent or app.options.serverless):
         raise ConfigError("Workers cannot share memory://: change MCP_STORE_URL, or run one worker")
-    store_id, store_is_new = asyncio.run(
-        with_store(app.runtime.store, _try_store(app.runtime.store))
-    )
+    store_id, store_is_new = asyncio.run(with_store(app.runtime.store, _try_store(app)))
     host, port = (
         getattr(options if options.origin_of(name) == "the command line" else app.options, name)
         for name in ("host", "port")
@@ -104,9 +101,11 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
         return _run(config, listener)
 
 
-async def _try_store(store: Store) -> tuple[str | None, bool]:
+async def _try_store(app: AdcpApp) -> tuple[str | None, bool]:
     """Its identity, and whether it was made just now."""
+    store = app.runtime.store
     identity = await refuse_unfit(store)
+    await app.stack.auth.check_store()
     return identity.id if identity else None, store.is_new
 
 

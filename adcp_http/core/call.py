@@ -204,13 +204,13 @@ def snapshot_of(call: Call, arguments: bytes | None = None) -> Snapshot:
 
 def fit_to_show(request: Json) -> Any:
     private = ("idempotency_key", "governance_context")
-    return _without_secrets({name: each for name, each in request.items() if name not in private})
+    return without_secrets({name: each for name, each in request.items() if name not in private})
 
 
-def _without_secrets(value: Any) -> Any:
+def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
         return {
-            name: "***" if name in ("credentials", "token") else _without_secrets(member)
+            name: "***" if name in ("credentials", "token") else without_secrets(member)
             for name, member in value.items()
         }
-    return [_without_secrets(member) for member in value] if isinstance(value, list) else value
+    return [without_secrets(member) for member in value] if isinstance(value, list) else value

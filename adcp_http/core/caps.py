@@ -236,7 +236,7 @@ class Caps:
         principal, now = call.principal, time.monotonic()
         if now < self._trusted_until.get(principal, 0) or principal in self._near:
             return []
-        return [Check(_mark(principal), None)]
+        return [Check(near_cap_key(principal), None)]
 
     def checks_passed(self, call: Call) -> None:
         if len(self._trusted_until) >= _MOST_CALLERS:
@@ -269,14 +269,14 @@ class Caps:
             or held.webhooks >= _NEAR * options.max_webhooks_per_caller
         ):
             self._near.add(principal)
-            await call.store.commit([Put(_mark(principal), b"")], durable=False)
+            await call.store.commit([Put(near_cap_key(principal), b"")], durable=False)
         elif principal in self._near:
             self._near.discard(principal)
-            await call.store.commit([Delete(_mark(principal))], durable=False)
+            await call.store.commit([Delete(near_cap_key(principal))], durable=False)
         return held
 
 
-def _mark(principal: str) -> str:
+def near_cap_key(principal: str) -> str:
     return NEAR_CAP + key_part(principal)
 
 

@@ -81,7 +81,7 @@ def _framing(value: Any) -> str:
     return "false" if text == "FALSE" else text
 
 
-def _scopes(entries: tuple[str, ...]) -> tuple[str, ...]:
+def read_scopes(entries: tuple[str, ...]) -> tuple[str, ...]:
     scopes = tuple(scope for entry in entries for scope in entry.split())
     if not all(map(_SCOPE.fullmatch, scopes)):
         raise ValueError("a scope is ASCII text with no quotes or backslashes")
@@ -100,17 +100,15 @@ def _principals(names: dict[str, str]) -> dict[str, str]:
     return {subject: check_name(name, repr(subject)) for subject, name in names.items()}
 
 
-def _rate(text: str, origin: str) -> tuple[int, int]:
+def read_rate(text: str) -> tuple[int, int]:
+    """The requests and the seconds of a limit in slowapi's notation."""
     from limits import parse_many  # slow to import
 
     with suppress(ValueError):
         (limit,) = parse_many(text)
         if limit.amount:
             return limit.amount, limit.get_expiry()
-    raise ConfigError(
-        f"Bad rate_limit_max {text!r}, from {origin}: write one limit above zero, such as "
-        "20/minute or 500 per 10 seconds"
-    )
+    raise ValueError("write one limit above zero, such as 20/minute or 500 per 10 seconds")
 
 
 def _table(value: Any) -> Any:
@@ -124,7 +122,7 @@ Hosts = Annotated[TextList, AfterValidator(_hosts)]
 Origins = Annotated[TextList, AfterValidator(_origins)]
 Policy = Annotated[str | None, BeforeValidator(_policy)]
 Principals = Annotated[dict[str, str], BeforeValidator(_table), AfterValidator(_principals)]
-Scopes = Annotated[TextList, AfterValidator(_scopes)]
+Scopes = Annotated[TextList, AfterValidator(read_scopes)]
 SecureUrl = Annotated[str, AfterValidator(check_secure_url)]
 Tokens = Annotated[dict[str, tuple[str, ...]], BeforeValidator(parse_tokens)]
 TokenScopes = Annotated[dict[str, Scopes], BeforeValidator(parse_token_scopes)]
@@ -404,7 +402,10 @@ class SecurityOptions(Settings):
         if "rate_limit_window_ms" in given:
             problem = "{} names its own window, so {} would have no effect: remove one"
             raise _conflict(problem, "rate_limit_max", "rate_limit_window_ms")
-        count, seconds = _rate(text, origin)
+        try:
+            count, seconds = read_rate(text)
+        except ValueError as problem:
+            raise ConfigError(f"Bad rate_limit_max {text!r}, from {origin}: {problem}") from None
         read = {"rate_limit_max": count, "rate_limit_window_ms": seconds * 1000}
         return validate(given | {name: Given(value, origin) for name, value in read.items()})
 

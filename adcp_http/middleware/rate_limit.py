@@ -3,7 +3,7 @@
 import asyncio
 import heapq
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from math import ceil
@@ -81,6 +81,10 @@ class SharedCounts:
             self._go_alone("no answer")
         return not self._alone
 
+    def report_soon(self, client: str, window: Window) -> None:
+        if not self._alone and not is_running(window.report):
+            self._start(client, window)
+
     async def close(self) -> None:
         self._reports.cancel()
         await self._reports.finish()
@@ -154,8 +158,16 @@ def seconds_until(end: float, now: float) -> int:
 
 
 class RateLimit:
-    def __init__(self, app: ASGIApp, options: SecurityOptions, shared: SharedCounts | None) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        options: SecurityOptions,
+        shared: SharedCounts | None,
+        has_own_limit: Callable[[Scope], Awaitable[bool]],
+    ) -> None:
+        """`has_own_limit` is asked of a request from an address that has used up its limit."""
         self.app = app
+        self._has_own_limit = has_own_limit
         self._shared = shared
         self._max = options.rate_limit_max
         self._batch = max(1, self._max // BATCHES)
@@ -171,8 +183,8 @@ class RateLimit:
         client = client_of(exchange.ip, self._prefix) if ":" in exchange.ip else exchange.ip
         now = time()
         window = self._windows.current(client, now)
-        if self._shared and window.unreported >= self._batch and window.count < self._max:
-            return self._report_first(self._shared, client, scope, receive, send)
+        if window.count >= self._max or (self._shared and window.unreported >= self._batch):
+            return self._ask_first(client, scope, receive, send)
         self._count(exchange, window, now)
         return self.app(scope, receive, send)
 
@@ -200,22 +212,33 @@ class RateLimit:
         if self._shared and window.unreported >= self._batch:
             await self._shared.report(client, window)
 
-    async def _report_first(
-        self, shared: SharedCounts, client: str, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        in_touch = True
+    def take_back(self, exchange: Exchange) -> None:
+        client = client_of(exchange.ip, self._prefix) if ":" in exchange.ip else exchange.ip
+        window = self._windows.current(client, time())
+        if window.count:
+            window.count -= 1
+            window.unreported -= 1
+            if self._shared and window.unreported < 0:  # The others have been told of it.
+                self._shared.report_soon(client, window)
+
+    async def _ask_first(self, client: str, scope: Scope, receive: Receive, send: Send) -> None:
+        shared = self._shared
         while True:
             now = time()
             window = self._windows.current(client, now)
-            if not in_touch or window.unreported < self._batch or window.count >= self._max:
+            if not shared or window.unreported < self._batch or window.count >= self._max:
                 break
-            in_touch = await shared.report(client, window)
-        self._count(scope[EXCHANGE], window, now)
+            if not await shared.report(client, window):
+                shared = None
+        if window.count >= self._max and await self._has_own_limit(scope):
+            scope[EXCHANGE].rate_limit = None
+        else:
+            self._count(scope[EXCHANGE], window, now)
         await self.app(scope, receive, send)
 
     def _count(self, exchange: Exchange, window: Window, now: float) -> None:
-        window.count += 1
-        admitted = window.count <= self._max
+        admitted = window.count < self._max
+        window.count += admitted
         reset = seconds_until(window.ends, now)
         exchange.reply_headers += (
             self._policy,

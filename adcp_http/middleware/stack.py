@@ -67,6 +67,7 @@ class MiddlewareStack:
         """`shares` holds the app. `read_error` knows the errors that are meant for the caller."""
         self.app = shares.app
         self.token_file = auth.token_file
+        self.auth = auth
         self._shares = shares
         self._options = options
         self._base_path = options.base_path
@@ -74,7 +75,6 @@ class MiddlewareStack:
         self._handshake = _wrap(self.app, for_websockets)
         self._probed = _wrap(self.app, for_probes)
         self._probes = probes
-        self._auth = auth
         self._shared_counts = shared_counts
         self._render_refusal = render_refusal
         self._read_error = read_error
@@ -133,7 +133,7 @@ class MiddlewareStack:
 
     async def close(self) -> None:
         """Ends the layers' background work. The store is its owner's to close."""
-        for part in (self._shared_counts, self._auth.access_tokens):
+        for part in (self._shared_counts, self.auth.access_tokens, self.auth.roster):
             if part is not None:
                 await part.close()
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from dataclasses import replace
 from urllib.parse import quote, unquote
 
@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 # An operation and a JSON-RPC method are never matched against each other's lists.
 Call = tuple[str, str]
 OPERATION, METHOD = "operation", "method"
+
+Admit = Callable[[Exchange, AuthInfo, bool], Awaitable[None]]
+"""Makes a signer the exchange's caller, or refuses it. The flag says whether to count it."""
 
 _ESCAPED_NAME = re.compile(r"\\u00(3\d|[4-7][\da-fA-F])")
 
@@ -154,6 +157,7 @@ class SignedRequests:
         operations: Collection[str] | None = None,
     ) -> None:
         _require_both_spellings(options.signing_methods_required_for)
+        self.admit: Admit | None = None
         self._app = app
         self._verifier = Verifier(options, store, release)
         self._policy = Policy(options, operations, limits)
@@ -178,6 +182,15 @@ class SignedRequests:
             log.warning("A signature from %s failed: %s", exchange.ip, error)
             raise _refused(error) from None
 
+    async def find_signer(self, scope: Scope) -> AuthInfo | None:
+        """Who signed the head, before the body is read."""
+        exchange: Exchange = scope[EXCHANGE]
+        message = Message(scope.get("method", "GET"), _url(exchange, scope), exchange.fields, b"")
+        try:
+            return (await self._verifier.verify(message, head_only=True)).auth_info
+        except SignatureError:
+            return None
+
     async def _verify(self, exchange: Exchange, scope: Scope) -> None:
         method = scope.get("method", "GET")  # A WebSocket's scope has none.
         message = Message(method, _url(exchange, scope), exchange.fields, exchange.body)
@@ -189,7 +202,11 @@ class SignedRequests:
             if error.code in _NEVER_FORGIVEN or not self._policy.forgives(exchange.body, other):
                 raise _refused(error) from None
         else:
-            exchange.auth_info = _one_caller(signer, other)
+            caller = _one_caller(signer, other)
+            if self.admit is None:
+                exchange.auth_info = caller
+            else:
+                await self.admit(exchange, caller, other is None)
 
 
 def _require_both_spellings(methods: tuple[str, ...]) -> None:

@@ -130,6 +130,11 @@ def forgetting(id: str, delivery: Delivery) -> list[Operation]:
     return [Delete(DELIVERIES + id), *_adding(delivery, -1)]
 
 
+def due_of(owner: str) -> str:
+    """The start of the `due` keys of a caller."""
+    return f"{DUE}{_short(owner)}/"
+
+
 async def count_webhooks(store: Store, owner: str) -> int:
     """A caller's webhooks that are queued or dead."""
     return (await read_counts(store, _COUNT + _short(owner))).total()

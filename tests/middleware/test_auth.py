@@ -3,7 +3,6 @@ import threading
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -16,7 +15,6 @@ from adcp_http.settings import ConfigError
 from tests.support.stack import BEARER, TOKEN, call, make_stack
 
 TOKEN_FILE = Path(".adcp/token")
-SHARED_STORE = SimpleNamespace(shared_between_hosts=True)
 
 
 def basic(text):
@@ -118,12 +116,11 @@ def test_nowhere_to_write_a_token():
         make_stack(auth_tokens={})
 
 
-@pytest.mark.parametrize("replicas", [{"serverless": True}, {"store": SHARED_STORE}])
-def test_replicas_need_auth_to_be_configured(replicas):
+def test_serverless_instances_need_auth_to_be_configured():
     with pytest.raises(ConfigError, match=r"MCP_AUTH_TOKENS.*MCP_AUTH=none"):
-        make_stack(auth_tokens={}, **replicas)
+        make_stack(auth_tokens={}, serverless=True)
     for way in ({"check_signature": by_key}, {"authenticate": by_key}, {"auth": "none"}):
-        assert make_stack(auth_tokens={}, **replicas, **way).token_file is None
+        assert make_stack(auth_tokens={}, serverless=True, **way).token_file is None
     assert not TOKEN_FILE.exists()
 
 

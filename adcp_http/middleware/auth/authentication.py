@@ -3,6 +3,7 @@
 import inspect
 from base64 import b64decode
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,15 +18,18 @@ from adcp_http.middleware.auth.tokens import (
     StaticTokens,
     generated_token,
 )
+from adcp_http.middleware.buyers import records
+from adcp_http.middleware.buyers.roster import Roster
 from adcp_http.middleware.options import SecurityOptions
 from adcp_http.settings import ConfigError
-from adcp_http.store import Store
+from adcp_http.store import Store, StoreUnavailable
 from adcp_http.threads import PoolFull, pool_for
 
 if TYPE_CHECKING:
     from adcp_http.middleware.auth.access_tokens import AccessTokens
 
 Authenticate = Callable[[Exchange], Awaitable[AuthInfo | None] | AuthInfo | None]
+FindSigner = Callable[[Scope], Awaitable[AuthInfo | None]]
 
 ANONYMOUS = AuthInfo("anonymous", all_scopes=True)
 
@@ -43,8 +47,10 @@ class AuthSources:
         *,
         serverless: bool,
         signatures_count: bool,
+        find_signer: FindSigner | None = None,
     ) -> None:
         _check_callback(options, authenticate)
+        self._options, self._store, self._find_signer = options, store, find_signer
         self.authenticate = authenticate
         self.access_tokens: AccessTokens | None = None
         if options.jwt_issuer is not None:
@@ -55,11 +61,67 @@ class AuthSources:
         """Where the generated token is, if no other way to log in is configured."""
         tokens = options.auth_tokens
         configured = tokens or options.oauth_enabled or authenticate or signatures_count
-        if not configured and options.auth != "none":
-            _check_one_host(store, serverless)
+        unconfigured = not configured and options.auth != "none"
+        self.needs_stored_buyers = unconfigured and store.shared_between_hosts
+        if unconfigured and not store.shared_between_hosts:
+            if serverless:
+                raise _no_auth("On a serverless host")
             self.token_file = TOKEN_FILE.absolute()
             tokens = {GENERATED_NAME: (generated_token(self.token_file),)}
         self.tokens = StaticTokens(tokens, options.required_scopes, options.auth_token_scopes)
+        self.roster = Roster(
+            store,
+            static_names=frozenset(tokens),
+            common_scopes=options.required_scopes,
+            serverless=serverless,
+        )
+
+    async def check_store(self) -> None:
+        """Raises `ConfigError` if the stored buyers and the settings do not go together."""
+        names = list(self._options.auth_tokens)
+        if not (names or self.needs_stored_buyers):
+            return
+        try:
+            revision, *found = await self._store.get(
+                records.REVISION, *map(records.name_key, names)
+            )
+        except StoreUnavailable:  # It may come back, and until then nobody is let in by it.
+            return
+        if self.needs_stored_buyers and revision is None:
+            raise _no_auth("With a shared store (MCP_STORE_URL)")
+        for record in map(records.read_buyer, filter(None, found)):
+            if not record.has_ended:
+                raise ConfigError(
+                    f"{record.name} is both a stored buyer and a name in MCP_AUTH_TOKENS: take it "
+                    "out there, or end the stored one with `adcp-http buyers revoke`"
+                )
+
+    async def has_own_limit(self, scope: Scope) -> bool:
+        """Whether the request is proved to be from a buyer with a limit of its own.
+
+        The user's callback is not asked, since the address's limit is what keeps guesses from it.
+        """
+        fields = scope[EXCHANGE].fields
+        _, token = read_credentials(fields)
+        if self._options.auth == "none" or not (token or b"signature" in fields):
+            return False
+        if token and self.tokens.caller_of(token):
+            return False
+        with suppress(Refusal, StoreUnavailable):
+            if await self.roster.has_limits():
+                if token:
+                    caller = await self.caller_of(token)
+                else:
+                    caller = await self._find_signer(scope) if self._find_signer else None
+                if caller is not None and not caller.expired:
+                    return await self.roster.is_limited(caller.principal)
+        return False
+
+    async def caller_of(self, token: bytes) -> AuthInfo | None:
+        """The stored buyer or the JWT's subject. Raises `Refusal` for a JWT that is not valid."""
+        if self.access_tokens is not None and token.count(b".") == 2:
+            return await self.access_tokens.verify(token)
+        return await self.roster.holder_of(token)
 
 
 def _check_callback(options: SecurityOptions, authenticate: Authenticate | None) -> None:
@@ -74,13 +136,12 @@ def _check_callback(options: SecurityOptions, authenticate: Authenticate | None)
         )
 
 
-def _check_one_host(store: Store, serverless: bool) -> None:
-    if serverless or store.shared_between_hosts:
-        where = "On a serverless host" if serverless else "With a shared store (MCP_STORE_URL)"
-        raise ConfigError(
-            f"{where}, each replica would generate a token of its own: set "
-            "MCP_AUTH_TOKENS=name:token or MCP_AUTH_JWT_ISSUER, or MCP_AUTH=none for no auth"
-        )
+def _no_auth(where: str) -> ConfigError:
+    return ConfigError(
+        f"{where}, each replica would generate a token of its own: set MCP_AUTH_TOKENS=name:token "
+        "or MCP_AUTH_JWT_ISSUER, run `adcp-http buyers add NAME` on Redis or PostgreSQL, or set "
+        "MCP_AUTH=none for no auth"
+    )
 
 
 class NoAuth:
@@ -93,13 +154,14 @@ class NoAuth:
 
 
 class Auth:
-    """Tries static tokens, then JWTs, then the user's callback."""
+    """Tries static tokens, then stored buyers and JWTs, then the user's callback."""
 
     def __init__(self, app: ASGIApp, options: SecurityOptions, sources: AuthSources) -> None:
         self.app = app
         self._options = options
         self._tokens = sources.tokens
-        self._access_tokens = sources.access_tokens
+        self._sources = sources
+        self._roster = sources.roster
         self._authenticate = sources.authenticate
         self._required_scopes = frozenset(options.required_scopes)
 
@@ -108,23 +170,27 @@ class Auth:
         name, token = read_credentials(exchange.fields)
         if token is not None:
             caller = self._tokens.caller_of(token)
+            if caller is None and not name and self._roster.admit_at_once(exchange, token):
+                return self.app(scope, receive, send)
             if caller is None or (name and name != caller.principal.encode()):
-                return self._ask_others(token, scope, receive, send)
+                return self._ask_others(name, token, scope, receive, send)
             exchange.auth_info = caller
         elif self._authenticate is not None:
-            return self._ask_others(None, scope, receive, send)
+            return self._ask_others(name, None, scope, receive, send)
         return self.app(scope, receive, send)
 
     async def _ask_others(
-        self, token: bytes | None, scope: Scope, receive: Receive, send: Send
+        self, name: bytes, token: bytes | None, scope: Scope, receive: Receive, send: Send
     ) -> None:
         exchange: Exchange = scope[EXCHANGE]
         caller, refusal = None, None
-        if self._access_tokens is not None and token and token.count(b".") == 2:
+        if token:
             try:
-                caller = await self._access_tokens.verify(token)
+                caller = await self._sources.caller_of(token)
             except Refusal as failure:
                 refusal = failure
+            if caller and name and records.looks_like_token(token):
+                caller = caller if name == caller.principal.encode() else None
         if caller is None and self._authenticate is not None:
             caller = await _call(self._authenticate, exchange)
         if caller is None and token is not None:
@@ -137,7 +203,8 @@ class Auth:
             raise Refusal(
                 403, "forbidden", f"The credentials lack scope {missing}", headers=[header]
             )
-        exchange.auth_info = caller
+        if caller is not None:
+            await self._roster.admit(exchange, caller)
         await self.app(scope, receive, send)
 
 

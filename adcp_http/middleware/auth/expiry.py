@@ -17,7 +17,7 @@ async def serve_until_expiry(
     app: ASGIApp, caller: AuthInfo, scope: Scope, receive: Receive, send: Send
 ) -> None:
     """To the app, it is as if the client had left. Any other reply goes out whole."""
-    if caller.expires_at is None:
+    if caller.expires_at is None and caller.grant is None:
         return await app(scope, receive, send)
     stream = _Stream(caller, receive, send)
     try:

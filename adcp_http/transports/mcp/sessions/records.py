@@ -130,6 +130,12 @@ class SessionRecords:
 
         await update(self._runtime.store, _key(id), decide)
 
+    async def owned_by(self, principal: str) -> AsyncIterator[str]:
+        """The ids of a caller's sessions. It reads every session."""
+        async for key, stored in scan_all(self._runtime.store, _key("")):
+            if _decode(stored).owner == principal:
+                yield key.removeprefix(_key(""))
+
     async def watchers(self, topic: str) -> AsyncIterator[str]:
         """The ids of the sessions that subscribe to a topic."""
         prefix = _watch_key(topic, "")
