@@ -11,7 +11,15 @@ import math
 import secrets
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import Context
 from dataclasses import dataclass
@@ -33,7 +41,7 @@ from adcp_http.core.documents.collections import (
     callers_with_documents,
     private,
 )
-from adcp_http.core.documents.transaction import Transaction
+from adcp_http.core.documents.transaction import Transaction, not_begun, require_awaited
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.sending import queue_webhook
 from adcp_http.settings import nearest
@@ -306,6 +314,7 @@ class Run:
             if inspect.isawaitable(result):
                 async with asyncio.timeout(limit):
                     result = await result
+            context.require_awaited()
             self.result, self.outcome = result, "completed"
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if (task := asyncio.current_task()) and task.cancelling():
@@ -399,6 +408,7 @@ class JobContext:
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._steps: list[Coroutine[Any, Any, Any]] = []
 
     @property
     def state(self) -> Any:
@@ -408,11 +418,11 @@ class JobContext:
     @property
     def shared(self) -> Documents:
         """The seller's own documents."""
-        return Documents(SHARED, self._begin, at_once=True)
+        return Documents(SHARED, self._begin, at_once=True, note=self._note)
 
     def store_for(self, principal: str) -> Documents:
         """A caller's documents: its `ctx.store`."""
-        return Documents(private(principal), self._begin, at_once=True)
+        return Documents(private(principal), self._begin, at_once=True, note=self._note)
 
     async def callers(self) -> AsyncIterator[str]:
         """The principal of each caller that has documents."""
@@ -427,12 +437,17 @@ class JobContext:
             async for id, document in self.store_for(principal).items(collection, where=where):
                 yield principal, id, document
 
-    async def send_webhook(
+    def send_webhook(
         self, config: Any, payload: Any, *, principal: str | None = None
-    ) -> bool:
+    ) -> Coroutine[Any, Any, bool]:
         """Like a handler's. It counts against the cap of `principal`, or else of its receiver."""
-        async with self.transaction() as together:
-            return await together.send_webhook(config, payload, principal=principal)
+
+        async def send_webhook() -> bool:
+            async with self.transaction() as together:
+                return await together.send_webhook(config, payload, principal=principal)
+
+        self._note(step := send_webhook())
+        return step
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[JobTransaction]:
@@ -442,6 +457,14 @@ class JobContext:
             transaction.require_awaited()
             if transaction.writes:
                 await transaction.commit()
+
+    def require_awaited(self) -> None:
+        require_awaited(self._steps)
+
+    def _note(self, step: Coroutine[Any, Any, Any]) -> None:
+        self._steps.append(step)
+        if len(self._steps) % 1000 == 0:
+            self._steps = not_begun(self._steps)
 
     def _begin(self) -> Transaction:
         return _FencedTransaction(self._run)

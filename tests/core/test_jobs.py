@@ -288,3 +288,16 @@ async def test_a_job_goes_on_after_an_outage_of_the_store(server, monkeypatch, c
             await until(lambda: "Job job is waiting for the store" in caplog.text)
         assert len(runs) == 1
         await until(lambda: len(runs) >= 3)
+
+
+@pytest.mark.parametrize("step", ["put", "send_webhook"])
+async def test_a_job_that_forgets_an_await_fails(server, step):
+    @server.every(seconds=60)
+    async def forgetful(ctx):
+        if step == "put":
+            ctx.store_for("ann").put("notes", "a", 1)
+        else:
+            ctx.send_webhook({"url": "https://buyer.example/hook"}, {})
+
+    with pytest.raises(RuntimeError, match=rf"await is missing before \.{step}"):
+        await server.jobs.run("forgetful")

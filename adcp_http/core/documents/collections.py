@@ -68,6 +68,8 @@ def _step(method: _Step) -> _Step:
         step = method(self, *args, **kwargs)
         if not self._at_once:
             self._transaction().steps.append(step)
+        elif self._note:
+            self._note(step)
         return step
 
     return cast(_Step, noted)
@@ -81,11 +83,17 @@ class Documents:
     """
 
     def __init__(
-        self, owner: str, transaction: Callable[[], Transaction], *, at_once: bool = False
+        self,
+        owner: str,
+        transaction: Callable[[], Transaction],
+        *,
+        at_once: bool = False,
+        note: Callable[[Coroutine[Any, Any, Any]], object] | None = None,
     ) -> None:
         self._owner = owner
         self._transaction = transaction
         self._at_once = at_once
+        self._note = note
 
     @_step
     async def get(self, collection: str, id: str) -> Any:

@@ -132,12 +132,8 @@ class Transaction:
         self.discard()
 
     def require_awaited(self) -> None:
-        """A forgotten `await` would otherwise confirm a booking that was never stored."""
-        if self.steps and (idle := [s for s in self.steps if getcoroutinestate(s) == CORO_CREATED]):
-            for step in idle:
-                step.close()
-            name = getattr(idle[0], "__name__", "")
-            raise RuntimeError(f"An await is missing before .{name}(), so nothing is stored")
+        if self.steps:
+            require_awaited(self.steps)
 
     def discard(self) -> None:
         self._reads.clear()
@@ -205,3 +201,16 @@ class Transaction:
 
 def _parsed(stored: bytes | None) -> Record | None:
     return None if stored is None else read_record(stored)
+
+
+def not_begun(steps: list[Coroutine[Any, Any, Any]]) -> list[Coroutine[Any, Any, Any]]:
+    return [step for step in steps if getcoroutinestate(step) == CORO_CREATED]
+
+
+def require_awaited(steps: list[Coroutine[Any, Any, Any]]) -> None:
+    """A forgotten `await` would otherwise confirm a booking that was never stored."""
+    if idle := not_begun(steps):
+        for step in idle:
+            step.close()
+        name = getattr(idle[0], "__name__", "")
+        raise RuntimeError(f"An await is missing before .{name}(), so nothing is stored")
