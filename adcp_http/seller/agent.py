@@ -10,6 +10,7 @@ from adcp_http import (
     Context,
     Json,
     Settings,
+    TextList,
     beside_file,
     option,
     rerunnable,
@@ -19,7 +20,8 @@ from adcp_http.seller.booking import QUOTES, Booking
 from adcp_http.seller.catalogue import matching
 from adcp_http.seller.catalogue.discovery import Discovery
 from adcp_http.seller.catalogue.live import LiveCatalogue
-from adcp_http.seller.creatives import listing
+from adcp_http.seller.creatives.listing import Listing
+from adcp_http.seller.creatives.review import EVERY_BUYER
 from adcp_http.seller.creatives.syncing import Syncing
 from adcp_http.seller.delivery import reports
 from adcp_http.seller.delivery.figures import AdServer
@@ -34,6 +36,12 @@ class SellerOptions(Settings):
         "seller.catalogue",
         "The reference seller's [catalogue](seller.md), in TOML or JSON. Unset: the example one.",
         anchor=beside_file,
+    )
+    trusted_buyers: TextList = option(
+        (),
+        "MCP_TRUSTED_BUYERS",
+        "seller.trusted_buyers",
+        "Buyers whose creatives run without [your review](creatives.md). `*` is every buyer.",
     )
 
 
@@ -50,7 +58,9 @@ class Seller(AdcpServer):
         ad_server: AdServer | None = None,
         store: str | None = None,
     ) -> None:
-        path = (options or SellerOptions()).catalogue or EXAMPLE_CATALOGUE
+        options = options or SellerOptions()
+        path = options.catalogue or EXAMPLE_CATALOGUE
+        self._trusted = frozenset(options.trusted_buyers)
         self.catalogue = LiveCatalogue(path)
         catalogue = self.catalogue.latest
         self.accounts = AccountBook(terms=self._granted_terms)
@@ -67,7 +77,7 @@ class Seller(AdcpServer):
         self._register_scenarios()
 
     def booking(self, approved: list[Json] | None = None) -> Booking:
-        return Booking(self.catalogue, self.accounts, self.delivery, approved)
+        return Booking(self.catalogue, self.accounts, self.delivery, self._trusted, approved)
 
     async def _granted_terms(self, ctx: Context) -> AccountTerms:
         agreed = await terms.read(ctx.shared, ctx.auth_info.principal if ctx.auth_info else "")
@@ -81,8 +91,8 @@ class Seller(AdcpServer):
             booking.create_media_buy,
             booking.update_media_buy,
             views.get_media_buys,
-            Syncing(self.catalogue).sync_creatives,
-            listing.list_creatives,
+            Syncing(self.catalogue, self._trusted).sync_creatives,
+            Listing(self.catalogue).list_creatives,
             self.delivery.get_media_buy_delivery,
             reports.provide_performance_feedback,
             self.accounts.sync_accounts,
@@ -136,7 +146,9 @@ class Seller(AdcpServer):
             "media_buy": {
                 "supported_pricing_models": catalogue.pricing_models,
                 "buying_modes": ["brief", "wholesale", "refine"],
-                "creative_approval_mode": "auto_approve",
+                "creative_approval_mode": "auto_approve"
+                if EVERY_BUYER in self._trusted
+                else "require_human",
                 "propagation_surfaces": ["snapshot"],
                 "features": matching.FEATURES,
                 "execution": {"targeting": {"geo_countries": True, "geo_regions": True}},

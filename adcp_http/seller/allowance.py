@@ -1,7 +1,7 @@
 """Bounds how much of what is stored one request works through, however small the request."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from adcp_http import AdcpError
@@ -54,13 +54,17 @@ class Allowance:
         self.spend(count_values(record) // _VALUES_EXAMINED_PER_PART)
 
 
-async def read_all(read: Callable[[str], Awaitable[Found]], ids: Iterable[str]) -> dict[str, Found]:
+def in_batches(ids: Iterable[str]) -> Iterator[list[str]]:
     """A few at a time: they share a trip to the store, and a refusal comes before all are read."""
     wanted = list(dict.fromkeys(ids))
+    return (wanted[start : start + _AT_ONCE] for start in range(0, len(wanted), _AT_ONCE))
+
+
+async def read_all(read: Callable[[str], Awaitable[Found]], ids: Iterable[str]) -> dict[str, Found]:
     found: dict[str, Found] = {}
-    if len(wanted) == 1:
-        return {wanted[0]: await read(wanted[0])}
-    for start in range(0, len(wanted), _AT_ONCE):
-        some = wanted[start : start + _AT_ONCE]
-        found.update(zip(some, await asyncio.gather(*map(read, some)), strict=True))
+    for some in in_batches(ids):
+        results = (
+            [await read(some[0])] if len(some) == 1 else await asyncio.gather(*map(read, some))
+        )
+        found.update(zip(some, results, strict=True))
     return found

@@ -1,14 +1,14 @@
 """The tools that book and change media buys. They join the catalogue, creatives and delivery."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 from adcp_http import AccountBook, AdcpError, Context, Json
 from adcp_http.seller import refusals
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import CatalogueView
-from adcp_http.seller.creatives import assignments, review
-from adcp_http.seller.creatives.assignments import Batch
+from adcp_http.seller.creatives import assignments
+from adcp_http.seller.creatives.inline import Inline, entries
 from adcp_http.seller.delivery.reports import Delivery
 from adcp_http.seller.media_buys import actions, buys, packages, replies
 from adcp_http.seller.media_buys.buys import Buy, Package
@@ -24,8 +24,6 @@ _UNSUPPORTED = (
 
 Reply = Callable[[Buy, list[Package]], Json]
 """Builds the reply, given the buy and the packages that the request touched."""
-Entry = tuple[Package, Json, str]
-"""A package, what the request asks of it, and the field where it does."""
 
 
 class Booking:
@@ -36,8 +34,10 @@ class Booking:
         catalogue: LiveCatalogue,
         accounts: AccountBook,
         delivery: Delivery,
+        trusted_buyers: Collection[str],
         approved: list[Json] | None = None,
     ) -> None:
+        self._trusted = trusted_buyers
         self._catalogue = catalogue
         self._approved = approved
         self._accounts = accounts
@@ -73,14 +73,15 @@ class Booking:
         buy, on_sale = Buy.new(request, ctx), await self._on_sale(ctx)
         check_flight(buy, may_start_in_past=self._approved is not None)
         added = _add_packages(buy, request[listed_in], on_sale, listed_in)
-        await _attach_creatives(buy, _entries(added, request, listed_in), on_sale, ctx)
+        creatives = Inline(ctx, entries(added, request, listed_in), on_sale, self._trusted)
+        await creatives.attach_to(buy)
         _check_whole(buy, request)
         if (ctx.account or {}).get("currency", buy.currency) != buy.currency:
             message = f"These prices are in {buy.currency}: use an account in that currency"
             raise AdcpError("INVALID_REQUEST", message, field="account.currency")
 
         if actions.is_guaranteed(added) and self._must_wait(ctx):
-            return await self._submit(ctx, on_sale, added)
+            return await self._submit(ctx, on_sale, added, creatives)
         await self._accounts.keep(ctx)
         await buys.save_change(ctx.store, buy, "created")
         if ctx.auth_info and not ctx.sandbox:
@@ -99,7 +100,7 @@ class Booking:
         )
         if request.get("canceled"):
             changes.cancel(request)
-            await assignments.release(ctx, buy.packages)
+            await assignments.release(ctx.store, buy, buy.packages)
             await buys.save_change(ctx.store, buy, "canceled")
             return reply(buy, [])
 
@@ -111,18 +112,19 @@ class Booking:
             package = buy.package(asked["package_id"], f"{field}.package_id")
             changes.to_package(package, asked, field)
             if package.canceled:
-                await assignments.release(ctx, [package])
+                await assignments.release(ctx.store, buy, [package])
             touched.append(package)
         if "new_packages" in request:
             actions.require(buy, buy.packages, "add_packages")
         added = _add_packages(buy, request.get("new_packages", []), on_sale, "new_packages")
-        entries = _entries(touched, request, "packages") + _entries(added, request, "new_packages")
-        await _attach_creatives(buy, entries, on_sale, ctx)
+        naming = entries(touched, request, "packages") + entries(added, request, "new_packages")
+        creatives = Inline(ctx, naming, on_sale, self._trusted)
+        await creatives.attach_to(buy)
         _check_whole(buy, request)
         await self._delivery.require_budgets_cover_spend(ctx, buy, changes.reduced)
 
         if (changes.promises_more or actions.is_guaranteed(added)) and self._must_wait(ctx):
-            return await self._submit(ctx, on_sale, added)
+            return await self._submit(ctx, on_sale, added, creatives)
         await buys.save_change(ctx.store, buy, "updated")
         return reply(buy, list({each.package_id: each for each in touched + added}.values()))
 
@@ -135,11 +137,15 @@ class Booking:
         """Nobody is asked to approve a sandbox buy, which never runs."""
         return self._approved is None and not ctx.sandbox
 
-    async def _submit(self, ctx: Context, on_sale: CatalogueView, added: list[Package]) -> Json:
+    async def _submit(
+        self, ctx: Context, on_sale: CatalogueView, added: list[Package], creatives: Inline
+    ) -> Json:
         ctx.discard_writes()
         await self._accounts.keep(ctx)
         quoted = [on_sale.get(each.product_id) for each in added if each.product_id]
-        return await ctx.submit("Guaranteed delivery needs the publisher's approval", state=quoted)
+        reply = await ctx.submit("Guaranteed delivery needs the publisher's approval", state=quoted)
+        await creatives.keep_while_waiting(reply["task_id"])
+        return reply
 
 
 def _refuse_unsupported(request: Json) -> None:
@@ -173,37 +179,3 @@ def _add_packages(
     for number, asked in enumerate(wanted):
         buy.packages.append(packages.new_package(asked, buy, on_sale, f"{listed_in}[{number}]"))
     return list(buy.packages[first:])
-
-
-def _entries(listed: list[Package], request: Json, listed_in: str) -> list[Entry]:
-    """Those of the request's packages that stay open and name creatives."""
-    return [
-        (listed[number], asked, f"{listed_in}[{number}]")
-        for number, asked in enumerate(request.get(listed_in, ()))
-        if ("creatives" in asked or "creative_assignments" in asked) and not listed[number].canceled
-    ]
-
-
-async def _attach_creatives(
-    buy: Buy, entries: list[Entry], on_sale: CatalogueView, ctx: Context
-) -> None:
-    if not entries:
-        return
-    inline = [each for _, asked, _ in entries for each in asked.get("creatives", ())]
-    assigned = [each for _, asked, _ in entries for each in asked.get("creative_assignments", ())]
-    refusals.require_few(refusals.MOST_INLINE_CREATIVES, len(inline), "creatives", field="packages")
-    refusals.require_few_assignments(assigned, "packages")
-
-    batch, options = Batch.of_request(ctx, "packages", in_hand=buy), on_sale.format_options
-    await batch.read_ahead(ctx, inline + assigned)
-    for creative in inline:
-        await review.submit(ctx, creative, options, batch)
-    await batch.store_creatives()
-    count = assignments.count_in(buy)
-    for package, asked, field in entries:
-        wanted = list(asked.get("creative_assignments", ()))
-        for creative in asked.get("creatives", ()):
-            wanted.append({k: creative[k] for k in ("creative_id", "weight") if k in creative})
-        await batch.replace(ctx, buy, package, wanted, field)
-    assignments.require_few_in(buy, "packages", before=count)
-    await batch.save_buys()

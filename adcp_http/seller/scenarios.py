@@ -15,6 +15,7 @@ from adcp_http.seller.catalogue.products import (
     Catalogue,
 )
 from adcp_http.seller.creatives import library, review
+from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.creatives.library import (
     Creative,
 )
@@ -43,8 +44,10 @@ async def force_media_buy_status(params: Json, ctx: Context) -> Json:
 
 
 async def force_creative_status(params: Json, ctx: Context) -> Json:
-    key = library.key_of(ctx, params["creative_id"])
-    return await review.decide(ctx.store, key, params["status"], params.get("rejection_reason"))
+    batch = Batch.of_request(ctx, "params")
+    if (creative := await batch.creative(library.key_of(ctx, params["creative_id"]))) is None:
+        raise AdcpError("CREATIVE_NOT_FOUND", "There is no such creative")
+    return await review.decide(batch, creative, params["status"], params.get("rejection_reason"))
 
 
 async def simulate_delivery(params: Json, ctx: Context) -> Json:
@@ -153,10 +156,10 @@ class Seeding:
         as_synced = {name: value for name, value in content.items() if name != "format_kind"}
         ctx.require_valid(as_synced, "core/creative-asset.json")
         with _reading_fixture():
-            creative = Creative.new(content, ctx)
+            creative = Creative.new(content, ctx, clock.now())
         # Seeded with test credentials, it belongs to no account and is listed in all.
         creative.account_id = scope_of(ctx)
-        await review.save(ctx.store, creative)
+        await Batch.of_request(ctx, "params").save(creative)
         return {}
 
     async def seed_media_buy(self, params: Json, ctx: Context) -> Json:

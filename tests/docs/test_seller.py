@@ -16,6 +16,7 @@ APPROVING, RUNNING = examples("docs/seller.md", "sh")
 [AD_SERVER] = examples("docs/seller.md", "python")
 
 SETTINGS = {"MCP_CATALOGUE": "catalogue.toml", "MCP_AUTH_TOKENS": "buyer:secret"}
+SETTINGS["MCP_TRUSTED_BUYERS"] = "buyer"
 PACKAGE = {"product_id": "home_page", "pricing_option_id": "cpm", "budget": 900}
 
 

@@ -1,12 +1,20 @@
 import pytest
 
 from adcp_http import HttpTransportOptions
-from adcp_http.seller import Seller
+from adcp_http.seller import Seller, SellerOptions
 from tests.seller.buyer import Buyer
 
 
 @pytest.fixture
 async def seller():
+    seller = Seller(SellerOptions(trusted_buyers=["*"]), store="memory://")
+    yield seller
+    await seller.close()
+
+
+@pytest.fixture
+async def reviewing():
+    """A seller with the default settings, who trusts no buyer's creatives."""
     seller = Seller(store="memory://")
     yield seller
     await seller.close()

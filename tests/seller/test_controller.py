@@ -107,7 +107,7 @@ async def test_reset_forgets_the_sandbox_and_keeps_the_rest():
     await seller.compliance.reset()
     left = await live.read(kept), await test.read(gone), await live.call("list_accounts")
     await seller.close()
-    assert left[0]["status"] == "active" and left[1] is None
+    assert left[0]["status"] == "pending_creatives" and left[1] is None
     assert [account["sandbox"] for account in left[2]["accounts"]] == [False]
 
 

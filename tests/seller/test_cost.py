@@ -2,7 +2,7 @@
 
 import pytest
 
-from adcp_http.seller import Seller
+from adcp_http.seller import Seller, SellerOptions, terms
 from adcp_http.seller.creatives import verdicts
 from tests.seller.buyer import DISPLAY, Buyer, banner, in_days
 from tests.support.bookings import Faulty
@@ -14,7 +14,7 @@ HEAVY = DISPLAY | {"context": {"a": [0] * 100_000}}
 
 @pytest.fixture
 async def counted():
-    seller = Seller(store=Faulty("memory://"))
+    seller = Seller(SellerOptions(trusted_buyers=["*"]), store=Faulty("memory://"))
     yield Buyer(seller)
     await seller.close()
 
@@ -51,7 +51,10 @@ async def test_many_assignments_are_one_change_to_their_buy(counted):
     buy, ids = await counted.buy(*[DISPLAY] * 20), [f"c{n}" for n in range(10)]
     counted.seller.store.keys_read = 0
     reply = await counted.call(
-        "sync_creatives", creatives=list(map(banner, ids)), assignments=steps(buy, [*ids, "none"])
+        "sync_creatives",
+        creatives=list(map(banner, ids)),
+        assignments=steps(buy, [*ids, "none"]),
+        validation_mode="lenient",
     )
     assert counted.seller.store.keys_read < 40
     assert len(reply["creatives"][-1]["assignment_errors"]) == 20
@@ -62,10 +65,13 @@ async def test_many_assignments_are_one_change_to_their_buy(counted):
 
 
 @pytest.mark.parametrize("inline", [True, False])
-async def test_many_changed_creatives_are_one_change_to_their_buy(buyer, inline):
+async def test_many_changed_creatives_are_one_change_to_their_buy(reviewing, inline):
+    seller, buyer = reviewing, Buyer(reviewing)
+    await terms.save(seller.shared, "ann", terms.BuyerTerms(trusts_creatives=True))
     ids = [f"c{n}" for n in range(10)]
     buy = await buyer.buy(*(DISPLAY | {"creatives": [banner(id)]} for id in ids))
-    renamed = [banner(id, name="new") for id in ids]
+    await terms.save(seller.shared, "ann", terms.BuyerTerms())
+    renamed = [banner(id, provenance={"digital_source_type": "digital_capture"}) for id in ids]
     if inline:
         await buyer.buy(*(DISPLAY | {"creatives": [each]} for each in renamed))
     else:

@@ -16,7 +16,10 @@ async def library(buyer, **request):
 
 
 async def test_creatives_are_created_updated_and_checked_one_by_one(any_buyer):
-    assert await actions(any_buyer, banner(), banner("narrow", 299)) == ["created", "failed"]
+    assert await actions(any_buyer, banner(), banner("narrow", 299), validation_mode="lenient") == [
+        "created",
+        "failed",
+    ]
     assert await actions(any_buyer, banner()) == ["unchanged"]
     assert await actions(any_buyer, banner(tags=["summer"]), banner("b")) == ["updated", "created"]
     [found] = await library(any_buyer, filters={"tags": ["summer"]})
@@ -43,7 +46,12 @@ async def test_assigning_starts_a_buy_and_canceling_frees_the_creative(any_buyer
 async def test_a_creative_in_the_wrong_format_is_not_assigned(any_buyer):
     buyer = any_buyer
     buy = await buyer.buy(DISPLAY | {"product_id": "video_preroll"})
-    reply = await buyer.call("sync_creatives", creatives=[banner()], assignments=[assigning(buy)])
+    reply = await buyer.call(
+        "sync_creatives",
+        creatives=[banner()],
+        assignments=[assigning(buy)],
+        validation_mode="lenient",
+    )
     [why] = reply["creatives"][0]["assignment_errors"].values()
     assert why == "The creative's format is not one of these: video_30s, video_15s"
     assert (await buyer.read(buy))["status"] == "pending_creatives"

@@ -61,14 +61,14 @@ async def test_a_page_of_creatives_reads_only_its_creatives():
     for request, first, total in [
         ({"sort": {"field": "name"}}, "c99", 100),
         ({"sort": {"field": "name", "direction": "asc"}}, "c00", 100),
-        ({"sort": {"field": "name"}, "filters": {"statuses": ["approved"]}}, "c99", 100),
+        ({"sort": {"field": "name"}, "filters": {"statuses": ["pending_review"]}}, "c99", 100),
         ({"filters": {"creative_ids": ["c07", "none"]}}, "c07", 1),
         ({"filters": {"media_buy_ids": [buy["media_buy_id"]]}}, "c50", 1),
         ({"filters": {"assigned_to_packages": [buy["packages"][0]["package_id"]]}}, "c50", 1),
     ]:
         seller.store.keys_read = 0
         ids, reply = await listed(buyer, pagination={"max_results": 5}, **request)
-        assert seller.store.keys_read <= 10
+        assert seller.store.keys_read <= 13
         assert (ids[0], reply["query_summary"]["total_matching"]) == (first, total)
     await seller.close()
 

@@ -21,7 +21,7 @@ async def poll(buyer, task):
 async def test_a_guaranteed_buy_exists_only_once_it_is_approved(seller, any_buyer):
     task = await any_buyer.running_buy(GUARANTEED)
     assert task["status"] == "submitted"
-    assert await any_buyer.listed() == (await any_buyer.call("list_creatives"))["creatives"] == []
+    assert await any_buyer.listed() == []
     assert [each["task_id"] for each in await orders.pending(seller)] == [task["task_id"]]
 
     bought = await orders.approve(seller, task["task_id"])

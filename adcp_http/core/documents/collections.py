@@ -2,7 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager
 from functools import wraps
 from itertools import product
@@ -100,6 +108,12 @@ class Documents:
         """The document, or None."""
         (record,) = await self._transaction().read(self._key(collection, id))
         return record and json.decode(record.value)
+
+    @_step
+    async def get_many(self, collection: str, ids: Iterable[str]) -> Sequence[Any]:
+        """Each document, or None in its place, in one trip to the store."""
+        records = await self._transaction().read(*(self._key(collection, id) for id in ids))
+        return [record and json.decode(record.value) for record in records]
 
     @_step
     async def hold(self, collection: str, id: str) -> Any:

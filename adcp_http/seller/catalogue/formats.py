@@ -14,8 +14,6 @@ _KINDS = {
     "vast": "video_vast",
     "tag": "display_tag",
 }
-_ASSET_TYPES = {"image": "image", "video_hosted": "video", "audio_hosted": "audio"}
-_DURATION_SLACK_MS = 1000
 
 _ENDS = ("min", "max")
 _LINK = ("click_url", "url", False)
@@ -115,28 +113,3 @@ def named_by(selector: Json, options: list[Json]) -> Iterator[Json]:
                 yield each
         elif selector["format_kind"] == each["format_kind"]:
             yield each
-
-
-def fitting(creative: Json, options: list[Json]) -> Json | None:
-    """The first option that the creative both names and has the right asset for."""
-    return next((each for each in named_by(creative, options) if _has_asset(creative, each)), None)
-
-
-def why_unfit(creative: Json, options: list[Json]) -> str:
-    if named := list(named_by(creative, options))[:5]:
-        needs = (f"{each['format_kind']} with {each['params']}" for each in named)
-        return f"The creative has no asset that fits its format: {' or '.join(needs)}"
-    ids = [each.get("format_option_id") or each["format_kind"] for each in options[:20]]
-    return f"The creative's format is not one of these: {', '.join(ids)}"
-
-
-def _has_asset(creative: Json, option: Json) -> bool:
-    asset_type, params = _ASSET_TYPES.get(option["format_kind"]), option["params"]
-    for asset in creative["assets"].values():
-        if isinstance(asset, dict) and asset.get("asset_type") == asset_type:
-            sized = all(asset.get(s) == params[s] for s in ("width", "height") if s in params)
-            exact = params.get("duration_ms_exact")
-            timed = not exact or abs(asset.get("duration_ms", exact) - exact) <= _DURATION_SLACK_MS
-            if sized and timed:
-                return True
-    return asset_type is None

@@ -2,61 +2,18 @@
 
 from collections.abc import Iterable
 
-from msgspec import Struct, convert, json
+from msgspec import json
 
 from adcp_http import AdcpError, Context, Documents, Json
 from adcp_http.seller import allowance, clock, refusals
 from adcp_http.seller.allowance import Allowance, read_all
-from adcp_http.seller.catalogue import formats
-from adcp_http.seller.creatives import library
-from adcp_http.seller.creatives.library import (
-    Creative,
-    key_of,
-)
+from adcp_http.seller.creatives import content, fit, library, queue, uses
+from adcp_http.seller.creatives.library import Creative, key_of
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import Approval, Buy, Package, buy_id_of
 from adcp_http.seller.refusals import refuse_unsupported
 
-_USES = "creative_uses"
-_LAST_ASSIGNED = "creative_last_assigned"
-_MOST_AT_ONE_GO = 15_000
 _OFFLINE = ("rejected", "suspended", "archived")
-
-
-class Assignment(Struct, array_like=True):
-    """Stored beside the buy, so that a creative's packages can be found."""
-
-    package_id: str
-    since: str
-
-
-async def uses_of(store: Documents, key: str, within: Allowance | None = None) -> dict[str, str]:
-    """The packages that a creative is assigned to, and when it was."""
-    stored = []
-    if within:
-        within.spend(allowance.ASSIGNMENTS_LISTED)
-    async for each in store.each(_USES, where={"creative": key}):
-        if within:
-            within.spend(allowance.ASSIGNMENT_READ)
-        stored.append(each)
-    return {each.package_id: each.since for each in convert(stored, list[Assignment])}
-
-
-async def all_uses(store: Documents, within: Allowance) -> dict[str, dict[str, str]] | None:
-    """`uses_of` each creative that has any, or None if they are too many to read at one go."""
-    uses: dict[str, dict[str, str]] = {}
-    count = 0
-    async for id, stored in store.items(_USES):
-        if (count := count + 1) > _MOST_AT_ONE_GO:
-            return None
-        within.spend(allowance.ASSIGNMENT_READ)
-        use = convert(stored, Assignment)
-        uses.setdefault(id.removeprefix(f"{use.package_id} "), {})[use.package_id] = use.since
-    return uses
-
-
-async def is_assigned(store: Documents, key: str) -> bool:
-    return bool(await store.list(_USES, where={"creative": key}, limit=1))
 
 
 def count_in(buy: Buy) -> int:
@@ -78,9 +35,15 @@ class Batch:
     """
 
     def __init__(
-        self, store: Documents, within: Allowance | None = None, in_hand: Buy | None = None
+        self,
+        store: Documents,
+        shared: Documents,
+        buyer: str,
+        within: Allowance | None = None,
+        in_hand: Buy | None = None,
     ) -> None:
-        self._store, self._within, self._in_hand = store, within, in_hand
+        self.store, self.buyer = store, buyer
+        self._shared, self._within, self._in_hand = shared, within, in_hand
         self._creatives: dict[str, Creative | None] = {}
         self._buys: dict[str, Buy | None] = {in_hand.media_buy_id: in_hand} if in_hand else {}
         self._changed_creatives: dict[str, Creative] = {}
@@ -90,32 +53,44 @@ class Batch:
     @classmethod
     def of_request(cls, ctx: Context, field: str, in_hand: Buy | None = None) -> "Batch":
         suggestion = "Send fewer creatives and assignments, or a much-used creative under a new id"
-        return cls(ctx.store, Allowance(field, suggestion), in_hand)
+        buyer = ctx.auth_info.principal if ctx.auth_info else ""
+        return cls(ctx.store, ctx.shared, buyer, Allowance(field, suggestion), in_hand)
 
     async def creative(self, key: str) -> Creative | None:
         if key not in self._creatives:
-            self._creatives[key] = await library.read(self._store, key, self._within)
+            self._creatives[key] = await library.read(self.store, key, self._within)
         return self._creatives[key]
 
     async def buy(self, id: str) -> Buy | None:
         if id not in self._buys:
-            self._buys[id] = await buys.read(self._store, id, self._within)
+            self._buys[id] = await buys.read(self.store, id, self._within)
         return self._buys[id]
 
     async def read_ahead(self, ctx: Context, naming: Iterable[Json]) -> None:
         """Reads the creatives that these name, in fewer trips than one by one."""
-        await read_all(self.creative, (key_of(ctx, each["creative_id"]) for each in naming))
+        keys = (key_of(ctx, each["creative_id"]) for each in naming)
+        self._creatives = await library.read_many(self.store, keys, self._within) | self._creatives
 
     def put(self, creative: Creative) -> None:
+        """In place of the one that has been read under its key."""
+        if old := self._creatives[creative.key]:
+            creative.review_id = old.review_id
         self._creatives[creative.key] = self._changed_creatives[creative.key] = creative
+
+    async def save(self, creative: Creative) -> None:
+        """Every step, for one creative."""
+        await self.creative(creative.key)
+        self.put(creative)
+        await self.store_creatives()
+        await self.save_buys()
 
     async def store_creatives(self) -> None:
         """Tells every buy that uses one of them how it now stands."""
         used: dict[str, dict[str, Creative]] = {}
-        for key, uses in (await read_all(self._uses_of, self._changed_creatives)).items():
-            creative = self._changed_creatives[key]
-            for package_id in uses:
-                used.setdefault(buy_id_of(package_id), {})[creative.creative_id] = creative
+        changed = self._changed_creatives
+        for key, packages in (await uses.read(self.store, changed, self._within)).items():
+            for package_id in packages:
+                used.setdefault(buy_id_of(package_id), {})[changed[key].creative_id] = changed[key]
         for media_buy_id, buy in (await read_all(self.buy, used)).items():
             creatives = used[media_buy_id]
             if buy is None or buy.has_ended:
@@ -124,10 +99,12 @@ class Batch:
                 for id in package.approvals.keys() & creatives.keys():
                     before = package.approvals[id]
                     package.approvals[id] = self._approval(creatives[id], package, before)
-            self._changed_buys[media_buy_id] = buy
-        for creative in self._changed_creatives.values():
+                    if package.approvals[id] != before:
+                        self._changed_buys[media_buy_id] = buy
+        for creative in changed.values():
             self._spend(allowance.CREATIVE_WRITTEN)
-            await library.put(self._store, creative)
+            await self._requeue(creative)
+            await library.put(self.store, creative)
 
     async def approve(
         self, ctx: Context, package: Package, assignment: Json, field: str
@@ -150,24 +127,34 @@ class Batch:
         self, ctx: Context, buy: Buy, package: Package, wanted: list[Json], field: str
     ) -> None:
         """Makes these the package's creatives."""
-        by_id = {each["creative_id"]: each for each in wanted}
+        by_id = _by_creative(wanted, field)
+        check_rotation(list(by_id.values()), field)
         approvals = {id: await self.approve(ctx, package, by_id[id], field) for id in by_id}
-        for id in package.approvals.keys() ^ approvals.keys():
-            self._spend(allowance.ASSIGNMENT_CHANGED)
-            await _note_use(ctx, package, id, in_use=id in approvals)
+        moved = {key_of(ctx, id): id in approvals for id in package.approvals.keys() ^ approvals}
+        self._spend(allowance.ASSIGNMENT_CHANGED * len(moved))
+        await uses.change(self.store, package.package_id, moved)
         package.creative_assignments, package.approvals = list(by_id.values()), approvals
         self._changed_buys[buy.media_buy_id] = buy
 
     async def save_buys(self) -> None:
         for buy in self._changed_buys.values():
             if buy is not self._in_hand:
-                await buys.save_change(self._store, buy, "updated_creatives")
+                await buys.save_change(self.store, buy, "updated_creatives")
 
-    async def _uses_of(self, key: str) -> dict[str, str]:
-        # Read so that an assignment which lands meanwhile, unseen by the list, stops this commit.
-        if await self._store.get(_LAST_ASSIGNED, key) is None:
-            return {}
-        return await uses_of(self._store, key, self._within)
+    async def _requeue(self, creative: Creative) -> None:
+        """Its entry's id follows from its content, so a verdict on older content finds none."""
+        review_id = None
+        if creative.status == "pending_review" and not creative.sandbox:
+            fingerprint = content.fingerprint(creative.given)
+            review_id = f"rv_{content.digest(self.buyer, creative.key, fingerprint)}"
+        if review_id == creative.review_id:
+            return
+        if creative.review_id:
+            await queue.remove(self._shared, creative.review_id)
+        if review_id:
+            entry = queue.Entry(review_id, self.buyer, creative.key, creative.updated_date)
+            await queue.put(self._shared, entry)
+        creative.review_id = review_id
 
     def _spend(self, step: int) -> None:
         if self._within:
@@ -184,41 +171,71 @@ class Batch:
         else:
             reason = self._misfit(creative, package.terms.format_options)
         if reason:
-            return Approval("rejected", reason, _withdrawal(before, status))
+            return Approval("rejected", reason, _withdrawal(before, status, package))
         if status == "approved":
             return Approval("approved")
-        return Approval("pending_review", withdrawn=_withdrawal(before, status))
+        return Approval("pending_review", withdrawn=before.withdrawn if before else None)
 
     def _misfit(self, creative: Creative, options: list[Json]) -> str | None:
         """Why it fits none of the formats. Many packages have the same ones."""
         if (pair := (creative.key, json.encode(options))) not in self._misfits:
-            fits = formats.fitting(creative.given, options)
-            self._misfits[pair] = None if fits else formats.why_unfit(creative.given, options)
+            fits = fit.fitting(creative.given, options)
+            self._misfits[pair] = None if fits else fit.why_unfit(creative.given, options)
         return self._misfits[pair]
 
 
-async def release(ctx: Context, packages: list[Package]) -> None:
+async def release(store: Documents, buy: Buy, packages: list[Package]) -> None:
     """A canceled package lets go of its creatives, which stay in the library."""
     for package in packages:
-        for id in package.approvals:
-            await _note_use(ctx, package, id, in_use=False)
+        keys = [
+            library.key_in(None if buy.sandbox else buy.account_id, id) for id in package.approvals
+        ]
+        if buy.sandbox:  # With test credentials, all accounts share one library.
+            keys += [library.key_in(buy.account_id, id) for id in package.approvals]
+        await uses.change(store, package.package_id, dict.fromkeys(keys, False))
 
 
-def _withdrawal(before: Approval | None, status: str) -> Json | None:
-    """Losing a creative that was approved impairs the buy until it is approved again."""
+def check_rotation(assignments: list[Json], field: str) -> None:
+    """The rotation is passed on with the order, so it must have one meaning."""
+    modes = {each.get("rotation_mode", "weighted") for each in assignments}
+    places = [
+        (a.get("group_id"), a["sequence_position"]) for a in assignments if "sequence_position" in a
+    ]
+    if len(modes) > 1:
+        message = "All the creatives of a package must have the same rotation_mode"
+    elif modes != {"weighted"} and any("weight" in each for each in assignments):
+        message = "A weight needs the rotation_mode weighted"
+    elif modes == {"sequential"} and len(set(places)) < len(assignments):
+        message = "In sequential rotation, each creative needs a sequence_position of its own"
+    elif modes != {"sequential"} and places:
+        message = "A sequence_position needs the rotation_mode sequential"
+    else:
+        return
+    raise AdcpError("INVALID_REQUEST", message, field=field)
+
+
+def _by_creative(wanted: list[Json], field: str) -> dict[str, Json]:
+    """A creative may come inline and be assigned too, if the two agree."""
+    by_id: dict[str, Json] = {}
+    for each in wanted:
+        earlier = by_id.get(id := each["creative_id"], {})
+        if earlier | each != each | earlier:
+            message = f"Creative {id[:100]} is assigned to the package twice, on different terms"
+            raise AdcpError("INVALID_REQUEST", message, field=field)
+        by_id[id] = earlier | each
+    return by_id
+
+
+def _withdrawal(before: Approval | None, status: str, package: Package) -> Json | None:
+    """Losing a creative that was approved impairs the buy until it is approved again.
+
+    A wait for review is no impairment in AdCP, but its end is, if it leaves nothing to run.
+    """
     if before is None:
         return None
-    if before.withdrawn or before.approval_status != "approved":
+    was = before.approval_status
+    is_left_empty = was == "pending_review" and package.runs and not package.can_run
+    if before.withdrawn or not (was == "approved" or is_left_empty):
         return before.withdrawn
-    transition = {"from": "approved", "to": "rejected" if status == "approved" else status}
+    transition = {"from": was, "to": status if status in _OFFLINE else "rejected"}
     return {"transition": transition, "reason_code": "content_rejected", "observed_at": clock.now()}
-
-
-async def _note_use(ctx: Context, package: Package, id: str, *, in_use: bool) -> None:
-    key, package_id = key_of(ctx, id), package.package_id
-    if in_use:
-        use, index = Assignment(package_id, clock.now()), {"creative": key}
-        await ctx.store.put(_USES, f"{package_id} {key}", use, index=index)
-        await ctx.store.put(_LAST_ASSIGNED, key, package_id)
-    else:
-        await ctx.store.delete(_USES, f"{package_id} {key}")

@@ -1,169 +1,234 @@
 """`list_creatives`: filters, sorts and pages a library."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from operator import attrgetter
+from itertools import islice
+from operator import itemgetter
 from typing import Any
 
-from adcp_http import AdcpError, Context, Documents, Json, paginate, paging
+from adcp_http import AdcpError, Context, Documents, Json, Page, paginate, paging
 from adcp_http.seller import allowance, clock, refusals
 from adcp_http.seller.allowance import Allowance, read_all
-from adcp_http.seller.creatives import assignments, library
-from adcp_http.seller.creatives.library import (
-    ALL_ACCOUNTS,
-    CREATIVES,
-    Creative,
-    account_scope,
-    key_of,
-)
+from adcp_http.seller.catalogue.live import LiveCatalogue
+from adcp_http.seller.catalogue.products import CatalogueView
+from adcp_http.seller.creatives import library, uses
+from adcp_http.seller.creatives.library import ALL_ACCOUNTS, CREATIVES, account_scope, key_of
+from adcp_http.seller.creatives.uses import Uses
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import buy_id_of
-from adcp_http.seller.visibility import is_visible, sandbox_mark, scope_of, where_visible
+from adcp_http.seller.visibility import is_visible, sandbox_mark, scope_of
 
-_PRIVATE = ("key", "account_id", "sandbox", "provenance")
-_FILTERS: dict[str, Callable[[Creative, Any], bool]] = {
-    "creative_ids": lambda c, ids: c.creative_id in ids,
-    "statuses": lambda c, statuses: c.status in statuses,
-    "tags": lambda c, tags: tags <= set(c.given.get("tags", ())),
-    "tags_any": lambda c, tags: not tags.isdisjoint(c.given.get("tags", ())),
-    "name_contains": lambda c, text: text in c.name.casefold(),
-    "format_ids": lambda c, ids: c.given.get("format_id", {}).get("id") in ids,
-    "created_after": lambda c, time: c.created_date > time,
-    "created_before": lambda c, time: c.created_date < time,
-    "updated_after": lambda c, time: c.updated_date > time,
-    "updated_before": lambda c, time: c.updated_date < time,
+_PRIVATE = ("key", "account_id", "sandbox", "provenance", "review_id", "replaced_unseen")
+_ALWAYS_LISTED = (
+    "creative_id", "name", "status", "created_date", "updated_date", "format_id", "format_kind",
+)  # fmt: skip
+_LISTED_WITH = {"status": "rejection_reason", "snapshot": "snapshot_unavailable_reason"}
+# Each is tried on a creative as it is stored. None here has a concept or variables.
+_FILTERS: dict[str, Callable[[Json, Any], bool]] = {
+    "creative_ids": lambda c, ids: c["creative_id"] in ids,
+    "statuses": lambda c, statuses: c["status"] in statuses,
+    "tags": lambda c, tags: tags <= set(c.get("tags", ())),
+    "tags_any": lambda c, tags: not tags.isdisjoint(c.get("tags", ())),
+    "name_contains": lambda c, text: text in c["name"].casefold(),
+    "format_ids": lambda c, ids: "format_id" in c and _identity(c["format_id"]) in ids,
+    "format_kinds": lambda c, is_of_kind: is_of_kind(c),
+    "asset_types": lambda c, types: any(
+        isinstance(each, dict) and each.get("asset_type") in types for each in c["assets"].values()
+    ),
+    "concept_ids": lambda c, ids: False,
+    "has_variables": lambda c, has: not has,
+    "created_after": lambda c, time: c["created_date"] > time,
+    "created_before": lambda c, time: c["created_date"] < time,
+    "updated_after": lambda c, time: c["updated_date"] > time,
+    "updated_before": lambda c, time: c["updated_date"] < time,
 }
-_FILTERS_BY_USE: dict[str, Callable[[dict[str, str], Any], bool]] = {
+_FILTERS_BY_USE: dict[str, Callable[[Uses, Any], bool]] = {
     "assigned_to_packages": lambda uses, ids: not ids.isdisjoint(uses),
     "media_buy_ids": lambda uses, ids: any(buy_id_of(p) in ids for p in uses),
+    "unassigned": lambda uses, unassigned: bool(uses) is not unassigned,
 }
-_SUPPORTED = (*_FILTERS, "unassigned", *_FILTERS_BY_USE)
+_SUPPORTED = (*_FILTERS, *_FILTERS_BY_USE)
 _STATUSES = ("processing", "pending_review", "approved", "suspended", "rejected", "archived")
 _MOST_SORTED_BY_USE = 5_000
 _MOST_BUYS = 1_000
-_MOST_ASKED_SINGLY = 500
+_DEFAULT_ASSIGNMENT_LIMIT = 50
 
 
-async def list_creatives(request: Json, ctx: Context) -> Json:
-    wanted, sort = _read_filters(request), request.get("sort", {})
-    within = Allowance("filters", "Name fewer creatives or buys, or set include_assignments false")
-    uses = _Uses(ctx.store, wanted, within)
-    by, descending = sort.get("field", "created_date"), sort.get("direction", "desc") == "desc"
-    await ctx.store.backfill(CREATIVES, lambda to, old: library.put(to, Creative.from_json(old)))
-    statuses = sorted(wanted.get("statuses") or set(_STATUSES) - {"archived"})
-    account_id = scope_of(ctx)
-    scope = account_scope(account_id) if account_id else ALL_ACCOUNTS
-    where = {"status": statuses} | ({"sandbox": True} if ctx.sandbox and not account_id else {})
-    own_or_seeded = (ctx.account_id, None) if ctx.sandbox_caller and ctx.account_id else None
+class Listing:
+    def __init__(self, catalogue: LiveCatalogue) -> None:
+        self._catalogue = catalogue
 
-    def may_match(creative: Creative) -> bool:
-        if own_or_seeded and creative.account_id not in own_or_seeded:
-            return False
-        return all(_FILTERS[name](creative, wanted[name]) for name in wanted.keys() & _FILTERS)
+    async def list_creatives(self, request: Json, ctx: Context) -> Json:
+        if request.get("assignment_projection") == "matching":
+            refusals.refuse_unsupported(request, ["assignment_projection"])
+        wanted = _read_filters(request)
+        if kinds := wanted.get("format_kinds"):
+            options = (await CatalogueView.of(self._catalogue, ctx)).format_options
+            wanted["format_kinds"] = _test_of_kind(kinds, options)
+        query = _Query(ctx, wanted)
+        page, matched = await query.page(request)
+        asked = request.get("fields")
+        has_uses = request.get("include_assignments", True) and (
+            not asked or "assignments" in asked
+        )
+        if has_uses:
+            await query.uses.read_ahead(each["key"] for each in page)
+        # Before 3.2 a reply could not say that it had left some out.
+        limit = None
+        if ctx.adcp_version >= "3.2":
+            limit = int(request.get("assignment_limit", _DEFAULT_ASSIGNMENT_LIMIT))
+        for creative in page:
+            if has_uses:
+                creative["assignments"] = _assignments(query.uses[creative["key"]], limit)
+            if request.get("include_snapshot"):
+                creative["snapshot_unavailable_reason"] = "SNAPSHOT_UNSUPPORTED"
+            for name in _PRIVATE:
+                creative.pop(name, None)
+        summary: Json = {"total_matching": matched, "returned": len(page)}
+        if page.total_count is None:
+            summary["total_is_lower_bound"] = True
+        return {
+            "creatives": _only(asked, page.items) if asked else page.items,
+            "query_summary": summary,
+            "pagination": page.pagination,
+            **sandbox_mark(ctx),
+        }
 
-    async def keep(stored: Json) -> bool:
-        within.examine(stored)
-        return may_match(Creative.from_json(stored)) and await uses.passes(stored["key"])
 
-    async def show(creative: Creative) -> Json:
-        shown = await uses.of(creative.key) if request.get("include_assignments", True) else None
-        return _listed(creative, shown, request)
+class _Query:
+    def __init__(self, ctx: Context, wanted: Json) -> None:
+        self._ctx, self._wanted = ctx, wanted
+        suggestion = "Name fewer creatives or buys, or set include_assignments false"
+        self._within = Allowance("filters", suggestion)
+        self.uses = _KnownUses(ctx.store, self._within)
+        self._tests = [(_FILTERS[n], wanted[n]) for n in wanted.keys() & _FILTERS]
+        self._tests_of_use = [
+            (_FILTERS_BY_USE[n], wanted[n]) for n in wanted.keys() & _FILTERS_BY_USE
+        ]
+        account_id = scope_of(ctx)
+        self._scope = account_scope(account_id) if account_id else ALL_ACCOUNTS
+        self._where: Json = {
+            "status": sorted(wanted.get("statuses") or set(_STATUSES) - {"archived"})
+        }
+        if ctx.sandbox and not account_id:
+            self._where["sandbox"] = True
+        has_seeded = ctx.sandbox_caller and ctx.account_id
+        self._own_or_seeded = (ctx.account_id, None) if has_seeded else None
 
-    found = await _named(ctx, wanted, within)
-    if found is None and by == "assignment_count":
-        found = await _whole_library(ctx, scope, within)
-    if found is not None:
-        found = [each for each in found if each.status in statuses and may_match(each)]
-        if uses.is_filtered or by == "assignment_count":
-            await uses.read_ahead([each.key for each in found])
-        if uses.is_filtered:
-            passes = await read_all(uses.passes, (each.key for each in found))
-            found = [each for each in found if passes[each.key]]
+    async def page(self, request: Json) -> tuple[Page[Json], int]:
+        """With how many match, or are known to."""
+        sort = request.get("sort", {})
+        by, descending = sort.get("field", "created_date"), sort.get("direction", "desc") == "desc"
+        await library.list_older_records(self._ctx.store)
+        found = await self._named()
+        if found is None and by != "assignment_count":
+            return await self._search(request, by, descending)
+        found = await self._whole_library() if found is None else found
+        found = [c for c in found if c["status"] in self._where["status"] and self._may_match(c)]
+        if self._tests_of_use or by == "assignment_count":
+            await self.uses.read_ahead(each["key"] for each in found)
+            found = list(filter(self._is_used_as_wanted, found))
         if by == "assignment_count":
-            packages = await read_all(uses.of, (each.key for each in found))
-            found.sort(key=lambda each: len(packages[each.key]), reverse=descending)
+            found.sort(key=lambda each: len(self.uses[each["key"]]), reverse=descending)
         else:
-            found.sort(key=attrgetter(by), reverse=descending)
-        page, matched = await paginate(found, **paging(request)).shown(show), len(found)
-    else:
-        order = "created_date" if by == "status" else by
+            found.sort(key=itemgetter(by), reverse=descending)
+        return paginate(found, **paging(request)), len(found)
+
+    async def _search(self, request: Json, by: str, descending: bool) -> tuple[Page[Json], int]:
+        order, wanted = "created_date" if by == "status" else by, self._wanted
+        moment = order.removesuffix("_date")
         search = partial(
-            ctx.store.search,
+            self._ctx.store.search,
             CREATIVES,
-            scope,
+            self._scope,
             sort=order,
             descending=descending,
             first_by="status" if by == "status" else None,
-            where=where,
-            between=_period(wanted, order.removesuffix("_date")),
+            where=self._where,
+            between=(wanted.get(f"{moment}_after"), wanted.get(f"{moment}_before")),
             **paging(request),
         )
-        if uses.is_filtered:
-            await uses.read_ahead(keys := await _examined(search, may_match, within))
-            await read_all(uses.passes, keys)
-        page = results = await search(
-            keep=keep if own_or_seeded or wanted.keys() - {"statuses"} else None,
-            show=lambda stored: show(Creative.from_json(stored)),
-        )
-        matched = results.matched
-    summary: Json = {"total_matching": matched, "returned": len(page)}
-    if page.total_count is None:
-        summary["total_is_lower_bound"] = True
-    return {
-        "creatives": page.items,
-        "query_summary": summary,
-        "pagination": page.pagination,
-        **sandbox_mark(ctx),
-    }
+        if self._tests_of_use:
+            await self.uses.read_ahead(await self._examined(search))
+        is_filtered = self._own_or_seeded or wanted.keys() - {"statuses"}
+        results = await search(keep=self._keep if is_filtered else None)
+        return results, results.matched
+
+    async def _examined(self, search: Callable[..., Awaitable[Any]]) -> list[str]:
+        """The keys that a search will ask about one by one, so that they can be read together."""
+        keys = []
+
+        async def note(stored: Json) -> bool:
+            self._within.examine(stored)
+            if self._may_match(stored):
+                keys.append(stored["key"])
+            return False
+
+        await search(keep=note)
+        return keys
+
+    async def _keep(self, stored: Json) -> bool:
+        self._within.examine(stored)
+        if not self._may_match(stored):
+            return False
+        if self._tests_of_use:
+            await self.uses.read_ahead([stored["key"]])
+        return self._is_used_as_wanted(stored)
+
+    def _may_match(self, stored: Json) -> bool:
+        if self._own_or_seeded and stored["account_id"] not in self._own_or_seeded:
+            return False
+        return all(test(stored, value) for test, value in self._tests)
+
+    def _is_used_as_wanted(self, stored: Json) -> bool:
+        return all(test(self.uses[stored["key"]], value) for test, value in self._tests_of_use)
+
+    async def _named(self) -> list[Json] | None:
+        """The only creatives that can match, where the filters lead straight to them."""
+        ctx, wanted, within = self._ctx, self._wanted, self._within
+        if "creative_ids" in wanted and (scope_of(ctx) or ctx.sandbox_caller):
+            keys = {key_of(ctx, id) for id in wanted["creative_ids"]}
+        elif wanted.keys() & {"media_buy_ids", "assigned_to_packages"}:
+            packages = wanted.get("assigned_to_packages", ())
+            ids = wanted.get("media_buy_ids") or set(map(buy_id_of, packages))
+            refusals.require_few(_MOST_BUYS, len(ids), "media buys", field="filters", of="A filter")
+            keys = set()
+            for buy in (await read_all(partial(buys.read, ctx.store, within=within), ids)).values():
+                if buy and is_visible(buy, ctx):
+                    scope = None if ctx.sandbox_caller else buy.account_id
+                    keys |= {library.key_in(scope, id) for p in buy.packages for id in p.approvals}
+        else:
+            return None
+        creatives = await library.read_many(ctx.store, sorted(keys), within)
+        return [each.to_json() for each in creatives.values() if each and is_visible(each, ctx)]
+
+    async def _whole_library(self) -> list[Json]:
+        store = self._ctx.store
+        if (
+            sum(size for _, size in await store.counts(CREATIVES, self._scope))
+            > _MOST_SORTED_BY_USE
+        ):
+            message = (
+                f"A library of over {_MOST_SORTED_BY_USE:,} creatives cannot be sorted by "
+                "assignment_count: filter by creative_ids or media_buy_ids, or choose another sort"
+            )
+            raise AdcpError("UNSUPPORTED_FEATURE", message, field="sort.field")
+        found = []
+        async for stored in library.each(store, self._scope, self._where):
+            self._within.spend(allowance.CREATIVE_READ, stored)
+            found.append(stored)
+        return found
 
 
-class _Uses:
-    """The packages of each creative, read once, and the filters that depend on them."""
+class _KnownUses(dict[str, Uses]):
+    """By creative, each read once."""
 
-    def __init__(self, store: Documents, wanted: Json, within: Allowance) -> None:
-        self.is_filtered = not wanted.keys().isdisjoint(("unassigned", *_FILTERS_BY_USE))
-        self._store, self._wanted, self._within = store, wanted, within
-        self._packages: dict[str, dict[str, str]] = {}
-        self._assigned: dict[str, bool] = {}
+    def __init__(self, store: Documents, within: Allowance) -> None:
+        self._store, self._within = store, within
 
-    async def read_ahead(self, keys: list[str]) -> None:
-        """For very many creatives, reading every assignment costs less than asking about each."""
-        if len(keys) <= _MOST_ASKED_SINGLY:
-            return
-        if (uses := await assignments.all_uses(self._store, self._within)) is not None:
-            self._packages = {key: uses.get(key, {}) for key in keys}
-            self._assigned = {key: key in uses for key in keys}
-
-    async def of(self, key: str) -> dict[str, str]:
-        if key not in self._packages:
-            self._packages[key] = await assignments.uses_of(self._store, key, self._within)
-        return self._packages[key]
-
-    async def passes(self, key: str) -> bool:
-        for name in self._wanted.keys() & _FILTERS_BY_USE:
-            if not _FILTERS_BY_USE[name](await self.of(key), self._wanted[name]):
-                return False
-        if "unassigned" not in self._wanted:
-            return True
-        if key not in self._assigned:
-            self._assigned[key] = await assignments.is_assigned(self._store, key)
-        return self._assigned[key] is not self._wanted["unassigned"]
-
-
-async def _examined(
-    search: Callable[..., Awaitable[Any]], may_match: Callable[[Creative], bool], within: Allowance
-) -> list[str]:
-    """The keys that a search will ask about one by one, so that they can be read together."""
-    keys = []
-
-    async def note(stored: Json) -> bool:
-        within.examine(stored)
-        if may_match(Creative.from_json(stored)):
-            keys.append(stored["key"])
-        return False
-
-    await search(keep=note)
-    return keys
+    async def read_ahead(self, keys: Iterable[str]) -> None:
+        if unread := [key for key in keys if key not in self]:
+            self.update(await uses.read(self._store, unread, self._within))
 
 
 def _read_filters(request: Json) -> Json:
@@ -171,65 +236,48 @@ def _read_filters(request: Json) -> Json:
     refusals.require_short_query(request, "filters")
     wanted: Json = {}
     for name, value in request.get("filters", {}).items():
+        if name == "indicator_types":  # A seller with no indicators is asked to ignore it.
+            continue
         if name not in _SUPPORTED:
             message = f"The filters supported are: {', '.join(_SUPPORTED)}"
             raise AdcpError("UNSUPPORTED_FEATURE", message, field=f"filters.{name[:100]}")
         if name == "format_ids":
-            wanted[name] = {each["id"] for each in value}
+            wanted[name] = set(map(_identity, value))
         elif name == "name_contains":
             wanted[name] = value.casefold()
         elif name.endswith(("_after", "_before")):
             wanted[name] = clock.in_utc(value, "filters")
+        elif name in ("format_kinds", "asset_types"):  # The schemas before 3.2 let anything by.
+            wanted[name] = set(map(str, value)) if isinstance(value, list) else {str(value)}
         else:
             wanted[name] = set(value) if isinstance(value, list) else value
     return wanted
 
 
-async def _named(ctx: Context, wanted: Json, within: Allowance) -> list[Creative] | None:
-    """The only creatives that can match, where the filters lead straight to them."""
-    if "creative_ids" in wanted and (scope_of(ctx) or ctx.sandbox_caller):
-        keys = {key_of(ctx, id) for id in wanted["creative_ids"]}
-    elif wanted.keys() & {"media_buy_ids", "assigned_to_packages"}:
-        packages = wanted.get("assigned_to_packages", ())
-        ids = wanted.get("media_buy_ids") or set(map(buy_id_of, packages))
-        refusals.require_few(_MOST_BUYS, len(ids), "media buys", field="filters", of="A filter")
-        keys = set()
-        for buy in (await read_all(partial(buys.read, ctx.store, within=within), ids)).values():
-            if buy and is_visible(buy, ctx):
-                scope = "" if ctx.sandbox_caller else buy.account_id or ""
-                keys |= {f"{scope}/{id}" for package in buy.packages for id in package.approvals}
-    else:
-        return None
-    creatives = await read_all(partial(library.read, ctx.store, within=within), sorted(keys))
-    return [each for each in creatives.values() if each and is_visible(each, ctx)]
+def _identity(format_id: Json) -> object:
+    return format_id["id"]
 
 
-async def _whole_library(ctx: Context, scope: str, within: Allowance) -> list[Creative]:
-    if sum(size for _, size in await ctx.store.counts(CREATIVES, scope)) > _MOST_SORTED_BY_USE:
-        message = (
-            f"A library of over {_MOST_SORTED_BY_USE:,} creatives cannot be sorted by "
-            "assignment_count: filter by creative_ids or media_buy_ids, or sort by another field"
-        )
-        raise AdcpError("UNSUPPORTED_FEATURE", message, field="sort.field")
-    found, cursor = [], None
-    while True:
-        page = await ctx.store.list(CREATIVES, where=where_visible(ctx), limit=500, cursor=cursor)
-        for stored in page:
-            within.spend(allowance.CREATIVE_READ, stored)
-            found.append(Creative.from_json(stored))
-        if (cursor := page.cursor) is None:
-            return found
+def _test_of_kind(kinds: set[str], options: list[Json]) -> Callable[[Json], bool]:
+    """A creative that names its format by id has that format's kind."""
+    ids = {
+        r["id"] for o in options if o["format_kind"] in kinds for r in o.get("v1_format_ref", ())
+    }
+    return lambda c: c.get("format_kind") in kinds or c.get("format_id", {}).get("id") in ids
 
 
-def _period(wanted: Json, moment: str) -> tuple[str | None, str | None]:
-    return wanted.get(f"{moment}_after"), wanted.get(f"{moment}_before")
-
-
-def _listed(creative: Creative, uses: dict[str, str] | None, request: Json) -> Json:
-    view = {name: value for name, value in creative.to_json().items() if name not in _PRIVATE}
-    if uses is not None:
-        assigned = [{"package_id": id, "assigned_date": date} for id, date in uses.items()]
-        view["assignments"] = {"assignment_count": len(uses), "assigned_packages": assigned}
-    if request.get("include_snapshot"):
-        view["snapshot_unavailable_reason"] = "SNAPSHOT_UNSUPPORTED"
+def _assignments(packages: Uses, limit: int | None) -> Json:
+    assigned = [
+        {"package_id": id, "assigned_date": date} for id, date in islice(packages.items(), limit)
+    ]
+    view: Json = {"assignment_count": len(packages), "assigned_packages": assigned}
+    if len(assigned) < len(packages):
+        view |= {"returned_assignment_count": len(assigned), "assignments_truncated": True}
     return view
+
+
+def _only(fields: list[str], creatives: list[Json]) -> list[Json]:
+    kept = {*_ALWAYS_LISTED, *fields, *map(_LISTED_WITH.get, fields)}
+    if "localization" in kept:
+        kept.add("assets")
+    return [{name: value for name, value in each.items() if name in kept} for each in creatives]

@@ -1,73 +1,124 @@
 """Which creatives are taken into the library, and which status they get there."""
 
-from adcp_http import CREATIVE, AdcpError, Context, Documents, Json
-from adcp_http.seller import clock, refusals
-from adcp_http.seller.catalogue import formats
-from adcp_http.seller.creatives import library
+from collections.abc import Collection
+from typing import Self
+
+from adcp_http import CREATIVE, AdcpError, Context, Json
+from adcp_http.seller import clock, refusals, terms
+from adcp_http.seller.catalogue.products import CatalogueView
+from adcp_http.seller.creatives import content, fit, library
 from adcp_http.seller.creatives.assignments import Batch
-from adcp_http.seller.creatives.library import (
-    Creative,
-)
+from adcp_http.seller.creatives.library import Creative
 
-_CONTENT = (
+EVERY_BUYER = "*"
+
+_KEPT = (
     "creative_id", "name", "format_id", "format_kind", "format_option_ref", "assets", "tags",
-    "provenance",
+    "provenance", "industry_identifiers",
 )  # fmt: skip
+_UNSUPPORTED = frozenset({
+    "component_assets", "inputs", "localization", "placement_ids", "placement_refs",
+    "representation_selection", "rights", "status",
+})  # fmt: skip
 
 
-async def submit(
-    ctx: Context, given: Json, options: list[Json], batch: Batch
-) -> tuple[str, Creative]:
-    """Adds or replaces a creative that fits one of the formats. Returns the action, and it."""
-    content = _content_of(given)
-    _require_small(content)
-    option = formats.fitting(given, options)
-    if option is None:
-        raise AdcpError("CREATIVE_REJECTED", formats.why_unfit(given, options), field="creatives")
-    if "v1_format_ref" in option:
-        content.setdefault("format_id", option["v1_format_ref"][0])
-    old = await batch.creative(library.key_of(ctx, given["creative_id"]))
-    if old and content == _content_of(old.to_json()):
-        return "unchanged", old
-    creative = Creative.new(content, ctx)
-    if old:
-        creative.created_date = old.created_date
-        # What the publisher has turned down goes back to the publisher.
-        if old.status in ("rejected", "suspended", "pending_review"):
+class Intake:
+    """Takes one request's creatives in."""
+
+    def __init__(
+        self, ctx: Context, batch: Batch, on_sale: CatalogueView, rejected: set[str] | None
+    ) -> None:
+        self._ctx, self._batch, self._on_sale = ctx, batch, on_sale
+        self._options = on_sale.format_options
+        self._rejected = rejected
+        """The media that a trusted buyer cannot run unreviewed. None: the buyer is not trusted."""
+        self._now = clock.now()
+
+    @classmethod
+    async def open(
+        cls, ctx: Context, batch: Batch, on_sale: CatalogueView, trusted: Collection[str]
+    ) -> Self:
+        rejected: set[str] | None = None
+        if ctx.sandbox:  # Nobody is asked to review a creative that never runs.
+            rejected = set()
+        elif (
+            EVERY_BUYER in trusted
+            or batch.buyer in trusted
+            or (await terms.read(ctx.shared, batch.buyer)).trusts_creatives
+        ):
+            rejected = await content.rejected_media(ctx.store)
+        return cls(ctx, batch, on_sale, rejected)
+
+    async def submit(self, given: Json, field: str) -> tuple[str, Creative]:
+        """Adds or replaces a creative that fits one of the formats. Returns the action, and it."""
+        fields, option = self._checked(given, field)
+        old = await self._batch.creative(library.key_of(self._ctx, given["creative_id"]))
+        if old and fields == _kept(old.to_json()):
+            return "unchanged", old
+        creative = Creative.new(fields, self._ctx, self._now)
+        is_same = old and content.fingerprint(old.given) == content.fingerprint(fields)
+        if old:
+            creative.created_date = old.created_date
+            was_waiting = old.status == "pending_review"
+            creative.replaced_unseen = old.replaced_unseen or (was_waiting and not is_same)
+        # What the publisher has turned down, or has yet to see, goes to the publisher.
+        if (old and old.status in ("rejected", "suspended", "pending_review")) or (
+            not is_same and self._needs_review(fields, option)
+        ):
             creative.status = "pending_review"
-    batch.put(creative)
-    return "updated" if old else "created", creative
+        self._batch.put(creative)
+        return "updated" if old else "created", creative
+
+    def _checked(self, given: Json, field: str) -> tuple[Json, Json]:
+        """What is kept of a creative, and its format."""
+        if asked := _UNSUPPORTED.intersection(given):
+            refusals.refuse_unsupported(given, asked, f"{field}.")
+        fields = _kept(given)
+        _require_small(fields, field)
+        option = fit.fitting(given, self._options)
+        if option is None:
+            raise AdcpError("CREATIVE_REJECTED", fit.why_unfit(given, self._options), field=field)
+        unknown = fit.of_unknown_length(given, option)
+        if unknown and unknown[1]["asset_type"] != "vast":
+            message = "The creative's format has a set length: give the asset's duration_ms"
+            place = f"{field}.assets.{unknown[0][:100]}.duration_ms"
+            raise AdcpError("CREATIVE_REJECTED", message, field=place)
+        if "v1_format_ref" in option:
+            fields.setdefault("format_id", option["v1_format_ref"][0])
+        return fields, option
+
+    def _needs_review(self, fields: Json, option: Json) -> bool:
+        if self._rejected is None:
+            return True
+        if self._rejected and not self._rejected.isdisjoint(content.media_of(fields)):
+            return True
+        # A VAST tag seldom states its length, so a person has to play it.
+        return not self._ctx.sandbox and fit.of_unknown_length(fields, option) is not None
 
 
-async def decide(store: Documents, key: str, status: str, reason: str | None) -> Json:
-    """Gives a creative the publisher's verdict. Returns its two states."""
-    creative = await library.read(store, key)
-    if creative is None:
-        raise AdcpError("CREATIVE_NOT_FOUND", "There is no such creative")
+async def decide(batch: Batch, creative: Creative, status: str, reason: str | None) -> Json:
+    """Gives a creative the publisher's verdict, in every buy. Returns its two states."""
     states = CREATIVE.move({"status": creative.status}, status)
     if creative.status != status:
         creative.status, creative.rejection_reason = status, reason or None
-        creative.updated_date = clock.now()
-        await save(store, creative)
+        creative.updated_date, creative.replaced_unseen = clock.now(), False
+        if not creative.sandbox:
+            await content.note_verdict(batch.store, creative.given, status)
+        await batch.save(creative)
     return states
 
 
-async def save(store: Documents, creative: Creative) -> None:
-    """The publisher's word reaches every buy, however many there are."""
-    batch = Batch(store)
-    batch.put(creative)
-    await batch.store_creatives()
-    await batch.save_buys()
-
-
-def _require_small(content: Json) -> None:
-    refusals.require_at_most(refusals.CREATIVE_BYTES, content, "A creative", field="creatives")
+def _require_small(fields: Json, field: str) -> None:
+    size = refusals.size_of(fields)
+    if size <= refusals.LONGEST_CREATIVE_ID:  # It is then within every limit.
+        return
+    refusals.require_at_most(refusals.CREATIVE_BYTES, fields, "A creative", field=field)
     for limit, count, what in (
-        (refusals.MOST_CREATIVE_VALUES, refusals.count_values(content), "JSON values"),
-        (refusals.LONGEST_CREATIVE_ID, len(content["creative_id"]), "characters in its id"),
+        (refusals.MOST_CREATIVE_VALUES, refusals.count_values(fields), "JSON values"),
+        (refusals.LONGEST_CREATIVE_ID, len(fields["creative_id"]), "characters in its id"),
     ):
-        refusals.require_few(limit, count, what, field="creatives", of="A creative")
+        refusals.require_few(limit, count, what, field=field, of="A creative")
 
 
-def _content_of(fields: Json) -> Json:
-    return {name: fields[name] for name in _CONTENT if name in fields}
+def _kept(fields: Json) -> Json:
+    return {name: fields[name] for name in _KEPT if name in fields}

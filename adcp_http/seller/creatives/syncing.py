@@ -1,52 +1,39 @@
 """`sync_creatives`: takes creatives into the library, and assigns them to packages."""
 
+from collections.abc import Collection
+
 from adcp_http import AdcpError, Context, Json
 from adcp_http.seller import refusals
 from adcp_http.seller.allowance import read_all
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import CatalogueView
-from adcp_http.seller.creatives import assignments, library, review
+from adcp_http.seller.creatives import assignments, library
 from adcp_http.seller.creatives.assignments import Batch
+from adcp_http.seller.creatives.review import Intake
 from adcp_http.seller.media_buys import actions, buys
 from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.refusals import refuse_unsupported
 from adcp_http.seller.visibility import is_visible, sandbox_mark
 
 _FIELD = "assignments"
+_ROTATION = ("rotation_mode", "group_id", "sequence_position")
 _ROUTING = ("operation", "package_id", "replaces_creative_id")
 
 
 class Syncing:
-    def __init__(self, catalogue: LiveCatalogue) -> None:
-        self._catalogue = catalogue
+    def __init__(self, catalogue: LiveCatalogue, trusted: Collection[str]) -> None:
+        self._catalogue, self._trusted = catalogue, trusted
 
     async def sync_creatives(self, request: Json, ctx: Context) -> Json:
-        if request.get("delete_missing"):
-            refuse_unsupported(request, ["delete_missing"])
-        options = (await CatalogueView.of(self._catalogue, ctx)).format_options
-        all_or_nothing = (
-            request.get("validation_mode") == "strict" or "assignment_operations" in request
-        )
+        # `patch` was AdCP 2's, and a buyer who sends it expects the other fields to be kept.
+        refuse_unsupported(request, filter(request.get, ("delete_missing", "patch")))
+        is_strict = request.get("validation_mode", "strict") == "strict"
         steps = [*request.get("assignments", ()), *request.get("assignment_operations", ())]
         refusals.require_few_assignments(steps, "assignments")
         batch = Batch.of_request(ctx, "creatives")
         await batch.read_ahead(ctx, [*request.get("creatives", ()), *steps])
         await read_all(batch.buy, (buys.buy_id_of(step["package_id"]) for step in steps))
-        chosen = set(request["creative_ids"]) if "creative_ids" in request else None
-        results: dict[str, Json] = {}
-        for given in request.get("creatives", ()):
-            id = given["creative_id"]
-            if id in results:
-                message = f"Creative {id[:100]} is given twice"
-                raise AdcpError("INVALID_REQUEST", message, field="creatives")
-            if chosen is None or id in chosen:
-                try:
-                    action, creative = await review.submit(ctx, given, options, batch)
-                    results[id] = {"action": action, "status": creative.status}
-                except AdcpError as error:
-                    if all_or_nothing:
-                        raise
-                    results[id] = {"action": "failed", "errors": [error.to_json()]}
+        results = await self._take_in(request, ctx, batch, is_strict=is_strict)
         await batch.store_creatives()
 
         plan = _Plan(ctx, batch)
@@ -55,7 +42,7 @@ class Syncing:
             try:
                 await plan.add(step)
             except AdcpError as error:
-                if all_or_nothing:
+                if is_strict:
                     raise
                 result.setdefault("assignment_errors", {})[step["package_id"]] = error.message
             else:
@@ -71,6 +58,31 @@ class Syncing:
             "dry_run": request.get("dry_run", False),
             **sandbox_mark(ctx),
         }
+
+    async def _take_in(
+        self, request: Json, ctx: Context, batch: Batch, *, is_strict: bool
+    ) -> dict[str, Json]:
+        results: dict[str, Json] = {}
+        if "creatives" not in request:
+            return results
+        on_sale = await CatalogueView.of(self._catalogue, ctx)
+        intake = await Intake.open(ctx, batch, on_sale, self._trusted)
+        chosen = set(request["creative_ids"]) if "creative_ids" in request else None
+        for number, given in enumerate(request["creatives"]):
+            id, field = given["creative_id"], f"creatives[{number}]"
+            if id in results:
+                raise AdcpError(
+                    "INVALID_REQUEST", f"Creative {id[:100]} is given twice", field=field
+                )
+            if chosen is None or id in chosen:
+                try:
+                    action, creative = await intake.submit(given, field)
+                    results[id] = {"action": action, "status": creative.status}
+                except AdcpError as error:
+                    if is_strict:
+                        raise
+                    results[id] = {"action": "failed", "errors": [error.to_json()]}
+        return results
 
 
 class _Plan:
@@ -104,6 +116,13 @@ class _Plan:
             message = "That creative is not in the package"
             raise AdcpError("CREATIVE_NOT_FOUND", message, field=_FIELD)
         assignment = {name: value for name, value in step.items() if name not in _ROUTING}
+        # A sync cannot set the package's rotation, so it keeps what the buy has set.
+        before = wanted.get(step.get("replaces_creative_id") or id)
+        model, kept = (
+            (before, _ROTATION) if before else (next(iter(wanted.values()), {}), _ROTATION[:1])
+        )
+        assignment = {name: model[name] for name in kept if name in model} | assignment
+        assignments.check_rotation([assignment], _FIELD)
         await self._batch.approve(ctx, package, assignment, _FIELD)
         if operation == "replace":
             del wanted[step["replaces_creative_id"]]
