@@ -34,10 +34,11 @@ from adcp_http.middleware.rate_limit import RateLimit, SharedCounts
 from adcp_http.middleware.request_ids import RequestIds
 from adcp_http.middleware.security_headers import SecurityHeaders
 from adcp_http.middleware.shares import Shares
-from adcp_http.middleware.stack import MiddlewareStack
+from adcp_http.middleware.stack import MiddlewareStack, OnRefusal
 from adcp_http.operations.metrics import Metrics, metrics_for
 from adcp_http.operations.observer import Observer
 from adcp_http.operations.probes import METRICS_TYPE, Readiness, Scrape, health, refuse_unfit
+from adcp_http.operations.refusals import Refusals
 from adcp_http.operations.serverless import NoStore
 from adcp_http.options import HttpTransportOptions
 from adcp_http.routing import AgentRoute, AsIfMounted, Routes, UserRoutes, document, not_found, page
@@ -100,6 +101,8 @@ class AdcpApp(Starlette):
         self.runtime = runtime = server.bind(
             options, store=store, declare=declare, observe=self._observer.observe
         )
+        runtime.history.serverless = options.serverless
+        runtime.history.is_on &= not isinstance(store, NoStore)
         discovery = Discovery(runtime, options)
 
         secured, serverless = options.auth != "none", options.serverless
@@ -124,6 +127,7 @@ class AdcpApp(Starlette):
             find_signer=signed.find_signer if signed else None,
             probes=self._probe_paths,
             read_error=refusal_for,
+            on_refusal=Refusals(runtime.history).note,
         )
         if signed is not None:
             signed.admit = self.stack.auth.roster.admit
@@ -209,6 +213,7 @@ def build_stack(
     find_signer: FindSigner | None = None,
     probes: Container[str] = ("/health", "/ready", "/metrics"),
     read_error: Callable[[Exception], Refusal | None] = lambda error: None,
+    on_refusal: OnRefusal | None = None,
 ) -> MiddlewareStack:
     """The middleware around `app`, in its order.
 
@@ -254,6 +259,7 @@ def build_stack(
         shared_counts=counts,
         render_refusal=render_refusal,
         read_error=read_error,
+        on_refusal=on_refusal,
     )
 
 

@@ -60,6 +60,10 @@ class SingleFlight(Generic[Result]):
             self._task = asyncio.create_task(self._work())
         return await asyncio.shield(self._task)
 
+    def cancel(self) -> None:
+        if is_running(self._task):
+            self._task.cancel()
+
 
 class Ticking(Protocol):
     def tick(self, seconds: float) -> None:

@@ -89,6 +89,8 @@ class Refusal(Exception):
         self.retry_after = retry_after
         self.headers = headers
         self.error = error
+        self.claimed_caller: str | None = None
+        """Who the request said it was from, and could not prove."""
 
 
 async def send_json(send: Send, status: int, body: bytes, headers: Iterable[Header] = ()) -> None:

@@ -1,5 +1,6 @@
 """An agent bound to its options and its store, and `invoke`, which every transport calls."""
 
+import asyncio
 import contextvars
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -25,6 +26,7 @@ from adcp_http.core.reconciliation import reconciling_job
 from adcp_http.core.registry import CAPABILITIES, Registry, define_tool
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.polling import POLLS, TaskTools
+from adcp_http.history.recorder import Recorder
 from adcp_http.json import Json
 from adcp_http.sandbox.controller import Controller
 from adcp_http.store import Store
@@ -61,6 +63,7 @@ class Runtime:
         self._pipeline = Pipeline(options, self._versions, registry.resolve_account)
         self._lifespan = registry.lifespan and Lifespan(registry.lifespan, self.new_context)
         self._observe = observe
+        self.history = Recorder(store, options, counts_reads=observe is not None)
         self.jobs = Jobs(self, registry.jobs, self.new_context)
         self.tools_changed()
         registry.watchers.add(self)
@@ -101,7 +104,14 @@ class Runtime:
             raise UnknownTool(tool_name)
         call = Call(self, tool, {} if args is None else args, auth_info)
         call.http, call.progress, call.push = http, progress, push
-        return await self._run(call)
+        try:
+            response = await self._run(call)
+        except asyncio.CancelledError:
+            self.history.note_cancelled(call)
+            raise
+        if self.history.note(call, response):
+            await self.history.save()
+        return response
 
     def get_adcp_version(self) -> str:
         return self._versions.highest
@@ -133,6 +143,7 @@ class Runtime:
         self.jobs.stop()
         await background_tasks.finish()
         await self.leave_lifespan()
+        await self.history.close()
         if "webhooks" in vars(self):
             await self.webhooks.close()
         await self.store.close()

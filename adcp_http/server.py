@@ -24,6 +24,7 @@ from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.completion import Tasks
 from adcp_http.core.turns import Turn, in_turn, names_given
 from adcp_http.history.actions import Actions
+from adcp_http.history.calls import Calls
 from adcp_http.json import Json, decode, encode
 from adcp_http.runtime import Declaration
 from adcp_http.sandbox.compliance import Compliance
@@ -312,6 +313,10 @@ class AdcpServer:
     @property
     def unsettled(self) -> Unsettled:
         return Unsettled(self.runtime)
+
+    @property
+    def calls(self) -> Calls:
+        return Calls(self.store, self.runtime.history)
 
     @property
     def actions(self) -> Actions:

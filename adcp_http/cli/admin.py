@@ -35,6 +35,7 @@ async def _adopt(server: "AdcpServer", chosen: Namespace) -> None:
         raise Failure("Name the agent that is to have the store: --server MODULE:ATTR")
     owner.name, owner.takes_over = server.store_owner, True
     await server.store.probe()
+    await server.actions.record("store.adopt", owner.name)
     print(f"{server.store!r} now belongs to {owner.name}. Workers under another name are refused")
 
 

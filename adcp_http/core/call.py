@@ -139,6 +139,10 @@ class Call:
     task_state: bytes = b"null"
     reserved_thread: ThreadPool | None = None
     """The pool that keeps a place for this call's next plain function."""
+    recorded = False
+    """Whether its record in the history is part of its commit."""
+    report_failure: Callable[["Call", Any], None] | None = None
+    """Is given the error's reply, if nobody waits for that any more."""
     exception: Exception | None = None
     """What went wrong, if the buyer could not be told."""
 

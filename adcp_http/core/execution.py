@@ -7,6 +7,7 @@ from typing import Any
 
 from adcp_http import json
 from adcp_http.core.call import Call, Handler
+from adcp_http.core.call_records import recording
 from adcp_http.core.context import Context
 from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
@@ -54,7 +55,7 @@ async def execute(
             if commit:
                 await commit(response)
             elif writes:
-                await transaction.commit()
+                await transaction.commit(recording(call, response.body))
             call.wrote = writes
             return response
         except DocumentChanged as changed:

@@ -29,7 +29,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from adcp_http import json
+from adcp_http import actions, json
 from adcp_http.concurrency import TaskSet, background_tasks, is_running, pauses
 from adcp_http.core.call import Agent
 from adcp_http.core.context import Blocking
@@ -190,6 +190,7 @@ class Jobs:
         waits = pauses(longest=1)
         while True:
             if isinstance(run := await self._try(job, early=math.inf), Run):
+                await actions.record(self._agent.store, "jobs.run", name, outcome=run.outcome)
                 return run
             await asyncio.sleep(next(waits))
 
@@ -289,7 +290,8 @@ class Run:
         except Conflict:
             return False
         self._lease.keep(regain_if=self.fence)
-        work = asyncio.create_task(self._work())
+        with actions.acting_as(f"job {self.job.name}"):
+            work = asyncio.create_task(self._work())
         try:
             await self._watch(work)
         finally:

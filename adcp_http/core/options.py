@@ -131,6 +131,21 @@ class CoreOptions(WebhookOptions, RequestLimits):
         "`artifact`, `context` and `ext`.",
         gt=0,
     )
+    history_days: float = option(
+        90,
+        "MCP_HISTORY_DAYS",
+        "adcp.history_days",
+        "How long the history of calls keeps a record; 0 keeps no history.",
+        ge=0,
+        le=36_500,
+    )
+    history_max_records: int = option(
+        100_000,
+        "MCP_HISTORY_MAX_RECORDS",
+        "adcp.history_max_records",
+        "The mutations that the history keeps, and apart from them as many failures and replays.",
+        ge=1,
+    )
     sandbox: bool = option(
         False,
         "MCP_SANDBOX",

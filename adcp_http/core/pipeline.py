@@ -82,6 +82,9 @@ class Pipeline:
                 await self._caps.opened_task(call)
             return response
         except Exception as error:
-            return replies.failure(call, error)
+            response = replies.failure(call, error)
+            if call.report_failure:
+                call.report_failure(call, response)
+            return response
         finally:
             await call.transaction.end()

@@ -18,9 +18,13 @@ class RequestIds:
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         exchange: Exchange | None = scope.get(EXCHANGE)
         if exchange is not None:
-            id = exchange.fields.get(b"x-request-id")
-            if id is None or not _is_safe(id):
-                id = b"%016x" % getrandbits(64)
-            exchange.request_id = id.decode()
-            exchange.reply_headers.append((b"x-request-id", id))
+            give_id(exchange)
         return self.app(scope, receive, send)
+
+
+def give_id(exchange: Exchange) -> None:
+    id = exchange.fields.get(b"x-request-id")
+    if id is None or not _is_safe(id):
+        id = b"%016x" % getrandbits(64)
+    exchange.request_id = id.decode()
+    exchange.reply_headers.append((b"x-request-id", id))

@@ -43,6 +43,8 @@ def as_denial(scope: Scope, send: Send) -> Send:
 _HEADS = frozenset({"http.response.start", "websocket.accept", "websocket.http.response.start"})
 _REASONS: dict[int, Reason] = {401: "auth_invalid", 403: "forbidden", 429: "rate_limited"}
 _CLOSE = (b"connection", b"close")
+OnRefusal = Callable[[Exchange, Refusal, str | None], Awaitable[None]]
+"""Is also given the caller's name, if that is known."""
 Layers = Sequence[Middleware | None]
 """Outermost first. None stands for a layer that is turned off."""
 
@@ -63,6 +65,7 @@ class MiddlewareStack:
         shared_counts: SharedCounts | None,
         render_refusal: Callable[[Refusal], bytes],
         read_error: Callable[[Exception], Refusal | None],
+        on_refusal: OnRefusal | None,
     ) -> None:
         """`shares` holds the app. `read_error` knows the errors that are meant for the caller."""
         self.app = shares.app
@@ -78,6 +81,7 @@ class MiddlewareStack:
         self._shared_counts = shared_counts
         self._render_refusal = render_refusal
         self._read_error = read_error
+        self._on_refusal = on_refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_http = scope["type"] == "http"
@@ -111,6 +115,8 @@ class MiddlewareStack:
             if started:
                 raise  # Only the server can break off a reply that is under way.
             refusal = self._read_error(error) or _as_refusal(error, scope)
+            if self._on_refusal is not None:
+                await self._on_refusal(exchange, refusal, self.auth.recognise(exchange))
             reply = send_with_headers if is_http else as_denial(scope, send_with_headers)
             with suppress(OSError):  # how a server may say that the client has gone
                 await self._refuse(exchange, refusal, reply)

@@ -1,7 +1,6 @@
 """Counts calls in the store, so that any worker can report the totals of all."""
 
 import asyncio
-import secrets
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -16,21 +15,11 @@ from adcp_http.core.protocol import schemas
 from adcp_http.operations.call_log import Finished
 from adcp_http.operations.options import OperationsOptions
 from adcp_http.settings import ConfigError
-from adcp_http.store import (
-    Add,
-    Check,
-    Conflict,
-    Operation,
-    Put,
-    Store,
-    StoreUnavailable,
-    key_of,
-    scan_all,
-)
+from adcp_http.store import Add, Conflict, Operation, Store, StoreUnavailable, key_of, scan_all
+from adcp_http.store.retries import only_once
 
 BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 REPORT_SECONDS = 1.0
-RECEIPT_SECONDS = 900
 
 Series = tuple[str, ...]
 _OUTCOMES = frozenset({"completed", "submitted", "replayed", "cancelled"})
@@ -96,10 +85,8 @@ class Metrics:
 
     def _take_counts(self) -> list[Operation]:
         counts, self._unreported = self._unreported, Counter()
-        # A commit that fails may have landed: the receipt keeps its repeat from counting twice.
-        receipt = key_of("metrics-receipts", secrets.token_hex(12))
         adds = [Add(self._prefix + key_of(*series), count) for series, count in counts.items()]
-        return [Check(receipt, None), Put(receipt, b"1", RECEIPT_SECONDS), *adds]
+        return only_once("metrics-receipts/", adds)
 
     async def _confirm(self, batch: Sequence[Operation]) -> None:
         with suppress(Conflict):

@@ -53,6 +53,7 @@ _TOOLS_WITH_ARMS = ("create_media_buy", "get_products", "get_signals")
 class _TestTasks(Tasks):
     """Ends tasks inside a buyer's call, whose reply must not wait for their webhooks."""
 
+    is_for_operators = False
     context: Json | None = None
     """Replaces the request's own in the result."""
 

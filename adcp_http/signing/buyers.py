@@ -197,6 +197,12 @@ class Buyers:
         """Step 7. Buyers choose their own key ids, so more than one may have this one."""
         return self._configured.get(kid) or await self._published(kid)
 
+    def owner_of(self, keyid: str) -> str | None:
+        """The one caller that is known to have such a key. It fetches nothing."""
+        published = (remote.keys[keyid] for remote in self._remote if keyid in remote.keys)
+        owners = {key.buyer.caller for key in self._configured.get(keyid) or published}
+        return owners.pop() if len(owners) == 1 else None
+
     async def namesakes(self, kid: str) -> list[BuyerKey]:
         """The published keys that `find` passed over for a configured one with the same id."""
         if kid in self._configured:

@@ -30,6 +30,8 @@ class SignatureError(Exception):
     def __init__(self, code: str, detail: str) -> None:
         super().__init__(f"{code}: {detail}")
         self.code = code
+        self.caller: str | None = None
+        """Whose key the signature names, if just one buyer is known to have it."""
 
 
 def failure(step: str, detail: str) -> SignatureError:

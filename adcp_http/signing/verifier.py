@@ -96,6 +96,13 @@ class Verifier:
         if not message.url.isascii():
             raise malformed("the URL is not ASCII")
         signature = parse_signature(message.fields, legacy=self._legacy)
+        try:
+            return await self._verify(message, signature, head_only)
+        except SignatureError as error:
+            error.caller = self._buyers.owner_of(signature.keyid)
+            raise
+
+    async def _verify(self, message: Message, signature: Signature, head_only: bool) -> BuyerKey:
         _check_parameters(signature, time.time())
         self._check_components(signature.components, head_only or bool(message.body))
         candidates = await self._buyers.find(signature.keyid)

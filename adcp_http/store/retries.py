@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,6 +18,7 @@ Result = TypeVar("Result")
 
 _LONGEST_PAUSE_SECONDS = 0.5
 _LONGEST_BACKLOG = 10_000
+_RECEIPT_SECONDS = 900
 
 
 class Update(NamedTuple, Generic[Result]):
@@ -47,6 +49,12 @@ async def get_or_create(store: Store, key: str, create: Callable[[], bytes]) -> 
         return Update(new := create(), [Put(key, new)]) if stored is None else Update(stored)
 
     return await update(store, key, decide)
+
+
+def only_once(prefix: str, operations: Sequence[Operation]) -> list[Operation]:
+    """A commit that fails may have landed. With this receipt, its repeat raises `Conflict`."""
+    receipt = prefix + secrets.token_hex(12)
+    return [Check(receipt, None), Put(receipt, b"1", _RECEIPT_SECONDS), *operations]
 
 
 async def through_outage(commit: Callable[[], Awaitable[Result]], seconds: float) -> Result:

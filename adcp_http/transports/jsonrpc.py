@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http import json
+from adcp_http.caller import AuthInfo
 from adcp_http.core import limits
 from adcp_http.core.errors import AdcpError, refusal_error
 from adcp_http.exchange import EXCHANGE, Exchange, Reason, Refusal, send_json, yield_to_loop
+from adcp_http.history.recorder import Recorder
+from adcp_http.history.requests import asked_in
 from adcp_http.json import Json, encode
 from adcp_http.store import StoreUnavailable
 
@@ -19,6 +22,14 @@ INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
+
+_OUTCOMES = {
+    PARSE_ERROR: "PARSE_ERROR",
+    INVALID_REQUEST: "INVALID_REQUEST",
+    METHOD_NOT_FOUND: "METHOD_NOT_FOUND",
+    INVALID_PARAMS: "INVALID_PARAMS",
+    INTERNAL_ERROR: "INTERNAL_ERROR",
+}
 
 MAX_ID_LENGTH = 256
 JSON_TYPE = b"application/json"
@@ -151,19 +162,35 @@ def store_refusal() -> Refusal:
     return Refusal(503, "unavailable", "The agent's store is out of reach: retry", retry_after=1)
 
 
+async def record_error(
+    history: Recorder,
+    error: RpcError,
+    caller: AuthInfo | None,
+    http: Exchange | None = None,
+    request: tuple[str | None, Any] | None = None,
+) -> None:
+    """Puts a known caller's error in the history. `request` is by default read from the body."""
+    if caller is not None and history.is_on:
+        outcome = _OUTCOMES.get(error.code, f"RPC_ERROR_{abs(error.code)}")
+        request = request or asked_in(http.body if http else b"")
+        await history.refused(caller.principal, outcome, error.message, http, request)
+
+
 Handler = Callable[[Exchange, Receive, Send], Awaitable[None]]
 
 
-def route(handlers: Mapping[str, Handler]) -> ASGIApp:
+def route(handlers: Mapping[str, Handler], history: Recorder) -> ASGIApp:
     """An app that serves each HTTP method with its handler, and words their failures."""
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         if (handler := handlers.get(scope["method"])) is None:
             raise not_allowed(", ".join(handlers))
         await yield_to_loop()
+        http: Exchange = scope[EXCHANGE]
         try:
-            await handler(scope[EXCHANGE], receive, send)
+            await handler(http, receive, send)
         except RpcError as error:
+            await record_error(history, error, http.auth_info, http)
             await send_json(send, 400, error_message(error.id, error))
         except StoreUnavailable:
             raise store_refusal() from None

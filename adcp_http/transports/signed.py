@@ -257,7 +257,9 @@ def _url(exchange: Exchange, scope: Scope) -> str:
 
 
 def _refused(error: SignatureError) -> Refusal:
-    return _challenge(error.code, f"The signature was refused: {error.code}")
+    refusal = _challenge(error.code, f"The signature was refused: {error.code}")
+    refusal.claimed_caller = error.caller
+    return refusal
 
 
 def _challenge(code: str, message: str) -> Refusal:

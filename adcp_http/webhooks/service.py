@@ -11,7 +11,7 @@ from operator import attrgetter
 
 import msgspec
 
-from adcp_http import json
+from adcp_http import actions, json
 from adcp_http.concurrency import is_running
 from adcp_http.json import Json
 from adcp_http.outbound.guard import Blocked, vet
@@ -126,8 +126,9 @@ class Webhooks:
         if time.time() >= began + self._options.webhook_retry_horizon_seconds:
             delivery, progress = _as_new_event(delivery), Progress()
         queued = queueing(id, delivery, progress)
+        done = actions.recording("webhooks.retry", id, caller=delivery.owner)
         try:
-            await self._store.commit([Check(DEAD + id, dead), Delete(DEAD + id), *queued])
+            await self._store.commit([Check(DEAD + id, dead), Delete(DEAD + id), *queued, *done])
         except Conflict:
             return False
         if send_now:
@@ -144,7 +145,9 @@ class Webhooks:
         It is published now and signs from a minute on; the old one stays published for a day.
         With `compromised`, every old key is withdrawn at once.
         """
-        return await self._keys.rotate(compromised=compromised)
+        id = await self._keys.rotate(compromised=compromised)
+        await actions.record(self._store, "webhooks.rotate_key", id, compromised=compromised)
+        return id
 
     async def close(self) -> None:
         """Stops delivery. An attempt that is cut short is made again by the next worker."""

@@ -18,6 +18,7 @@ from jsonschema_rs.canonical.json import to_string as canonical_json
 
 from adcp_http import json
 from adcp_http.core.call import Call, Snapshot, snapshot_of
+from adcp_http.core.call_records import recording
 from adcp_http.core.caps import Usage, counting_unknown
 from adcp_http.core.documents.transaction import Write
 from adcp_http.core.errors import AdcpError
@@ -167,6 +168,7 @@ class KeySlot:
             Put(REPLIES + self.id, self.fingerprint.encode() + body, ttl, listed=False),
             Put(SPENT + self.id, mark, spent_ttl, listed=resettable),
             *self.usage.adding_reply(len(body), ttl),
+            *recording(call, body),
         ]
 
     def leaving_unknown(

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from adcp_http import json
+from adcp_http.actions import recording
 from adcp_http.core.call import Agent, Call
 from adcp_http.core.caps import Usage
 from adcp_http.core.documents.transaction import Write
@@ -71,12 +72,14 @@ class Unsettled:
             if await names_no_task(call, answer):
                 raise ValueError(f"There is no task {answer['task_id']!r}: give another reply")
             async with ready_to_run(call, names_in(call), needs_thread=False):
-                await call.transaction.commit(slot.finishing(body))
+                done = recording("unsettled.accept", id, **_about(call), kept_writes=keep_writes)
+                await call.transaction.commit([*slot.finishing(body), *done])
 
     async def release(self, id: str) -> None:
         """The call had no effect: frees its key, so that a retry runs the handler again."""
-        async with self._taken(id) as (_, slot, _):
-            await self._store.commit(slot.freeing())
+        async with self._taken(id) as (call, slot, _):
+            done = recording("unsettled.release", id, **_about(call))
+            await self._store.commit([*slot.freeing(), *done])
 
     @asynccontextmanager
     async def _taken(self, id: str) -> AsyncIterator[tuple[Call, KeySlot, Claim]]:
@@ -98,6 +101,10 @@ class Unsettled:
         finally:
             await call.transaction.end()
             await slot.lease.release()
+
+
+def _about(call: Call) -> Json:
+    return {"tool": call.tool.name, "caller": call.principal}
 
 
 def _describe(id: str, claim: Claim) -> UnknownOutcome:

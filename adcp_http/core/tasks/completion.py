@@ -9,9 +9,10 @@ from itertools import count
 from math import ceil
 from typing import Any
 
-from adcp_http import json
+from adcp_http import actions, json
 from adcp_http.core import accounts, replies
 from adcp_http.core.call import Agent, Call, Snapshot, begin
+from adcp_http.core.call_records import recording
 from adcp_http.core.context import Context
 from adcp_http.core.documents.collections import Documents, committing
 from adcp_http.core.documents.transaction import DocumentChanged
@@ -78,6 +79,9 @@ class MayHaveActed(ValueError):
 
 
 class Tasks:
+    is_for_operators = True
+    """Whether the tasks that it ends are in the operators' record."""
+
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._stored = stored_tasks(agent)
@@ -209,7 +213,7 @@ class Tasks:
             await documents.hold(SUMMARIES, task_id)
             await _open_summary(documents, task_id)
             begun = await load_begun(self._stored, task_id, call.options.call_timeout_seconds)
-            yield (run := _Completion(call, task_id, begun))
+            yield (run := _Completion(call, task_id, begun, self.is_for_operators))
         if run.result is not None:
             await self._send(run.webhooks)
 
@@ -236,15 +240,18 @@ class Tasks:
 class _Completion:
     """One try at ending a task, which is held meanwhile."""
 
-    def __init__(self, call: Call, task_id: str, begun: Begun | None) -> None:
+    def __init__(self, call: Call, task_id: str, begun: Begun | None, by_operator: bool) -> None:
         self.begun = begun
         self.result: Json | None = None
         self.webhooks: list[Operation] = []
         self._call = call
         self._task_id = task_id
+        self._by_operator = by_operator
+        self._verb = "complete"
 
     async def carry_out(self, function: Callable[..., Any], *, unattended: bool = False) -> None:
         call, handler = self._call, as_handler(function)
+        self._verb = "approve" if function == call.tool.approve else "complete"
         if is_rerunnable(function):
             await execute(call, handler, rerunnable=True, commit=self._commit)
             return
@@ -262,6 +269,8 @@ class _Completion:
             else:
                 left = None
             with suppress(LookupError, MayHaveActed, DocumentChanged, StoreUnavailable):
+                if not had_no_effect(cause):
+                    await call.store.commit(self._action(outcome="unknown"))
                 await self.note(left)
             raise
 
@@ -301,6 +310,7 @@ class _Completion:
     async def decline(self, status: str, error: AdcpError) -> None:
         call = self._call
         call.transaction.rerunnable = True
+        self._verb = "reject" if status == "rejected" else "fail"
         for runs in count(1):
             try:
                 if call.tool.release:
@@ -322,8 +332,19 @@ class _Completion:
         result = response.structured_content
         news = await write_end(documents, call, summary, status, result, error)
         webhooks = [each for id, delivery in news for each in queueing(id, delivery, Progress())]
-        await call.transaction.commit(webhooks)
+        if error:
+            records = self._action(reason=error["message"])
+        else:
+            made = {"media_buy_id": result["media_buy_id"]} if "media_buy_id" in result else {}
+            records = [*self._action(**made), *recording(call, response.body)]
+        await call.transaction.commit([*webhooks, *records])
         self.result, self.webhooks = result, webhooks
+
+    def _action(self, **details: Any) -> Sequence[Operation]:
+        if not self._by_operator:
+            return []
+        details |= {"tool": self._call.tool.name, "caller": self._call.principal}
+        return actions.recording(f"tasks.{self._verb}", self._task_id, **details)
 
     async def _commit(self, response: ToolResponse) -> None:
         if (status := response.structured_content.get("status")) in _UNFINISHED:

@@ -34,6 +34,7 @@ FindSigner = Callable[[Scope], Awaitable[AuthInfo | None]]
 ANONYMOUS = AuthInfo("anonymous", all_scopes=True)
 
 AUTHENTICATE_THREADS = 40
+MOST_REMEMBERED = 10_000
 
 
 class AuthSources:
@@ -75,6 +76,29 @@ class AuthSources:
             common_scopes=options.required_scopes,
             serverless=serverless,
         )
+        self._accepted: dict[int, str] = {}
+
+    def remember(self, token: bytes, caller: AuthInfo) -> None:
+        """Keeps only a hash, which is keyed anew in each process."""
+        if len(self._accepted) >= MOST_REMEMBERED:
+            self._accepted.clear()
+        self._accepted[hash(token)] = caller.principal
+
+    def forget(self, token: bytes | None) -> None:
+        """A revoked buyer is a stranger, so that nothing more is kept of one who was erased."""
+        self._accepted.pop(hash(token), None)
+
+    def recognise(self, exchange: Exchange) -> str | None:
+        """Whose request was refused, perhaps before `Auth` saw it. It grants nothing.
+
+        It asks no issuer, callback or store, since what is over the rate limit must stay cheap.
+        """
+        if caller := exchange.auth_info or (ANONYMOUS if self._options.auth == "none" else None):
+            return caller.principal
+        if not (token := read_credentials(exchange.fields)[1]):
+            return None
+        caller = self.tokens.caller_of(token)
+        return caller.principal if caller else self._accepted.get(hash(token))
 
     async def check_store(self) -> None:
         """Raises `ConfigError` if the stored buyers and the settings do not go together."""
@@ -194,7 +218,11 @@ class Auth:
         if caller is None and self._authenticate is not None:
             caller = await _call(self._authenticate, exchange)
         if caller is None and token is not None:
+            if records.looks_like_token(token):
+                self._sources.forget(token)
             raise refusal or Refusal(401, "auth_invalid", "The credentials are not valid")
+        if caller is not None and token:
+            self._sources.remember(token, caller)
         if caller is not None and caller.expired:
             raise Refusal(401, "auth_invalid", "The credentials have expired")
         if caller is not None and not self._required_scopes.issubset(caller.scopes):
@@ -204,7 +232,12 @@ class Auth:
                 403, "forbidden", f"The credentials lack scope {missing}", headers=[header]
             )
         if caller is not None:
-            await self._roster.admit(exchange, caller)
+            try:
+                await self._roster.admit(exchange, caller)
+            except Refusal as failure:
+                if failure.status == 401:
+                    self._sources.forget(token)
+                raise
         await self.app(scope, receive, send)
 
 

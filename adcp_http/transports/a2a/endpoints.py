@@ -98,6 +98,7 @@ class A2aEndpoints:
         messages = MessageMethods(runtime, records, serverless=serverless)
         tasks = TaskMethods(runtime, records, streams)
         self._streams = streams
+        self._history = history = runtime.history
         self._card = AgentCard(runtime, options.a2a_description, secured=secured)
         self._replying: dict[str, Callable[[Request], Awaitable[bytes]]] = {
             "send": messages.send,
@@ -111,8 +112,8 @@ class A2aEndpoints:
             "extended_card": _no_extended_card,
         }
         self._streaming = {"stream": messages.stream, "subscribe": tasks.subscribe}
-        card = route({"GET": self._get_card, "HEAD": self._get_card})
-        routes = {PATH: route({"POST": self._post}), **dict.fromkeys(CARD_PATHS, card)}
+        card = route({"GET": self._get_card, "HEAD": self._get_card}, history)
+        routes = {PATH: route({"POST": self._post}, history), **dict.fromkeys(CARD_PATHS, card)}
         self.routes: dict[str, ASGIApp] = routes if options.a2a_enabled else {}
 
     async def _post(self, http: Exchange, receive: Receive, send: Send) -> None:
@@ -128,6 +129,7 @@ class A2aEndpoints:
                 return
             reply = await answer(request)
         except RpcError as error:
+            await jsonrpc.record_error(self._history, error, http.auth_info, http)
             # With any other status, A2A clients do not read the error.
             reply = jsonrpc.error_message(error.id if id is None else id, error)
         await send_json(send, 200, reply)

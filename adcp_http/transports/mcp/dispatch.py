@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from adcp_http.caller import AuthInfo
 from adcp_http.exchange import Refusal
+from adcp_http.history.requests import asked_by
 from adcp_http.json import Json, encode, is_object_text
 from adcp_http.runtime import Runtime
 from adcp_http.store import StoreUnavailable
@@ -106,6 +107,9 @@ class Dispatcher:
                 task.uncancel()
             if call.peer is not None:
                 call.peer.calls.discard(call)
+        if not call.cancelled:
+            history, request = self.runtime.history, asked_by(call.method, call.params)
+            await jsonrpc.record_error(history, call.failure, call.auth_info, call.http, request)
         return jsonrpc.error_message(call.id, call.failure)
 
     async def result(self, call: McpCall) -> Json:

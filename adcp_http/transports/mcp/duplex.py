@@ -16,7 +16,10 @@ from adcp_http.transports.mcp.dispatch import Dispatcher
 
 Write = Callable[[bytes], Awaitable[None]]
 Link = AbstractAsyncContextManager[tuple[AsyncIterator[Any], Write]]
-"""While open, gives the client's messages, decoded, and a way to write ours."""
+"""While open, gives the client's messages, decoded, and a way to write ours.
+
+In the place of a message that cannot be read, it gives an `RpcError`.
+"""
 
 
 class DuplexPeer(Peer):
@@ -65,9 +68,12 @@ class DuplexPeer(Peer):
 
     async def _receive(self, wire: Any) -> None:
         try:
+            if isinstance(wire, RpcError):
+                raise wire
             call = self._call_for(jsonrpc.read_message(wire))
         except RpcError as error:
             if not isinstance(wire, dict) or not wire.keys() & {"result", "error"}:
+                await jsonrpc.record_error(self._dispatcher.runtime.history, error, self._caller)
                 self._jobs.spawn(self.send(jsonrpc.error_message(error.id, error)))
             return
         if call.id is None or not call.method:

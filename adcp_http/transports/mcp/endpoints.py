@@ -35,11 +35,13 @@ class McpEndpoints:
             handlers["DELETE"] = self._delete
         if not (options.stateless or serverless):
             handlers["GET"] = self._get
-        messages, stream = route({"POST": self._legacy.post}), route({"GET": self._legacy.get})
+        history = dispatcher.runtime.history
+        messages = route({"POST": self._legacy.post}, history)
+        stream = route({"GET": self._legacy.get}, history)
         legacy = {"/sse": stream, "/sse/message": messages, "/mcp/message": messages}
         if serverless or not options.legacy_sse_enabled:
             legacy = dict.fromkeys(legacy, _legacy_is_off)
-        self.routes: dict[str, ASGIApp] = {"/mcp": route(handlers), **legacy}
+        self.routes: dict[str, ASGIApp] = {"/mcp": route(handlers, history), **legacy}
 
     def drain(self) -> None:
         """Shutdown has begun: ends the listening streams, and lets replies finish."""

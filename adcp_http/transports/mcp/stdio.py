@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from adcp_http import json
 from adcp_http.core import limits
-from adcp_http.transports.jsonrpc import INVALID_REQUEST, PARSE_ERROR, RpcError, error_message
+from adcp_http.transports.jsonrpc import INVALID_REQUEST, PARSE_ERROR, RpcError
 from adcp_http.transports.mcp.duplex import Write
 
 _CHUNK = 256 * 1024
@@ -38,12 +38,12 @@ async def stdio_link(
         async for line in _lines_of(source, longest_line):
             if len(line) > longest_line:
                 problem = f"The line is over {longest_line:,} bytes (MCP_BODY_SIZE_LIMIT)"
-                _write_line(sink, error_message(None, RpcError(INVALID_REQUEST, problem)))
+                yield RpcError(INVALID_REQUEST, problem)
                 continue
             try:
                 yield limits.parse(line, options)
             except json.InvalidJson as error:
-                _write_line(sink, error_message(None, RpcError(PARSE_ERROR, str(error))))
+                yield RpcError(PARSE_ERROR, str(error))
 
     try:
         yield messages(), write
