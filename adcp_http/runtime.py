@@ -25,6 +25,7 @@ from adcp_http.core.protocol.versions import Versions
 from adcp_http.core.reconciliation import reconciling_job
 from adcp_http.core.registry import CAPABILITIES, Registry, define_tool
 from adcp_http.core.replies import ToolResponse
+from adcp_http.core.storage import encrypting_job
 from adcp_http.core.tasks.polling import POLLS, TaskTools
 from adcp_http.history.recorder import Recorder
 from adcp_http.json import Json
@@ -65,6 +66,8 @@ class Runtime:
         self._observe = observe
         self.history = Recorder(store, options, counts_reads=observe is not None)
         self.jobs = Jobs(self, registry.jobs, self.new_context)
+        if options.encryption_keys and store.persistent:
+            self.jobs.add(encrypting_job(store, options.encryption_keys))
         self.tools_changed()
         registry.watchers.add(self)
 

@@ -21,6 +21,7 @@ from adcp_http.core.protocol.schemas import RELEASES
 from adcp_http.core.protocol.versions import Versions
 from adcp_http.core.registry import Registry, as_handler
 from adcp_http.core.replies import ToolResponse
+from adcp_http.core.storage import Storage
 from adcp_http.core.tasks.completion import Tasks
 from adcp_http.core.turns import Turn, in_turn, names_given
 from adcp_http.history.actions import Actions
@@ -321,6 +322,10 @@ class AdcpServer:
     @property
     def actions(self) -> Actions:
         return Actions(self.store)
+
+    @property
+    def storage(self) -> Storage:
+        return Storage(self.store, self.options.encryption_keys)
 
     @property
     def jobs(self) -> Jobs:

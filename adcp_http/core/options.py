@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from adcp_http.core.limits import RequestLimits
 from adcp_http.settings import Size, TextList, option
+from adcp_http.store.cipher import require_keys
 from adcp_http.webhooks.options import WebhookOptions
 
 _SQLITE = "sqlite:///"
@@ -34,6 +35,14 @@ class CoreOptions(WebhookOptions, RequestLimits):
         "MCP_STORE_ID",
         "store.id",
         "The store's identity, as `adcp-http check` prints it. Any other store is then refused.",
+    )
+    encryption_keys: Annotated[TextList, AfterValidator(require_keys)] = option(
+        (),
+        "MCP_ENCRYPTION_KEYS",
+        None,
+        "Keys from `adcp-http store new-key`, the newest first. With one, signing keys and "
+        "webhooks' credentials are stored encrypted.",
+        secret=True,
     )
     adcp_version: Annotated[Literal["3.0", "3.1", "3.2"] | None, _AsText] = option(
         None,

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 import msgspec
+
+from adcp_http.settings import ConfigError
 
 
 class Put(NamedTuple):
@@ -62,12 +64,39 @@ class StoreUnavailable(Exception):
     """The store is out of reach or full. A commit that raises this may still have landed."""
 
 
-class Identity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+State = Literal["draining", "moving", "moved", "incomplete", "backup"]
+
+
+class Mark(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Why a store is out of service: it is one end of a copy."""
+
+    state: State
+    other: str
+    """The other end's URL, with no password."""
+    since: str
+    copy: str
+    """Both ends of one copy have the same."""
+    closed: tuple[str, ...] = ()
+    """A store that is draining still works, but no key with one of these prefixes is taken."""
+    checked: bool = False
+    """An incomplete copy has every record, and waits only for its source to leave service."""
+
+
+class Encryption(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    keys: tuple[str, ...]
+    """The ids of the keys that records may be under. New records are under the first."""
+    complete: bool
+    """Whether every secret is under the first."""
+
+
+class Identity(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """What a store says of itself. A field that a later release adds stops this one's workers."""
 
     id: str
     agent: str | None = None
     has_data: bool = False
+    mark: Mark | None = None
+    encryption: Encryption | None = None
 
 
 @dataclass
@@ -81,6 +110,8 @@ class Owner:
     """Only a process that serves calls writes its name into the store."""
     takes_over: bool = False
     """Writes it even over the name of an agent that has data there."""
+    keys: Sequence[str] = field(default=(), repr=False)
+    """Those that secrets are encrypted with, the newest first."""
 
 
 def key_of(*parts: str) -> str:
@@ -112,6 +143,8 @@ class Store(ABC):
 
         Returns the owner that counts: all of one agent's apps share the first.
         """
+        if owner.keys and self.persistent:
+            raise ConfigError(f"{self!r} cannot encrypt: unset MCP_ENCRYPTION_KEYS")
         return owner
 
     async def probe(self) -> Identity | None:

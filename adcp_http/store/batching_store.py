@@ -11,10 +11,27 @@ from contextvars import Context
 from adcp_http.settings import ConfigError
 from adcp_http.store import batches
 from adcp_http.store.backends.base import Backend, StoreRefused
-from adcp_http.store.base import Identity, Listener, Operation, Owner, Put, Store
+from adcp_http.store.base import (
+    Check,
+    Conflict,
+    Identity,
+    Listener,
+    Operation,
+    Owner,
+    Put,
+    Store,
+)
 from adcp_http.store.batches import BatchQueue, Commits, Gets, Scan
+from adcp_http.store.cipher import Cipher, holds_secret
 from adcp_http.store.connections import Primary, Reconnector
-from adcp_http.store.identity import IdentityCheck, Writer, not_pinned_store
+from adcp_http.store.identity import (
+    IDENTITY,
+    PROBE,
+    IdentityCheck,
+    Writer,
+    not_pinned_store,
+    out_of_service,
+)
 from adcp_http.store.listeners import Listeners
 
 log = logging.getLogger(__name__)
@@ -28,7 +45,7 @@ class BatchingStore(Store):
         self.shared_between_hosts = backend.shared_between_hosts
         self.persistent = backend.persistent
         self.file = backend.file
-        self._backend = backend
+        self.backend = backend
         self._sweeper = batches.Sweeper()
         self._identity = IdentityCheck()
         self._states: dict[asyncio.AbstractEventLoop, _LoopState] = {}
@@ -44,21 +61,27 @@ class BatchingStore(Store):
         if first.name not in (None, owner.name):
             raise ConfigError(f"{first.name} and {owner.name} cannot share {self!r}: open one each")
         first.store_id = first.store_id or owner.store_id
+        if owner.keys and not first.keys:
+            first.keys = owner.keys
+        if first.keys and not self._identity.cipher:
+            self._identity.cipher = Cipher(first.keys)
         return first
 
     def __str__(self) -> str:
-        return self._backend.name
+        return self.backend.name
 
     def __repr__(self) -> str:
-        return f"<Store {self._backend.name}>"
+        return f"<Store {self.backend.name}>"
 
     async def get(self, *keys: str) -> list[bytes | None]:
         if not keys:
             return []
-        queue = (self._state() or await self._open()).gets
-        batch = queue.open_batch() or Gets(self._identity)
-        batch.add(keys)
-        values: list[bytes | None] = await queue.answer(batch)
+        values = await (self._state() or await self._open()).get(keys)
+        if cipher := self._identity.cipher:
+            return [
+                value and cipher.decrypt(key, value)
+                for key, value in zip(keys, values, strict=True)
+            ]
         return values
 
     async def scan(
@@ -70,10 +93,19 @@ class BatchingStore(Store):
         page: list[tuple[str, bytes]] = await queue.answer(
             Scan(self._identity, prefix, after, limit)
         )
+        if cipher := self._identity.cipher:
+            return [(key, cipher.decrypt(key, value)) for key, value in page]
         return page
 
     async def commit(self, operations: Sequence[Operation], *, durable: bool = True) -> list[int]:
-        return await (self._state() or await self._open()).commit(operations, durable)
+        state, identity = self._state() or await self._open(), self._identity
+        if identity.known and identity.known.mark and _is_closed_to(identity.known, operations):
+            await state.get([IDENTITY])  # The move may have been called off.
+            if (known := identity.known) and known.mark and _is_closed_to(known, operations):
+                raise StoreRefused(f"Cannot use the store {self}: {out_of_service(known.mark)}")
+        if identity.cipher:
+            return await _commit_checking_secrets(state, identity.cipher, operations, durable)
+        return await state.commit(operations, durable)
 
     async def listen(self, channel: str, listener: Listener) -> Callable[[], None]:
         return await (self._state() or await self._open()).listeners.add(channel, listener)
@@ -82,7 +114,7 @@ class BatchingStore(Store):
         state = self._state() or await self._open()
         large = state.writer.has_failed
         # Random, so that it is neither compressed nor found unchanged.
-        test = Put("probe", os.urandom(PROBE_BYTES if large else 8), ttl=60, listed=False)
+        test = Put(PROBE, os.urandom(PROBE_BYTES if large else 8), ttl=60, listed=False)
         await state.commit([test], durable=False)
         if large:
             state.writer.has_failed = False
@@ -96,7 +128,7 @@ class BatchingStore(Store):
             elif loop.is_running():
                 asyncio.run_coroutine_threadsafe(state.close(), loop)
         self._identity.forget()
-        await self._backend.close()
+        await self.backend.close()
 
     def _state(self) -> "_LoopState | None":
         state = self._states.get(asyncio.get_running_loop())
@@ -112,10 +144,50 @@ class BatchingStore(Store):
         for loop in list(self._states):
             if loop.is_closed() and (ended := self._states.pop(loop, None)):
                 _open_states.discard(ended)
-        state = _LoopState(self, self._backend, self._sweeper, Writer(self._identity))
+        state = _LoopState(self, self.backend, self._sweeper, Writer(self._identity))
         self._states[state.loop] = state
         await anext(state.lifetime)
         return state
+
+
+def _is_closed_to(identity: Identity, operations: Sequence[Operation]) -> bool:
+    closed = identity.mark.closed if identity.mark else ()
+    return any(
+        type(each) is Check and each.value is None and each.key.startswith(closed)
+        for each in operations
+    )
+
+
+async def _commit_checking_secrets(
+    state: "_LoopState", cipher: Cipher, operations: Sequence[Operation], durable: bool
+) -> list[int]:
+    """A value has many encrypted forms, so each check must name the one that is stored."""
+    forms = {
+        each: cipher.last_form(each)
+        for each in operations
+        if type(each) is Check
+        and isinstance(each.value, bytes)
+        and holds_secret(each.key, each.value)
+    }
+    if not forms:
+        return await state.commit(operations, durable)
+    while True:
+        if None in forms.values():
+            stored = await state.get([check.key for check in forms])
+            for check, value in zip(list(forms), stored, strict=True):
+                if value is None or cipher.decrypt(check.key, value) != check.value:
+                    raise Conflict(check.key)
+                forms[check] = value
+        sent = [
+            Check(each.key, forms[each]) if type(each) is Check and each in forms else each
+            for each in operations
+        ]
+        try:
+            return await state.commit(sent, durable)
+        except Conflict as conflict:
+            if all(check.key != conflict.key for check in forms):
+                raise
+        forms = dict.fromkeys(forms)  # It may hold the same value, encrypted afresh.
 
 
 class _LoopState:
@@ -127,7 +199,7 @@ class _LoopState:
         self.writer = writer
         self.loop = asyncio.get_running_loop()
         primary = Primary()
-        self.gets = BatchQueue[Gets](Reconnector(backend, primary), self.loop)
+        self._gets = BatchQueue[Gets](Reconnector(backend, primary), self.loop)
         self.scans = BatchQueue[Scan](Reconnector(backend, primary), self.loop)
         self.listeners = Listeners(backend, primary)
         self.closed = False
@@ -139,6 +211,11 @@ class _LoopState:
         self._sweep: asyncio.Future[list[int]] | None = None
         self._schedule(batches.SWEEP_PAUSE)
         _open_states.add(self)
+
+    def get(self, keys: Sequence[str]) -> asyncio.Future[list[bytes | None]]:
+        batch = self._gets.open_batch() or Gets(self.writer.identity)
+        batch.add(keys)
+        return self._gets.answer(batch)
 
     def commit(self, operations: Sequence[Operation], durable: bool) -> asyncio.Future[list[int]]:
         self._writes = True
@@ -161,7 +238,7 @@ class _LoopState:
             if self._sweep is not None:
                 self._sweep.cancel()  # Or closing would wait for it, on a store that may hang.
             await self.listeners.close()
-            for queue in self.gets, self.scans, self._commits:
+            for queue in self._gets, self.scans, self._commits:
                 await queue.close()
             _open_states.discard(self)
 

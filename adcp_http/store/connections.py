@@ -20,6 +20,14 @@ TEST_SECONDS = 1.5
 DROP_SECONDS = 0.1
 
 
+def reworded(error: Exception, store_name: str) -> StoreUnavailable:
+    kind = StoreRefused if isinstance(error, StoreRefused) else StoreUnavailable
+    cause = "it did not answer in time" if isinstance(error, TimeoutError) else str(error)
+    # Later lines of a server's error may quote stored data.
+    cause = cause.partition("\n")[0] or type(error).__name__
+    return kind(f"Cannot use the store {store_name}: {cause}")
+
+
 class Primary:
     """The server that the newest connection reached. After a fail-over, the others follow it."""
 
@@ -68,15 +76,11 @@ class Reconnector:
 
     def failed(self, error: Exception) -> StoreUnavailable:
         """Words a driver's error, and logs it unless it is the same as the last."""
-        kind = StoreRefused if isinstance(error, StoreRefused) else StoreUnavailable
-        cause = "it did not answer in time" if isinstance(error, TimeoutError) else str(error)
-        # Later lines of a server's error may quote stored data.
-        cause = cause.partition("\n")[0] or type(error).__name__
-        trouble = f"Cannot use the store {self._backend.name}: {cause}"
-        if trouble != self._trouble:
-            self._trouble = trouble
+        trouble = reworded(error, self._backend.name)
+        if str(trouble) != self._trouble:
+            self._trouble = str(trouble)
             log.error("%s", trouble)
-        return kind(trouble)
+        return trouble
 
     def worked(self) -> None:
         if self._trouble is not None:

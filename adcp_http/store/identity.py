@@ -3,7 +3,7 @@
 Each batch of commits names records that must be as this process last saw them, and the back end
 applies none of the batch otherwise. So nothing is booked between a loss and its discovery.
 
-    identity    says which store this is, and whose
+    identity    says which store this is, whose, whether it is in service, and which keys it needs
     receipt/…   counts one writer's durable batches, which an older copy of the store lacks
 """
 
@@ -11,6 +11,7 @@ import secrets
 import time
 
 import msgspec
+from msgspec.structs import replace
 
 from adcp_http.store.backends.base import (
     CHECK,
@@ -22,12 +23,32 @@ from adcp_http.store.backends.base import (
     StoreRefused,
     store_lost,
 )
-from adcp_http.store.base import Identity, Owner, StoreUnavailable
+from adcp_http.store.base import Encryption, Identity, Mark, Owner, StoreUnavailable
+from adcp_http.store.cipher import Cipher
 
 IDENTITY = "identity"
+RECEIPTS = "receipt/"
+PROBE = "probe"
 RECEIPT_SECONDS = 86_400
 VET_SECONDS = 1.0
 _MOST_ATTEMPTS = 10
+
+_MOVING = (
+    "it has been moving to {other} since {since}. If `adcp-http store copy` is no longer running,"
+    " run it again, or call the move off with `adcp-http store reopen`"
+)
+_OUT_OF_SERVICE = {
+    "draining": _MOVING,
+    "moving": _MOVING,
+    "moved": "it moved to {other} at {since}: set MCP_STORE_URL to that, and restart",
+    "incomplete": (
+        "it is an unfinished copy of {other}: let `adcp-http store copy` finish, or run it again"
+    ),
+    "backup": (
+        "it is a backup of {other} from {since}, so it knows no booking or key since then. To serve"
+        " from it, run `adcp-http store reopen`"
+    ),
+}
 
 
 class IdentityCheck:
@@ -35,6 +56,7 @@ class IdentityCheck:
 
     def __init__(self) -> None:
         self.owner: Owner | None = None
+        self.cipher: Cipher | None = None
         self.forget()
 
     def forget(self) -> None:
@@ -60,8 +82,14 @@ class IdentityCheck:
         """The record, if no commit could need to change it."""
         known, owner = self.known, self.owner
         if self._stored and owner and known and known.has_data and known.agent == owner.name:
-            return self._stored.decode()
+            return None if self.cipher and not known.encryption else self._stored.decode()
         return None
+
+    def encrypted(self, plan: Plan) -> Plan:
+        """Under the key that the record names, which the plan is about to require."""
+        if self.cipher and self.known and self.known.encryption:
+            return self.cipher.encrypt_plan(plan, self.known.encryption.keys[0])
+        return plan
 
     async def update(self, connection: Connection, adds_data: bool) -> str:
         """Brings the record up to date for a commit, and returns it."""
@@ -70,12 +98,16 @@ class IdentityCheck:
             await self.get(connection, [])
         while True:
             known, stored = self.known, self._stored
-            found = known or Identity(_new_id(), has_data=bool(await connection.scan("", "~", 1)))
+            found = known or Identity(new_id(), has_data=bool(await connection.scan("", "~", 1)))
             wanted = _updated(found, self.owner, adds_data)
+            # A command that has a key must not lock out workers that have none yet.
+            if self.cipher and not found.encryption and (self.owner.serving or not found.has_data):
+                started = Encryption((self.cipher.newest,), complete=not found.has_data)
+                wanted = replace(wanted, encryption=started)
             if stored is not None and wanted == known:
                 return stored.decode()
             record = msgspec.json.encode(wanted)
-            if await _replace(connection, stored, record):
+            if await replace_identity(connection, stored, record):
                 self.made_store |= known is None and not found.has_data
                 self.known, self._stored = wanted, record
             else:
@@ -85,7 +117,7 @@ class IdentityCheck:
         if stored is not None and stored == self._stored:
             found = self.known
         else:
-            found = None if stored is None else _read(stored)
+            found = None if stored is None else read_identity(stored)
         if known and (found is None or found.id != known.id):
             now = "has been emptied" if found is None else f"is now {found.id}"
             raise store_lost(f"it was store {known.id} and {now}")
@@ -95,6 +127,10 @@ class IdentityCheck:
             )
         if found is None:
             return
+        if found.mark and found.mark.state != "draining":
+            raise out_of_service(found.mark)
+        if found.encryption:
+            _require_held(found.encryption, self.cipher)
         is_anothers = owner.name is not None and found.agent not in (None, owner.name)
         if is_anothers and found.has_data and not owner.takes_over:
             raise StoreRefused(
@@ -112,7 +148,7 @@ class Writer:
 
     def __init__(self, identity: IdentityCheck) -> None:
         self.has_failed = False
-        self._identity = identity
+        self.identity = identity
         self._receipt: tuple[str, int] | None = None
         """The key and count of the last durable batch that was acknowledged."""
         self._receipt_at = 0.0
@@ -128,17 +164,18 @@ class Writer:
         if self._receipt and time.time() - self._receipt_at > RECEIPT_SECONDS / 2:
             self._receipt = None
         for _ in range(_MOST_ATTEMPTS):
-            if self._identity.owner is None:
+            if self.identity.owner is None:
                 outcome = await connection.apply(plan)
             else:
-                record = self._identity.current_record()
-                required = {IDENTITY: record or await self._identity.update(connection, adds_data)}
+                record = self.identity.current_record()
+                required = {IDENTITY: record or await self.identity.update(connection, adds_data)}
                 if self._receipt:
                     required[self._receipt[0]] = str(self._receipt[1])
+                sent = self.identity.encrypted(plan)
                 if adds_data:
-                    outcome = await self._apply_with_receipt(connection, plan, required)
+                    outcome = await self._apply_with_receipt(connection, sent, required)
                 else:
-                    outcome = await connection.apply(plan._replace(required=required))
+                    outcome = await connection.apply(sent._replace(required=required))
             if outcome is not None:
                 return outcome
             await self._reread(connection)
@@ -163,12 +200,26 @@ class Writer:
         return outcome
 
     async def _reread(self, connection: Connection) -> None:
-        values = await self._identity.get(connection, [self._receipt[0]] if self._receipt else [])
+        values = await self.identity.get(connection, [self._receipt[0]] if self._receipt else [])
         if self._receipt:
             (key, acknowledged), count = self._receipt, int(values[0] or 0)
             if count < acknowledged:
                 raise store_lost("it lacks commits that it acknowledged, as an older copy would")
             self._receipt = key, count
+
+
+def out_of_service(mark: Mark) -> StoreRefused:
+    return StoreRefused(_OUT_OF_SERVICE[mark.state].format(other=mark.other, since=mark.since))
+
+
+def _require_held(encryption: Encryption, cipher: Cipher | None) -> None:
+    held = cipher.ids if cipher else ()
+    if missing := [id for id in encryption.keys if id not in held]:
+        given = f"has only {', '.join(held)}" if held else "is not set"
+        raise StoreRefused(
+            f"its secrets are encrypted with the key {' and '.join(missing)}, and"
+            f" MCP_ENCRYPTION_KEYS {given}. Add that key, and restart: nothing is lost"
+        )
 
 
 def not_pinned_store(store_id: str, found: str) -> StoreRefused:
@@ -185,10 +236,10 @@ def _updated(found: Identity, owner: Owner, adds_data: bool) -> Identity:
         agent = owner.name or agent
     elif adds_data and not found.has_data and owner.name not in (None, agent):
         agent = None  # Its first data must not pass for that of an agent that stored nothing.
-    return Identity(found.id, agent, found.has_data or adds_data)
+    return replace(found, agent=agent, has_data=found.has_data or adds_data)
 
 
-async def _replace(connection: Connection, old: bytes | None, new: bytes) -> bool:
+async def replace_identity(connection: Connection, old: bytes | None, new: bytes) -> bool:
     size = len(old or b"")
     check = 0, CHECK, IDENTITY, 1, -1 if old is None else size, None
     put = 0, PUT, IDENTITY, size + 1, len(new), None
@@ -196,16 +247,16 @@ async def _replace(connection: Connection, old: bytes | None, new: bytes) -> boo
     return outcome is not None and not outcome.conflicts
 
 
-def _read(stored: bytes) -> Identity:
+def read_identity(stored: bytes) -> Identity:
     try:
         return msgspec.json.decode(stored, type=Identity)
     except msgspec.DecodeError:
         raise StoreRefused("its identity was written by a later adcp-http: upgrade") from None
 
 
-def _new_id() -> str:
+def new_id() -> str:
     return secrets.token_hex(8)
 
 
 def _receipt_key() -> str:
-    return f"receipt/{_new_id()}"
+    return RECEIPTS + new_id()

@@ -1,7 +1,8 @@
 """What a back end provides. Grouping, time-outs, reconnection and listeners are built on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -14,6 +15,10 @@ TIMEOUT = 4.0
 HEARTBEAT = 5.0
 """Seconds between tests of a connection that only listens."""
 
+PAGE_RECORDS = 2000
+PAGE_BYTES = 4 * 2**20
+"""A page of a dump ends at either limit."""
+
 CHECK, PUT, DELETE, ADD, NOTIFY, PUT_UNLISTED = range(6)
 
 Step = tuple[int, int, str, int, int, float | None]
@@ -22,6 +27,9 @@ Step = tuple[int, int, str, int, int, float | None]
 The value is a slice of `Plan.values`, counted from 1; a length of -1 means none. An `ADD` has its
 amount there, in decimal. A `NOTIFY` has the text to broadcast as its key.
 """
+
+Record = tuple[str, bytes, float | None]
+"""The key, the value, and the seconds that it has left."""
 
 
 class StoreRefused(StoreUnavailable, ConfigError):
@@ -91,6 +99,37 @@ class Connection(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
+    # What follows is for work on a whole store, which has a connection to itself.
+
+    @abstractmethod
+    async def count(self) -> int | None:
+        """About how many records there are, if that is cheap to tell."""
+
+    @abstractmethod
+    def dump(self) -> AsyncIterator[list[Record]]:
+        """Every record, listed or not, in pages that may be empty. One may come twice."""
+
+    @abstractmethod
+    async def look_up(self, keys: list[str]) -> list[Record]:
+        """Those of these records that exist."""
+
+    @abstractmethod
+    def snapshot(self) -> AbstractAsyncContextManager[None]:
+        """In this block, each dump shows the store as it was at the start. Others go on writing."""
+
+    @abstractmethod
+    async def fence(self, exempt: str, reason: str) -> None:
+        """Stops writers that do not check the identity, and lets no commit in flight land later.
+
+        Only the key `exempt` may still be written. Raises `StoreRefused` if it cannot stop them.
+        """
+
+    @abstractmethod
+    async def unfence(self) -> None: ...
+
+    async def await_commits(self) -> None:  # noqa: B027
+        """Returns when every commit that has passed what its plan requires has ended."""
+
 
 class Backend(ABC):
     name: str
@@ -118,6 +157,11 @@ def require_format(found: int) -> None:
         raise StoreRefused(
             f"it has format {found}, and this adcp-http reads format {FORMAT}: upgrade adcp-http"
         )
+
+
+def sql_text(text: str) -> str:
+    """A literal, for statements that take no parameters."""
+    return "'" + text.replace("'", "''") + "'"
 
 
 def split_values(lengths: Sequence[int], joined: bytes) -> list[bytes | None]:

@@ -4,8 +4,8 @@ import asyncio
 import re
 import secrets
 import ssl
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import NoReturn, TypeAlias
 from urllib.parse import unquote
 
@@ -18,6 +18,8 @@ from adcp_http.store.backends.base import (
     FORMAT,
     HEARTBEAT,
     NOTIFY,
+    PAGE_BYTES,
+    PAGE_RECORDS,
     PUT,
     PUT_UNLISTED,
     TIMEOUT,
@@ -26,8 +28,10 @@ from adcp_http.store.backends.base import (
     Outcome,
     Plan,
     ReadOnly,
+    Record,
     StoreRefused,
     require_format,
+    sql_text,
 )
 from adcp_http.store.backends.urls import WRONG_LOGIN, ServerUrl
 
@@ -221,6 +225,31 @@ class Statements:
         self.scan = f"""
             SELECT key, value FROM {records} WHERE key >= $1 AND key < $2 AND {live}
             ORDER BY key LIMIT $3"""
+        columns = f"key, value, expires - {_NOW} AS ttl"
+        self.dump = f"""
+            SELECT key, value, ttl FROM (
+                SELECT *, sum(length(value)) OVER (ORDER BY key) - length(value) AS bytes_before
+                FROM (
+                    SELECT {columns} FROM {records} WHERE key >= $1 AND {live}
+                    ORDER BY key LIMIT {PAGE_RECORDS}
+                ) AS page
+            ) AS measured WHERE bytes_before < {PAGE_BYTES} ORDER BY key"""
+        self.look_up = f"SELECT {columns} FROM {records} WHERE key = ANY ($1::text[]) AND {live}"
+        self.count = f"SELECT count(*) FROM {records}"
+        self.await_commits = f"BEGIN; LOCK TABLE {records}; COMMIT"
+        self._records, self._fence = records, f'"{namespace}".store_fence'
+        self.unfence = f"DROP FUNCTION IF EXISTS {self._fence} CASCADE"
+
+    def fence(self, exempt: str, reason: str) -> str:
+        """Making a trigger waits for the transactions that have written to the table."""
+        return f"""
+            {self.unfence};
+            CREATE FUNCTION {self._fence}() RETURNS trigger LANGUAGE plpgsql AS $fence$ BEGIN
+                IF NEW.key = TG_ARGV[0] THEN RETURN NEW; END IF;
+                RAISE EXCEPTION '%', TG_ARGV[1];
+            END $fence$;
+            CREATE TRIGGER fence BEFORE INSERT OR UPDATE OR DELETE ON {self._records} FOR EACH ROW
+            EXECUTE FUNCTION {self._fence}({sql_text(exempt)}, {sql_text(reason)})"""
 
 
 def _lay_out(namespace: str, records: str, function: str) -> str:
@@ -415,6 +444,43 @@ class _PostgresqlConnection(Connection):
                 await self._server.close()
         finally:
             self._server.terminate()
+
+    async def count(self) -> int:
+        return int(await self._server.fetchval(self._sql.count))
+
+    async def dump(self) -> AsyncIterator[list[Record]]:
+        above = ""
+        while page := await self._records(self._sql.dump, above):
+            above = page[-1][0] + "\x01"
+            yield page
+
+    async def look_up(self, keys: list[str]) -> list[Record]:
+        return await self._records(self._sql.look_up, keys)
+
+    @asynccontextmanager
+    async def snapshot(self) -> AsyncIterator[None]:
+        async with self._server.transaction(isolation="repeatable_read", readonly=True):
+            await self.get([""])  # The first read takes the snapshot.
+            yield
+
+    async def fence(self, exempt: str, reason: str) -> None:
+        await self._server.execute(HARMLESS_SETTING)  # So a backslash in a literal is itself.
+        await self._alter(self._sql.fence(exempt, reason))
+
+    async def unfence(self) -> None:
+        await self._alter(self._sql.unfence)
+
+    async def await_commits(self) -> None:
+        await self._server.execute(self._sql.await_commits)
+
+    async def _records(self, query: str, parameter: object) -> list[Record]:
+        return [(key, value, ttl) for key, value, ttl in await self._server.fetch(query, parameter)]
+
+    async def _alter(self, statements: str) -> None:
+        try:
+            await self._server.execute(statements)
+        except asyncpg.InsufficientPrivilegeError as error:
+            raise StoreRefused(f"{error}: give the URL of the user who made its tables") from None
 
 
 async def _connect(url: PostgresqlUrl) -> Session:

@@ -1,7 +1,9 @@
 """Redis 6.2 or later. It uses the driver's bare connections, which never send a command twice."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import secrets
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NoReturn
 
 from msgspec import json
@@ -20,6 +22,9 @@ from adcp_http.store.backends.base import (
     DELETE,
     FORMAT,
     HEARTBEAT,
+    NOTIFY,
+    PAGE_BYTES,
+    PAGE_RECORDS,
     PUT,
     PUT_UNLISTED,
     TIMEOUT,
@@ -28,6 +33,7 @@ from adcp_http.store.backends.base import (
     Outcome,
     Plan,
     ReadOnly,
+    Record,
     StoreRefused,
     require_format,
     split_values,
@@ -39,6 +45,9 @@ from adcp_http.store.backends.urls import WRONG_LOGIN, ServerUrl, bad_url
 #
 # A record is a string key that Redis itself expires. One sorted set orders the listed keys for
 # `scan`, and another says when each is due to leave the first.
+#
+# Redis has no snapshots. So while `snapshot` exists, a commit first saves each record that it is
+# about to change in the hash `before`, as its expiry, a colon and its value, or as nothing.
 
 UNMET, MAY_EVICT = "unmet", "may evict"
 """What `APPLY` returns instead of an outcome, having done nothing."""
@@ -46,7 +55,15 @@ UNMET, MAY_EVICT = "unmet", "may evict"
 _PREAMBLE = """
 local call, prefix = redis.call, ARGV[1] .. ':record:'
 local index, expiry = ARGV[1] .. ':index', ARGV[1] .. ':expiry'
+local snapshot, before = ARGV[1] .. ':snapshot', ARGV[1] .. ':before'
+local function clock()
+    local time = call('TIME')
+    return time[1] * 1000 + math.floor(time[2] / 1000)
+end
 """
+
+SNAPSHOT_SECONDS = 120
+"""It ends by itself when its reader has been silent for this long."""
 
 # Redis does not roll a script back. It refuses one that is out of memory or disk at its first
 # write or not at all, and no later command here can fail.
@@ -61,9 +78,23 @@ if ARGV[7] == '1' then
 end
 
 local steps, values, sweep, channel = cjson.decode(ARGV[2]), ARGV[3], ARGV[4], ARGV[5]
-local time = call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local now = clock()
 local conflicts, totals, broadcasts, failed = {{}}, {{}}, {{}}, -1
+
+local function save_records()
+    for _, step in ipairs(steps) do
+        local kind, key = step[2], step[3]
+        if kind ~= {CHECK} and kind ~= {NOTIFY} then
+            local value, left = call('GET', prefix .. key), call('PTTL', prefix .. key)
+            local due = left < 0 and '' or string.format('%.0f', now + left)
+            call('HSETNX', before, key, value and due .. ':' .. value or '')
+        end
+    end
+    call('PEXPIRE', before, {2000 * SNAPSHOT_SECONDS})
+end
+
+-- If this user lacks a right, it is the snapshot that fails, and not the commit.
+if redis.pcall('GET', snapshot) and not pcall(save_records) then redis.pcall('DEL', snapshot) end
 
 local function unlist(key)
     call('ZREM', index, key)
@@ -140,6 +171,67 @@ end
 return {{table.concat(keys, '\\0'), '[' .. table.concat(lengths, ',') .. ']', table.concat(values)}}
 """
 
+# Returns, for as many of the keys as fit, the lengths of their values, the milliseconds that each
+# has left, and the values joined. Or nothing, if it is to read a snapshot that has ended.
+READ = f"""{_PREAMBLE}
+local keys, most, reader, now = cjson.decode(ARGV[2]), tonumber(ARGV[3]), ARGV[4], clock()
+if reader ~= '' then
+    if call('GET', snapshot) ~= reader then return false end
+    call('PEXPIRE', snapshot, {1000 * SNAPSHOT_SECONDS})
+    call('PEXPIRE', before, {2000 * SNAPSHOT_SECONDS})
+end
+local changed = reader ~= '' and call('HLEN', before) > 0
+local lengths, lives, values, size = {{}}, {{}}, {{}}, 0
+for position, key in ipairs(keys) do
+    local saved, value, left = changed and call('HGET', before, key), nil, -1
+    if not saved then
+        value, left = call('GET', prefix .. key), call('PTTL', prefix .. key)
+    elseif saved ~= '' then
+        local due = string.match(saved, '^%d*')
+        if due ~= '' then left = due - now end
+        if due == '' or left > 0 then value = string.sub(saved, #due + 2) end
+    end
+    lengths[position], values[position] = value and #value or -1, value or ''
+    lives[position] = left < 0 and 'null' or string.format('%.0f', left)
+    size = size + #values[position]
+    if size >= most then break end
+end
+return {{
+    '[[' .. table.concat(lengths, ',') .. '],[' .. table.concat(lives, ',') .. ']]',
+    table.concat(values)
+}}
+"""
+
+BEGIN_SNAPSHOT = f"""{_PREAMBLE}
+call('DEL', before)
+call('SET', snapshot, ARGV[2], 'EX', {SNAPSHOT_SECONDS})
+"""
+
+END_SNAPSHOT = f"""{_PREAMBLE}
+if call('GET', snapshot) == ARGV[2] then call('DEL', snapshot, before) end
+"""
+
+# Each returns the next cursor, and the keys that it came upon, as one string.
+LIVE_KEYS = f"""{_PREAMBLE}
+local found = call('SCAN', ARGV[2], 'MATCH', prefix .. '*', 'COUNT', {PAGE_RECORDS})
+for position, name in ipairs(found[2]) do found[2][position] = string.sub(name, #prefix + 1) end
+return {{found[1], table.concat(found[2], '\\0')}}
+"""
+
+SAVED_KEYS = f"""{_PREAMBLE}
+local found, keys = call('HSCAN', before, ARGV[2], 'COUNT', {PAGE_RECORDS // 10}), {{}}
+for position = 1, #found[2], 2 do keys[#keys + 1] = found[2][position] end
+return {{found[1], table.concat(keys, '\\0')}}
+"""
+
+# A worker listens on a second channel too, unless it is of the first release.
+OLD_WORKERS = (
+    "return redis.call('PUBLISH', ARGV[2], ARGV[4]) - redis.call('PUBLISH', ARGV[3], ARGV[4])"
+)
+FOR_NOBODY = "nobody 0  "
+FENCED = 1000
+"""Added to the format, so that the first release, which checks no identity, cannot connect."""
+
 
 def trials(namespace: str, channel: str) -> list[tuple[str, ...]]:
     """Each command that the store uses, in a form that tests the right to it and changes nothing.
@@ -161,7 +253,7 @@ def trials(namespace: str, channel: str) -> list[tuple[str, ...]]:
         *[("ZREM", each, "é") for each in (index, expiry)],
         ("ZRANGEBYLEX", index, "+", "+"),
         ("ZRANGEBYSCORE", expiry, "0", "0"),
-        ("PUBLISH", channel, "nobody 0  "),
+        ("PUBLISH", channel, FOR_NOBODY),
         ("SUBSCRIBE", channel),
     ]
 
@@ -218,16 +310,18 @@ class _RedisConnection(Connection):
         self._prefix = f"{url.namespace}:record:"
         # Channels, unlike keys, are common to all of a server's databases.
         self._channel = f"{url.namespace}:broadcasts:{self._redis.db}"
+        self._roll_call = f"{url.namespace}:workers:{self._redis.db}"
+        self._format = f"{url.namespace}:format"
+        self._snapshot = ""
 
     async def prepare(self) -> None:
         await self._log_in()
         await self._require_rights()
-        key = f"{self._url.namespace}:format"
-        found = await self._call("GET", key)
+        found = await self._call("GET", self._format)
         await self.vet()
-        if found is None and not await self._call("SET", key, FORMAT, "NX"):
-            found = await self._call("GET", key)
-        require_format(int(found or FORMAT))
+        if found is None and not await self._call("SET", self._format, FORMAT, "NX"):
+            found = await self._call("GET", self._format)
+        require_format(int(found or FORMAT) % FENCED)
 
     async def is_lost(self) -> bool:
         with suppress(RedisError, OSError):
@@ -267,7 +361,7 @@ class _RedisConnection(Connection):
         return None if outcome in (UNMET, MAY_EVICT) else Outcome(*json.decode(outcome))
 
     async def watch(self, ready: Callable[[], None], hear: Callable[[str], None]) -> NoReturn:
-        await self._call("SUBSCRIBE", self._channel)
+        await self._call("SUBSCRIBE", self._channel, self._roll_call)
         ready()
         while True:
             reply = await self._redis.read_response(timeout=HEARTBEAT)
@@ -276,11 +370,71 @@ class _RedisConnection(Connection):
                 reply = await self._redis.read_response(timeout=TIMEOUT)
             if reply is None:
                 raise TimeoutError
-            if reply[0] == b"message":
+            if reply[0] == b"message" and reply[1].decode() == self._channel:
                 hear(reply[2].decode())
 
     async def close(self) -> None:
         await self._redis.disconnect()
+
+    async def count(self) -> None:
+        return None
+
+    async def dump(self) -> AsyncIterator[list[Record]]:
+        # A record that was deleted before the first walk reached it turns up in the second.
+        for walk in [LIVE_KEYS, SAVED_KEYS] if self._snapshot else [LIVE_KEYS]:
+            cursor = None
+            while cursor != b"0":
+                cursor, names = await self._run(walk, cursor or 0)
+                keys = names.decode().split("\0") if names else []
+                while True:  # Even with no keys, since a read is what finds a snapshot ended.
+                    page, keys = await self._read(keys, PAGE_BYTES)
+                    yield page
+                    if not keys:
+                        break
+
+    async def look_up(self, keys: list[str]) -> list[Record]:
+        return (await self._read(keys, sys.maxsize))[0]
+
+    @asynccontextmanager
+    async def snapshot(self) -> AsyncIterator[None]:
+        await self._require_no_old_workers()
+        self._snapshot = reader = secrets.token_hex(8)
+        await self._run(BEGIN_SNAPSHOT, reader)
+        try:
+            yield
+        finally:
+            self._snapshot = ""
+            with suppress(RedisError, OSError):
+                await self._run(END_SNAPSHOT, reader)
+
+    async def fence(self, exempt: str, reason: str) -> None:
+        await self._call("SET", self._format, FENCED + FORMAT)
+        await self._require_no_old_workers()
+
+    async def unfence(self) -> None:
+        await self._call("SET", self._format, FORMAT)
+
+    async def _require_no_old_workers(self) -> None:
+        if (count := await self._run(OLD_WORKERS, self._channel, self._roll_call, FOR_NOBODY)) > 0:
+            raise StoreRefused(
+                f"an older adcp-http is using it ({count} connected), and on Redis its workers"
+                " cannot take part in a copy: stop or upgrade them first"
+            )
+
+    async def _read(self, keys: list[str], most_bytes: int) -> tuple[list[Record], list[str]]:
+        """The records, and the keys that there was no room for."""
+        reply = await self._run(READ, json.encode(keys), most_bytes, self._snapshot)
+        if reply is None:
+            raise StoreRefused(
+                "its snapshot has ended. Another copy began, Redis is out of memory, or the"
+                " workers' user lacks the rights +pttl +hsetnx +pexpire"
+            )
+        lengths, lives = json.decode(reply[0])
+        found = zip(keys, split_values(lengths, reply[1]), lives, strict=False)
+        page = [
+            (key, value, left and left / 1000) for key, value, left in found if value is not None
+        ]
+        return page, keys[len(lengths) :]
 
     async def _call(self, *command: str | bytes | int) -> Any:
         await self._redis.send_command(*command)

@@ -7,6 +7,7 @@ triggers: no Python runs while a commit holds the write lock.
 
 import asyncio
 import logging
+import math
 import os
 import sqlite3
 import threading
@@ -14,8 +15,8 @@ import time
 import weakref
 from abc import abstractmethod
 from binascii import unhexlify
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -29,6 +30,8 @@ from adcp_http.store.backends.base import (
     DELETE,
     FORMAT,
     NOTIFY,
+    PAGE_BYTES,
+    PAGE_RECORDS,
     PUT,
     PUT_UNLISTED,
     TIMEOUT,
@@ -36,9 +39,11 @@ from adcp_http.store.backends.base import (
     Connection,
     Outcome,
     Plan,
+    Record,
     StoreRefused,
     require_format,
     split_values,
+    sql_text,
     store_lost,
 )
 from adcp_http.store.base import StoreUnavailable
@@ -189,6 +194,14 @@ SELECT json_array(json_group_array(key), json_group_array(length(value))), {_JOI
 ) AS records
 """
 
+_RECORDS = f"SELECT key, value, expires - {_NOW} FROM records WHERE {_UNEXPIRED}"
+DUMP = f"{_RECORDS} AND key >= ? ORDER BY key LIMIT {PAGE_RECORDS}"
+LOOK_UP = f"{_RECORDS} AND key IN (SELECT value FROM json_each(?))"
+COUNT = "SELECT count(*) FROM records"
+
+_WRITES = {"INSERT": "new", "UPDATE": "new", "DELETE": "old"}
+UNFENCE = "".join(f"DROP TRIGGER IF EXISTS fence_{write};" for write in _WRITES)
+
 LAST_BROADCAST = "SELECT coalesce(max(id), 0) FROM broadcasts"
 BROADCASTS = "SELECT max(id), json_group_array(text) FROM broadcasts WHERE id > ?"
 
@@ -312,6 +325,21 @@ class _Database:
             if self._files:
                 self._files.require(self._files.database)
             return _retry_while_busy(self._db.execute, query, parameters).fetchone()
+
+    def records(self, query: str, parameter: str, most_bytes: float) -> list[Record]:
+        page, size = [], 0
+        with self._lock, closing(_retry_while_busy(self._db.execute, query, [parameter])) as rows:
+            for record in rows:
+                page.append(record)
+                if (size := size + len(record[1])) >= most_bytes:
+                    break
+        return page
+
+    def alter(self, statements: str) -> None:
+        with self._lock:
+            self._db.execute("PRAGMA synchronous = FULL")
+            self._durable = True
+            _retry_while_busy(self._db.executescript, f"BEGIN IMMEDIATE; {statements} COMMIT;")
 
     def apply(self, steps: str, required: str, plan: Plan) -> str | None:
         with self._lock:
@@ -514,6 +542,40 @@ class _SqliteConnection(Connection):
         closed = self._thread.run(self._release)
         self._thread.stop()
         await closed
+
+    async def count(self) -> int:
+        return cast(int, (await self._thread.run(self._database.row, COUNT))[0])
+
+    async def dump(self) -> AsyncIterator[list[Record]]:
+        above = ""
+        while page := await self._thread.run(self._database.records, DUMP, above, PAGE_BYTES):
+            above = page[-1][0] + "\x01"
+            yield page
+
+    async def look_up(self, keys: list[str]) -> list[Record]:
+        wanted = json.encode(keys).decode()
+        return await self._thread.run(self._database.records, LOOK_UP, wanted, math.inf)
+
+    @asynccontextmanager
+    async def snapshot(self) -> AsyncIterator[None]:
+        await self._thread.run(self._database.row, "BEGIN")
+        try:
+            await self.get([""])  # The first read takes the snapshot.
+            yield
+        finally:
+            await self._thread.run(self._database.row, "ROLLBACK")
+
+    async def fence(self, exempt: str, reason: str) -> None:
+        triggers = "".join(
+            f"""CREATE TRIGGER fence_{write} BEFORE {write} ON records
+            WHEN {row}.key != {sql_text(exempt)}
+            BEGIN SELECT RAISE(ABORT, {sql_text(reason)}); END;"""
+            for write, row in _WRITES.items()
+        )
+        await self._thread.run(self._database.alter, UNFENCE + triggers)
+
+    async def unfence(self) -> None:
+        await self._thread.run(self._database.alter, UNFENCE)
 
     async def _next_broadcasts(self, heard: int) -> tuple[int, list[str]]:
         """Polls in the thread, so that the loop is woken only when there is news."""

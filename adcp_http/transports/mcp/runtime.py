@@ -27,7 +27,8 @@ class McpRuntime(Runtime):
         self, *runtime: Any, owner: str, sdk_bridge: "Callable[[], SdkBridge | None]", **hooks: Any
     ) -> None:
         super().__init__(*runtime, **hooks)
-        self.owner = self.store.belong_to(Owner(owner, self.options.store_id))
+        store_id, keys = self.options.store_id, self.options.encryption_keys
+        self.owner = self.store.belong_to(Owner(owner, store_id, keys=keys))
         self.dispatcher = Dispatcher(self, sdk_bridge)
         self.connections = TaskSet()
 
