@@ -23,7 +23,7 @@ from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.creatives.listing import Listing
 from adcp_http.seller.creatives.review import EVERY_BUYER
 from adcp_http.seller.creatives.syncing import Syncing
-from adcp_http.seller.delivery import reports
+from adcp_http.seller.delivery import feedback, reports
 from adcp_http.seller.delivery.figures import AdServer
 from adcp_http.seller.media_buys import views
 from adcp_http.seller.scenarios import Seeding
@@ -64,7 +64,7 @@ class Seller(AdcpServer):
         self.catalogue = LiveCatalogue(path)
         catalogue = self.catalogue.latest
         self.accounts = AccountBook(terms=self._granted_terms)
-        self.delivery = reports.Delivery(ad_server, catalogue.publisher.currency)
+        self.delivery = reports.Delivery(ad_server, self.catalogue)
         super().__init__(
             catalogue.publisher.name,
             "1.0.0",
@@ -94,7 +94,7 @@ class Seller(AdcpServer):
             Syncing(self.catalogue, self._trusted).sync_creatives,
             Listing(self.catalogue).list_creatives,
             self.delivery.get_media_buy_delivery,
-            reports.provide_performance_feedback,
+            feedback.provide_performance_feedback,
             self.accounts.sync_accounts,
             self.accounts.list_accounts,
             discovery.list_products,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from zoneinfo import ZoneInfo
 
 from msgspec import ValidationError
 
@@ -19,7 +20,7 @@ from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.creatives.library import (
     Creative,
 )
-from adcp_http.seller.delivery import figures
+from adcp_http.seller.delivery import figures, periods
 from adcp_http.seller.delivery.figures import Figures
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import Buy, Terms
@@ -57,7 +58,7 @@ async def simulate_delivery(params: Json, ctx: Context) -> Json:
     if "reported_spend" in params:
         added["spend"] = params["reported_spend"]["amount"]
     ctx.require_valid(added, "core/delivery-metrics.json")
-    row = added | {"package_id": buy.open_packages[0].package_id, "date": _today()}
+    row = added | {"package_id": buy.open_packages[0].package_id, "date": _today(buy)}
     if params.get("is_final"):
         row["finalized_at"] = clock.in_utc(str(params.get("finalized_at", "asap")), "finalized_at")
     with _reading_fixture():
@@ -74,7 +75,7 @@ async def simulate_budget_spend(params: Json, ctx: Context) -> Json:
     for row in rows:
         row.given["spend"] = 0
     rows += [
-        Figures(package_id=each.package_id, date=_today(), given={"spend": each.budget * share})
+        Figures(package_id=each.package_id, date=_today(buy), given={"spend": each.budget * share})
         for each in buy.open_packages
     ]
     await figures.replace(ctx.store, buy, rows)
@@ -97,8 +98,8 @@ async def _with_packages(ctx: Context, params: Json) -> Buy:
     return buy
 
 
-def _today() -> str:
-    return clock.now()[:10]
+def _today(buy: Buy) -> str:
+    return periods.today(ZoneInfo(buy.open_packages[0].terms.timezone)).isoformat()
 
 
 # A product with one of these would promise something that this seller does not do.

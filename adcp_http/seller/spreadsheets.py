@@ -42,7 +42,7 @@ class Column:
 class Row:
     number: int
     """As a spreadsheet numbers it."""
-    _cells: list[str]
+    cells: list[str]
     _sheet: "Sheet"
     values: dict[str, Any] = field(default_factory=dict)
 
@@ -50,7 +50,7 @@ class Row:
         return self.values.get(name)
 
     def written(self, name: str) -> str:
-        return self._cells[self._sheet.places[name]]
+        return self.cells[self._sheet.places[name]]
 
     def problem(self, name: str, message: str) -> SheetError:
         """To raise about one of its cells."""
@@ -107,7 +107,7 @@ def read(
     for row in progress(sheet.rows):
         for column, place, convert in readers:
             try:
-                value = convert(text) if (text := row._cells[place]) else None
+                value = convert(text) if (text := row.cells[place]) else None
             except ValueError as error:
                 raise row.problem(column.name, f'"{text[:60]}" {error}') from None
             if value is None and column.required:
@@ -277,7 +277,7 @@ def _reader(
 
 def _distinct(sheet: Sheet, column: Column) -> set[str]:
     place = sheet.places[column.name]
-    return {row._cells[place] for row in sheet.rows}
+    return {row.cells[place] for row in sheet.rows}
 
 
 def _text(text: str) -> str:

@@ -10,7 +10,7 @@ from adcp_http.seller.agent import EXAMPLE_CATALOGUE
 from adcp_http.seller.creatives import verdicts
 from adcp_http.seller.delivery import recording
 from adcp_http.seller.media_buys import orders
-from tests.seller.buyer import AUCTION, DISPLAY, GUARANTEED, SANDBOX_ACCOUNT, Buyer, in_days
+from tests.seller.buyer import AUCTION, DISPLAY, GUARANTEED, SANDBOX_ACCOUNT, Buyer, banner, in_days
 from tests.support.clock import Clock
 
 
@@ -73,7 +73,7 @@ async def test_a_sandbox_buy_never_reaches_the_publisher(seller):
 
 
 async def test_delivery_is_what_the_publisher_recorded(seller, any_buyer, monkeypatch):
-    buy = await any_buyer.buy(DISPLAY, AUCTION)
+    buy = await any_buyer.buy(*(each | {"creatives": [banner()]} for each in (DISPLAY, AUCTION)))
     fixed, auction = (each["package_id"] for each in buy["packages"])
     assert (await any_buyer.delivery(buy))["totals"] == {"impressions": 0, "spend": 0}
     first, second = in_days(0)[:10], in_days(1)[:10]
@@ -123,7 +123,7 @@ async def test_feedback_on_a_reversed_period_is_refused(buyer):
 
 
 async def test_spend_over_the_budget_is_recorded_only_if_stated(seller, buyer):
-    buy = await buyer.buy()
+    buy = await buyer.running_buy()
     slot, figures = (buy["packages"][0]["package_id"], in_days(0)[:10]), {"impressions": 250_000}
     with pytest.raises(ValueError, match=r"1,125\.00, over the budget of 1,000\.00"):
         await recording.record_delivery(seller, *slot, figures)

@@ -1,33 +1,203 @@
-"""The publisher's side of delivery: recording what has run."""
+"""The publisher's side of delivery: recording what has run, and making it final."""
 
-from adcp_http import Json
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import date
+
+from msgspec.structs import replace
+
+from adcp_http import Json, round_money
 from adcp_http.seller import clock
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.delivery import figures
-from adcp_http.seller.delivery.figures import Figures, rows_of, total
+from adcp_http.seller.delivery import figures, periods, spend
+from adcp_http.seller.delivery.figures import COUNTS, Figures
+from adcp_http.seller.delivery.orders import every_order
+from adcp_http.seller.delivery.spend import PackageDelivery, spend_of, within
 from adcp_http.seller.media_buys import buys
+from adcp_http.seller.media_buys.buys import buy_id_of
 from adcp_http.seller.media_buys.orders import owned
 
+_LARGEST_FIGURE = 10**13
 
-async def record_delivery(seller: Seller, package_id: str, date: str, metrics: Json) -> Json:
-    """Sets what a package delivered on one day. Spend follows from a fixed price if not given."""
-    principal, buy = await owned(seller, package_id.partition(".")[0])
-    package = buy.package(package_id, "package_id")
-    last = min(buy.end_time, clock.now())[:10]
-    if not buy.start_time[:10] <= date <= last:
-        raise ValueError(f"The buy has not run on {date}: it starts {buy.start_time}, until {last}")
-    row = {"package_id": package_id, "date": date, **metrics}
-    if row.setdefault("spend", figures.spend_at_fixed_price(package, row)) is None:
-        raise ValueError("The price and these figures do not give the spend: state it")
-    turn = seller.turn(principal, media_buy_id=buy.media_buy_id)
-    async with turn, seller.transaction() as work:
+
+class Entry:
+    """A package's figures while they are being changed, by hand or by an import."""
+
+    def __init__(self, before: PackageDelivery) -> None:
+        self.before = before
+        self.changed: dict[str, Figures] = {}
+        self.recorded = {row.date: row for row in before.rows}
+        self._days_run = set(before.days_run)
+        self._final_through = before.final_through
+        self._now = clock.now()
+
+    @property
+    def after(self) -> PackageDelivery:
+        rows, before = self.recorded | self.changed, self.before
+        in_order = figures.with_finality([replace(rows[day]) for day in sorted(rows)])
+        return PackageDelivery(before.buy, before.package, in_order, before.zone)
+
+    def why_not_run(self, day: str) -> str | None:
+        if day in self._days_run:
+            return None
+        days, id = self.before.days_run, self.before.package.package_id
+        if not days:
+            return f"{id} has not run on {day}, or at all: the buy is {self.before.buy.status}"
+        span = f"from {days[0]} to {days[-1]}, in {self.before.zone.key}"
+        why = "it was paused or had no creative" if days[0] < day < days[-1] else f"it ran {span}"
+        return f"{id} has not run on {day}: {why}"
+
+    def set(self, day: str, metrics: Json, *, final: bool, correct: bool) -> None:
+        """In place of the day's figures. Raises `ValueError`, and then changes nothing."""
+        if why := self.why_not_run(day):
+            raise ValueError(why)
+        package, old = self.before.package, self.recorded.get(day)
+        row = Figures(package_id=package.package_id, date=day, given=self._with_spend(metrics))
+        is_same = _counted(row) == _counted(old)
+        if day > self._final_through:
+            if final:
+                row.finalized_at, row.final_budget = self._now, package.budget
+            if final or not (old and is_same):
+                self.changed[day] = row
+        elif not is_same:
+            if not correct:
+                raise ValueError(
+                    f"The figures of {package.package_id} are final through "
+                    f"{self._final_through}, and these for {day} differ. If the final ones are "
+                    "wrong, make this a correction, with its reason"
+                )
+            closing = within(self.before.rows, day)[0]
+            row.finalized_at, row.final_budget = self._now, closing.final_budget
+            self.changed[day] = row
+
+    def _with_spend(self, metrics: Json) -> Json:
+        for name, value in metrics.items():
+            if name not in COUNTS:
+                raise ValueError(f"{name} is not a figure: give any of {', '.join(COUNTS)}")
+            if not (math.isfinite(value) and 0 <= value < _LARGEST_FIGURE):
+                raise ValueError(f"{name} cannot be {value}")
+        package = self.before.package
+        if self.before.has_fee:
+            if "spend" in metrics:
+                raise ValueError(f"{package.package_id} is billed its fee: leave the spend out")
+            return metrics
+        cost = metrics.get("spend", spend.at_fixed_price(package, metrics))
+        if cost is None and any(metrics.values()):
+            price = package.terms.price
+            is_fixed = "fixed_price" in price
+            needed = spend.CHARGED_PER[price["pricing_model"]][0] if is_fixed else "spend"
+            raise ValueError(
+                f"The price of {package.package_id} and these figures do not give the spend: "
+                f"state the {needed}"
+            )
+        return metrics | {"spend": float(cost or 0)}
+
+
+async def record_delivery(
+    seller: Seller,
+    package_id: str,
+    day: str | None,
+    metrics: Json,
+    *,
+    final: bool = False,
+    correction: str | None = None,
+) -> Json:
+    """Sets what a package delivered on one day, by default today. Gives what that costs.
+
+    `final` closes that day and those before it. Only a `correction`, which is its reason,
+    changes a closed day.
+    """
+    async with _entering(seller, package_id) as entry:
+        day = (date.fromisoformat(day) if day else periods.today(entry.before.zone)).isoformat()
+        entry.set(day, metrics, final=final, correct=bool(correction))
+        after = entry.after
+        if entry.changed and "spend" not in metrics:
+            _refuse_over_budget(entry.before, after)
+    if entry.changed:
+        was = old.given if (old := entry.recorded.get(day)) else None
+        details = {"date": day, "figures": metrics, "before": was, "final": final}
+        action = "delivery.correct" if correction else "delivery.record"
+        await seller.actions.record(action, package_id, **details, reason=correction)
+    rows = within(after.charged, day, day + "~")
+    shown = {"package_id": package_id, "date": day, **figures.total(rows)}
+    return shown | {"currency": after.buy.currency, "is_final": day <= after.final_through}
+
+
+async def finalize(seller: Seller, package_id: str, through: str) -> Json:
+    """Closes a package's days up to this one. Those with no figures delivered nothing."""
+    through = date.fromisoformat(through).isoformat()
+    async with _entering(seller, package_id) as entry:
+        before = entry.before
+        days = [day for day in before.days_run if before.final_through < day <= through]
+        rows = [row for row in within(before.rows, "", through + "~") if not row.finalized_at]
+        if last := max([*days[-1:], *(row.date for row in rows[-1:])], default=None):
+            empty = Figures(package_id=package_id, date=last, given={"impressions": 0})
+            entry.changed[last] = replace(
+                entry.recorded.get(last, empty),
+                finalized_at=clock.now(),
+                final_budget=before.package.budget,
+            )
+    if entry.changed:
+        await seller.actions.record("delivery.finalize", package_id, through=last)
+    return {
+        "package_id": package_id,
+        "final_through": entry.after.final_through or None,
+        "days_without_figures": [day for day in days if day not in entry.recorded],
+    }
+
+
+async def provisional(seller: Seller, through: str) -> list[str]:
+    """The packages that have figures up to this day which are not final yet."""
+    require_own_figures(seller)
+    return [
+        each.package.package_id
+        async for order in every_order(seller)
+        for each in order.packages
+        if any(not row.finalized_at and row.date <= through for row in each.rows)
+    ]
+
+
+def require_own_figures(seller: Seller) -> None:
+    if seller.delivery.ad_server:
+        raise ValueError("This seller takes its figures from its ad server: change them there")
+
+
+def rows_with(rows: list[Figures], entries: list[Entry]) -> list[Figures]:
+    changed = {(row.package_id, row.date): row for e in entries for row in e.changed.values()}
+    return list(({(row.package_id, row.date): row for row in rows} | changed).values())
+
+
+@asynccontextmanager
+async def _entering(seller: Seller, package_id: str) -> AsyncIterator[Entry]:
+    require_own_figures(seller)
+    principal, buy = await owned(seller, buy_id_of(package_id) or package_id)
+    zone = (await seller.catalogue.current()).publisher.zone
+    async with seller.turn(principal, media_buy_id=buy.media_buy_id), seller.transaction() as work:
         store = work.store_for(principal)
         await store.hold(buys.BUYS, buy.media_buy_id)
-        await figures.record(store, buy, Figures.from_json(row))
-        spent = total(rows_of(package, await figures.recorded(store, buy)))["spend"]
-        if spent > package.budget and "spend" not in metrics:
-            raise ValueError(
-                f"These figures would bring the spend to {spent:,.2f}, over the budget of "
-                f"{package.budget:,.2f}: check them, or state the spend"
+        buy = await buys.read(store, buy.media_buy_id) or buy
+        rows = await figures.recorded(store, buy)
+        packages = {each.package.package_id: each for each in spend.of_packages(buy, rows, zone)}
+        if package_id not in packages:
+            raise LookupError(
+                f"There is no package {package_id}: name one of {', '.join(packages)}"
             )
-    return row
+        yield (entry := Entry(packages[package_id]))
+        if entry.changed:
+            await figures.replace(store, buy, rows_with(rows, [entry]))
+
+
+def _refuse_over_budget(before: PackageDelivery, after: PackageDelivery) -> None:
+    """Most likely a slip of the hand. Stating the spend says that it is not."""
+    currency = after.buy.currency
+    spent, budget = round_money(spend_of(after.rows), currency), after.package.budget
+    if spent > spend.payable(budget, currency) and spend_of(after.rows) > spend_of(before.rows):
+        raise ValueError(
+            f"These figures would bring the spend to {spent:,}, over the budget of "
+            f"{round_money(budget, currency):,}: check them, or state the spend"
+        )
+
+
+def _counted(row: Figures | None) -> Json:
+    return {name: value for name, value in row.given.items() if value} if row else {}

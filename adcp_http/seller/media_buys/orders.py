@@ -6,7 +6,7 @@ from adcp_http import AdcpError, Json, Task
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.booking import QUOTES
 from adcp_http.seller.creatives import library
-from adcp_http.seller.delivery.reports import FEEDBACK
+from adcp_http.seller.delivery.feedback import FEEDBACK
 from adcp_http.seller.media_buys import buys, views
 from adcp_http.seller.media_buys.buys import Buy
 

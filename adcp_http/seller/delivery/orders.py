@@ -1,0 +1,139 @@
+"""Orders with their delivery, outside a call: what has run, and how that stands to its goal."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
+
+from msgspec import Struct
+
+from adcp_http import AuthInfo, Documents, round_money, to_decimal
+from adcp_http.seller import clock
+from adcp_http.seller.agent import Seller
+from adcp_http.seller.delivery import periods
+from adcp_http.seller.delivery.figures import BuyContext, total
+from adcp_http.seller.delivery.spend import PackageDelivery, spend_of
+from adcp_http.seller.media_buys import buys, fees
+from adcp_http.seller.media_buys.buys import Buy
+
+_AT_ONCE = 50
+_ON_TRACK = Decimal("0.9")
+_DAYS_TO_REPORT = 2
+
+
+@dataclass(frozen=True)
+class Order:
+    principal: str
+    buy: Buy
+    packages: list[PackageDelivery]
+
+
+async def read_order(
+    seller: Seller, id: str, shared: Documents, store_for: Callable[[str], Documents]
+) -> Order | None:
+    """Through these documents, so that a transaction notices if any of it changes."""
+    if not (owner := await shared.get(buys.OWNERS, id)):
+        return None
+    store = store_for(principal := owner["principal"])
+    if not (buy := await buys.read(store, id)):
+        return None
+    ctx = BuyContext(AuthInfo(principal), buy.account_id, store, shared)
+    return Order(principal, buy, await seller.delivery.of(buy, ctx))
+
+
+async def every_order(seller: Seller, principal: str | None = None) -> AsyncIterator[Order]:
+    """Every live buy, or one buyer's, oldest first."""
+    source = seller.store_for(principal) if principal else seller.shared
+    cursor = None
+    while True:
+        collection = buys.BUYS if principal else buys.OWNERS
+        page = await source.list(collection, limit=_AT_ONCE, cursor=cursor)
+        reads = (read_order(seller, id, seller.shared, seller.store_for) for id in page.ids)
+        for order in filter(None, await asyncio.gather(*reads)):
+            if principal in (None, order.principal):
+                yield order
+        if not (cursor := page.cursor):
+            return
+
+
+class Day(Struct, frozen=True):
+    date: str
+    impressions: int
+    clicks: int
+    spend: Decimal
+    is_final: bool
+    delivered: Decimal
+    """So far, in the goal's metric."""
+    expected: Decimal
+    """By the end of this day, at an even pace."""
+
+
+class Pace(Struct, frozen=True, kw_only=True):
+    package_id: str
+    product_id: str | None
+    currency: str
+    goal_metric: str
+    """`impressions` if the buyer ordered a number of them, else `spend`."""
+    goal: Decimal
+    delivered: Decimal
+    expected: Decimal
+    """By the end of the last day that has figures."""
+    spend: Decimal
+    final_through: str | None
+    late_to_start: bool
+    """Its start has passed, and it has not run."""
+    figures_overdue: bool
+    """It ran two or more days ago, after the last day that has figures."""
+    under_delivering: bool
+    """It has less than nine tenths of what was expected."""
+    days: list[Day]
+
+
+async def pace(seller: Seller, media_buy_id: str) -> list[Pace]:
+    """Each package's delivery by day, against its goal."""
+    order = await read_order(seller, media_buy_id, seller.shared, seller.store_for)
+    if order is None:
+        raise LookupError(f"There is no live media buy {media_buy_id} in this store")
+    return list(map(_pace, order.packages))
+
+
+def _pace(delivery: PackageDelivery) -> Pace:
+    buy, package, zone = delivery.buy, delivery.package, delivery.zone
+    metric = "impressions" if package.impressions else "spend"
+    goal = to_decimal(package.impressions or fees.fee(buy, package) or package.budget)
+    start, end = map(datetime.fromisoformat, buy.flight_of(package))
+    days, delivered = [], Decimal(0)
+    for row in delivery.charged:
+        metrics = total([row])
+        delivered += to_decimal(metrics[metric])
+        following = datetime.fromisoformat(row.date).replace(tzinfo=zone) + timedelta(1)
+        until = min(following, end, datetime.fromisoformat(clock.now()))
+        due = goal * to_decimal(max((until - start) / (end - start), 0))
+        expected = round(due, 0) if package.impressions else round_money(due, buy.currency)
+        counts = int(metrics["impressions"]), int(metrics.get("clicks", 0))
+        cost = round_money(metrics["spend"], buy.currency)
+        days.append(Day(row.date, *counts, cost, bool(row.finalized_at), delivered, expected))
+    expected = days[-1].expected if days else Decimal(0)
+    overdue = (periods.today(zone) - timedelta(_DAYS_TO_REPORT)).isoformat()
+    reported = delivery.rows[-1].date if delivery.rows else ""
+    is_wanted = not (package.canceled or buy.status in ("canceled", "rejected"))
+    return Pace(
+        package_id=package.package_id,
+        product_id=package.product_id,
+        currency=buy.currency,
+        goal_metric=metric,
+        goal=goal,
+        delivered=delivered,
+        expected=expected,
+        spend=round_money(spend_of(delivery.charged), buy.currency),
+        final_through=delivery.final_through or None,
+        late_to_start=is_wanted
+        and not delivery.days_run
+        and buy.flight_of(package)[0] <= clock.now(),
+        figures_overdue=any(reported < day <= overdue for day in delivery.days_run),
+        under_delivering=is_wanted
+        and delivered < expected * _ON_TRACK
+        and not (delivery.has_fee and metric == "spend"),
+        days=days,
+    )
