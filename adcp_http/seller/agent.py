@@ -20,13 +20,16 @@ from adcp_http.seller.booking import QUOTES, Booking
 from adcp_http.seller.catalogue import matching
 from adcp_http.seller.catalogue.discovery import Discovery
 from adcp_http.seller.catalogue.live import LiveCatalogue
+from adcp_http.seller.commitments import Commitments
 from adcp_http.seller.creatives.listing import Listing
 from adcp_http.seller.creatives.review import EVERY_BUYER
 from adcp_http.seller.creatives.syncing import Syncing
+from adcp_http.seller.credit import Credit
 from adcp_http.seller.delivery import feedback, reports
 from adcp_http.seller.delivery.figures import AdServer
 from adcp_http.seller.media_buys import views
 from adcp_http.seller.scenarios import Seeding
+from adcp_http.seller.stock.reservations import Stock
 
 
 class SellerOptions(Settings):
@@ -63,6 +66,8 @@ class Seller(AdcpServer):
         self._trusted = frozenset(options.trusted_buyers)
         self.catalogue = LiveCatalogue(path)
         catalogue = self.catalogue.latest
+        self.stock, self.credit = Stock(self, self.catalogue), Credit(self, self.catalogue)
+        self.commitments = Commitments(self.stock, self.credit)
         self.accounts = AccountBook(terms=self._granted_terms)
         self.delivery = reports.Delivery(ad_server, self.catalogue)
         super().__init__(

@@ -1,23 +1,51 @@
-"""What a buy, or a request that waits, takes from the publisher: its stock and its credit.
-
-Each function runs in the commit that it belongs to, and may raise `AdcpError` to refuse it.
-"""
+"""What a buy, or a request that waits, takes from the publisher: its stock and its credit."""
 
 from adcp_http import Documents
+from adcp_http.seller.credit import Credit
 from adcp_http.seller.media_buys.buys import Buy
+from adcp_http.seller.stock.reservations import Stock
 
 
-async def change(
-    shared: Documents, principal: str, before: Buy | None, after: Buy, task_id: str | None = None
-) -> None:
-    """A buy is about to be saved. `task_id` is the request that so stops waiting, if approved."""
+class Commitments:
+    """Each method runs in the commit that it belongs to, and may raise `AdcpError` to refuse it.
 
+    A sandbox buy never runs and is never billed, so it takes nothing.
+    """
 
-async def begin_waiting(
-    shared: Documents, principal: str, task_id: str, before: Buy | None, after: Buy, lapses_at: str
-) -> None:
-    """A request begins to wait for the publisher. `after` is the buy as it would be."""
+    def __init__(self, stock: Stock, credit: Credit) -> None:
+        self._stock = stock
+        self._credit = credit
 
+    async def change(
+        self,
+        shared: Documents,
+        principal: str,
+        before: Buy | None,
+        after: Buy,
+        task_id: str | None = None,
+    ) -> None:
+        """A buy is about to be saved. `task_id` is the request that is so approved."""
+        if after.sandbox:
+            return
+        if task_id:
+            await self._stock.release(shared, task_id)
+        await self._stock.book(shared, principal, before, after)
+        await self._credit.take(shared, principal, before, after)
 
-async def stop_waiting(shared: Documents, principal: str, task_id: str) -> None:
-    """A request has ended without being carried out."""
+    async def begin_waiting(
+        self,
+        shared: Documents,
+        principal: str,
+        task_id: str,
+        before: Buy | None,
+        after: Buy,
+        lapses_at: str,
+    ) -> None:
+        """A request begins to wait for the publisher. `after` is the buy as it would be."""
+        if not after.sandbox:
+            await self._stock.hold(shared, principal, task_id, before, after, lapses_at)
+            await self._credit.take(shared, principal, before, after, keep=False)
+
+    async def stop_waiting(self, shared: Documents, principal: str, task_id: str) -> None:
+        """A request has ended without being carried out."""
+        await self._stock.release(shared, task_id)

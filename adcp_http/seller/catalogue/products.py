@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from typing import Protocol, Self, get_args
 
-from adcp_http import Context, Json
+from adcp_http import Context, Json, nearest
 from adcp_http.seller.catalogue import formats
 from adcp_http.seller.catalogue import matching as filters
 from adcp_http.seller.catalogue.file import CatalogueFile, Channel, Price, Product
@@ -37,6 +37,13 @@ class Catalogue:
         self.pricing_models = sorted(
             {price.pricing_model for each in file.products for price in each.pricing_options}
         )
+
+    def entry(self, product_id: str) -> Product:
+        if product_id not in self.entries:
+            meant = nearest(product_id, self.entries)
+            hint = f". Did you mean {meant}?" if meant else ""
+            raise LookupError(f"There is no product {product_id}{hint}")
+        return self.entries[product_id]
 
     def _product(self, entry: Product) -> Json:
         options = [self.format_options[id] for id in entry.formats]

@@ -7,12 +7,14 @@ from argparse import ArgumentParser, Namespace
 
 from adcp_http import AdcpError, ConfigError, DocumentChanged, StoreUnavailable
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.commands import creatives, delivery, orders
+from adcp_http.seller.commands import creatives, delivery, orders, stock, terms
 
 _AREAS = (
     orders,
     creatives,
     delivery,
+    stock,
+    terms,
 )
 
 

@@ -1,0 +1,56 @@
+"""Commands for stock."""
+
+from argparse import Namespace
+from datetime import date, timedelta
+
+from msgspec import to_builtins
+
+from adcp_http import Json
+from adcp_http.seller.agent import Seller
+from adcp_http.seller.commands.arguments import AddParser, count, day
+from adcp_http.seller.stock import calendar
+from adcp_http.seller.stock.reservations import today_in
+
+
+def add_commands(add: AddParser) -> None:
+    stock = add("stock", help="show what is sold and what is left, day by day")
+    stock.add_argument("product_id", nargs="?")
+    stock.add_argument("--from", dest="first", type=day, help="YYYY-MM-DD; today if left out")
+    stock.add_argument("--to", dest="last", type=day, help="30 days later if left out")
+    stock.set_defaults(run=_stock)
+
+    block = add("block", help="take days or impressions off sale")
+    block.add_argument("product_id")
+    block.add_argument("first", type=day, help="YYYY-MM-DD")
+    block.add_argument("last", type=day, nargs="?", help="the same day if left out")
+    block.add_argument("--daily-impressions", type=count, help="whole days if left out")
+    block.add_argument("--note", help="for you alone")
+    block.set_defaults(run=_block)
+
+    unblock = add("unblock", help="put what a block took on sale again")
+    unblock.add_argument("product_id")
+    unblock.add_argument("block_id")
+    unblock.set_defaults(run=_unblock)
+
+
+async def _stock(seller: Seller, given: Namespace) -> list[Json]:
+    today = today_in(await seller.catalogue.current())
+    first = date.fromisoformat(given.first) if given.first else today
+    last = date.fromisoformat(given.last) if given.last else first + timedelta(30)
+    page = await calendar.calendar(seller, first, last, product_id=given.product_id, limit=100)
+    shown = page.items
+    while page.cursor:
+        page = await calendar.calendar(seller, first, last, limit=100, cursor=page.cursor)
+        shown += page.items
+    return [to_builtins(each) for each in shown]
+
+
+async def _block(seller: Seller, given: Namespace) -> list[Json]:
+    first, last = map(date.fromisoformat, (given.first, given.last or given.first))
+    more = {"daily_impressions": given.daily_impressions, "note": given.note}
+    return [{"block_id": await calendar.block(seller, given.product_id, first, last, **more)}]
+
+
+async def _unblock(seller: Seller, given: Namespace) -> list[Json]:
+    await calendar.unblock(seller, given.product_id, given.block_id)
+    return []

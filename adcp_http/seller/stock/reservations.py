@@ -1,0 +1,174 @@
+"""Takes and frees stock, in the commit of the order that causes it.
+
+A product has a ledger from the time when it first has a limit. Other products have none, so that
+their orders never wait for each other.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from datetime import date, datetime
+
+import msgspec
+
+from adcp_http import AdcpError, AdcpServer, DocumentChanged, Documents
+from adcp_http.seller import clock
+from adcp_http.seller.catalogue.live import LiveCatalogue
+from adcp_http.seller.catalogue.products import Catalogue
+from adcp_http.seller.media_buys import buys
+from adcp_http.seller.media_buys.buys import Buy
+from adcp_http.seller.stock import demand
+from adcp_http.seller.stock.ledger import Capacity, Ledger, Reservation
+from adcp_http.seller.stock.spans import DAY
+
+_LEDGERS = "stock"
+_HOLDS = "stock_holds"
+"""What each waiting request asks of each product, whether that has a ledger or not."""
+_PAST_KEPT = 100 * DAY
+_LEDGERS_AT_ONCE = 100
+_CHARGED_BY_RESULT = ("cpc", "cpcv")
+
+Holds = dict[str, Reservation]
+
+
+def today_in(catalogue: Catalogue) -> date:
+    return demand.day_of(clock.now(), catalogue.publisher.zone)
+
+
+def capacity_in(catalogue: Catalogue, product_id: str) -> Capacity | None:
+    return Capacity.of(catalogue.entries.get(product_id))
+
+
+async def read_ledger(shared: Documents, product_id: str) -> Ledger | None:
+    stored = await shared.get(_LEDGERS, product_id)
+    return None if stored is None else msgspec.convert(stored, Ledger)
+
+
+async def hold_ledger(shared: Documents, product_id: str) -> Ledger:
+    return msgspec.convert(await shared.hold(_LEDGERS, product_id) or {}, Ledger)
+
+
+async def save_ledger(shared: Documents, product_id: str, ledger: Ledger) -> None:
+    ledger.forget_before(date.fromisoformat(clock.now()[:10]) - _PAST_KEPT)
+    await shared.put(_LEDGERS, product_id, msgspec.to_builtins(ledger))
+
+
+class Stock:
+    def __init__(self, server: AdcpServer, catalogue: LiveCatalogue) -> None:
+        self._server = server
+        self._catalogue = catalogue
+
+    async def book(self, shared: Documents, buyer: str, before: Buy | None, after: Buy) -> None:
+        """Raises `PRODUCT_UNAVAILABLE` unless there is room for the buy as it now is."""
+        await self._reserve(shared, after.media_buy_id, before, after, _order_of(buyer))
+
+    async def hold(
+        self, shared: Documents, buyer: str, id: str, before: Buy | None, after: Buy, until: str
+    ) -> None:
+        """Like `book`, for a buy that is not agreed yet. It ends with `release`, or by itself."""
+        changed = before.media_buy_id if before else None
+        blank = Reservation("hold", {}, buyer, changed, until)
+        if holds := await self._reserve(shared, id, before, after, blank):
+            left = datetime.fromisoformat(until) - datetime.fromisoformat(clock.now())
+            ttl = min(max(left, DAY), 3650 * DAY).total_seconds()
+            await shared.put(_HOLDS, id, msgspec.to_builtins(holds), ttl=ttl)
+
+    async def release(self, shared: Documents, id: str) -> None:
+        if (holds := await shared.get(_HOLDS, id)) is None:
+            return
+        await shared.delete(_HOLDS, id)
+        for product_id in holds:
+            ledger = await read_ledger(shared, product_id)
+            if ledger is not None:
+                ledger.reservations[id] = Reservation("hold", {})
+                await save_ledger(shared, product_id, ledger)
+
+    async def ledgers(self, product_ids: Iterable[str]) -> dict[str, Ledger]:
+        """Those of the products that have a limit, as they are stored now."""
+        catalogue = await self._catalogue.current()
+        limited = [id for id in product_ids if capacity_in(catalogue, id)]
+        found = await self._counted(limited)
+        if len(found) < len(limited):
+            await self._count(catalogue)
+            found = await self._counted(limited)
+        return found
+
+    async def _reserve(
+        self, shared: Documents, id: str, before: Buy | None, after: Buy, blank: Reservation
+    ) -> Holds:
+        catalogue, touched = await self._catalogue.current(), demand.products_touched(before, after)
+        await self.ledgers(touched)
+        ledgers = await asyncio.gather(*(read_ledger(shared, each) for each in touched))
+        zone, today, wanted = catalogue.publisher.zone, today_in(catalogue), {}
+        for product_id, ledger in zip(touched, ledgers, strict=True):
+            if ledger is None and blank.kind == "order":
+                continue
+            booked = ledger and ledger.reservations.get(after.media_buy_id)
+            spans = demand.spans_of(
+                after, product_id, booked.packages if booked else {}, zone, today
+            )
+            wanted[product_id] = reservation = msgspec.structs.replace(blank, packages=spans)
+            if ledger is None:
+                continue
+            if capacity := capacity_in(catalogue, product_id):
+                _require_known_size(before, after, product_id, capacity)
+                ledger.require_room(product_id, capacity, id, reservation, today)
+            ledger.reservations[id] = reservation
+            await save_ledger(shared, product_id, ledger)
+        return wanted
+
+    async def _counted(self, product_ids: list[str]) -> dict[str, Ledger]:
+        read = await asyncio.gather(*(read_ledger(self._server.shared, id) for id in product_ids))
+        pairs = zip(product_ids, read, strict=True)
+        return {id: ledger for id, ledger in pairs if ledger and ledger.is_counted}
+
+    async def _count(self, catalogue: Catalogue) -> None:
+        """Gives each product that is newly limited a ledger, with the orders that it has.
+
+        The ledgers are made first. So an order that this reading misses writes itself in.
+        """
+        limited = [id for id in catalogue.entries if capacity_in(catalogue, id)]
+        counted = await self._counted(limited)
+        found: dict[str, Holds] = {id: {} for id in limited if id not in counted}
+        await self._merge(found, is_counted=False)
+        async for id, stored in self._server.shared.items(_HOLDS):
+            for product_id, hold in msgspec.convert(stored, Holds).items():
+                found.get(product_id, {})[id] = hold
+        async for owner in self._server.shared.each(buys.OWNERS):
+            buyer, id = owner["principal"], owner["media_buy_id"]
+            if not (buy := await buys.read(self._server.store_for(buyer), id)):
+                continue
+            for product_id in found.keys() & demand.products_touched(None, buy):
+                spans = demand.spans_of(
+                    buy, product_id, {}, catalogue.publisher.zone, date.min + DAY
+                )
+                found[product_id][id] = Reservation("order", spans, buyer)
+        await self._merge(found, is_counted=True)
+
+    async def _merge(self, found: dict[str, Holds], *, is_counted: bool) -> None:
+        waiting = list(found)
+        while some := waiting[-_LEDGERS_AT_ONCE:]:
+            try:
+                async with self._server.transaction() as work:
+                    read = await asyncio.gather(*(read_ledger(work.shared, id) for id in some))
+                    for product_id, ledger in zip(some, read, strict=True):
+                        if ledger is None or (is_counted and not ledger.is_counted):
+                            newer = ledger.reservations if ledger else {}
+                            merged = Ledger(found[product_id] | newer, is_counted)
+                            await save_ledger(work.shared, product_id, merged)
+            except DocumentChanged:
+                continue
+            del waiting[-_LEDGERS_AT_ONCE:]
+
+
+def _order_of(buyer: str) -> Reservation:
+    return Reservation("order", {}, buyer)
+
+
+def _require_known_size(before: Buy | None, buy: Buy, product_id: str, capacity: Capacity) -> None:
+    """Without a goal, a price for each click would take every impression for any budget."""
+    for package in buy.packages[len(before.packages) if before else 0 :]:
+        by_result = package.terms.price["pricing_model"] in _CHARGED_BY_RESULT
+        is_shared = package.product_id == product_id and not capacity.exclusive
+        if is_shared and by_result and not package.impressions:
+            message = f"{product_id} has limited stock: give its package a goal in impressions"
+            raise AdcpError("INVALID_REQUEST", message, field="packages")
