@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Container
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from starlette.applications import Starlette
@@ -24,6 +24,7 @@ from adcp_http.middleware.auth.authentication import (
     NoAuth,
 )
 from adcp_http.middleware.auth.metadata import ENDPOINTS, WELL_KNOWN, ResourceMetadata
+from adcp_http.middleware.auth.operators import OPERATOR, OperatorAuth, SignIns, is_console
 from adcp_http.middleware.auth.tokens import generated_token
 from adcp_http.middleware.body import BodyLimit, CheckSignature
 from adcp_http.middleware.cors import Cors
@@ -51,6 +52,7 @@ from adcp_http.transports.mcp.endpoints import McpEndpoints
 from adcp_http.transports.mcp.runtime import McpRuntime
 
 if TYPE_CHECKING:
+    from adcp_http.console.app import Console
     from adcp_http.transports.signed import SignedRequests
 
 
@@ -127,6 +129,7 @@ class AdcpApp(Starlette):
             find_signer=signed.find_signer if signed else None,
             probes=self._probe_paths,
             read_error=refusal_for,
+            operators=lambda: server.operators,
             on_refusal=Refusals(runtime.history).note,
         )
         if signed is not None:
@@ -158,6 +161,8 @@ class AdcpApp(Starlette):
             )
         self._endpoints.update(self._own_routes())
         self._probe_paths.intersection_update(self._endpoints)
+        if any(is_console(getattr(route, "path", "")) for route in self.routes):
+            self.stack.serves_console = False  # The path is the user's own.
         app: ASGIApp = self.lifecycle
         for layer, args, kwargs in reversed(self.user_middleware):
             app = layer(app, *args, **kwargs)
@@ -181,9 +186,17 @@ class AdcpApp(Starlette):
         self._observer.count_refusal(refusal.status, refusal.reason)
         return render_refusal(refusal)
 
+    @cached_property
+    def console(self) -> "Console":
+        from adcp_http.console.app import Console  # brings Jinja2, once there is an operator
+
+        return Console(self.server, self.options.rate_limit_ipv6_prefix)
+
     async def _other_routes(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if OPERATOR in scope:
+            return await self.console(scope, receive, send)
         routes = ExceptionMiddleware(UserRoutes(self.router), self.exception_handlers)
-        await routes(scope, receive, send)
+        return await routes(scope, receive, send)
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
@@ -214,6 +227,7 @@ def build_stack(
     probes: Container[str] = ("/health", "/ready", "/metrics"),
     read_error: Callable[[Exception], Refusal | None] = lambda error: None,
     on_refusal: OnRefusal | None = None,
+    operators: Callable[[], SignIns] | None = None,
 ) -> MiddlewareStack:
     """The middleware around `app`, in its order.
 
@@ -247,6 +261,11 @@ def build_stack(
     metadata = Middleware(ResourceMetadata, options) if options.oauth_enabled else None
     auth = Middleware(NoAuth) if options.auth == "none" else Middleware(Auth, options, sources)
     body = Middleware(BodyLimit, options, check_signature)
+    # The console knows no buyer, grants no other origin anything, and checks Origin itself.
+    hosts_only = Middleware(
+        HostAndOrigin, options.allowed_hosts, ["*"], bind_host=bind_host, serverless=serverless
+    )
+    operator = Middleware(OperatorAuth, operators) if operators else None
 
     return MiddlewareStack(
         Shares(app, options, signatures_count=signed),
@@ -254,6 +273,7 @@ def build_stack(
         for_requests=[proxy, headers, hosts, cors, rate_limit, metadata, auth, body],
         for_websockets=[proxy, Middleware(HandshakeScheme), headers, hosts, rate_limit, auth],
         for_probes=[proxy, headers, cors],
+        for_console=[proxy, headers, hosts_only, rate_limit, operator, body] if operator else [],
         probes=probes,
         auth=sources,
         shared_counts=counts,

@@ -15,6 +15,7 @@ from adcp_http.core.documents.collections import SHARED, Documents, Workspace, c
 from adcp_http.core.idempotency.unsettled import Unsettled
 from adcp_http.core.jobs import Job, Jobs
 from adcp_http.core.models import Fields, fields_of
+from adcp_http.core.operators import Operators
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.pipeline import Run
 from adcp_http.core.protocol.schemas import RELEASES
@@ -81,6 +82,8 @@ class AdcpServer:
         self._registry = Registry(
             name, version, Versions(adcp_version), resolver, capabilities or {}, opener
         )
+        self.pages: list[object] = []
+        """What `add_pages` was given."""
         self._own_store = open_store(store) if isinstance(store, str) else store
         self._stores: dict[str, Store] = {}
         self._sdk_bridge: SdkBridge | None = None
@@ -151,6 +154,13 @@ class AdcpServer:
         """Wraps every AdCP call in `async def f(call, call_next)`. The first is outermost."""
         self._registry.add_middleware(function)
         return function
+
+    def add_pages(self, pages: object) -> None:
+        """Adds to the console: a `Pages` or a list of them, or "module:attribute" for either.
+
+        That module is imported only when someone opens the console.
+        """
+        self.pages.append(pages)
 
     @property
     def mcp(self) -> "MCPServer[Any]":
@@ -326,6 +336,10 @@ class AdcpServer:
     @property
     def storage(self) -> Storage:
         return Storage(self.store, self.options.encryption_keys)
+
+    @property
+    def operators(self) -> Operators:
+        return Operators(self.store)
 
     @property
     def jobs(self) -> Jobs:

@@ -20,7 +20,8 @@ LOWEST_FIRST = [
     "outbound",
     "signing", "webhooks", "core", "history",
     "selling", "sandbox", "runtime", "middleware", "transports", "buyers",
-    "server", "routing", "operations", "options", "discovery", "lifecycle", "applications",
+    "server", "routing", "operations", "options", "discovery", "lifecycle",
+    "console", "applications",
     "loading", "aws", "testing", "cli", "__main__",
 ]  # fmt: skip
 BLIND_TO = {"core": {"exchange"}, "transports": {"middleware"}}
@@ -82,7 +83,12 @@ def test_the_core_knows_no_http():
 
 
 def test_the_reference_seller_uses_only_public_names():
-    assert {used for _, _, used in own_imports("seller")} <= set(adcp_http.__all__)
+    from adcp_http import console
+
+    assert {used for _, _, used in own_imports("seller")} <= {*adcp_http.__all__, "console"}
+    for _, layer, parts in imports_by_layer():
+        if layer == "seller" and parts[:2] == ["adcp_http", "console"]:
+            assert parts[2] in console.__all__
 
 
 @pytest.mark.parametrize("name", adcp_http.__all__)

@@ -20,6 +20,7 @@ from adcp_http.exchange import (
 )
 from adcp_http.middleware.auth.authentication import AuthSources
 from adcp_http.middleware.auth.metadata import challenge
+from adcp_http.middleware.auth.operators import CONSOLE, is_console
 from adcp_http.middleware.options import SecurityOptions
 from adcp_http.middleware.rate_limit import SharedCounts
 from adcp_http.middleware.shares import HAD_TURN, Shares
@@ -60,6 +61,7 @@ class MiddlewareStack:
         for_requests: Layers,
         for_websockets: Layers,
         for_probes: Layers,
+        for_console: Layers,
         probes: Container[str],
         auth: AuthSources,
         shared_counts: SharedCounts | None,
@@ -71,12 +73,14 @@ class MiddlewareStack:
         self.app = shares.app
         self.token_file = auth.token_file
         self.auth = auth
+        self.serves_console = bool(for_console)
         self._shares = shares
         self._options = options
         self._base_path = options.base_path
         self._guarded = _wrap(shares, for_requests)
         self._handshake = _wrap(self.app, for_websockets)
         self._probed = _wrap(self.app, for_probes)
+        self._console = _wrap(shares, for_console)
         self._probes = probes
         self._shared_counts = shared_counts
         self._render_refusal = render_refusal
@@ -103,10 +107,12 @@ class MiddlewareStack:
                     return self._send_in_turn(exchange, message, send)
             return send(message)
 
-        if is_http:
-            layers = self._probed if exchange.path in self._probes else self._guarded
-        else:
+        if not is_http:
             layers = self._handshake
+        elif CONSOLE in exchange.path and self.serves_console and is_console(exchange.path):
+            layers = self._console
+        else:
+            layers = self._probed if exchange.path in self._probes else self._guarded
         try:
             await layers(scope, receive, send_with_headers)
         except ClientDisconnect:

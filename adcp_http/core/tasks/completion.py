@@ -18,6 +18,7 @@ from adcp_http.core.documents.collections import Documents, committing
 from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import MAX_RUNS, NeverHappened, execute, had_no_effect, reconcile
+from adcp_http.core.paging import Page
 from adcp_http.core.registry import as_handler, is_plain, is_rerunnable, rerunnable
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.ending import refusal_of, write_end
@@ -96,6 +97,15 @@ class Tasks:
         summaries = self._stored.each(SUMMARIES, where=where)
         tasks = [await self._load(as_summary(stored)) async for stored in summaries]
         return sorted(tasks, key=lambda task: task.created_at)
+
+    async def page(
+        self, *, status: str | None = None, limit: int = 50, cursor: str | None = None
+    ) -> Page[Task]:
+        """Like `list`, a page at a time."""
+        where = {"status": status or OPEN_STATUSES}
+        found = await self._stored.list(SUMMARIES, where=where, limit=limit, cursor=cursor)
+        tasks = await asyncio.gather(*(self._load(as_summary(stored)) for stored in found))
+        return Page(tasks, found.cursor)
 
     async def approve(self, task_id: str, *, again: bool = False) -> Json:
         """Completes a task with its tool's `approve` function."""

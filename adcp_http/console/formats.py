@@ -1,0 +1,108 @@
+"""Money, numbers and dates as people write them."""
+
+import json
+from datetime import UTC, date, datetime, tzinfo
+from decimal import Decimal
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from babel import Locale, dates, numbers
+
+from adcp_http.selling.money import round_money, to_decimal
+
+Amount = Decimal | float | str
+Moment = datetime | date | str
+"""Text is in ISO 8601."""
+
+NOTHING = "—"
+FILTERS = ("money", "price", "number", "compact", "percent", "date", "day", "time", "ago", "until")
+
+
+class Formats:
+    """Each method that `FILTERS` names is also a filter in templates. None shows as a dash."""
+
+    def __init__(self, timezone: str | tzinfo = "UTC", locale: str = "en_US") -> None:
+        self.timezone = ZoneInfo(timezone) if isinstance(timezone, str) else timezone
+        self.locale = Locale.parse(locale.replace("-", "_"))
+
+    def money(self, amount: Amount | None, currency: str) -> str:
+        if amount is None:
+            return NOTHING
+        return self.price(round_money(amount, currency), currency)
+
+    def price(self, amount: Amount | None, currency: str) -> str:
+        """Like `money`, but keeps any digits past the minor unit, as in $0.035 a view."""
+        if amount is None:
+            return NOTHING
+        exact = to_decimal(amount)
+        return numbers.format_currency(
+            exact, currency, locale=self.locale, decimal_quantization=False
+        )
+
+    def number(self, value: Amount | None) -> str:
+        if value is None:
+            return NOTHING
+        return numbers.format_decimal(to_decimal(value), locale=self.locale)
+
+    def compact(self, value: Amount) -> str:
+        """1.2M, for where there is little room."""
+        return numbers.format_compact_decimal(value, locale=self.locale, fraction_digits=1)
+
+    def percent(self, share: Amount | None) -> str:
+        """0.25 is 25%."""
+        if share is None:
+            return NOTHING
+        pattern = "#,##0.#%" if 0 < abs(exact := to_decimal(share)) < Decimal("0.1") else None
+        return numbers.format_percent(exact, pattern, locale=self.locale)
+
+    def date(self, moment: Moment | None) -> str:
+        return dates.format_date(self.local(moment), locale=self.locale) if moment else NOTHING
+
+    def day(self, moment: Moment) -> str:
+        """With no year, for a chart or a calendar."""
+        return dates.format_skeleton("MMMd", self.local(moment), self.timezone, locale=self.locale)
+
+    def time(self, moment: Moment | None, style: str = "short") -> str:
+        """The date and the time of day. The style `medium` has seconds."""
+        if not moment:
+            return NOTHING
+        clock = dates.format_time(self.local(moment), style, self.timezone, self.locale)
+        return f"{self.date(moment)}, {clock}"
+
+    def ago(self, moment: Moment | None) -> str:
+        """3 hours ago, or in 2 days. It is part of a sentence, and so in English."""
+        if not moment:
+            return NOTHING
+        if abs((gap := self.local(moment) - datetime.now(UTC)).total_seconds()) < 60:
+            return "just now"
+        return dates.format_timedelta(gap, threshold=1, add_direction=True, locale="en")
+
+    def until(self, start: Moment, end: Moment) -> str:
+        """The days from one to the other, with what they share written once."""
+        first, last = self.local(start).date(), self.local(end).date()
+        if first == last:
+            return self.date(first)
+        return dates.format_interval(first, last, "yMMMd", locale=self.locale)
+
+    def local(self, moment: Moment) -> datetime:
+        """In this time zone. A bare date, or a time with no offset, is taken to be in it."""
+        at = datetime.fromisoformat(moment if isinstance(moment, str) else moment.isoformat())
+        return at.astimezone(self.timezone) if at.tzinfo else at.replace(tzinfo=self.timezone)
+
+
+def is_moment(value: Any) -> bool:
+    """Whether it is a time with an offset, as AdCP writes one, that every zone can show."""
+    try:
+        at = datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        return False
+    return at.tzinfo is not None and 1 < at.year < 9999
+
+
+def words(name: str) -> str:
+    """pending_creatives as Pending creatives."""
+    return name.replace("_", " ").replace("-", " ").capitalize()
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False, default=str)
