@@ -64,7 +64,7 @@ class Seller(AdcpServer):
         options = options or SellerOptions()
         path = options.catalogue or EXAMPLE_CATALOGUE
         self._trusted = frozenset(options.trusted_buyers)
-        self.catalogue = LiveCatalogue(path)
+        self.catalogue = LiveCatalogue(path, self)
         catalogue = self.catalogue.latest
         self.stock, self.credit = Stock(self, self.catalogue), Credit(self, self.catalogue)
         self.commitments = Commitments(self.stock, self.credit)

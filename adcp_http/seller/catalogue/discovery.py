@@ -27,7 +27,10 @@ class Discovery:
 
     async def get_products(self, request: Json, ctx: Context) -> Json:
         require_short_query(request, "brief", "refine", "filters", "targeting_overlay")
-        on_sale, wanted = await CatalogueView.of(self._catalogue, ctx), request.get("filters", {})
+        on_sale, wanted = (
+            await CatalogueView.to_search(self._catalogue, ctx),
+            request.get("filters", {}),
+        )
         overlay = request.get("targeting_overlay", {}) if ctx.adcp_version >= "3.2" else {}
         check_targeting(overlay, "")
         reply: Json = {"cache_scope": _cache_scope(on_sale, ctx)}
@@ -42,7 +45,9 @@ class Discovery:
             found = on_sale.search(wanted, request.get("brief", ""), overlay=overlay)
 
         page = paginate(found, **paging(request))
-        products = [with_passing_prices(each, wanted) for each in page] if wanted else page.items
+        products = [on_sale.priced(each) for each in page] if on_sale.rates else page.items
+        if wanted:
+            products = [with_passing_prices(each, wanted) for each in products]
         if on_sale.extra and (warnings := [w for each in products if (w := _divergence(each))]):
             reply["errors"] = warnings
         return reply | {"products": products, "pagination": page.pagination}
@@ -50,7 +55,7 @@ class Discovery:
     async def list_products(self, request: Json, ctx: Context) -> Json:
         require_short_query(request, "criteria")
         on_sale, criteria = (
-            await CatalogueView.of(self._catalogue, ctx),
+            await CatalogueView.to_search(self._catalogue, ctx),
             request.get("criteria", {}),
         )
         refuse_unsupported(criteria, _UNSUPPORTED_CRITERIA, "criteria.")
@@ -63,14 +68,14 @@ class Discovery:
         page = paginate(
             found, limit=int(request.get("max_results", 25)), cursor=request.get("cursor")
         )
-        products = [_offer(with_passing_prices(product, wanted)) for product in page]
+        products = [_offer(with_passing_prices(on_sale.priced(each), wanted)) for each in page]
         more = {"next_cursor": page.cursor} if page.cursor else {}
         return feed | {"outcome": "listed", "products": products, **more}
 
     async def list_creative_formats(self, request: Json, ctx: Context) -> Json:
         require_short_query(request, "format_ids", "name_search", "asset_types")
         seeded = [each async for each in ctx.store.each(SEEDED_FORMATS)] if ctx.sandbox else []
-        on_sale = (await CatalogueView.of(self._catalogue, ctx)).formats
+        on_sale = (await CatalogueView.to_search(self._catalogue, ctx)).formats
         if ctx.adcp_version == "3.0":
             on_sale = [formats.without_zip(each) for each in on_sale]
         # A test's own formats stand in for the others wherever one of them answers.
@@ -83,7 +88,7 @@ class Discovery:
 
 def _cache_scope(on_sale: CatalogueView, ctx: Context) -> str:
     """Seeded products must not reach a cache that the caller's live accounts also use."""
-    return "account" if on_sale.extra and not ctx.sandbox_caller else "public"
+    return "account" if on_sale.rates or (on_sale.extra and not ctx.sandbox_caller) else "public"
 
 
 def _refine(on_sale: CatalogueView, wanted: Json, overlay: Json, changes: list[Json]) -> Results:

@@ -5,7 +5,7 @@ import tomllib
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import (
@@ -113,6 +113,10 @@ class Table(BaseModel):
         defer_build=True,
     )
 
+    def written(self) -> Json:
+        """As a file has it, with nothing that goes without saying."""
+        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+
 
 class Publisher(Table):
     name: str
@@ -129,15 +133,13 @@ class Publisher(Table):
     tax_percent: Annotated[Amount, Field(le=100)] = 0
     payment_instructions: str | None = None
     payment_terms: PaymentTerms = "net_30"
-    accepted_payment_terms: list[PaymentTerms] = []
-    """What a buyer may choose. The default is always among them."""
+    other_payment_terms: list[PaymentTerms] = Field([], alias="accepted_payment_terms")
     credit_limit: Amount | None = None
 
-    @model_validator(mode="after")
-    def _accepts_its_default(self) -> Self:
-        if self.payment_terms not in self.accepted_payment_terms:
-            self.accepted_payment_terms = [self.payment_terms, *self.accepted_payment_terms]
-        return self
+    @property
+    def accepted_payment_terms(self) -> list[str]:
+        """What a buyer may choose, the default first."""
+        return list(dict.fromkeys([self.payment_terms, *self.other_payment_terms]))
 
     @property
     def zone(self) -> ZoneInfo:
@@ -221,7 +223,22 @@ class CatalogueFile(Table):
     products: list[Product] = Field(min_length=1)
 
 
-KNOWN_FIELDS = {name for table in Table.__subclasses__() for name in table.model_fields}
+def _fields_of(*tables: type[Table]) -> set[str]:
+    return {field.alias or name for each in tables for name, field in each.model_fields.items()}
+
+
+KNOWN_FIELDS = _fields_of(*Table.__subclasses__())
+PUBLISHER_FIELDS = _fields_of(Publisher)
+_Table = TypeVar("_Table", bound=Table)
+
+
+class Mistake(ValueError):
+    """`field` is the table's own field that is wrong, or "" if it is wrong as a whole."""
+
+    def __init__(self, place: str, field: str, problem: str) -> None:
+        super().__init__(f"{place}: {problem}" if place else problem)
+        self.field = field
+        self.problem = problem
 
 
 _LISTS = {
@@ -234,13 +251,22 @@ _LISTS = {
 def read_catalogue(path: Path) -> CatalogueFile:
     written = _parse(path)
     try:
-        file = CatalogueFile.model_validate(written)
-        _check_references(file)
-    except ValidationError as invalid:
-        raise ConfigError(f"Bad catalogue {path}: {_explain(invalid, written)}") from None
+        return checked(written)
     except ValueError as error:
         raise ConfigError(f"Bad catalogue {path}: {error}") from None
+
+
+def checked(written: Any) -> CatalogueFile:
+    file = validated(CatalogueFile, written)
+    _check_references(file)
     return file
+
+
+def validated(table: type[_Table], written: Any) -> _Table:
+    try:
+        return table.model_validate(written)
+    except ValidationError as invalid:
+        raise _explain(invalid, written) from None
 
 
 def _parse(path: Path) -> Any:
@@ -281,7 +307,7 @@ def _require_distinct(noun: str, names: Iterable[str]) -> None:
             raise ValueError(f"{noun} {name} is given {times} times: keep one")
 
 
-def _explain(invalid: ValidationError, written: Any) -> str:
+def _explain(invalid: ValidationError, written: Any) -> Mistake:
     # A misspelt field is also a missing one, and the misspelling is the better clue.
     error = min(invalid.errors(), key=lambda each: each["type"] != "extra_forbidden")
     problem = error["msg"].removeprefix("Value error, ")
@@ -294,7 +320,7 @@ def _explain(invalid: ValidationError, written: Any) -> str:
         problem = "it must be a table of fields"
     elif not isinstance(error["input"], dict | list):
         problem += f", not {error['input']!r}"
-    return f"{_place(error['loc'], written)}: {problem}"
+    return Mistake(_place(error["loc"], written), str(next(iter(error["loc"]), "")), problem)
 
 
 def _place(steps: tuple[int | str, ...], node: Any) -> str:
@@ -307,4 +333,4 @@ def _place(steps: tuple[int | str, ...], node: Any) -> str:
         elif isinstance(node, list) and isinstance(node := node[step], dict):
             noun, key = _LISTS.get(words[-1], (words[-1], ""))
             words[-1] = f"{noun} {node.get(key) or f'number {step + 1}'}"
-    return ", ".join(words) or "the file"
+    return ", ".join(words) or ("" if isinstance(node, dict) else "the file")

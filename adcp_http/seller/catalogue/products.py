@@ -1,19 +1,22 @@
 """The products in AdCP's shapes, and those that one call can see and buy."""
 
-import hashlib
-import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Protocol, Self, get_args
 
 from adcp_http import Context, Json, nearest
+from adcp_http.seller import terms
 from adcp_http.seller.catalogue import formats
 from adcp_http.seller.catalogue import matching as filters
+from adcp_http.seller.catalogue.edits import fingerprint
 from adcp_http.seller.catalogue.file import CatalogueFile, Channel, Price, Product
 from adcp_http.seller.catalogue.index import Index, Results, Term
 from adcp_http.seller.catalogue.matching import terms_of
 
 CHANNELS = get_args(Channel)
 _TIME_PARAMETERS = ("time_unit", "min_duration", "max_duration")
+
+Rates = Mapping[str, Mapping[str, str]]
+"""Those agreed with one buyer, by product and pricing option."""
 
 
 class Catalogue:
@@ -22,7 +25,6 @@ class Catalogue:
         self.publisher = file.publisher
         self.entries = {each.product_id: each for each in file.products}
         self.agent_url = str(file.publisher.agent_url)
-        self.version = hashlib.sha256(file.model_dump_json().encode()).hexdigest()[:24]
         self.formats = [formats.listing(each, self.agent_url) for each in file.formats]
         self.format_options = {
             each.id: formats.option(each, self.agent_url) for each in file.formats
@@ -30,6 +32,8 @@ class Catalogue:
         self.properties = [{"publisher_domain": file.publisher.domain, "selection_type": "all"}]
         self.products = {each.product_id: self._product(each) for each in file.products}
         self.countries = {each.product_id: each.countries for each in file.products}
+        searched = [(each.keywords, each.countries) for each in file.products]
+        self.version = fingerprint([list(self.products.values()), self.formats, searched])
         self.index = Index(
             (product, terms_of(product, entry.keywords, entry.countries))
             for product, entry in zip(self.products.values(), file.products, strict=True)
@@ -70,10 +74,11 @@ class Catalogue:
         kinds = (option["format_kind"] for option in format_options)
         played = ["completed_views"] * any(kind.startswith(("video", "audio")) for kind in kinds)
         return {
-            "available_reporting_frequencies": ["daily"],
+            "available_reporting_frequencies": ["daily", "monthly"],
+            "windowed_pull_granularities": ["daily", "monthly"],
             "expected_delay_minutes": 24 * 60,
             "timezone": self.publisher.timezone,
-            "supports_webhooks": False,
+            "supports_webhooks": True,
             "available_metrics": ["impressions", "spend", "clicks", *played],
             "date_range_support": "date_range",
         }
@@ -88,31 +93,40 @@ class Catalogue:
 class CatalogueSource(Protocol):
     async def current(self) -> Catalogue: ...
 
+    async def recent_rates(self, principal: str) -> Rates: ...
+
 
 SEEDED_PRODUCTS = "seeded_products"
 SEEDED_FORMATS = "seeded_formats"
 
 
 class CatalogueView:
-    def __init__(self, catalogue: Catalogue, extra: Iterable[Json] = ()) -> None:
+    def __init__(
+        self, catalogue: Catalogue, extra: Iterable[Json] = (), rates: Rates | None = None
+    ) -> None:
         self.catalogue = catalogue
         self.extra = {product["product_id"]: product for product in extra}
+        self.rates = rates or {}
 
     @classmethod
     async def of(cls, source: CatalogueSource, ctx: Context) -> Self:
-        """A sandbox account also has the products that the caller's tests have seeded."""
-        catalogue = await source.current()
-        if not ctx.sandbox:
-            return cls(catalogue)
-        seeded = [each async for each in ctx.store.each(SEEDED_PRODUCTS)]
-        return cls(catalogue, (product for product in seeded if product["pricing_options"]))
+        """With the caller's rates, and for a sandbox account what its tests have seeded."""
+        agreed = await terms.read(ctx.shared, ctx.auth_info.principal) if ctx.auth_info else None
+        return cls(await source.current(), await _seeded(ctx), agreed.rates if agreed else None)
+
+    @classmethod
+    async def to_search(cls, source: CatalogueSource, ctx: Context) -> Self:
+        """AdCP has the reply to a request that names no account be public, so at list prices."""
+        catalogue, rates = await source.current(), None
+        if ctx.account and ctx.auth_info:
+            rates = await source.recent_rates(ctx.auth_info.principal)
+        return cls(catalogue, await _seeded(ctx), rates)
 
     @property
     def version(self) -> str:
-        if not self.extra:
+        if not self.extra and not self.rates:
             return self.catalogue.version
-        contents = json.dumps([self.catalogue.version, self.extra])
-        return hashlib.sha256(contents.encode()).hexdigest()[:24]
+        return fingerprint([self.catalogue.version, self.extra, self.rates])
 
     @property
     def formats(self) -> list[Json]:
@@ -129,7 +143,18 @@ class CatalogueView:
         return [*self.catalogue.format_options.values(), *extra]
 
     def get(self, product_id: str) -> Json | None:
-        return self.extra.get(product_id) or self.catalogue.products.get(product_id)
+        product = self.extra.get(product_id) or self.catalogue.products.get(product_id)
+        return product and self.priced(product)
+
+    def priced(self, product: Json) -> Json:
+        """At this buyer's rates. The catalogue's own objects are every buyer's, and stay."""
+        if not (rates := self.rates.get(product["product_id"])):
+            return product
+        prices = [dict(price) for price in product["pricing_options"]]
+        for price in prices:
+            if (rate := rates.get(price["pricing_option_id"])) is not None:
+                price["fixed_price" if "fixed_price" in price else "floor_price"] = float(rate)
+        return product | {"pricing_options": prices}
 
     def search(
         self,
@@ -153,6 +178,12 @@ class CatalogueView:
             tiers += index.rank(members, filters.terms_for(brief))
         matching = [tier for tier in tiers if tier.score]
         return Results(matching if matching and only is None else tiers)
+
+
+async def _seeded(ctx: Context) -> list[Json]:
+    if not ctx.sandbox:
+        return []
+    return [each async for each in ctx.store.each(SEEDED_PRODUCTS) if each["pricing_options"]]
 
 
 def options_of(product: Json) -> list[Json]:

@@ -7,9 +7,10 @@ from argparse import ArgumentParser, Namespace
 
 from adcp_http import AdcpError, ConfigError, DocumentChanged, StoreUnavailable
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.commands import creatives, delivery, orders, stock, terms
+from adcp_http.seller.commands import catalogue, creatives, delivery, orders, stock, terms
 
 _AREAS = (
+    catalogue,
     orders,
     creatives,
     delivery,
