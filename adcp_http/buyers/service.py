@@ -210,10 +210,14 @@ class Buyers:
             found.insert(0, "It has a token in MCP_AUTH_TOKENS: take that out, and restart")
         return found + await _sentences(self._objectors, name)
 
+    async def check_erasable(self, name: str) -> None:
+        """Raises `ValueError` with the obstacles, if there are any."""
+        _refuse_if_any(await self.obstacles(name), f"{name} cannot be erased yet")
+
     async def erase(self, name: str) -> Erasure:
         """Revokes a caller, and removes what is held for it. There is no way back."""
         runtime, name = self._runtime(), name.strip()
-        _refuse_if_any(await self.obstacles(name), f"{name} cannot be erased yet")
+        await self.check_erasable(name)
         holdings, now = Holdings(runtime, name), time.time()
 
         def ended(status: Status) -> Callable[[BuyerRecord | None], BuyerRecord]:
