@@ -17,6 +17,7 @@ from adcp_http.core.documents.collections import private
 from adcp_http.core.documents.records import DOCUMENTS, read_record
 from adcp_http.core.idempotency.claims import CLAIMS, LEASES, Claim, read_claim
 from adcp_http.core.tasks import records as tasks
+from adcp_http.history.calls import Calls
 from adcp_http.json import Json
 from adcp_http.runtime import Runtime
 from adcp_http.store import Check, Conflict, Delete, Store, key_of, scan_all
@@ -35,6 +36,7 @@ class Holdings:
         self._owner = f"{private(principal)}/"
         self._a2a = key_of("a2a", principal, "")
         self._tasks = tasks.stored_tasks(runtime)
+        self._calls = Calls(runtime.store, runtime.history)
 
     async def exist(self) -> bool:
         for prefix in DOCUMENTS + self._owner, self._a2a:
@@ -42,9 +44,9 @@ class Holdings:
                 return True
         if await self._tasks.list(tasks.SUMMARIES, where={"owner": self._principal}, limit=1):
             return True
-        return bool(
-            await self._claims() or await outbox.count_webhooks(self._store, self._principal)
-        )
+        if await self._claims() or await outbox.count_webhooks(self._store, self._principal):
+            return True
+        return bool(await self._calls.search(caller=self._principal, limit=1))
 
     async def obstacles(self) -> list[str]:
         where = {"owner": self._principal, "status": tasks.OPEN_STATUSES}
@@ -84,6 +86,9 @@ class Holdings:
                 {"id": id, "tool": claim.call.tool, "request": claim.call.shown_request}
                 for id, claim in (await self._claims()).items()
             ],
+            "calls": [
+                msgspec.to_builtins(call) async for call in self._calls.each(caller=self._principal)
+            ],
             "webhooks": [
                 {
                     "id": id,
@@ -104,6 +109,7 @@ class Holdings:
                 await _delete_all(store, kind + collection)
         counts["a2a_tasks"] = await _delete_all(store, a2a)
         counts["documents"] = await _delete_all(store, DOCUMENTS + owner)
+        counts["calls"] = await self._calls.erase(self._principal)
         await store.commit([Delete(near_cap_key(self._principal))])
         return counts
 

@@ -1,19 +1,22 @@
 """`adcp-http store`, `tasks`, `jobs`, `unsettled` and `webhooks`: commands on an agent's store."""
 
 import json
-from argparse import ArgumentParser, Namespace
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from argparse import Namespace
+from collections.abc import Awaitable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from adcp_http.cli.common import Failure, add_server_argument, printable, read_options, with_store
+from adcp_http.cli.common import (
+    Failure,
+    add_action,
+    add_actions,
+    print_records,
+    printable,
+)
 
 if TYPE_CHECKING:
     from adcp_http.core.tasks.completion import Task
     from adcp_http.server import AdcpServer
-    from adcp_http.store import Store
-
-Action = Callable[["AdcpServer", Namespace], Awaitable[None]]
 
 
 def add_command(commands: Any) -> None:
@@ -25,7 +28,7 @@ def add_command(commands: Any) -> None:
 
 
 def _add_store(commands: Any) -> None:
-    _add_action(_add_actions(commands, "store", "Look after the agent's store."), "adopt", _adopt)
+    add_action(add_actions(commands, "store", "Look after the agent's store."), "adopt", _adopt)
 
 
 async def _adopt(server: "AdcpServer", chosen: Namespace) -> None:
@@ -40,16 +43,16 @@ async def _adopt(server: "AdcpServer", chosen: Namespace) -> None:
 
 
 def _add_tasks(commands: Any) -> None:
-    actions = _add_actions(commands, "tasks", "List, approve and reject open tasks.")
-    listing = _add_action(actions, "list", _list_tasks)
-    approve = _add_action(actions, "approve", _approve)
+    actions = add_actions(commands, "tasks", "List, approve and reject open tasks.")
+    listing = add_action(actions, "list", _list_tasks)
+    approve = add_action(actions, "approve", _approve, runs_agent=True)
     approve.add_argument("id")
     how = approve.add_mutually_exclusive_group()
     how.add_argument("--again", action="store_true", help="an earlier try is known to have failed")
     how.add_argument(
         "--reply", type=Path, metavar="FILE", help="run nothing, and give the buyer this JSON"
     )
-    reject = _add_action(actions, "reject", _reject)
+    reject = add_action(actions, "reject", _reject)
     reject.add_argument("id")
     reject.add_argument(
         "reason", nargs="?", default="The seller has declined", help="what the buyer is told"
@@ -64,7 +67,7 @@ def _add_tasks(commands: Any) -> None:
 async def _list_tasks(server: "AdcpServer", chosen: Namespace) -> None:
     """Show the open tasks, oldest first."""
     tasks = [_shown_task(task) for task in await server.tasks.list()]
-    _print_records(tasks, chosen, f"No task is open in {server.store!r}")
+    print_records(tasks, chosen, f"No task is open in {server.store!r}")
 
 
 async def _approve(server: "AdcpServer", chosen: Namespace) -> None:
@@ -116,9 +119,11 @@ def _shown_task(task: "Task") -> dict[str, Any]:
 
 
 def _add_jobs(commands: Any) -> None:
-    actions = _add_actions(commands, "jobs", "List and run scheduled jobs.")
-    _add_action(actions, "list", _list_jobs).add_argument("--json", action="store_true")
-    _add_action(actions, "run", _run_jobs).add_argument(
+    actions = add_actions(commands, "jobs", "List and run scheduled jobs.")
+    add_action(actions, "list", _list_jobs, runs_agent=True).add_argument(
+        "--json", action="store_true"
+    )
+    add_action(actions, "run", _run_jobs, runs_agent=True).add_argument(
         "name", nargs="?", help="run this job, due or not"
     )
 
@@ -127,7 +132,7 @@ async def _list_jobs(server: "AdcpServer", chosen: Namespace) -> None:
     """Show when each job last ran, and when it is due."""
     from msgspec import to_builtins
 
-    _print_records(to_builtins(await server.jobs.list()), chosen, f"{server.name} has no jobs")
+    print_records(to_builtins(await server.jobs.list()), chosen, f"{server.name} has no jobs")
 
 
 async def _run_jobs(server: "AdcpServer", chosen: Namespace) -> None:
@@ -149,9 +154,9 @@ async def _run_jobs(server: "AdcpServer", chosen: Namespace) -> None:
 
 def _add_unsettled(commands: Any) -> None:
     summary = "List and settle calls whose outcome is unknown."
-    actions = _add_actions(commands, "unsettled", summary)
-    _add_action(actions, "list", _list_unsettled).add_argument("--json", action="store_true")
-    accept = _add_action(actions, "accept", _accept)
+    actions = add_actions(commands, "unsettled", summary)
+    add_action(actions, "list", _list_unsettled).add_argument("--json", action="store_true")
+    accept = add_action(actions, "accept", _accept)
     accept.add_argument("id")
     accept.add_argument(
         "--reply", type=Path, metavar="FILE", help="JSON for the buyer (default: the handler's own)"
@@ -159,7 +164,7 @@ def _add_unsettled(commands: Any) -> None:
     accept.add_argument(
         "--drop-writes", action="store_true", help="drop its documents and webhooks"
     )
-    _add_action(actions, "release", _release).add_argument("id")
+    add_action(actions, "release", _release).add_argument("id")
 
 
 async def _list_unsettled(server: "AdcpServer", chosen: Namespace) -> None:
@@ -167,7 +172,7 @@ async def _list_unsettled(server: "AdcpServer", chosen: Namespace) -> None:
     from msgspec import to_builtins
 
     outcomes = to_builtins(await server.unsettled.list())
-    _print_records(outcomes, chosen, f"No outcome is unknown in {server.store!r}")
+    print_records(outcomes, chosen, f"No outcome is unknown in {server.store!r}")
 
 
 async def _accept(server: "AdcpServer", chosen: Namespace) -> None:
@@ -215,13 +220,13 @@ def _read_reply(path: Path) -> Any:
 
 def _add_webhooks(commands: Any) -> None:
     summary = "Show, retry and send webhooks, and rotate their key."
-    actions = _add_actions(commands, "webhooks", summary)
-    _add_action(actions, "list", _list_webhooks).add_argument("--json", action="store_true")
-    which = _add_action(actions, "retry", _retry).add_mutually_exclusive_group(required=True)
+    actions = add_actions(commands, "webhooks", summary)
+    add_action(actions, "list", _list_webhooks).add_argument("--json", action="store_true")
+    which = add_action(actions, "retry", _retry).add_mutually_exclusive_group(required=True)
     which.add_argument("id", nargs="?")
     which.add_argument("--all", action="store_true")
-    _add_action(actions, "drain", _drain)
-    _add_action(actions, "rotate-key", _rotate_key).add_argument(
+    add_action(actions, "drain", _drain)
+    add_action(actions, "rotate-key", _rotate_key).add_argument(
         "--compromised", action="store_true", help="withdraw every old key at once"
     )
 
@@ -229,7 +234,7 @@ def _add_webhooks(commands: Any) -> None:
 async def _list_webhooks(server: "AdcpServer", chosen: Namespace) -> None:
     """Show the webhooks that were given up, oldest first."""
     letters = await server.webhooks.dead_letters()
-    _print_records(letters, chosen, f"No webhook was given up in {server.store!r}")
+    print_records(letters, chosen, f"No webhook was given up in {server.store!r}")
 
 
 async def _retry(server: "AdcpServer", chosen: Namespace) -> None:
@@ -251,56 +256,3 @@ async def _drain(server: "AdcpServer", chosen: Namespace) -> None:
 async def _rotate_key(server: "AdcpServer", chosen: Namespace) -> None:
     """Make a new signing key, and print its id."""
     print(await server.webhooks.rotate_key(compromised=chosen.compromised))
-
-
-def _add_actions(commands: Any, name: str, summary: str) -> Any:
-    """A command that is a group of actions."""
-    parser: ArgumentParser = commands.add_parser(name, help=summary, description=summary)
-    return parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-
-
-def _add_action(actions: Any, name: str, action: Action) -> ArgumentParser:
-    """A command that works on the agent's store. The action's docstring is its help."""
-    parser: ArgumentParser = actions.add_parser(
-        name, help=action.__doc__, description=action.__doc__
-    )
-    add_server_argument(parser, "--server")
-    parser.set_defaults(run=lambda chosen: _act(action, chosen))
-    return parser
-
-
-def _print_records(records: Sequence[Mapping[str, Any]], chosen: Namespace, if_none: str) -> None:
-    if chosen.json:
-        print(json.dumps(records, indent=2))
-    else:
-        print("\n\n".join(map(_as_block, records)) or if_none)
-
-
-def _as_block(record: Mapping[str, Any]) -> str:
-    width = max(map(len, record))
-    return "\n".join(f"{name:{width}}  {printable(value)}" for name, value in record.items())
-
-
-def _act(action: Action, chosen: Namespace) -> int:
-    import asyncio
-
-    from adcp_http.loading import load_server
-
-    server = load_server(options := read_options(chosen))
-    # With none named, the store's own agent is meant. But no other's code may run on it.
-    if options.server is None and action not in (_approve, _list_jobs, _run_jobs):
-        server.runtime.owner.name = None
-    _require_agents_store(server.store)
-    asyncio.run(with_store(server, action(server, chosen)))
-    return 0
-
-
-def _require_agents_store(store: "Store") -> None:
-    """A new, empty store would report that all is well, and take a key that no worker uses."""
-    if not store.persistent:
-        raise Failure("This store is private to its process: set MCP_STORE_URL to the agent's")
-    if store.file and not store.file.exists():
-        raise Failure(
-            f"There is no store at {store.file}: run this from the agent's folder, with its "
-            "MCP_STORE_URL and --server"
-        )

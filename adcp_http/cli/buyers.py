@@ -1,7 +1,6 @@
 """`adcp-http buyers`."""
 
 import json
-import os
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -140,13 +139,18 @@ async def _export(server: "AdcpServer", chosen: Namespace) -> None:
         json.dump(exported, sys.stdout, indent=2)
         print()
         return
-    try:
-        with open(os.open(chosen.output, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            json.dump(exported, file, indent=2)
-    except OSError as error:
-        raise Failure(f"Cannot write {chosen.output}: {error.strerror}") from None
+    _write_new(chosen.output, exported)
     path = str(chosen.output)
     print(json.dumps({"output": path}) if chosen.json else f"Wrote {path}")
+
+
+def _write_new(path: Path, content: object) -> None:
+    try:
+        path.touch(mode=0o600, exist_ok=False)
+        with path.open("w") as file:
+            json.dump(content, file, indent=2)
+    except OSError as error:
+        raise Failure(f"Cannot write {path}: {error.strerror}") from None
 
 
 async def _erase(server: "AdcpServer", chosen: Namespace) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from adcp_http.store import Store
 
 T = TypeVar("T")
+Action = Callable[["AdcpServer", Namespace], Awaitable[None]]
 
 TOKEN_VARIABLE = "ADCP_AUTH_TOKEN"
 SERVER_HELP = (
@@ -62,3 +63,62 @@ async def with_store(owner: "AdcpServer | Store", work: Awaitable[T]) -> T:
     finally:
         await owner.close()
         log.setLevel(level)
+
+
+def add_actions(commands: Any, name: str, summary: str) -> Any:
+    """A command that is a group of actions."""
+    parser: ArgumentParser = commands.add_parser(name, help=summary, description=summary)
+    return parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+
+
+def add_action(
+    actions: Any, name: str, action: Action, *, runs_agent: bool = False, makes_store: bool = False
+) -> ArgumentParser:
+    """A command that works on the agent's store. The action's docstring is its help.
+
+    `runs_agent` says that it runs the agent's own code, and `makes_store` that it may come first.
+    """
+    parser: ArgumentParser = actions.add_parser(
+        name, help=action.__doc__, description=action.__doc__
+    )
+    add_server_argument(parser, "--server")
+    parser.set_defaults(run=lambda chosen: _act(action, chosen, runs_agent, makes_store))
+    return parser
+
+
+def print_records(records: Sequence[Mapping[str, Any]], chosen: Namespace, if_none: str) -> None:
+    if chosen.json:
+        print(json.dumps(records, indent=2))
+    else:
+        print("\n\n".join(map(_as_block, records)) or if_none)
+
+
+def _as_block(record: Mapping[str, Any]) -> str:
+    width = max(map(len, record))
+    return "\n".join(f"{name:{width}}  {printable(value)}" for name, value in record.items())
+
+
+def _act(action: Action, chosen: Namespace, runs_agent: bool, makes_store: bool) -> int:
+    import asyncio
+
+    from adcp_http.loading import load_server
+
+    server = load_server(options := read_options(chosen))
+    # With none named, the store's own agent is meant. But no other's code may run on it.
+    if options.server is None and not runs_agent:
+        server.runtime.owner.name = None
+    is_named = options.server is not None or options.origin_of("store_url") != "default"
+    _require_agents_store(server.store, may_be_new=makes_store and is_named)
+    asyncio.run(with_store(server, action(server, chosen)))
+    return 0
+
+
+def _require_agents_store(store: "Store", may_be_new: bool) -> None:
+    """A new, empty store would report that all is well, and take a key that no worker uses."""
+    if not store.persistent:
+        raise Failure("This store is private to its process: set MCP_STORE_URL to the agent's")
+    if store.file and not (may_be_new or store.file.exists()):
+        raise Failure(
+            f"There is no store at {store.file}: run this from the agent's folder, with its "
+            "MCP_STORE_URL and --server"
+        )

@@ -6,21 +6,20 @@ from argparse import Namespace
 from getpass import getpass
 from typing import TYPE_CHECKING, Any
 
-from adcp_http.cli.admin import _add_action, _add_actions, _print_records
-from adcp_http.cli.common import Failure
+from adcp_http.cli.common import Failure, add_action, add_actions, print_records
 
 if TYPE_CHECKING:
     from adcp_http.server import AdcpServer
 
 
 def add_command(commands: Any) -> None:
-    actions = _add_actions(commands, "operators", "Say who may sign in to the console.")
-    add = _add_action(actions, "add", _add)
+    actions = add_actions(commands, "operators", "Say who may sign in to the console.")
+    add = add_action(actions, "add", _add)
     add.add_argument("name")
     add.add_argument("--view-only", action="store_true", help="they can look, and change nothing")
     add.add_argument("--json", action="store_true", help="make up a password, and print it as JSON")
-    _add_action(actions, "list", _list).add_argument("--json", action="store_true")
-    _add_action(actions, "remove", _remove).add_argument("name")
+    add_action(actions, "list", _list).add_argument("--json", action="store_true")
+    add_action(actions, "remove", _remove).add_argument("name")
 
 
 async def _add(server: "AdcpServer", chosen: Namespace) -> None:
@@ -54,7 +53,7 @@ async def _list(server: "AdcpServer", chosen: Namespace) -> None:
     found = list(page := await server.operators.list())
     while page.cursor:
         found += (page := await server.operators.list(cursor=page.cursor))
-    _print_records(to_builtins(found), chosen, "There is no operator, so the console is off")
+    print_records(to_builtins(found), chosen, "There is no operator, so the console is off")
 
 
 async def _remove(server: "AdcpServer", chosen: Namespace) -> None:

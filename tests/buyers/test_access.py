@@ -189,7 +189,7 @@ async def test_a_limit_holds_over_all_workers_and_renews(serverless, redis_url, 
 
 
 async def test_a_batch_counts_as_its_calls():
-    async with running() as workers:
+    async with running(stateless=True) as workers:
         token = (await workers.buyers.add("nike", limit="6/hour")).token
         rpc = workers.clients[0]
         rpc.shook_hands = True

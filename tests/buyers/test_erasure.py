@@ -8,19 +8,23 @@ from adcp_http.store import Delete, scan_all
 from adcp_http.webhooks.outbox import count_webhooks
 from tests.support import samples
 from tests.support.a2a import A2a
+from tests.support.receiver import Receiver
 from tests.support.rpc import Rpc
 from tests.support.stores import until
 
 pytestmark = pytest.mark.usefixtures("at_once")
 
-HOOK = {
-    "url": "http://127.0.0.1:9/nike-hook",
-    "authentication": {"schemes": ["Bearer"], "credentials": "hook-secret-" * 4},
-}
+LOGIN = {"schemes": ["Bearer"], "credentials": "hook-secret-" * 4}
+
+
+@pytest.fixture
+def hook():
+    with Receiver(answer=lambda _: 503) as receiver:
+        yield {"url": receiver.url, "authentication": LOGIN}
 
 
 class Agent:
-    def __init__(self, store):
+    def __init__(self, store, hook=None):
         self.server = server = AdcpServer("acme", "1", store=store)
         self.buyers, self.booked, self.gate = server.buyers, [], None
 
@@ -33,12 +37,12 @@ class Agent:
             if "crash" in ext:
                 raise RuntimeError("The ad server hung up")
             listing = {"scopes": ["all"], "facets": {"kind": "a"}, "sort": {"id": "1"}}
-            document = buy | {"hook": HOOK}
+            document = buy | {"hook": hook}
             await ctx.store.put(
                 "buys", buy["media_buy_id"], document, index={"a": 1}, listing=listing
             )
             if "tell" in ext:
-                await ctx.send_webhook(HOOK, {"news": "booked"})
+                await ctx.send_webhook(hook, {"news": "booked"})
             return buy
 
         @server.tool(rerunnable=True)
@@ -48,7 +52,7 @@ class Agent:
             await ctx.store.put("creatives", "late", {})
             return {"creatives": []}
 
-        options = {"auth_tokens": {"fixed": "secret"}, "outbound_allow_private": True}
+        options = {"auth_tokens": {"fixed": "secret"}, "outbound_loopback_only": True}
         self.app = create_app(server, HttpTransportOptions(**options))
 
     async def client(self, name):
@@ -64,8 +68,8 @@ async def agent():
     await agent.app.close()
 
 
-async def test_export_and_erase_take_all_of_one_buyer_and_nothing_of_another(store_url):
-    agent = Agent(store_url)
+async def test_export_and_erase_take_all_of_one_buyer_and_nothing_of_another(store_url, hook):
+    agent = Agent(store_url, hook)
     async with agent.app.lifespan():
         for name in "nike", "nike2":
             rpc = await agent.client(name)
@@ -75,11 +79,11 @@ async def test_export_and_erase_take_all_of_one_buyer_and_nothing_of_another(sto
             rpc.http.base_url = "http://localhost"
             a2a = A2a(rpc.http, caller=None)
             a2a.headers |= rpc.headers
-            await a2a.call("create_media_buy", samples.buy_request())
+            await a2a.send("create_media_buy", samples.buy_request())
             await rpc.initialize()
 
         other = await agent.buyers.export("nike2")
-        assert other["documents"]["buys"][buy["media_buy_id"]]["hook"]["url"] == HOOK["url"]
+        assert other["documents"]["buys"][buy["media_buy_id"]]["hook"]["url"] == hook["url"]
         assert [(each["task_id"], each["status"]) for each in other["tasks"]] == [
             (task["task_id"], "rejected")
         ]
@@ -95,7 +99,7 @@ async def test_export_and_erase_take_all_of_one_buyer_and_nothing_of_another(sto
         left = {
             key.split("/")[0]
             for key, value in (await agent.rows()).items()
-            if b"nike" in (key.encode() + value).replace(b"nike2", b"").replace(b"nike-hook", b"")
+            if b"nike" in (key.encode() + value).replace(b"nike2", b"")
         }
         assert left - {"mcp"} == {"buyers", "actions"}  # The count of its sessions expires.
         assert await count_webhooks(agent.server.store, "nike") == 0
