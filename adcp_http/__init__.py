@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from adcp_http.core.tasks.completion import Task as Task
     from adcp_http.json import Json as Json
     from adcp_http.options import HttpTransportOptions as HttpTransportOptions
+    from adcp_http.outbound.urls import canonical_url as canonical_url
     from adcp_http.routing import public as public
     from adcp_http.selling.account_book import AccountBook as AccountBook
     from adcp_http.selling.account_book import AccountTerms as AccountTerms
@@ -90,6 +91,7 @@ _HOMES = {
     "account_id_of": "core.accounts",
     "acting_as": "actions",
     "beside_file": "settings",
+    "canonical_url": "outbound.urls",
     "create_app": "applications",
     "nearest": "settings",
     "new_id": "core.documents.records",

@@ -62,6 +62,14 @@ def parse_url(text: str) -> Url:
     return Url(scheme, _host(parts["host"]), port, target, bool(parts["userinfo"]))
 
 
+def canonical_url(text: str) -> str:
+    """The spelling by which AdCP compares agents' URLs. What is no web URL stays as it is."""
+    try:
+        return parse_url(text).canonical
+    except BadUrl:
+        return text
+
+
 def _host(written: str) -> str:
     try:
         if written.startswith("["):

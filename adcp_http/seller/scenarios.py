@@ -20,6 +20,7 @@ from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.creatives.library import (
     Creative,
 )
+from adcp_http.seller.creatives.policy import SEEDED_POLICY
 from adcp_http.seller.delivery import figures, periods
 from adcp_http.seller.delivery.figures import Figures
 from adcp_http.seller.media_buys import buys
@@ -103,7 +104,7 @@ def _today(buy: Buy) -> str:
 
 
 # A product with one of these would promise something that this seller does not do.
-_BEYOND_THIS_SELLER = ("creative_policy", "signal_targeting_options")
+_BEYOND_THIS_SELLER = ("signal_targeting_options",)
 _FAR_AHEAD = "2999-01-01T00:00:00Z"
 
 
@@ -129,6 +130,7 @@ class Seeding:
         with _reading_fixture():
             product = self._product(id, {"pricing_options": known["pricing_options"]} | fixture)
         await self._save_product(product, ctx)
+        await ctx.store.put(*SEEDED_POLICY, product.get("creative_policy", {}))
         return {}
 
     async def seed_pricing_option(self, params: Json, ctx: Context) -> Json:

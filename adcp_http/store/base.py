@@ -114,9 +114,19 @@ class Owner:
     """Those that secrets are encrypted with, the newest first."""
 
 
+_QUOTED = [quote(chr(code), safe="") for code in range(128)]
+
+
 def key_of(*parts: str) -> str:
     """Joins parts into a key. No text in one part can pass for another part."""
-    return "/".join([quote(part, safe="", errors="surrogatepass") for part in parts])
+    return "/".join([_quoted(part) for part in parts])
+
+
+def _quoted(part: str) -> str:
+    """For ASCII, a table gives what `quote` does in a fraction of the time."""
+    return (
+        part.translate(_QUOTED) if part.isascii() else quote(part, safe="", errors="surrogatepass")
+    )
 
 
 class Store(ABC):

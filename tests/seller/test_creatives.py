@@ -1,3 +1,5 @@
+import pytest
+
 from adcp_http.seller.creatives import verdicts
 from tests.seller.buyer import DISPLAY, Buyer, banner
 
@@ -94,3 +96,79 @@ async def test_a_rejected_creative_impairs_its_buy_until_the_publisher_relents(s
     assert impairment["transition"] == {"from": "approved", "to": "rejected"}
     await verdicts.review_creative(seller, buy["media_buy_id"], "banner", "approved", None)
     assert (await buyer.read(buy))["health"] == "ok"
+
+
+async def test_a_sync_is_strict_unless_it_says_otherwise(any_buyer):
+    both = [banner(), banner("narrow", 299)]
+    refusal = await any_buyer.refusal("sync_creatives", creatives=both)
+    assert refusal == ("CREATIVE_REJECTED", "creatives[1]")
+    nowhere = [{"creative_id": "banner", "package_id": "none"}]
+    refusal = await any_buyer.refusal("sync_creatives", creatives=[banner()], assignments=nowhere)
+    assert refusal[0] == "PACKAGE_NOT_FOUND"
+    assert await library(any_buyer) == []
+
+
+async def test_a_packages_rotation_has_one_meaning(buyer):
+    def rotating(*rules):
+        listed = [{"creative_id": id, **rule} for id, rule in zip("ab", rules, strict=False)]
+        return DISPLAY | {"creative_assignments": listed}
+
+    await actions(buyer, banner("a"), banner("b"))
+    even, first = {"rotation_mode": "even"}, {"rotation_mode": "sequential", "sequence_position": 1}
+    twice = rotating({"weight": 1}) | {"creatives": [banner("a", weight=2)]}
+    for package in (
+        rotating(even, {}),
+        rotating(even | {"weight": 1}),
+        rotating(first, first),
+        twice,
+    ):
+        assert "adcp_error" in await buyer.send("create_media_buy", **buyer.order(package))
+    await buyer.buy(rotating(first, first | {"group_id": "other"}))
+    buy = await buyer.buy(rotating(even))
+    await actions(buyer, banner("b"), assignments=[assigning(buy, "b")])
+    assigned = (await buyer.read(buy))["packages"][0]["creative_assignments"]
+    assert assigned == rotating(even, even)["creative_assignments"]
+
+
+async def test_the_library_is_filtered_by_format_and_asset(buyer):
+    await actions(buyer, banner())
+    ours = banner()["format_id"]
+    for filters, found in [
+        ({"format_ids": [ours | {"agent_url": "https://SALES.news.example:443/mcp"}]}, 1),
+        ({"format_ids": [ours | {"agent_url": "https://other.example/mcp"}]}, 0),
+        ({"format_kinds": ["image"]}, 1),
+        ({"format_kinds": ["html5"]}, 0),
+        ({"asset_types": ["image", "zip"]}, 1),
+        ({"asset_types": ["video"]}, 0),
+        ({"concept_ids": ["spring"]}, 0),
+        ({"has_variables": True}, 0),
+        ({"has_variables": False}, 1),
+    ]:
+        assert len(await library(buyer, filters=filters)) == found, filters
+    matching = {
+        "assignment_projection": "matching",
+        "filters": {"indicator_types": ["creative_fatigue"]},
+    }
+    refusal = await buyer.refusal("list_creatives", **matching)
+    assert refusal == ("UNSUPPORTED_FEATURE", "assignment_projection")
+
+
+async def test_only_the_fields_that_are_asked_for_are_listed(any_buyer):
+    await actions(any_buyer, banner(tags=["summer"]))
+    [found] = await library(any_buyer, fields=["tags"])
+    assert found["tags"] == ["summer"] and found.keys().isdisjoint({"assets", "assignments"})
+
+
+@pytest.mark.parametrize("packages", [3, 60])
+async def test_a_creatives_assignments_are_counted_and_cut_to_the_limit(buyer, packages):
+    await actions(buyer, banner())
+    buy = await buyer.buy(
+        *[DISPLAY | {"creative_assignments": [{"creative_id": "banner"}]}] * packages
+    )
+    first, *rest = (each["package_id"] for each in buy["packages"])
+    await buyer.update(buy, packages=[{"package_id": first, "canceled": True}])
+    shown = (await library(buyer, assignment_limit=200))[0]["assignments"]
+    assert [each["package_id"] for each in shown["assigned_packages"]] == sorted(rest)
+    shown = (await library(buyer, assignment_limit=1))[0]["assignments"]
+    assert (shown["assignment_count"], shown["assignments_truncated"]) == (packages - 1, True)
+    assert len(shown["assigned_packages"]) == 1

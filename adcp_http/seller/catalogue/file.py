@@ -200,6 +200,34 @@ class Price(Table):
         return self
 
 
+class ProvenanceRequirements(Table):
+    require_digital_source_type: bool = False
+    require_synthetic_depiction: bool = False
+    require_disclosure_metadata: bool = False
+    require_embedded_provenance: bool = False
+
+
+class Verifier(Table):
+    agent_url: str = Field(pattern=r"^https://[^\s/?#]+\S*$")
+
+
+class CreativePolicy(Table):
+    co_branding: Annotated[Literal["required", "optional", "none"], Lower] = "optional"
+    landing_page: Annotated[
+        Literal["any", "retailer_site_only", "must_include_retailer"], Lower
+    ] = "any"
+    templates_available: bool = False
+    provenance_required: bool = False
+    provenance_requirements: ProvenanceRequirements | None = None
+    accepted_verifiers: list[Verifier] | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _requires_what_it_refines(self) -> Self:
+        if self.provenance_requirements and not self.provenance_required:
+            raise ValueError("provenance_requirements hold only with provenance_required = true")
+        return self
+
+
 class Product(Table):
     product_id: str
     name: str
@@ -212,6 +240,7 @@ class Product(Table):
     daily_impressions: Count | None = None
     countries: list[Annotated[str, Upper, AfterValidator(_known_country)]] = []
     keywords: list[str] = []
+    creative_policy: CreativePolicy | None = None
     allowed_actions: list[Annotated[str, Lower, AfterValidator(_known_action)]] | None = Field(
         None, min_length=1
     )

@@ -65,6 +65,8 @@ class Catalogue:
         }
         if entry.exclusive:
             product["exclusivity"] = "exclusive"
+        if entry.creative_policy:
+            product["creative_policy"] = entry.creative_policy.model_dump(exclude_none=True)
         if entry.allowed_actions:
             names = dict.fromkeys(entry.allowed_actions)
             product["allowed_actions"] = [{"action": n, "modes": ["self_serve"]} for n in names]

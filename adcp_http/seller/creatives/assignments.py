@@ -7,12 +7,13 @@ from msgspec import json
 from adcp_http import AdcpError, Context, Documents, Json
 from adcp_http.seller import allowance, clock, refusals
 from adcp_http.seller.allowance import Allowance, read_all
-from adcp_http.seller.creatives import content, fit, library, queue, uses
+from adcp_http.seller.creatives import content, fit, library, policy, queue, uses
 from adcp_http.seller.creatives.library import Creative, key_of
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import Approval, Buy, Package, buy_id_of
 from adcp_http.seller.refusals import refuse_unsupported
 
+PLACEMENTS = ("placement_ids", "placement_refs")
 _OFFLINE = ("rejected", "suspended", "archived")
 
 
@@ -110,7 +111,7 @@ class Batch:
         self, ctx: Context, package: Package, assignment: Json, field: str
     ) -> Approval:
         """How the creative would stand in the package. Raises if it cannot be assigned."""
-        refuse_unsupported(assignment, ("placement_ids", "placement_refs"), f"{field}.")
+        refuse_unsupported(assignment, PLACEMENTS, f"{field}.")
         id = assignment["creative_id"]
         if id in package.approvals:
             return package.approvals[id]
@@ -118,6 +119,8 @@ class Batch:
         # Before 3.2 a buyer may assign a creative first, and sync it afterwards.
         if creative is None and ctx.adcp_version >= "3.2":
             raise AdcpError("CREATIVE_NOT_FOUND", f"Sync creative {id[:100]} first", field=field)
+        if creative and (breach := _breach(creative, package, field)):
+            raise breach
         approval = self._approval(creative, package, None)
         if approval.rejection_reason:
             raise AdcpError("CREATIVE_REJECTED", approval.rejection_reason, field=field)
@@ -170,6 +173,8 @@ class Batch:
             reason: str | None = creative.rejection_reason or f"The creative is {status}"
         else:
             reason = self._misfit(creative, package.terms.format_options)
+            if breach := _breach(creative, package, "creative"):
+                reason = reason or breach.message
         if reason:
             return Approval("rejected", reason, _withdrawal(before, status, package))
         if status == "approved":
@@ -224,6 +229,10 @@ def _by_creative(wanted: list[Json], field: str) -> dict[str, Json]:
             raise AdcpError("INVALID_REQUEST", message, field=field)
         by_id[id] = earlier | each
     return by_id
+
+
+def _breach(creative: Creative, package: Package, field: str) -> AdcpError | None:
+    return policy.breach(creative.given, package.terms.creative_policy, field)
 
 
 def _withdrawal(before: Approval | None, status: str, package: Package) -> Json | None:

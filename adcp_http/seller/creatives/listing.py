@@ -6,7 +6,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any
 
-from adcp_http import AdcpError, Context, Documents, Json, Page, paginate, paging
+from adcp_http import AdcpError, Context, Documents, Json, Page, canonical_url, paginate, paging
 from adcp_http.seller import allowance, clock, refusals
 from adcp_http.seller.allowance import Allowance, read_all
 from adcp_http.seller.catalogue.live import LiveCatalogue
@@ -254,8 +254,8 @@ def _read_filters(request: Json) -> Json:
     return wanted
 
 
-def _identity(format_id: Json) -> object:
-    return format_id["id"]
+def _identity(format_id: Json) -> tuple[str, str]:
+    return canonical_url(format_id["agent_url"]), format_id["id"]
 
 
 def _test_of_kind(kinds: set[str], options: list[Json]) -> Callable[[Json], bool]:

@@ -9,6 +9,7 @@ from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.creatives import content, fit, library
 from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.creatives.library import Creative
+from adcp_http.seller.creatives.policy import LibraryPolicy
 
 EVERY_BUYER = "*"
 
@@ -17,8 +18,9 @@ _KEPT = (
     "provenance", "industry_identifiers",
 )  # fmt: skip
 _UNSUPPORTED = frozenset({
-    "component_assets", "inputs", "localization", "placement_ids", "placement_refs",
+    "component_assets", "localization", "placement_ids", "placement_refs",
     "representation_selection", "rights", "status",
+    "approved", "click_url", "media_url", "snippet",  # Those of releases before 3.0.
 })  # fmt: skip
 
 
@@ -26,10 +28,14 @@ class Intake:
     """Takes one request's creatives in."""
 
     def __init__(
-        self, ctx: Context, batch: Batch, on_sale: CatalogueView, rejected: set[str] | None
+        self,
+        ctx: Context,
+        batch: Batch,
+        options: list[Json],
+        policy: LibraryPolicy,
+        rejected: set[str] | None,
     ) -> None:
-        self._ctx, self._batch, self._on_sale = ctx, batch, on_sale
-        self._options = on_sale.format_options
+        self._ctx, self._batch, self._options, self._policy = ctx, batch, options, policy
         self._rejected = rejected
         """The media that a trusted buyer cannot run unreviewed. None: the buyer is not trusted."""
         self._now = clock.now()
@@ -47,7 +53,8 @@ class Intake:
             or (await terms.read(ctx.shared, batch.buyer)).trusts_creatives
         ):
             rejected = await content.rejected_media(ctx.store)
-        return cls(ctx, batch, on_sale, rejected)
+        policy = await LibraryPolicy.of(on_sale.catalogue, ctx)
+        return cls(ctx, batch, on_sale.format_options, policy, rejected)
 
     async def submit(self, given: Json, field: str) -> tuple[str, Creative]:
         """Adds or replaces a creative that fits one of the formats. Returns the action, and it."""
@@ -83,6 +90,7 @@ class Intake:
             message = "The creative's format has a set length: give the asset's duration_ms"
             place = f"{field}.assets.{unknown[0][:100]}.duration_ms"
             raise AdcpError("CREATIVE_REJECTED", message, field=place)
+        self._policy.enforce(given, option, field)
         if "v1_format_ref" in option:
             fields.setdefault("format_id", option["v1_format_ref"][0])
         return fields, option

@@ -9,6 +9,7 @@ from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.creatives import assignments, library
 from adcp_http.seller.creatives.assignments import Batch
+from adcp_http.seller.creatives.policy import Breach
 from adcp_http.seller.creatives.review import Intake
 from adcp_http.seller.media_buys import actions, buys
 from adcp_http.seller.media_buys.buys import Buy, Package
@@ -67,6 +68,7 @@ class Syncing:
             return results
         on_sale = await CatalogueView.of(self._catalogue, ctx)
         intake = await Intake.open(ctx, batch, on_sale, self._trusted)
+        errors: list[AdcpError] = []
         chosen = set(request["creative_ids"]) if "creative_ids" in request else None
         for number, given in enumerate(request["creatives"]):
             id, field = given["creative_id"], f"creatives[{number}]"
@@ -79,9 +81,18 @@ class Syncing:
                     action, creative = await intake.submit(given, field)
                     results[id] = {"action": action, "status": creative.status}
                 except AdcpError as error:
-                    if is_strict:
+                    if is_strict and not isinstance(error, Breach):
                         raise
+                    errors.append(error)
                     results[id] = {"action": "failed", "errors": [error.to_json()]}
+        # AdCP reports a breach of policy by creative. Strictly, that is so only if it is all that
+        # the request came to, and nothing is stored.
+        has_more = len(errors) < len(results) or request.keys() & {
+            "assignments",
+            "assignment_operations",
+        }
+        if is_strict and errors and has_more:
+            raise errors[0]
         return results
 
 
@@ -98,6 +109,7 @@ class _Plan:
     async def add(self, step: Json) -> None:
         """Changes nothing if it raises."""
         ctx, id, package_id = self._ctx, step["creative_id"], step["package_id"]
+        refuse_unsupported(step, assignments.PLACEMENTS, f"{_FIELD}.")
         if package_id not in self._packages:
             try:
                 self._packages[package_id] = await self._open(package_id)

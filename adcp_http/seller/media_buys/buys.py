@@ -45,6 +45,7 @@ class Terms(Struct, omit_defaults=True):
     countries: list[str]
     timezone: str = "UTC"
     """The publisher's, in which the days of a fee are counted."""
+    creative_policy: Json | None = None
 
 
 class Approval(Struct, omit_defaults=True):

@@ -54,6 +54,7 @@ def new_package(asked: Json, buy: Buy, on_sale: CatalogueView, field: str) -> Pa
             allowed_actions=product.get("allowed_actions"),
             countries=on_sale.catalogue.countries.get(product["product_id"], []),
             timezone=on_sale.catalogue.publisher.timezone,
+            creative_policy=product.get("creative_policy"),
         ),
     )
     apply(package, {"budget": None} | asked, field)
