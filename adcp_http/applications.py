@@ -36,6 +36,7 @@ from adcp_http.middleware.request_ids import RequestIds
 from adcp_http.middleware.security_headers import SecurityHeaders
 from adcp_http.middleware.shares import Shares
 from adcp_http.middleware.stack import MiddlewareStack, OnRefusal
+from adcp_http.operations.gauges import GaugeReader
 from adcp_http.operations.metrics import Metrics, metrics_for
 from adcp_http.operations.observer import Observer
 from adcp_http.operations.probes import METRICS_TYPE, Readiness, Scrape, health, refuse_unfit
@@ -179,7 +180,8 @@ class AdcpApp(Starlette):
             token, token_file = self.options.metrics_token, self.stack.token_file
             if token is None and token_file is not None:
                 token = generated_token(token_file)
-            probes["/metrics"] = page(Scrape(metrics, token, self._observer.flush), METRICS_TYPE)
+            scrape = Scrape(metrics, GaugeReader(self.runtime), token, self._observer.flush)
+            probes["/metrics"] = page(scrape, METRICS_TYPE)
         return probes
 
     def _render_refusal(self, refusal: Refusal) -> bytes:

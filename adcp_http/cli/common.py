@@ -1,7 +1,7 @@
 """What the commands share."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -26,6 +26,12 @@ class Failure(Exception):
 def add_server_argument(parser: ArgumentParser, name: str = "server") -> None:
     count = None if name.startswith("-") else "?"
     parser.add_argument(name, nargs=count, metavar="module:attr", help=SERVER_HELP)
+
+
+def positive_number(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise ArgumentTypeError("give a whole number, 1 or more")
+    return int(text)
 
 
 def read_options(chosen: Namespace) -> "HttpTransportOptions":

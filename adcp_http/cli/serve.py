@@ -1,11 +1,11 @@
 """`adcp-http serve`."""
 
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 from typing import Any
 
-from adcp_http.cli.common import add_server_argument, read_options
+from adcp_http.cli.common import add_server_argument, positive_number, read_options
 
 
 def add_command(commands: Any) -> None:
@@ -15,7 +15,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument("--host", help="the address to listen on (default: MCP_BIND_HOST)")
     parser.add_argument("--port", type=int, help="default: MCP_PORT, or PORT, or 8000")
     way = parser.add_mutually_exclusive_group()
-    way.add_argument("--workers", type=_count, default=1, metavar="N", help="default: 1")
+    way.add_argument("--workers", type=positive_number, default=1, metavar="N", help="default: 1")
     way.add_argument("--reload", action="store_true", help="restart when a file changes")
     way.add_argument("--stdio", action="store_true", help="speak MCP on stdin and stdout")
 
@@ -25,12 +25,6 @@ def add_command(commands: Any) -> None:
         return _serve_stdio(chosen) if chosen.stdio else _serve_http(chosen)
 
     parser.set_defaults(run=run)
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise ArgumentTypeError("give a whole number, 1 or more")
-    return int(text)
 
 
 def _serve_http(chosen: Namespace) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import Context
 from itertools import accumulate
@@ -13,6 +13,7 @@ from adcp_http.concurrency import is_running
 from adcp_http.core.jobs import job_records
 from adcp_http.core.protocol import schemas
 from adcp_http.operations.call_log import Finished
+from adcp_http.operations.gauges import Gauges
 from adcp_http.operations.options import OperationsOptions
 from adcp_http.settings import ConfigError
 from adcp_http.store import Add, Conflict, Operation, Store, StoreUnavailable, key_of, scan_all
@@ -116,7 +117,27 @@ def metrics_for(options: OperationsOptions, store: Store, agent: str) -> Metrics
     return Metrics(store, agent) if wanted else None
 
 
-def as_prometheus_text(totals: dict[Series, int]) -> bytes:
+def _gauges(now: Gauges) -> list[tuple[str, str, str | None, Mapping[str, float] | float]]:
+    """Each one's name, help, label if it has one, and value or values."""
+    unknown, tasks, outbox = now.unknown_outcomes, now.open_tasks, now.outbox
+    sessions = {callers: count for callers, (count, _) in now.sessions.items()}
+    limits = {callers: limit for callers, (_, limit) in now.sessions.items()}
+    return [
+        ("unknown_outcomes", "Calls and approvals of unknown outcome.", None, unknown.count),
+        ("unknown_outcome_oldest_age_seconds", "Age of the oldest.", None, unknown.oldest_seconds),
+        ("open_tasks", "Tasks that have not ended.", None, tasks.count),
+        ("open_task_oldest_age_seconds", "Age of the oldest.", None, tasks.oldest_seconds),
+        ("outbox_depth", "Webhooks waiting for an attempt.", None, outbox.count),
+        ("outbox_oldest_overdue_seconds", "How late the latest is.", None, outbox.oldest_seconds),
+        ("dead_letters", "Webhooks that were given up.", None, now.dead_letters),
+        ("sessions", "MCP sessions.", "callers", sessions),
+        ("sessions_limit", "The most MCP sessions there may be.", "callers", limits),
+        ("job_failing", "1 if a job's last run failed.", "job_name", now.failing_jobs),
+        ("job_overdue_seconds", "How long a job has been due.", "job_name", now.overdue_jobs),
+    ]
+
+
+def as_prometheus_text(totals: dict[Series, int], now: Gauges) -> bytes:
     """Slow the first time, when it imports the library: call it in a thread."""
     from prometheus_client import generate_latest
     from prometheus_client.core import (
@@ -158,8 +179,14 @@ def as_prometheus_text(totals: dict[Series, int]) -> bytes:
         seconds = totals.get(("microseconds", tool), 0) / 1e6
         durations.add_metric([tool], [*buckets, ("+Inf", counts.total())], seconds)
 
+    gauges = []
+    for name, summary, label, value in _gauges(now):
+        gauges.append(GaugeMetricFamily(f"adcp_{name}", summary, labels=[label] if label else []))
+        for member, number in value.items() if isinstance(value, Mapping) else [("", value)]:
+            gauges[-1].add_metric([member] if label else [], number)
+
     class Totals(Collector):
         def collect(self) -> Iterable[Metric]:
-            return [*counters.values(), successes, durations]
+            return [*counters.values(), successes, durations, *gauges]
 
     return generate_latest(Totals())

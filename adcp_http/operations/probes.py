@@ -9,6 +9,7 @@ from hmac import compare_digest
 from adcp_http.exchange import Exchange, Refusal
 from adcp_http.json import Json
 from adcp_http.middleware.auth.authentication import read_credentials
+from adcp_http.operations.gauges import GaugeReader
 from adcp_http.operations.metrics import Metrics, as_prometheus_text
 from adcp_http.settings import ConfigError
 from adcp_http.store import Identity, Store, StoreUnavailable
@@ -75,7 +76,10 @@ class Readiness:
 class Scrape:
     """Totals show how much business is done, so a buyer's credentials do not open them."""
 
-    def __init__(self, metrics: Metrics, token: str | None, flush: Callable[[], None]) -> None:
+    def __init__(
+        self, metrics: Metrics, gauges: GaugeReader, token: str | None, flush: Callable[[], None]
+    ) -> None:
+        self._gauges = gauges
         self._metrics = metrics
         self._token = token
         self._flush = flush
@@ -86,4 +90,5 @@ class Scrape:
             problem = "Metrics need the bearer token that MCP_METRICS_TOKEN sets"
             raise Refusal(401, "auth_invalid" if given else "auth_missing", problem)
         self._flush()
-        return await asyncio.to_thread(as_prometheus_text, await self._metrics.totals())
+        totals, gauges = await self._metrics.totals(), await self._gauges.read()
+        return await asyncio.to_thread(as_prometheus_text, totals, gauges)

@@ -35,5 +35,5 @@ def test_the_scrape_gives_every_metric_in_the_table(tmp_path):
         command = command.replace("8000", str(worker.port))
         text = subprocess.check_output(command, shell=True, text=True)
     served = [line.split()[2] for line in text.splitlines() if line.startswith("# TYPE")]
-    assert len(served) == 5
+    assert len(served) == 16
     assert all(f"| `{name}` |" in (ROOT / PAGE).read_text() for name in served)

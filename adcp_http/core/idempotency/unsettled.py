@@ -16,7 +16,7 @@ from adcp_http.core.replies import build_response
 from adcp_http.core.tasks.records import discard_all_but_the_task, discard_the_task, names_no_task
 from adcp_http.core.turns import names_in, ready_to_run
 from adcp_http.json import Json
-from adcp_http.store import Conflict, scan_all
+from adcp_http.store import Conflict, Store, scan_all
 from adcp_http.webhooks.outbox import DELIVERIES, read_delivery
 
 
@@ -36,6 +36,13 @@ class UnknownOutcome:
     """The documents and webhooks that it wrote, kept with the claim and not yet stored."""
 
 
+async def unattended_claims(store: Store) -> AsyncIterator[tuple[str, Claim]]:
+    async for key, stored in scan_all(store, CLAIMS):
+        id = key.removeprefix(CLAIMS)
+        if await store.get(key, LEASES + id) == [stored, None]:
+            yield id, read_claim(stored)
+
+
 class Unsettled:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -43,11 +50,7 @@ class Unsettled:
 
     async def list(self) -> list[UnknownOutcome]:
         """Oldest first. Calls that a worker is still running are not among them."""
-        found = []
-        async for key, stored in scan_all(self._store, CLAIMS):
-            slot = key.removeprefix(CLAIMS)
-            if await self._store.get(key, LEASES + slot) == [stored, None]:
-                found.append(_describe(slot, read_claim(stored)))
+        found = [_describe(id, claim) async for id, claim in unattended_claims(self._store)]
         return sorted(found, key=lambda outcome: outcome.started_at)
 
     async def accept(self, id: str, reply: Any = None, *, keep_writes: bool = True) -> None:

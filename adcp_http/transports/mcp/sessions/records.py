@@ -142,6 +142,19 @@ class SessionRecords:
         async for key, _ in scan_all(self._runtime.store, prefix):
             yield key.removeprefix(prefix)
 
+    async def count(self) -> dict[str, tuple[int, int]]:
+        """The sessions of known and of anonymous callers, each with the most there may be."""
+        options, period = self._options, int(time.time() // self._lifetime)
+        found = {}
+        for callers, group, limit in (
+            ("known", "all", options.max_sessions),
+            ("anonymous", "anonymous", options.max_anonymous_sessions),
+        ):
+            keys = _count_key(period, group), _count_key(period - 1, group)
+            counts = await self._runtime.store.get(*keys)
+            found[callers] = max(sum(int(each or 0) for each in counts), 0), limit
+        return found
+
     def _caps(self, record: SessionRecord) -> tuple[_Cap, _Cap]:
         """The client's own cap, then the one it shares."""
         options = self._options
@@ -160,7 +173,7 @@ class SessionRecords:
     def _count(self, record: SessionRecord, amount: int, periods_ago: int = 0) -> list[Operation]:
         period = int(record.renewed // self._lifetime) - periods_ago
         return [
-            Add(f"mcp/count/{period}/{cap.group}", amount, 2 * self._lifetime)
+            Add(_count_key(period, cap.group), amount, 2 * self._lifetime)
             for cap in self._caps(record)
         ]
 
@@ -194,6 +207,10 @@ def _subnet(address: str) -> str:
 
 def _key(id: str) -> str:
     return f"mcp/session/{id}"
+
+
+def _count_key(period: int, group: str) -> str:
+    return f"mcp/count/{period}/{group}"
 
 
 def _watch_key(topic: str, id: str) -> str:
