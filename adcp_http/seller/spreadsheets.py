@@ -64,7 +64,7 @@ class Row:
         if self[name] is None:
             return
         for text in (self.written(name), self._sheet.headings[self._sheet.places[name]]):
-            if (sign := _sign_in(text)) and not _is_sign_of(sign, currency):
+            if (sign := _sign_in(text)) and not is_sign_of(sign, currency):
                 raise self.problem(name, f"it is in {sign}, and must be in {currency}")
 
 
@@ -313,7 +313,7 @@ def _sign_in(text: str) -> str | None:
 
 
 @lru_cache(256)
-def _is_sign_of(sign: str, currency: str) -> bool:
+def is_sign_of(sign: str, currency: str) -> bool:
     from babel import Locale, UnknownLocaleError
     from babel.numbers import get_currency_symbol
 

@@ -1,23 +1,52 @@
 """Finding products and creative formats."""
 
 from adcp_http import AdcpError, Context, Json, paginate, paging
-from adcp_http.seller.catalogue import formats
-from adcp_http.seller.catalogue.index import Results
+from adcp_http.seller.catalogue import formats, matching
 from adcp_http.seller.catalogue.live import LiveCatalogue
-from adcp_http.seller.catalogue.matching import check_targeting, with_passing_prices
-from adcp_http.seller.catalogue.products import (
-    SEEDED_FORMATS,
-    CatalogueView,
-)
+from adcp_http.seller.catalogue.products import SEEDED_FORMATS, CatalogueView
+from adcp_http.seller.catalogue.search import Search
 from adcp_http.seller.refusals import refuse_unsupported, require_short_query
 
 _PRODUCT_FIELDS = (
     "product_id", "name", "description", "publisher_properties", "channels", "delivery_type",
-    "pricing_options", "reporting_capabilities",
+    "exclusivity", "pricing_options", "reporting_capabilities", "overlay_support",
+    "allowed_actions",
 )  # fmt: skip
-_UNSUPPORTED_CRITERIA = (
-    "catalog", "media_buy_frequency_cap", "outcome_target", "policy_ids",
-    "required_media_buy_support", "required_overlay_support",
+
+_NO_SUCH_THING = "this seller does not support it"
+_NOT_APPLIED = {
+    "catalog": _NO_SUCH_THING,
+    "property_list": _NO_SUCH_THING,
+    "brand_manifest": "AdCP 3 has brand in its place",
+    "promoted_offering": "AdCP 3 has brand and brief in its place",
+    "product_selectors": "AdCP 3 has catalog in its place",
+    "proposal_id": "AdCP 3 has refine in its place",
+    "product_ids": "use refine, or list_products",
+    "limit": "use pagination.max_results",
+    "max_results": "use pagination.max_results",
+    "offset": "use pagination.cursor",
+    "cursor": "use pagination.cursor",
+}
+_FILTERS_NOT_APPLIED = {
+    "format_types": "use channels or format_kinds",
+    "formats": "use format_ids",
+    "min_budget": "use budget_range",
+    "max_budget": "use budget_range",
+    "property_list": _NO_SUCH_THING,
+}
+_FORMAT_FILTERS_NOT_APPLIED = {
+    "type": "use asset_types",
+    "category": _NO_SUCH_THING,
+    "standard_only": _NO_SUCH_THING,
+    "dimensions": "use min_width, max_width, min_height and max_height",
+}
+# An earlier release's schema has not checked their shapes.
+_SINCE_3_2 = dict.fromkeys(
+    (
+        "targeting_overlay", "required_overlay_support", "required_media_buy_support",
+        "media_buy_frequency_cap",
+    ),
+    "it needs adcp_version 3.2",
 )  # fmt: skip
 
 
@@ -26,72 +55,110 @@ class Discovery:
         self._catalogue = catalogue
 
     async def get_products(self, request: Json, ctx: Context) -> Json:
-        require_short_query(request, "brief", "refine", "filters", "targeting_overlay")
-        on_sale, wanted = (
-            await CatalogueView.to_search(self._catalogue, ctx),
-            request.get("filters", {}),
+        require_short_query(
+            request, "brief", "refine", "filters", "targeting_overlay", "required_policies"
         )
-        overlay = request.get("targeting_overlay", {}) if ctx.adcp_version >= "3.2" else {}
-        check_targeting(overlay, "")
+        on_sale = await CatalogueView.to_search(self._catalogue, ctx)
+        search = Search(request.get("filters", {}), request, request.get("brief", ""))
+        search.preferred_delivery_types = request.get("preferred_delivery_types", ())
+        warnings = _warnings(request, _NOT_APPLIED)
+        warnings += _warnings(search.filters, _FILTERS_NOT_APPLIED, "filters.")
+        if ctx.adcp_version < "3.2" and (too_new := _warnings(request, _SINCE_3_2)):
+            search.criteria = {k: v for k, v in request.items() if k not in _SINCE_3_2}
+            warnings += too_new
+        matching.check_targeting(search.criteria.get("targeting_overlay", {}), "")
+
         reply: Json = {"cache_scope": _cache_scope(on_sale, ctx)}
+        reply |= {
+            f"{name}_applied": False for name in ("catalog", "property_list") if name in request
+        }
         if request.get("buying_mode") == "wholesale":
             reply["wholesale_feed_version"] = on_sale.version
             if request.get("if_wholesale_feed_version") == on_sale.version:
                 return reply | {"unchanged": True}
         if changes := request.get("refine"):
-            found = _refine(on_sale, wanted, overlay, changes)
+            _refine(search, on_sale, changes)
             reply["refinement_applied"] = [_outcome(on_sale, change) for change in changes]
-        else:
-            found = on_sale.search(wanted, request.get("brief", ""), overlay=overlay)
 
-        page = paginate(found, **paging(request))
-        products = [on_sale.priced(each) for each in page] if on_sale.rates else page.items
-        if wanted:
-            products = [with_passing_prices(each, wanted) for each in products]
-        if on_sale.extra and (warnings := [w for each in products if (w := _divergence(each))]):
+        page = paginate(search.run(on_sale), **paging(request))
+        products = _as_asked(page.items, on_sale, search)
+        if on_sale.extra:
+            warnings += filter(None, map(_divergence, products))
+        if warnings:
             reply["errors"] = warnings
         return reply | {"products": products, "pagination": page.pagination}
 
     async def list_products(self, request: Json, ctx: Context) -> Json:
         require_short_query(request, "criteria")
-        on_sale, criteria = (
-            await CatalogueView.to_search(self._catalogue, ctx),
-            request.get("criteria", {}),
+        on_sale = await CatalogueView.to_search(self._catalogue, ctx)
+        criteria = request.get("criteria", {})
+        search = Search(
+            criteria.get("offer_filters", {}), criteria, only=criteria.get("product_ids")
         )
-        refuse_unsupported(criteria, _UNSUPPORTED_CRITERIA, "criteria.")
-        check_targeting(overlay := criteria.get("targeting_overlay", {}), "criteria.")
+        refuse_unsupported(criteria, ["catalog"], "criteria.")
+        refuse_unsupported(search.filters, ["property_list"], "criteria.offer_filters.")
+        matching.check_targeting(criteria.get("targeting_overlay", {}), "criteria.")
         feed = {"feed_version": on_sale.version, "cache_scope": _cache_scope(on_sale, ctx)}
         if request.get("if_feed_version") == on_sale.version:
             return feed | {"outcome": "unchanged"}
-        wanted = criteria.get("offer_filters", {})
-        found = on_sale.search(wanted, overlay=overlay, only=criteria.get("product_ids"))
-        page = paginate(
-            found, limit=int(request.get("max_results", 25)), cursor=request.get("cursor")
-        )
-        products = [_offer(with_passing_prices(on_sale.priced(each), wanted)) for each in page]
+        limit = int(request.get("max_results", 25))
+        page = paginate(search.run(on_sale), limit=limit, cursor=request.get("cursor"))
+        products = [_offer(each) for each in _as_asked(page.items, on_sale, search)]
         more = {"next_cursor": page.cursor} if page.cursor else {}
         return feed | {"outcome": "listed", "products": products, **more}
 
     async def list_creative_formats(self, request: Json, ctx: Context) -> Json:
         require_short_query(request, "format_ids", "name_search", "asset_types")
         seeded = [each async for each in ctx.store.each(SEEDED_FORMATS)] if ctx.sandbox else []
-        on_sale = (await CatalogueView.to_search(self._catalogue, ctx)).formats
-        if ctx.adcp_version == "3.0":
-            on_sale = [formats.without_zip(each) for each in on_sale]
+        on_sale = await CatalogueView.to_search(self._catalogue, ctx)
+        listed, domain = on_sale.formats, on_sale.catalogue.publisher.domain
+        if request.get("publisher_domain", domain) != domain:
+            listed = []
+        elif ctx.adcp_version == "3.0":
+            listed = [formats.without_zip(each) for each in listed]
         # A test's own formats stand in for the others wherever one of them answers.
-        found = [each for each in seeded if formats.passes(each, request)] or [
-            each for each in on_sale if formats.passes(each, request)
-        ]
+        found = formats.passing(seeded, {}, request) or formats.passing(
+            listed, on_sale.catalogue.format_options, request
+        )
         page = paginate(found, **paging(request))
-        return {"formats": page.items, "pagination": page.pagination}
+        warnings = _warnings(request, _FORMAT_FILTERS_NOT_APPLIED)
+        reply = {"formats": page.items, "pagination": page.pagination}
+        return reply | {"errors": warnings} if warnings else reply
+
+
+def _warnings(asked: Json, not_applied: dict[str, str], prefix: str = "") -> list[Json]:
+    """A search spends nothing, so it is answered, with a word on what it has left out."""
+    return [
+        {
+            "code": "UNSUPPORTED_FEATURE",
+            "message": f"{name} was not applied: {not_applied[name]}",
+            "field": prefix + name,
+        }
+        for name in asked
+        if name in not_applied
+    ]
+
+
+def _as_asked(products: list[Json], on_sale: CatalogueView, search: Search) -> list[Json]:
+    """At the buyer's rates, with the prices that pass its filters and the support it requires."""
+    if on_sale.rates:
+        products = [on_sale.priced(each) for each in products]
+    if search.filters:
+        products = [
+            each | {"pricing_options": matching.passing_prices(each, search.filters)}
+            for each in products
+        ]
+    if support := matching.overlay_support(search.criteria):
+        products = [each | {"overlay_support": support} for each in products]
+    return products
 
 
 def _cache_scope(on_sale: CatalogueView, ctx: Context) -> str:
-    """Seeded products must not reach a cache that the caller's live accounts also use."""
+    """Agreed rates and seeded products must not reach a cache that other accounts use."""
     return "account" if on_sale.rates or (on_sale.extra and not ctx.sandbox_caller) else "public"
 
 
-def _refine(on_sale: CatalogueView, wanted: Json, overlay: Json, changes: list[Json]) -> Results:
+def _refine(search: Search, on_sale: CatalogueView, changes: list[Json]) -> None:
     chosen: dict[str, list[str]] = {"include": [], "omit": [], "more_like_this": []}
     asks = [change["ask"] for change in changes if change["scope"] == "request"]
     for change in changes:
@@ -105,8 +172,8 @@ def _refine(on_sale: CatalogueView, wanted: Json, overlay: Json, changes: list[J
             if action == "more_like_this":
                 asks += product.get("channels", ())
     widens = chosen["more_like_this"] or any(change["scope"] == "request" for change in changes)
-    only = None if widens else chosen["include"] or None
-    return on_sale.search(wanted, " ".join(asks), overlay=overlay, only=only, omit=chosen["omit"])
+    search.only = None if widens else chosen["include"] or None
+    search.brief, search.omit = ". ".join(asks), chosen["omit"]
 
 
 def _outcome(on_sale: CatalogueView, change: Json) -> Json:

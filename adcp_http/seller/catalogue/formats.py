@@ -1,6 +1,9 @@
-"""Creative formats: how they are described, and whether a creative fits one."""
+"""Creative formats: how they are described, told apart and found."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+
+from pydantic import AnyUrl
 
 from adcp_http import Json
 from adcp_http.seller.catalogue.file import Format
@@ -81,16 +84,79 @@ def option(entry: Format, agent_url: str) -> Json:
     }
 
 
-def passes(listed: Json, request: Json) -> bool:
-    """Whether a format passes the filters of `list_creative_formats`."""
-    id, size = listed["format_id"]["id"], listed.get("renders", [{}])[0].get("dimensions", {})
-    asset_types = {asset.get("asset_type") for asset in listed.get("assets", ())}
+PROPERTY_ID = "site"
+"""The publisher's one property, in `adagents.json`."""
+
+_SIZE = ("width", "height", "duration_ms", "pixel_ratio")
+_STANDARD_SIZES = {
+    (120, 60), (120, 600), (160, 600), (180, 150), (300, 50), (300, 250), (300, 600), (300, 1050),
+    (320, 50), (320, 100), (320, 480), (336, 280), (468, 60), (728, 90), (970, 90), (970, 250),
+}  # fmt: skip
+_STANDARD_SECONDS = (6, 15, 30, 60)
+# A catalogue cannot promise these, so no format passes a filter that asks for one.
+_NEVER_MET = (
+    "wcag_level", "disclosure_positions", "disclosure_persistence", "input_format_ids",
+    "output_format_ids",
+)  # fmt: skip
+
+
+def identity(format_id: Json) -> tuple[object, ...]:
+    """Equal for two ids of one format."""
+    sizes = (format_id.get(name) for name in _SIZE)
+    return _canonical(format_id["agent_url"]), format_id["id"], *sizes
+
+
+@lru_cache(64)
+def _canonical(agent_url: str) -> object:
+    try:
+        url = AnyUrl(agent_url)
+    except ValueError:
+        return agent_url
+    return url.scheme, url.host, url.port, url.path or "/", url.query
+
+
+def size_of(option: Json) -> Json:
+    """As a `format_id` may give it."""
+    params = option.get("params", {})
+    if "duration_ms_exact" in params:
+        return {"duration_ms": params["duration_ms_exact"]}
+    return {side: params[side] for side in ("width", "height") if side in params}
+
+
+def is_standard(option: Json) -> bool:
+    """Whether it has one of the usual IAB sizes or lengths, or is native."""
+    size = size_of(option)
     return (
-        any(each["id"] == id for each in request.get("format_ids", [{"id": id}]))
-        and request.get("name_search", "").casefold() in listed["name"].casefold()
+        (size.get("width"), size.get("height")) in _STANDARD_SIZES
+        or size.get("duration_ms", 0) / 1000 in _STANDARD_SECONDS
+        or option["format_kind"] == "native_in_feed"
+    )
+
+
+def passing(listings: list[Json], options: Mapping[str, Json], request: Json) -> list[Json]:
+    """Those that pass the filters of `list_creative_formats`."""
+    named = {identity(each) for each in request.get("format_ids", ())}
+
+    def is_named(ref: Json) -> bool:
+        sized = ref | size_of(options.get(ref["id"], {}))
+        return not named or identity(ref) in named or identity(sized) in named
+
+    return [each for each in listings if is_named(each["format_id"]) and _passes(each, request)]
+
+
+def _passes(listed: Json, request: Json) -> bool:
+    size = listed.get("renders", [{}])[0].get("dimensions", {})
+    slots = {asset.get("asset_id"): asset.get("asset_type") for asset in listed.get("assets", ())}
+    # AdCP has buyers look for third-party tags by these two.
+    asset_types = {*slots.values(), *(("html", "javascript") if "tag_url" in slots else ())}
+    is_responsive = "title" in slots and not size
+    return (
+        request.get("name_search", "").casefold() in listed["name"].casefold()
         and asset_types.issuperset(request.get("asset_types", ()))
         and all(_within(size.get(side), side, request) for side in ("width", "height"))
-        and not request.get("is_responsive")
+        and request.get("is_responsive", is_responsive) == is_responsive
+        and request.get("property_id", PROPERTY_ID) == PROPERTY_ID
+        and not any(map(request.get, _NEVER_MET))
     )
 
 

@@ -17,6 +17,7 @@ Term = tuple[Hashable, ...]
 """Something true of an item, such as ("channels", "olv")."""
 
 _MOST_RANKING_TERMS = 64
+_RUNG = 128
 
 
 class Index:
@@ -31,6 +32,7 @@ class Index:
                 self._values[term[0]].add(term[1])
         self.everything = (1 << len(self.items)) - 1
         self._having = lru_cache(4096)(self._build_set)
+        self._ladder = lru_cache(256)(self._build_ladder)
 
     def values(self, field: str) -> set[Any]:
         return self._values.get(field, set())
@@ -41,6 +43,13 @@ class Index:
             if term in self._positions:
                 members |= self._having(term)
         return members
+
+    def having_at_most(self, stem: Term, limit: float) -> int:
+        """The items with a term that is `stem` and then a number of no more than `limit`."""
+        entries, rungs = self._ladder(stem)
+        count = bisect_right(entries, limit, key=lambda entry: entry[0])
+        rest = entries[count - count % _RUNG : count]
+        return rungs[count // _RUNG] | self._set_of(position for _, position in rest)
 
     def rank(self, members: int, terms: Iterable[Term]) -> list["Tier"]:
         """Splits a set by how many of the terms each item has."""
@@ -53,9 +62,25 @@ class Index:
             ]
         return [Tier(score, self.items, found) for score, found in enumerate(by_score) if found]
 
+    def _build_ladder(self, stem: Term) -> tuple[list[tuple[Any, int]], list[int]]:
+        """Each number with its item, in order, and the set of the items below every rung."""
+        entries: list[tuple[Any, int]] = sorted(
+            (term[-1], position)
+            for term, positions in self._positions.items()
+            if term[:-1] == stem
+            for position in positions
+        )
+        rungs = [0]
+        for start in range(0, len(entries), _RUNG):
+            rungs.append(rungs[-1] | self._set_of(p for _, p in entries[start : start + _RUNG]))
+        return entries, rungs
+
     def _build_set(self, term: Term) -> int:
+        return self._set_of(self._positions[term])
+
+    def _set_of(self, positions: Iterable[int]) -> int:
         bits = bytearray(len(self.items) // 8 + 1)
-        for position in self._positions[term]:
+        for position in positions:
             bits[position // 8] |= 1 << position % 8
         return int.from_bytes(bits, "little")
 
@@ -64,7 +89,7 @@ class Index:
 class Tier:
     """The items that have one score, in the index's order."""
 
-    score: int
+    score: float
     items: list[Json]
     members: int
 

@@ -1,10 +1,12 @@
-"""Which products a brief, a request's filters and its targeting pick."""
+"""What a product is found by, and which products a request's filters and targeting pick."""
 
-import re
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product as combinations
 
-from adcp_http import Json
+from adcp_http import Json, to_decimal
+from adcp_http.seller.catalogue import formats
+from adcp_http.seller.catalogue.briefs import words_in
 from adcp_http.seller.catalogue.index import Index, Term
 from adcp_http.seller.refusals import refuse_unsupported
 
@@ -18,28 +20,11 @@ ALSO_CALLED = {
     "email": "newsletter",
 }
 
-_STOP_WORDS = {
-    "a", "about", "all", "also", "am", "an", "and", "any", "are", "as", "at", "be", "but", "by",
-    "can", "do", "for", "from", "has", "have", "i", "in", "is", "it", "its", "me", "my", "of", "on",
-    "or", "our", "s", "so", "some", "that", "the", "their", "these", "they", "this", "to", "us",
-    "we", "what", "which", "who", "will", "with", "would", "you", "your",
+EMPTY_WORDS = {
+    "ad", "ads", "advertising", "creative", "format", "inventory", "placement", "product", "spot",
+    "unit",
 }  # fmt: skip
-_WORD = re.compile(r"[^\W_]+(?:-[^\W_]+)*")
-_UNWANTED = re.compile(r"\b(?:no|not|without|except|excluding) [\w-]+", re.IGNORECASE)
-
-
-def words_in(text: str) -> list[str]:
-    """Each once, in the singular. "Pre-roll" gives "pre", "roll" and "preroll"."""
-    found = _WORD.findall(text.casefold())
-    words = (word for each in found for word in (*each.split("-"), each.replace("-", "")))
-    telling = (word for word in words if word not in _STOP_WORDS)
-    return list(dict.fromkeys(w.removesuffix("s") if len(w) > 3 else w for w in telling))
-
-
-def wanted_in(brief: str) -> list[str]:
-    """The brief's words, but for one that it turns down, as in "no video"."""
-    return words_in(_UNWANTED.sub(" ", brief))
-
+"""What may follow a thing that a brief turns down, as in "no video ads"."""
 
 EVERYWHERE = "*"
 _TARGETING = (
@@ -68,8 +53,8 @@ _ANY_OF = ("channels", "format_kinds")
 _BY_VALUE = ("delivery_type", "exclusivity")
 # A catalogue cannot promise these, so no product passes a filter that asks for one.
 _NEVER_MET = (
-    "audience_activation_methods", "audience_evidence_requirements", "audio_distribution_types",
-    "geo_proximity", "keywords", "metros", "min_exposures", "postal_areas", "property_list",
+    "audience_activation_methods", "audio_distribution_types",
+    "geo_proximity", "keywords", "metros", "min_exposures", "postal_areas",
     "required_axe_integrations", "required_performance_standards", "signal_targeting",
     "social_placement_surfaces", "sponsored_placement_types", "trusted_match",
     "video_placement_types",
@@ -90,11 +75,20 @@ def terms_of(
     yield "exclusivity", product.get("exclusivity", "none")
     yield from (("channels", channel) for channel in channels)
     yield from (("format_kinds", kind) for kind in kinds)
-    yield from (("format_id", each["id"]) for each in product.get("format_ids", ()))
-    yield from (("format_option", option.get("format_option_id")) for option in options)
+    yield from (("policy", id) for id in product.get("enforced_policies", ()))
+    domain = product["publisher_properties"][0].get("publisher_domain")
+    for ref in product.get("format_ids", ()):
+        yield "format_id", formats.identity(ref)
+    for option in options:
+        yield "standard", formats.is_standard(option)
+        for owner in (None, option.get("publisher_domain", domain)):
+            yield "format_option", option.get("format_option_id"), owner
+        for ref in option.get("v1_format_ref", ()):
+            yield "format_id", formats.identity(ref | formats.size_of(option))
     yield from (("countries", country) for country in countries or [EVERYWHERE])
     for price in product["pricing_options"]:
         yield "price", _kind_of(price)
+        yield "least", _kind_of(price), _least_spend(price)
     reporting = product["reporting_capabilities"]
     yield from (("metric", name) for name in reporting["available_metrics"])
     for metric in reporting.get("vendor_metrics", ()):
@@ -102,29 +96,59 @@ def terms_of(
         yield from (("vendor_metric", pair) for pair in combinations(vendors, ids))
 
 
-def terms_for(brief: str) -> Iterator[Term]:
-    """A word scores once anywhere in a product, and again if it is one of its topics."""
-    return ((field, word) for word in wanted_in(brief) for field in ("word", "topic"))
-
-
-def passing(index: Index, filters: Json, overlay: Json) -> int:
+def passing(index: Index, filters: Json, criteria: Json) -> int:
+    """Leaves the filters on prices to `with_a_passing_price`."""
+    # No product shares a frequency cap with the rest of a buy.
+    shared = _without_ext(criteria.get("required_media_buy_support", {}))
+    if shared or "media_buy_frequency_cap" in criteria or overlay_support(criteria) is None:
+        return 0
     members = index.everything
-    if overlay:
+    if overlay := criteria.get("targeting_overlay"):
         countries = reached(overlay, index.values("countries"))
         members = index.having_any(("countries", each) for each in countries)
-    for alternatives in _conditions(index, filters):
+    for id in (*criteria.get("required_policies", ()), *criteria.get("policy_ids", ())):
+        members &= index.having_any([("policy", id)])
+    for alternatives in _conditions(filters):
         members &= index.having_any(alternatives)
     return members
 
 
-def with_passing_prices(product: Json, filters: Json) -> Json:
-    prices = [p for p in product["pricing_options"] if _price_passes(_kind_of(p), filters)]
-    return product | {"pricing_options": prices}
+def overlay_support(criteria: Json) -> Json | None:
+    """What every product declares of the targeting that is required, or None if it falls short."""
+    required = _without_ext(criteria.get("required_overlay_support", {}))
+    if "frequency_cap_support" in required:
+        required["frequency_cap"] = required.pop("frequency_cap_support")
+    dayparts = required.get("daypart_targets")
+    in_a_named_zone = isinstance(dayparts, dict) and "iana" in dayparts["timezone_modes"]
+    if in_a_named_zone or required.keys() - {*_TARGETING}:
+        return None
+    return dict.fromkeys(required, True)
 
 
-def _conditions(index: Index, filters: Json) -> Iterator[Sequence[Term]]:
+def _without_ext(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if name != "ext"}
+
+
+def with_a_passing_price(index: Index, filters: Json) -> int:
+    kinds = [kind for kind in index.values("price") if _kind_passes(kind, filters)]
+    if (most := _most_spend(filters)) == math.inf:
+        return index.having_any(("price", kind) for kind in kinds)
+    members = 0
+    for kind in kinds:
+        members |= index.having_at_most(("least", kind), most)
+    return members
+
+
+def passing_prices(product: Json, filters: Json) -> list[Json]:
+    return [
+        price
+        for price in product["pricing_options"]
+        if _kind_passes(_kind_of(price), filters) and _least_spend(price) <= _most_spend(filters)
+    ]
+
+
+def _conditions(filters: Json) -> Iterator[Sequence[Term]]:
     """A product passes if it has one term out of each list."""
-    yield [("price", kind) for kind in index.values("price") if _price_passes(kind, filters)]
     for name, wanted in filters.items():
         if name in _BY_VALUE:
             yield [(name, wanted)]
@@ -133,9 +157,13 @@ def _conditions(index: Index, filters: Json) -> Iterator[Sequence[Term]]:
         elif name in ("countries", "regions"):
             yield [("countries", place[:2]) for place in (*wanted, EVERYWHERE)]
         elif name == "format_ids":
-            yield [("format_id", each["id"]) for each in wanted]
+            yield [("format_id", formats.identity(each)) for each in wanted]
         elif name == "format_option_refs":
-            yield [("format_option", each["format_option_id"]) for each in wanted]
+            yield [
+                ("format_option", r["format_option_id"], r.get("publisher_domain")) for r in wanted
+            ]
+        elif name == "standard_formats_only" and wanted:
+            yield [("standard", True)]
         elif name == "required_metrics":
             yield from ([("metric", metric)] for metric in wanted)
         elif name == "required_vendor_metrics":
@@ -150,20 +178,34 @@ def _cannot_be_met(name: str, wanted: Json | list[Json]) -> bool:
         return any(needed and feature not in FEATURES for feature, needed in wanted.items())
     if name == "required_geo_targeting" and isinstance(wanted, list):
         return any(each["level"] not in ("country", "region") for each in wanted)
+    if name == "audience_evidence_requirements" and isinstance(wanted, dict):
+        return wanted.get("requirement_mode") != "preferred"
     return name in _NEVER_MET
 
 
-def _kind_of(price: Json) -> tuple[bool, str, float]:
-    return "fixed_price" in price, price["currency"], price.get("min_spend_per_package", 0)
+def _kind_of(price: Json) -> tuple[bool, str]:
+    return "fixed_price" in price, price["currency"]
 
 
-def _price_passes(kind: tuple[bool, str, float], filters: Json) -> bool:
-    is_fixed, currency, min_spend = kind
-    structure, budget = "fixed" if is_fixed else "auction", filters.get("budget_range", {})
+def _least_spend(price: Json) -> float:
+    least: float = price.get("min_spend_per_package", 0)
+    if price["pricing_model"] not in ("flat_rate", "time"):
+        return least
+    units = price.get("parameters", {}).get("min_duration", 1)
+    return max(least, float(to_decimal(price.get("fixed_price", 0)) * units))
+
+
+def _most_spend(filters: Json) -> float:
+    most: float = filters.get("budget_range", {}).get("max", math.inf)
+    return most
+
+
+def _kind_passes(kind: tuple[bool, str], filters: Json) -> bool:
+    is_fixed, currency = kind
+    structure = "fixed" if is_fixed else "auction"
     return bool(
         filters.get("is_fixed_price", is_fixed) == is_fixed
         and structure in filters.get("pricing_structures", [structure])
         and currency in filters.get("pricing_currencies", [currency])
-        and currency == budget.get("currency", currency)
-        and min_spend <= budget.get("max", min_spend)
+        and currency == filters.get("budget_range", {}).get("currency", currency)
     )

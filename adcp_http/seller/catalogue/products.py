@@ -6,10 +6,9 @@ from typing import Protocol, Self, get_args
 from adcp_http import Context, Json, nearest
 from adcp_http.seller import terms
 from adcp_http.seller.catalogue import formats
-from adcp_http.seller.catalogue import matching as filters
 from adcp_http.seller.catalogue.edits import fingerprint
 from adcp_http.seller.catalogue.file import CatalogueFile, Channel, Price, Product
-from adcp_http.seller.catalogue.index import Index, Results, Term
+from adcp_http.seller.catalogue.index import Index
 from adcp_http.seller.catalogue.matching import terms_of
 
 CHANNELS = get_args(Channel)
@@ -158,29 +157,6 @@ class CatalogueView:
                 price["fixed_price" if "fixed_price" in price else "floor_price"] = float(rate)
         return product | {"pricing_options": prices}
 
-    def search(
-        self,
-        wanted: Json,
-        brief: str = "",
-        *,
-        overlay: Json,
-        only: list[str] | None = None,
-        omit: Iterable[str] = (),
-    ) -> Results:
-        """The products that pass the filters and targeting, and match the brief if any does."""
-        sources = [(self.catalogue.index, _ids([*omit, *self.extra]))]
-        if self.extra:
-            extra = Index((each, filters.terms_of(each)) for each in self.extra.values())
-            sources.append((extra, _ids(omit)))
-        tiers = []
-        for index, hidden in sources:
-            members = filters.passing(index, wanted, overlay) & ~index.having_any(hidden)
-            if only is not None:
-                members &= index.having_any(_ids(only))
-            tiers += index.rank(members, filters.terms_for(brief))
-        matching = [tier for tier in tiers if tier.score]
-        return Results(matching if matching and only is None else tiers)
-
 
 async def _seeded(ctx: Context) -> list[Json]:
     if not ctx.sandbox:
@@ -202,7 +178,3 @@ def options_of(product: Json) -> list[Json]:
         for ref in product.get("format_ids", ())
         if ref not in covered
     ]
-
-
-def _ids(product_ids: Iterable[str]) -> list[Term]:
-    return [("product_id", id) for id in product_ids]

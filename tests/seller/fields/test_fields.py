@@ -134,7 +134,7 @@ async def plain_request(tool, buyer):
     """One that succeeds, with an item in each of its lists."""
     match tool:
         case "get_products":
-            return {"buying_mode": "brief", "brief": "display"}
+            return {"buying_mode": "brief", "brief": "display", "brand": ACCOUNT["brand"]}
         case "create_media_buy":
             return buyer.order()
         case "buy_products":

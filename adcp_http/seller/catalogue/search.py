@@ -1,0 +1,97 @@
+"""One search of the catalogue: which products it finds, and in what order."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from adcp_http import Json
+from adcp_http.seller.catalogue import briefs, matching
+from adcp_http.seller.catalogue.index import Index, Results, Term, Tier
+from adcp_http.seller.catalogue.products import CatalogueView
+from adcp_http.seller.spreadsheets import is_sign_of
+
+_LAST = 1000
+"""More than any score."""
+
+
+@dataclass
+class Search:
+    filters: Json
+    criteria: Json
+    """What both tools have beside their filters, such as `targeting_overlay`."""
+    brief: str = ""
+    only: list[str] | None = None
+    omit: list[str] = field(default_factory=list)
+    preferred_delivery_types: Sequence[str] = ()
+
+    def run(self, on_sale: CatalogueView) -> Results:
+        """The products that pass the filters and criteria, and match the brief if any does."""
+        sources = [(on_sale.catalogue.index, _ids([*self.omit, *on_sale.extra]))]
+        if on_sale.extra:
+            extra = Index((each, matching.terms_of(each)) for each in on_sale.extra.values())
+            sources.append((extra, _ids(self.omit)))
+        brief = briefs.read(self.brief)
+        # A word scores once anywhere in a product, and again if it is one of its topics.
+        terms = [(name, word) for word in brief.wanted for name in ("word", "topic")]
+        ranked: list[tuple[Index, Tier]] = []
+        for index, hidden in sources:
+            members = matching.passing(index, self.filters, self.criteria)
+            members &= _priced_to_suit(index, on_sale, self.filters) & ~index.having_any(hidden)
+            if self.only is not None:
+                members &= index.having_any(_ids(self.only))
+            for words in brief.unwanted:
+                members &= ~_about(index, words)
+            ranked += [(index, tier) for tier in index.rank(members, terms)]
+        if self.only is None:
+            ranked = [each for each in ranked if each[1].score] or ranked
+        if brief.budget:
+            within = {index: _affordable(index, on_sale, brief.budget) for index, _ in sources}
+            ranked = _split(ranked, within, bonus=_LAST)
+        for kind in self.preferred_delivery_types[:1]:  # There are only two.
+            sets = {index: index.having_any([("delivery_type", kind)]) for index, _ in sources}
+            ranked = _split(ranked, sets, bonus=0.5)
+        return Results(tier for _, tier in ranked)
+
+
+def _split(
+    ranked: list[tuple[Index, Tier]], favoured: dict[Index, int], *, bonus: float
+) -> list[tuple[Index, Tier]]:
+    return [
+        (index, replace(tier, score=tier.score + more, members=tier.members & part))
+        for index, tier in ranked
+        for more, part in ((bonus, favoured[index]), (0, ~favoured[index]))
+    ]
+
+
+def _about(index: Index, words: list[str]) -> int:
+    """The products that "video" or "pre-roll video" names, but not "gambling news"."""
+    members = index.everything
+    telling = [word for word in words if word not in matching.EMPTY_WORDS]
+    for word in telling:
+        members &= index.having_any([("word", word)])
+    return members & index.having_any(("topic", word) for word in telling)
+
+
+def _affordable(index: Index, on_sale: CatalogueView, budget: briefs.Budget) -> int:
+    """A product that has no price in the budget's currency cannot be judged, and so passes."""
+    within = judged = 0
+    for currency in {currency for _, currency in index.values("price")}:
+        if budget.sign is None or is_sign_of(budget.sign, currency):
+            limit = {"budget_range": {"currency": currency, "max": budget.amount}}
+            within |= _priced_to_suit(index, on_sale, limit)
+            judged |= _priced_to_suit(index, on_sale, {"pricing_currencies": [currency]})
+    return within | ~judged
+
+
+def _priced_to_suit(index: Index, on_sale: CatalogueView, filters: Json) -> int:
+    members = matching.with_a_passing_price(index, filters)
+    if "budget_range" not in filters or not on_sale.rates:
+        return members
+    # The index has list prices, and a buyer's own fee may be on the other side of its budget.
+    own = filter(None, map(on_sale.get, on_sale.rates))
+    passing = (each for each in own if matching.passing_prices(each, filters))
+    others = members & ~index.having_any(_ids(on_sale.rates))
+    return others | index.having_any(_ids(each["product_id"] for each in passing))
+
+
+def _ids(product_ids: Iterable[str]) -> list[Term]:
+    return [("product_id", id) for id in product_ids]
