@@ -1,4 +1,4 @@
-"""`adcp-http store`, `tasks`, `jobs`, `unsettled` and `webhooks`: commands on an agent's store."""
+"""`adcp-http tasks`, `jobs`, `unsettled` and `webhooks`: commands on an agent's store."""
 
 import json
 from argparse import Namespace
@@ -20,26 +20,10 @@ if TYPE_CHECKING:
 
 
 def add_command(commands: Any) -> None:
-    _add_store(commands)
     _add_tasks(commands)
     _add_jobs(commands)
     _add_unsettled(commands)
     _add_webhooks(commands)
-
-
-def _add_store(commands: Any) -> None:
-    add_action(add_actions(commands, "store", "Look after the agent's store."), "adopt", _adopt)
-
-
-async def _adopt(server: "AdcpServer", chosen: Namespace) -> None:
-    """Make the store, with all that is in it, this agent's: for one that was renamed."""
-    owner = server.runtime.owner
-    if owner.name is None:  # No agent was named, and the reference seller would get the store.
-        raise Failure("Name the agent that is to have the store: --server MODULE:ATTR")
-    owner.name, owner.takes_over = server.store_owner, True
-    await server.store.probe()
-    await server.actions.record("store.adopt", owner.name)
-    print(f"{server.store!r} now belongs to {owner.name}. Workers under another name are refused")
 
 
 def _add_tasks(commands: Any) -> None:

@@ -61,8 +61,9 @@ class BatchingStore(Store):
         if first.name not in (None, owner.name):
             raise ConfigError(f"{first.name} and {owner.name} cannot share {self!r}: open one each")
         first.store_id = first.store_id or owner.store_id
-        if owner.keys and not first.keys:
-            first.keys = owner.keys
+        first.keys = first.keys or owner.keys
+        if owner.keys and owner.keys != first.keys:
+            raise ConfigError(f"The apps that share {self!r} need the same MCP_ENCRYPTION_KEYS")
         if first.keys and not self._identity.cipher:
             self._identity.cipher = Cipher(first.keys)
         return first

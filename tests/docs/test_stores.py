@@ -1,10 +1,15 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 from urllib.parse import urlsplit
+
+import pytest
 
 from adcp_http.store import Add, open_store
 from tests.support.docs import examples
 from tests.support.services import RedisServer
+from tests.support.worker import environment
 
 PAGE = "docs/stores.md"
 
@@ -27,6 +32,16 @@ def test_the_script_prints_what_the_page_shows():
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
 
     assert [printed.stdout] == examples(PAGE, "text")
+
+
+@pytest.mark.slow
+def test_the_commands_encrypt_a_store():
+    (commands,) = examples(PAGE, "sh")
+    script = f"adcp-http check\nadcp-http webhooks rotate-key\n{commands}"
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    ran = subprocess.run(["sh", "-ec", script], env=environment(PATH=path), capture_output=True)
+
+    assert b"Encrypted 1 records" in ran.stdout, ran.stderr
 
 
 async def test_the_redis_settings_are_accepted():
