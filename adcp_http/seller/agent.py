@@ -25,7 +25,7 @@ from adcp_http.seller.creatives.listing import Listing
 from adcp_http.seller.creatives.review import EVERY_BUYER
 from adcp_http.seller.creatives.syncing import Syncing
 from adcp_http.seller.credit import Credit
-from adcp_http.seller.delivery import feedback, reports
+from adcp_http.seller.delivery import feedback, reports, webhooks
 from adcp_http.seller.delivery.figures import AdServer
 from adcp_http.seller.media_buys import views
 from adcp_http.seller.scenarios import Seeding
@@ -80,6 +80,8 @@ class Seller(AdcpServer):
         self.tool(self.get_adcp_capabilities)
         self._register_tools()
         self._register_scenarios()
+        reporter = webhooks.Reporter(self.delivery, self.catalogue)
+        self.every(seconds=webhooks.CHECK_EVERY_SECONDS)(reporter.send_delivery_reports)
 
     def booking(self, approved: list[Json] | None = None) -> Booking:
         return Booking(self.catalogue, self.accounts, self.delivery, self._trusted, approved)

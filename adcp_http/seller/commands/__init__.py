@@ -7,33 +7,34 @@ from argparse import ArgumentParser, Namespace
 
 from adcp_http import AdcpError, ConfigError, DocumentChanged, StoreUnavailable
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.commands import catalogue, creatives, delivery, orders, stock, terms
+from adcp_http.seller.commands import catalogue, creatives, delivery, invoices, orders, stock, terms
 
 _AREAS = (
     catalogue,
     orders,
     creatives,
     delivery,
+    invoices,
     stock,
     terms,
 )
 
 
-def main() -> None:
+def main(seller: Seller | None = None) -> None:
+    """Give a seller that has an ad server, so that the commands have its figures."""
     parser = ArgumentParser("python -m adcp_http.seller", description=__doc__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for area in _AREAS:
         area.add_commands(commands.add_parser)
     try:
-        asyncio.run(_run(parser.parse_args()))
+        asyncio.run(_run(parser.parse_args(), seller or Seller()))
     except DocumentChanged:
         sys.exit("adcp-http: a buyer changed the same data just then. Run the command again")
     except (AdcpError, ConfigError, LookupError, StoreUnavailable, ValueError) as error:
         sys.exit(f"adcp-http: {error}")
 
 
-async def _run(given: Namespace) -> None:
-    seller = Seller()
+async def _run(given: Namespace, seller: Seller) -> None:
     if (file := seller.store.file) and not file.exists():
         raise LookupError(f"There is no store at {file}: run this from the seller's folder")
     try:

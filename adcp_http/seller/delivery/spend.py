@@ -18,6 +18,8 @@ from adcp_http.seller.media_buys.buys import Buy, Package
 
 CHARGED_PER = {"cpm": ("impressions", 1000), "cpc": ("clicks", 1), "cpcv": ("completed_views", 1)}
 
+_FINAL_COSTS = "final_costs"
+
 
 class PackageDelivery:
     """One package's figures, by date. Days are ISO dates in `zone`."""
@@ -134,13 +136,23 @@ def at_fixed_price(package: Package, metrics: Json) -> float | None:
 
 
 async def most_owed(store: Documents, buy: Buy, zone: ZoneInfo) -> Decimal:
-    """All that has been or can still be billed for a buy that has ended, net of tax."""
-    owed = Decimal(0)
+    """All that has been or can still be billed for a buy, net of tax."""
+    owed, known = Decimal(0), await store.get(_FINAL_COSTS, buy.media_buy_id) or {}
     for each in of_packages(buy, await figures.recorded(store, buy), zone):
-        if each.days_run:
-            is_known = each.has_fee or each.finalized_at()
-            owed += spend_of(each.charged) if is_known else to_decimal(each.package.budget)
+        if not each.is_over:
+            owed += fees.fee(buy, each.package) or to_decimal(each.package.budget)
+        elif each.days_run and (each.has_fee or each.finalized_at()):
+            owed += spend_of(each.charged)
+        elif each.days_run:
+            owed += to_decimal(known.get(each.package.package_id, each.package.budget))
     return owed
+
+
+async def keep_final_costs(store: Documents, buy: Buy, packages: list[PackageDelivery]) -> None:
+    """So that `most_owed` need not ask an ad server, in the middle of a buyer's order."""
+    closed = (each for each in packages if each.is_over and each.finalized_at())
+    if costs := {each.package.package_id: str(spend_of(each.charged)) for each in closed}:
+        await store.put(_FINAL_COSTS, buy.media_buy_id, costs)
 
 
 @lru_cache(256)

@@ -1,0 +1,1 @@
+"""Invoices and credit notes: drafted from final figures, then issued and never changed."""
