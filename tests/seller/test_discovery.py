@@ -142,3 +142,105 @@ async def test_discovery_refuses_targeting_that_a_buy_would_refuse(buyer):
     asked = {"buying_mode": "wholesale", "targeting_overlay": {"audience_include": ["a"]}}
     refused = await buyer.refusal("get_products", **asked)
     assert refused == ("UNSUPPORTED_FEATURE", "targeting_overlay.audience_include")
+
+
+NOT_VIDEO = EVERYTHING[1:]
+DISPLAYS = ["display_run_of_site", "homepage_takeover"]
+
+
+@pytest.mark.parametrize(
+    ("brief", "expected"),
+    [
+        ("no video", NOT_VIDEO),
+        ("anything but video", NOT_VIDEO),
+        ("We don\u2019t want any video ads", NOT_VIDEO),
+        ("non-video inventory", NOT_VIDEO),
+        ("Video is not wanted", NOT_VIDEO),
+        ("avoid pre-roll video", NOT_VIDEO),
+        ("No video or audio", DISPLAYS),
+        ("everything except video and podcasts", DISPLAYS),
+        ("no video, display only", DISPLAYS),
+        ("no video\nbanners", DISPLAYS),
+        ("display, not premium", DISPLAYS[:1]),
+        ("not just video", ["video_preroll"]),
+        ("video, no gambling news", ["video_preroll"]),
+        ("premium display, budget $1,000", DISPLAYS),
+        ("premium display for no more than 1.5k USD", DISPLAYS),
+        ("premium display. Budget: 4 999,99", DISPLAYS),
+        ("premium display, $1,000 to $5,000", DISPLAYS[::-1]),
+        ("premium display, budget $0.5M", DISPLAYS[::-1]),
+        ("premium display at a $40 CPM", DISPLAYS[::-1]),
+        ("premium display, CPM under $40, $300 per day, ages 18-35", DISPLAYS[::-1]),
+        ("premium display, budget €1.000", DISPLAYS[::-1]),
+    ],
+)
+async def test_a_brief_may_turn_things_down_and_state_a_budget(buyer, brief, expected):
+    assert await buyer.found(brief) == expected
+
+
+OURS = {"agent_url": "HTTPS://Sales.News.example:443/mcp", "id": "display_300x250"}
+THEIRS = OURS | {"agent_url": "https://other.example/mcp"}
+OPTION = {"scope": "publisher", "publisher_domain": "news.example", "format_option_id": "audio_30s"}
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ({"required_policies": ["no_such"]}, []),
+        ({"required_overlay_support": {"geo_metros": True}}, []),
+        ({"required_overlay_support": {"daypart_targets": {"timezone_modes": ["iana"]}}}, []),
+        ({"required_overlay_support": {"geo_regions": True}}, EVERYTHING),
+        ({"required_media_buy_support": {"frequency_cap": True}}, []),
+        ({"filters": {"format_ids": [OURS]}}, DISPLAYS),
+        ({"filters": {"format_ids": [OURS | {"width": 300, "height": 250}]}}, DISPLAYS),
+        ({"filters": {"format_ids": [OURS | {"width": 1, "height": 1}, THEIRS]}}, []),
+        ({"filters": {"format_option_refs": [OPTION]}}, ["audio_podcast"]),
+        ({"filters": {"format_option_refs": [OPTION | {"publisher_domain": "b.example"}]}}, []),
+        ({"filters": {"standard_formats_only": True}}, EVERYTHING),
+        ({"preferred_delivery_types": ["guaranteed"]}, [EVERYTHING[3], *EVERYTHING[:3]]),
+    ],
+)
+async def test_what_a_search_requires_holds_of_every_product(buyer, asked, expected):
+    assert await buyer.found(**asked) == expected
+
+
+async def test_both_tools_declare_the_targeting_support_that_was_required(buyer):
+    asked = {"required_overlay_support": {"language": True}}
+    found = await buyer.call("get_products", buying_mode="wholesale", **asked)
+    for reply in (found, await buyer.call("list_products", criteria=asked)):
+        assert [each["overlay_support"] for each in reply["products"]] == [{"language": True}] * 4
+    assert (await buyer.call("list_products", criteria={"policy_ids": ["a"]}))["products"] == []
+
+
+async def test_a_search_says_what_it_did_not_apply(seller):
+    listed = {"agent_url": "https://lists.example", "list_id": "1"}
+    asked = {"property_list": listed, "targeting_overlay": {"geo_countries": ["US"]}}
+    reply = await Buyer(seller, release="3.1").call(
+        "get_products", buying_mode="wholesale", **asked
+    )
+    assert reply["property_list_applied"] is False
+    assert [each["field"] for each in reply["errors"]] == list(asked)
+
+
+@pytest.mark.parametrize(
+    ("asked", "count"),
+    [
+        ({"format_ids": [OURS]}, 1),
+        ({"format_ids": [THEIRS]}, 0),
+        ({"format_ids": [OURS | {"width": 1, "height": 1}]}, 0),
+        ({"publisher_domain": "news.example"}, 5),
+        ({"publisher_domain": "other.example"}, 0),
+        ({"wcag_level": "AA"}, 0),
+        ({"is_responsive": True}, 0),
+    ],
+)
+async def test_a_format_is_listed_only_if_it_is_what_was_asked_for(buyer, asked, count):
+    assert len((await buyer.call("list_creative_formats", **asked))["formats"]) == count
+
+
+@given(st.lists(st.integers(0, 400), max_size=3), st.integers(0, 400))
+def test_the_items_up_to_a_limit_are_those_of_a_plain_filter(more, limit):
+    numbers = [n * 7 % 300 for n in range(300)] + more
+    index = Index(({}, [("least", "USD", n)]) for n in numbers)
+    expected = sum(1 << place for place, n in enumerate(numbers) if n <= limit)
+    assert index.having_at_most(("least", "USD"), limit) == expected
