@@ -2,12 +2,14 @@ import json
 import tomllib
 from pathlib import Path
 
+import httpx2
 import pytest
 
-from adcp_http import ConfigError
+from adcp_http import ConfigError, HttpTransportOptions, create_app
 from adcp_http.core.protocol import schemas
 from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
+from adcp_http.seller.catalogue import editing
 from adcp_http.seller.catalogue.products import CHANNELS
 
 TOML = EXAMPLE_CATALOGUE.read_text()
@@ -51,6 +53,11 @@ def test_a_file_as_people_save_it_gives_the_same_products(text, name):
         ('"cpm_auction"', '"cpm"', "display_run_of_site, pricing_options: cpm is given 2 times"),
         ("seconds = 15", "", "format video_15s: a format of kind video has seconds"),
         ('"news.example"', '"https://news.example"', "publisher, domain"),
+        ('["olv"]', '["olv"]\ncountries = ["UK"]', "video_preroll, countries: write GB"),
+        ('["olv"]', '["olv"]\ncountries = ["deu"]', "video_preroll, countries: write DE"),
+        ('"USD"', '"UKP"', "publisher, currency: write a code of ISO 4217"),
+        ('"USD"', '"USD"\nlocale = "english"', "publisher, locale: write a language"),
+        ("fixed_price = 18.0", 'pricing_model = "flat_rate", floor_price = 1', "not auctioned"),
         ("[publisher]", "[publisher", "not valid TOML.*line 3"),
     ],
 )
@@ -89,3 +96,13 @@ def test_a_no_break_space_is_named(text, name):
             text.replace("domain = ", "domain\u00a0= ").replace('"domain": ', '"domain":\u00a0'),
             name,
         )
+
+
+@pytest.mark.parametrize("release", schemas.RELEASES)
+async def test_anyone_can_read_an_adagents_file_that_follows_the_catalogue(seller, release):
+    app = create_app(seller, HttpTransportOptions(auth_tokens="buyer:secret"))
+    await editing.change_publisher(seller, {"domain": "daily.example"})
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as client:
+        served = (await client.get("http://localhost/.well-known/adagents.json")).json()
+    schemas.validator(release, "adagents.json").validate(served)
+    assert served["properties"][0]["identifiers"] == [{"type": "domain", "value": "daily.example"}]
