@@ -1,5 +1,7 @@
 """What an app tells buyers about its own features: capabilities and well-known documents."""
 
+from functools import partial
+
 from starlette.types import ASGIApp
 
 from adcp_http.core.capabilities import agent_type
@@ -23,7 +25,12 @@ class Discovery:
 
     @property
     def routes(self) -> dict[str, ASGIApp]:
-        return {"/.well-known/jwks.json": document(self._keys), BRAND_PATH: document(self._brand)}
+        ours = {"/.well-known/jwks.json": document(self._keys), BRAND_PATH: document(self._brand)}
+        declared = self._server.registry.well_known
+        return ours | {f"/.well-known/{n}": document(partial(self._declared, n)) for n in declared}
+
+    async def _declared(self, name: str, exchange: Exchange) -> Json:
+        return await self._server.registry.well_known[name]()
 
     async def _keys(self, exchange: Exchange) -> Json:
         return await self._server.webhooks.jwks()

@@ -1,6 +1,6 @@
 """The server that a publisher builds: what they declare, and their way to its runtime."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
@@ -154,6 +154,10 @@ class AdcpServer:
         """Wraps every AdCP call in `async def f(call, call_next)`. The first is outermost."""
         self._registry.add_middleware(function)
         return function
+
+    def well_known(self, name: str, content: Callable[[], Awaitable[Json]]) -> None:
+        """Has apps that are made later serve `await content()` at `/.well-known/NAME`, to all."""
+        self._registry.well_known[name] = content
 
     def add_pages(self, pages: object) -> None:
         """Adds to the console: a `Pages` or a list of them, or "module:attribute" for either.

@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from types import SimpleNamespace
@@ -176,6 +176,7 @@ class Registry:
     jobs: dict[str, Job] = field(default_factory=dict)
     middleware: list[Middleware] = field(default_factory=list)
     scenarios: dict[str, Handler] = field(default_factory=dict)
+    well_known: dict[str, Callable[[], Awaitable[Json]]] = field(default_factory=dict)
     watchers: WeakSet[Watcher] = field(default_factory=WeakSet)
     """Told of a tool that is registered after they were built."""
 

@@ -17,7 +17,7 @@ from adcp_http import (
 )
 from adcp_http.seller import scenarios, terms
 from adcp_http.seller.booking import QUOTES, Booking
-from adcp_http.seller.catalogue import matching
+from adcp_http.seller.catalogue import adagents, matching
 from adcp_http.seller.catalogue.discovery import Discovery
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.commitments import Commitments
@@ -37,7 +37,7 @@ class SellerOptions(Settings):
         None,
         "MCP_CATALOGUE",
         "seller.catalogue",
-        "The reference seller's [catalogue](seller.md), in TOML or JSON. Unset: the example one.",
+        "The reference seller's [catalogue](catalogue.md), in TOML or JSON. Unset: the example.",
         anchor=beside_file,
     )
     trusted_buyers: TextList = option(
@@ -77,6 +77,7 @@ class Seller(AdcpServer):
             store=store,
         )
         self.store_owner = "adcp_http.seller"  # The publisher's name is edited freely.
+        self.well_known(adagents.NAME, self._adagents)
         self.tool(self.get_adcp_capabilities)
         self._register_tools()
         self._register_scenarios()
@@ -141,6 +142,9 @@ class Seller(AdcpServer):
             seeding.seed_media_buy,
         ):
             self.compliance.scenario(scenario)
+
+    async def _adagents(self) -> Json:
+        return adagents.document((await self.catalogue.current()).publisher)
 
     async def get_adcp_capabilities(self, request: Json, ctx: Context) -> Json:
         catalogue = await self.catalogue.current()

@@ -68,6 +68,7 @@ async def agree(
         after = msgspec.structs.replace(before, **changes | merged)
         await terms.save(work.shared, buyer, after)
     if after != before:
+        await seller.catalogue.refresh()
         await seller.actions.record("terms.change", buyer, **msgspec.to_builtins(after))
     return after
 

@@ -11,7 +11,7 @@ from tests.support.rpc import Rpc
 from tests.support.samples import buy_request
 from tests.support.worker import Worker, environment
 
-[CATALOGUE] = examples("docs/seller.md", "toml")
+[CATALOGUE] = examples("docs/catalogue.md", "toml")
 APPROVING, RUNNING = examples("docs/seller.md", "sh")
 [AD_SERVER] = examples("docs/seller.md", "python")
 
