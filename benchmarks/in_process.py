@@ -61,7 +61,7 @@ def serve_traced(app):
         for job, tally in _orders():
             request = {"type": "http.request", "body": job["body"].encode()}
             tracemalloc.start()
-            sent = await _post(app, job["headers"], request)
+            sent = await post(app, job["headers"], request)
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
             body = b"".join(message["body"] for message in sent[1:]).decode()
@@ -71,7 +71,7 @@ def serve_traced(app):
     uvloop.run(serve())
 
 
-async def _post(app, headers, request):
+async def post(app, headers, request):
     import asyncio
 
     incoming, sent = asyncio.Queue(), []
