@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
     from adcp_http.actions import acting_as as acting_as
     from adcp_http.applications import create_app as create_app
+    from adcp_http.buyers.service import Buyer as Buyer
+    from adcp_http.buyers.service import Erasure as Erasure
+    from adcp_http.buyers.service import NewToken as NewToken
     from adcp_http.caller import AuthInfo as AuthInfo
     from adcp_http.core.accounts import account_id_of as account_id_of
     from adcp_http.core.call_middleware import CallNext as CallNext
@@ -67,18 +70,21 @@ _HOMES = {
     "AdcpError": "core.errors",
     "AdcpServer": "server",
     "AuthInfo": "caller",
+    "Buyer": "buyers.service",
     "CREATIVE": "selling.lifecycles",
     "CallNext": "core.call_middleware",
     "ConfigError": "settings",
     "Context": "core.context",
     "DocumentChanged": "core.documents.transaction",
     "Documents": "core.documents.collections",
+    "Erasure": "buyers.service",
     "HttpTransportOptions": "options",
     "JobContext": "core.jobs",
     "Json": "json",
     "Lifecycle": "selling.lifecycles",
     "MEDIA_BUY": "selling.lifecycles",
     "NO_EFFECT": "core.execution",
+    "NewToken": "buyers.service",
     "Page": "core.paging",
     "RpcError": "transports.jsonrpc",
     "Settings": "settings",

@@ -246,6 +246,7 @@ class Buyers:
             "The marks that its idempotency keys were spent, until they expire, so that no retry "
             "books twice",
             f"The replies to those keys, which are not filed by buyer, for up to {hours} hours",
+            "Events kept for resuming its streams, until they expire",
             "Its name, so that its credentials stay refused",
             "The record of what operators did",
         ]

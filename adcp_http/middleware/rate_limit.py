@@ -12,7 +12,7 @@ from time import monotonic, time
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.concurrency import TaskSet, is_running
-from adcp_http.exchange import EXCHANGE, Exchange, Refusal
+from adcp_http.exchange import EXCHANGE, Exchange, Header, Refusal
 from adcp_http.middleware.options import SecurityOptions
 from adcp_http.middleware.proxy import parse_address
 from adcp_http.store import Add, Check, Conflict, Put, Store, key_of
@@ -157,6 +157,12 @@ def seconds_until(end: float, now: float) -> int:
     return max(ceil(end - now - ROUNDING), 1)
 
 
+def drop_headers(exchange: Exchange, policy: Header) -> None:
+    """Takes off the four that describe a limit, of which `policy` is the first."""
+    at = exchange.reply_headers.index(policy)
+    del exchange.reply_headers[at : at + 4]
+
+
 class RateLimit:
     def __init__(
         self,
@@ -215,6 +221,7 @@ class RateLimit:
     def take_back(self, exchange: Exchange) -> None:
         client = client_of(exchange.ip, self._prefix) if ":" in exchange.ip else exchange.ip
         window = self._windows.current(client, time())
+        drop_headers(exchange, self._policy)
         if window.count:
             window.count -= 1
             window.unreported -= 1

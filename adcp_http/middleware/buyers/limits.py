@@ -9,7 +9,7 @@ from time import time
 
 from adcp_http.exchange import Exchange, Refusal
 from adcp_http.middleware.buyers.records import Limit, hash_of
-from adcp_http.middleware.rate_limit import SharedCounts, Window, seconds_until
+from adcp_http.middleware.rate_limit import SharedCounts, Window, drop_headers, seconds_until
 
 BLOCKS = 100
 """A worker reserves a hundredth of the limit at a time, so a limit below 200 is exact."""
@@ -20,6 +20,8 @@ class BuyerLimit:
         self.terms = terms
         self._client = f"buyer-{hash_of(name.encode())[:32]}-{terms.requests}-{terms.seconds}"
         self._shared = shared
+        self._policy = (b"ratelimit-policy", b"%d;w=%d" % (terms.requests, terms.seconds))
+        self._ceiling = (b"ratelimit-limit", b"%d" % terms.requests)
         # A serverless instance may never get another request.
         self._block = 1 if serverless else max(1, terms.requests // BLOCKS)
         self._window = Window(0)
@@ -54,7 +56,8 @@ class BuyerLimit:
             raise Refusal(429, "rate_limited", message, retry_after=wait)
 
     def take_back(self, exchange: Exchange) -> None:
-        """Nothing takes the place of a buyer's own limit."""
+        """Only the headers: a request that has been admitted stays counted."""
+        drop_headers(exchange, self._policy)
 
     def _has_enough(self, requests: int) -> bool:
         return self._reserved >= requests and time() < self._window.ends
@@ -82,14 +85,11 @@ class BuyerLimit:
         if exchange.rate_limit is not None:
             exchange.rate_limit.take_back(exchange)
         exchange.rate_limit = self
-        window, terms = self._window, self.terms
-        exchange.reply_headers = [
-            *(line for line in exchange.reply_headers if not line[0].startswith(b"ratelimit-")),
-            (b"ratelimit-policy", b"%d;w=%d" % (terms.requests, terms.seconds)),
-            (b"ratelimit-limit", b"%d" % terms.requests),
-            (
-                b"ratelimit-remaining",
-                b"%d" % (max(terms.requests - window.count, 0) + self._reserved),
-            ),
+        window = self._window
+        left = max(self.terms.requests - window.count, 0) + self._reserved
+        exchange.reply_headers += (
+            self._policy,
+            self._ceiling,
+            (b"ratelimit-remaining", b"%d" % left),
             (b"ratelimit-reset", b"%d" % seconds_until(window.ends, now)),
-        ]
+        )
