@@ -1,6 +1,5 @@
 """Puts the seller together: its settings, its tools, its test scenarios and what it declares."""
 
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from adcp_http import (
@@ -8,6 +7,7 @@ from adcp_http import (
     AccountTerms,
     AdcpServer,
     Context,
+    JobContext,
     Json,
     Settings,
     TextList,
@@ -16,7 +16,7 @@ from adcp_http import (
     rerunnable,
 )
 from adcp_http.seller import scenarios, terms
-from adcp_http.seller.booking import QUOTES, Booking
+from adcp_http.seller.booking import Booking
 from adcp_http.seller.catalogue import adagents, matching
 from adcp_http.seller.catalogue.discovery import Discovery
 from adcp_http.seller.catalogue.live import LiveCatalogue
@@ -27,7 +27,8 @@ from adcp_http.seller.creatives.syncing import Syncing
 from adcp_http.seller.credit import Credit
 from adcp_http.seller.delivery import feedback, reports, webhooks
 from adcp_http.seller.delivery.figures import AdServer
-from adcp_http.seller.media_buys import views
+from adcp_http.seller.media_buys import directory, views
+from adcp_http.seller.media_buys.lapsing import Lapsing
 from adcp_http.seller.scenarios import Seeding
 from adcp_http.seller.stock.reservations import Stock
 
@@ -70,6 +71,10 @@ class Seller(AdcpServer):
         self.commitments = Commitments(self.stock, self.credit)
         self.accounts = AccountBook(terms=self._granted_terms)
         self.delivery = reports.Delivery(ad_server, self.catalogue)
+        self.booking = Booking(
+            self.catalogue, self.accounts, self.delivery, self.commitments, self._trusted
+        )
+        self.lapsing = Lapsing(self, self.catalogue, self.booking, self.commitments)
         super().__init__(
             catalogue.publisher.name,
             "1.0.0",
@@ -84,15 +89,12 @@ class Seller(AdcpServer):
         reporter = webhooks.Reporter(self.delivery, self.catalogue)
         self.every(seconds=webhooks.CHECK_EVERY_SECONDS)(reporter.send_delivery_reports)
 
-    def booking(self, approved: list[Json] | None = None) -> Booking:
-        return Booking(self.catalogue, self.accounts, self.delivery, self._trusted, approved)
-
     async def _granted_terms(self, ctx: Context) -> AccountTerms:
         agreed = await terms.read(ctx.shared, ctx.auth_info.principal if ctx.auth_info else "")
         return agreed.granted((await self.catalogue.current()).publisher)
 
     def _register_tools(self) -> None:
-        discovery, booking = Discovery(self.catalogue), self.booking()
+        discovery, booking = Discovery(self.catalogue), self.booking
         for tool in (
             discovery.get_products,
             discovery.list_creative_formats,
@@ -110,21 +112,15 @@ class Seller(AdcpServer):
             booking.control_media_buy,
         ):
             # All that they change is in the store, so any of them can safely be run again.
-            may_wait = getattr(tool, "__self__", None) is booking
-            approve = self._approval_of(tool.__name__) if may_wait else None
-            self.tool(rerunnable=True, approve=approve)(tool)
+            if getattr(tool, "__self__", None) is booking:
+                self.tool(rerunnable=True, approve=rerunnable(tool), release=booking.release)(tool)
+            else:
+                self.tool(rerunnable=True)(tool)
+        self.every(seconds=60)(self.keep_orders_current)
 
-    def _approval_of(self, tool: str) -> Callable[[Json, Context], Awaitable[Json]]:
-        @rerunnable
-        async def carry_out(request: Json, ctx: Context) -> Json:
-            """At the prices that stood when the request came."""
-            if (quoted := ctx.task_state) is None and ctx.task_id:
-                quoted = await ctx.shared.get(QUOTES, ctx.task_id)
-                await ctx.shared.delete(QUOTES, ctx.task_id)
-            reply: Json = await getattr(self.booking(approved=quoted), tool)(request, ctx)
-            return reply
-
-        return carry_out
+    async def keep_orders_current(self, ctx: JobContext) -> None:
+        await self.lapsing.end_lapsed()
+        await directory.catch_up(self)
 
     def _register_scenarios(self) -> None:
         seeding = Seeding(self.catalogue)
@@ -160,6 +156,12 @@ class Seller(AdcpServer):
                 "creative_approval_mode": "auto_approve"
                 if EVERY_BUYER in self._trusted
                 else "require_human",
+                "budget_capping": {
+                    "supported_scopes": ["media_buy", "package"],
+                    "supported_periods": ["day"],
+                    "timezone_basis": "fixed",
+                    "fixed_timezone": catalogue.publisher.timezone,
+                },
                 "propagation_surfaces": ["snapshot"],
                 "features": matching.FEATURES,
                 "execution": {"targeting": {"geo_countries": True, "geo_regions": True}},

@@ -3,179 +3,248 @@
 from collections.abc import Callable, Collection
 from functools import partial
 
-from adcp_http import AccountBook, AdcpError, Context, Json
-from adcp_http.seller import refusals
+from adcp_http import AccountBook, AdcpError, Context, Documents, Json
+from adcp_http.seller import clock, refusals
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import CatalogueView
+from adcp_http.seller.commitments import Commitments
 from adcp_http.seller.creatives import assignments
 from adcp_http.seller.creatives.inline import Inline, entries
+from adcp_http.seller.delivery import webhooks
 from adcp_http.seller.delivery.reports import Delivery
-from adcp_http.seller.media_buys import actions, buys, packages, replies
+from adcp_http.seller.media_buys import buys, replies, waiting
 from adcp_http.seller.media_buys.buys import Buy, Package
-from adcp_http.seller.media_buys.changes import Changes, check_flight
-from adcp_http.seller.refusals import refuse_unsupported
+from adcp_http.seller.media_buys.changes import Changes, packages_field
+from adcp_http.seller.media_buys.waiting import Waiting
 
 QUOTES = "quotes"
 """Shared: where the first release kept a waiting request's products, now its task's state."""
-
-_UNSUPPORTED = (
-    "artifact_webhook", "bidding", "daily_budget_cap", "frequency_cap", "reporting_webhook",
-)  # fmt: skip
 
 Reply = Callable[[Buy, list[Package]], Json]
 """Builds the reply, given the buy and the packages that the request touched."""
 
 
 class Booking:
-    """`approved` holds the quoted products while a request that waited is being carried out."""
+    """Each tool also carries out its own task on approval, when `ctx` has a `task_id`."""
 
     def __init__(
         self,
         catalogue: LiveCatalogue,
         accounts: AccountBook,
         delivery: Delivery,
+        commitments: Commitments,
         trusted_buyers: Collection[str],
-        approved: list[Json] | None = None,
     ) -> None:
+        self._commitments = commitments
         self._trusted = trusted_buyers
         self._catalogue = catalogue
-        self._approved = approved
         self._accounts = accounts
         self._delivery = delivery
 
     async def create_media_buy(self, request: Json, ctx: Context) -> Json:
-        return await self._create(request, ctx, partial(replies.create_media_buy, ctx))
+        reply = partial(replies.create_media_buy, ctx)
+        return await self.create(request, ctx, await self.on_sale(ctx), reply, "create_media_buy")
 
     async def update_media_buy(self, request: Json, ctx: Context) -> Json:
-        return await self._update(request, ctx, partial(replies.update_media_buy, ctx))
+        reply = partial(replies.update_media_buy, request, ctx)
+        return await self._update(request, ctx, reply, "update_media_buy")
 
     async def buy_products(self, request: Json, ctx: Context) -> Json:
-        is_new = self._approved is None
-        if is_new and request["feed_version"] != (await self._on_sale(ctx)).version:
+        on_sale = await self.on_sale(ctx)
+        if not ctx.task_id and request["feed_version"] != on_sale.version:
             message = "The catalogue has changed: call list_products for its feed_version"
             raise AdcpError("PRODUCT_EXPIRED", message, field="feed_version")
-        order = {"brand": request["account"].get("brand")} | request
-        if "purchase_order_ref" in request:
-            order["po_number"] = request["purchase_order_ref"]
-        return await self._create(order, ctx, partial(replies.buy_products, order), "purchases")
+        order = as_order(request)
+        reply = partial(replies.buy_products, order)
+        return await self.create(order, ctx, on_sale, reply, "buy_products")
 
     async def control_media_buy(self, request: Json, ctx: Context) -> Json:
-        return await self._update(request, ctx, replies.control_media_buy)
+        ids = [each["package_id"] for each in request.get("packages", ())]
+        if len(set(ids)) < len(ids):
+            raise AdcpError("VALIDATION_ERROR", "Name each package once", field="packages")
+        reply = partial(replies.control_media_buy, request)
+        return await self._update(request, ctx, reply, "control_media_buy")
 
-    async def _create(
-        self, request: Json, ctx: Context, reply: Reply, listed_in: str = "packages"
+    async def release(self, request: Json, ctx: Context) -> None:
+        """A request that waited has been rejected, by whatever means."""
+        assert ctx.task_id
+        await self.stop_waiting(ctx.shared, _principal(ctx), ctx.task_id)
+
+    async def on_sale(self, ctx: Context) -> CatalogueView:
+        """For an approval, the products as they were when the request came."""
+        if not ctx.task_id:
+            return await CatalogueView.of(self._catalogue, ctx)
+        products = await quoted(ctx.shared, ctx.task_id, ctx.task_state)
+        return CatalogueView(await self._catalogue.current(), products)
+
+    async def create(
+        self, order: Json, ctx: Context, on_sale: CatalogueView, reply: Reply, tool: str
     ) -> Json:
-        _refuse_unsupported(request)
-        if listed_in not in request:
-            message = "This seller makes no proposals: send packages"
-            code = "PROPOSAL_NOT_FOUND" if "proposal_id" in request else "INVALID_REQUEST"
-            raise AdcpError(code, message, field=listed_in)
-        buy, on_sale = Buy.new(request, ctx), await self._on_sale(ctx)
-        check_flight(buy, may_start_in_past=self._approved is not None)
-        added = _add_packages(buy, request[listed_in], on_sale, listed_in)
-        creatives = Inline(ctx, entries(added, request, listed_in), on_sale, self._trusted)
-        await creatives.attach_to(buy)
-        _check_whole(buy, request)
+        """Books the order's packages at the prices of `on_sale`, or has the order wait."""
+        waited = await _approved(ctx)
+        buy = Buy.new(order, ctx.account_id, sandbox=ctx.sandbox)
+        changes = Changes(buy, on_sale, ctx.adcp_version, waited=bool(ctx.task_id))
+        changes.create(order)
+        webhooks.check(order, buy, on_sale, ctx)
+        naming = entries(changes.added, order, packages_field(order))
+        await (creatives := Inline(ctx, naming, on_sale, self._trusted)).attach_to(buy)
+        _check_size(buy, order)
         if (ctx.account or {}).get("currency", buy.currency) != buy.currency:
             message = f"These prices are in {buy.currency}: use an account in that currency"
             raise AdcpError("INVALID_REQUEST", message, field="account.currency")
+        agreed = waited.order.get("payment_terms") if waited and waited.order else None
+        buy.payment_terms = agreed or await self._accounts.payment_terms(ctx)
 
-        if actions.is_guaranteed(added) and self._must_wait(ctx):
-            return await self._submit(ctx, on_sale, added, creatives)
+        if _must_wait(changes, ctx):
+            return await self._submit(order, ctx, tool, None, changes, creatives)
         await self._accounts.keep(ctx)
-        await buys.save_change(ctx.store, buy, "created")
-        if ctx.auth_info and not ctx.sandbox:
-            owner = {"media_buy_id": buy.media_buy_id, "principal": ctx.auth_info.principal}
-            await ctx.shared.put(buys.OWNERS, buy.media_buy_id, owner)
-        return reply(buy, added)
+        await webhooks.subscribe(order, buy, on_sale, ctx)
+        await self._save(ctx, None, buy, "created")
+        return reply(buy, changes.added)
 
-    async def _update(self, request: Json, ctx: Context, reply: Reply) -> Json:
+    async def _update(self, request: Json, ctx: Context, reply: Reply, tool: str) -> Json:
+        await _approved(ctx)
         buy = await buys.require(ctx, request["media_buy_id"])
         # A request that waited was checked against the revision of its day.
-        buy.require_changeable(request if self._approved is None else {})
-        _refuse_unsupported(request)
-        on_sale, changes = (
-            await self._on_sale(ctx),
-            Changes(buy, approved=self._approved is not None),
-        )
-        if request.get("canceled"):
-            changes.cancel(request)
-            await assignments.release(ctx.store, buy, buy.packages)
-            await buys.save_change(ctx.store, buy, "canceled")
-            return reply(buy, [])
+        buy.require_changeable({} if ctx.task_id else request)
+        before, on_sale = buy.copy(), await self.on_sale(ctx)
+        changes = Changes(buy, on_sale, ctx.adcp_version, waited=bool(ctx.task_id))
+        changes.update(request)
+        ended = buy.packages if buy.has_ended else [p for p in changes.touched if p.canceled]
+        await assignments.release(ctx.store, buy, ended)
+        if not buy.has_ended:
+            webhooks.check(request, buy, on_sale, ctx)
+            naming = entries(changes.touched, request, "packages")
+            naming += entries(changes.added, request, "new_packages")
+            await (creatives := Inline(ctx, naming, on_sale, self._trusted)).attach_to(buy)
+            _check_size(buy, request)
+            await self._delivery.require_budgets_cover_spend(ctx, buy, changes.reduced)
+            if _must_wait(changes, ctx):
+                return await self._submit(request, ctx, tool, before, changes, creatives)
+            await webhooks.subscribe(request, buy, on_sale, ctx)
 
-        changes.to_buy(request)
-        named, touched = request.get("packages", ()), []
-        refusals.require_few(packages.MOST_PER_BUY, len(named), "packages", field="packages")
-        for number, asked in enumerate(named):
-            field = f"packages[{number}]"
-            package = buy.package(asked["package_id"], f"{field}.package_id")
-            changes.to_package(package, asked, field)
-            if package.canceled:
-                await assignments.release(ctx.store, buy, [package])
-            touched.append(package)
-        if "new_packages" in request:
-            actions.require(buy, buy.packages, "add_packages")
-        added = _add_packages(buy, request.get("new_packages", []), on_sale, "new_packages")
-        naming = entries(touched, request, "packages") + entries(added, request, "new_packages")
-        creatives = Inline(ctx, naming, on_sale, self._trusted)
-        await creatives.attach_to(buy)
-        _check_whole(buy, request)
-        await self._delivery.require_budgets_cover_spend(ctx, buy, changes.reduced)
-
-        if (changes.promises_more or actions.is_guaranteed(added)) and self._must_wait(ctx):
-            return await self._submit(ctx, on_sale, added, creatives)
-        await buys.save_change(ctx.store, buy, "updated")
-        return reply(buy, list({each.package_id: each for each in touched + added}.values()))
-
-    async def _on_sale(self, ctx: Context) -> CatalogueView:
-        if self._approved:
-            return CatalogueView(await self._catalogue.current(), self._approved)
-        return await CatalogueView.of(self._catalogue, ctx)
-
-    def _must_wait(self, ctx: Context) -> bool:
-        """Nobody is asked to approve a sandbox buy, which never runs."""
-        return self._approved is None and not ctx.sandbox
+        if not ctx.task_id:
+            buy.waiting = await self._end_overtaken(request, ctx, before)
+        await self._save(ctx, before, buy, "canceled" if buy.has_ended else "updated")
+        affected = {each.package_id: each for each in changes.touched + changes.added}
+        return reply(buy, list(affected.values()))
 
     async def _submit(
-        self, ctx: Context, on_sale: CatalogueView, added: list[Package], creatives: Inline
+        self,
+        request: Json,
+        ctx: Context,
+        tool: str,
+        before: Buy | None,
+        changes: Changes,
+        creatives: Inline,
     ) -> Json:
         ctx.discard_writes()
         await self._accounts.keep(ctx)
-        quoted = [on_sale.get(each.product_id) for each in added if each.product_id]
-        reply = await ctx.submit("Guaranteed delivery needs the publisher's approval", state=quoted)
-        await creatives.keep_while_waiting(reply["task_id"])
-        return reply
+        lapses_at = waiting.lapses_at(before, changes.buy)
+        if lapses_at <= clock.now():
+            raise AdcpError("INVALID_REQUEST", "end_time must be in the future", field="end_time")
+        message = f"This needs the publisher's approval, and lapses without it at {lapses_at}"
+        products = [changes.on_sale.get(each.product_id or "") for each in changes.added]
+        task: Json = await ctx.submit(message, state=products)
+        if before:
+            before.waiting = await self._end_overtaken(request, ctx, before)
+            count, most = len(before.waiting) + 1, waiting.MOST_PER_BUY
+            refusals.require_few(
+                most, count, "changes waiting for approval", field="media_buy_id", of="A media buy"
+            )
+        record = Waiting(
+            task_id=task["task_id"],
+            principal=_principal(ctx),
+            tool=tool,
+            release=ctx.adcp_version,
+            since=clock.now(),
+            lapses_at=lapses_at,
+        )
+        await note_waiting(ctx.store, ctx.shared, record, request, before, changes.buy)
+        await self._commitments.begin_waiting(
+            ctx.shared, record.principal, record.task_id, before, changes.buy, lapses_at
+        )
+        await creatives.keep_while_waiting(record.task_id)
+        return task
+
+    async def stop_waiting(self, shared: Documents, principal: str, task_id: str) -> None:
+        await _forget(shared, task_id)
+        await self._commitments.stop_waiting(shared, principal, task_id)
+
+    async def _end_overtaken(self, request: Json, ctx: Context, buy: Buy) -> list[str]:
+        """Gives the tasks that go on waiting."""
+        left = []
+        for earlier in await waiting.of_buy(ctx.shared, buy):
+            if why := waiting.overtaking(request, buy, earlier):
+                await ctx.reject_task(earlier.task_id, why)
+                await self.stop_waiting(ctx.shared, earlier.principal, earlier.task_id)
+            else:
+                left.append(earlier.task_id)
+        return left
+
+    async def _save(self, ctx: Context, before: Buy | None, buy: Buy, action: str) -> None:
+        principal = _principal(ctx)
+        await self._commitments.change(ctx.shared, principal, before, buy, ctx.task_id)
+        if ctx.task_id:
+            await _forget(ctx.shared, ctx.task_id)
+            buy.waiting = [each for each in buy.waiting if each != ctx.task_id]
+        await buys.save_change(ctx.store, ctx.shared, buy, action, principal=principal)
 
 
-def _refuse_unsupported(request: Json) -> None:
-    refuse_unsupported(request, _UNSUPPORTED)
-    if request.get("budget_allocation", {}).get("mode", "fixed") != "fixed":
-        refuse_unsupported(request, ["budget_allocation"])
+def as_order(request: Json) -> Json:
+    """A request to `buy_products`, with the names that `create_media_buy` has."""
+    order = {"brand": request["account"].get("brand")} | request
+    if "purchase_order_ref" in request:
+        order["po_number"] = request["purchase_order_ref"]
+    return order
 
 
-def _check_whole(buy: Buy, request: Json) -> None:
+async def quoted(shared: Documents, task_id: str, state: list[Json] | None) -> list[Json]:
+    return state if state is not None else await shared.get(QUOTES, task_id) or []
+
+
+async def note_waiting(
+    store: Documents,
+    shared: Documents,
+    record: Waiting,
+    request: Json,
+    before: Buy | None,
+    after: Buy,
+) -> None:
+    if before:
+        record.media_buy_id = before.media_buy_id
+        record.subjects = waiting.subjects_of(request, before)
+        before.waiting = [*before.waiting, record.task_id]
+        await buys.save(store, before)
+    else:
+        record.order = after.to_json()
+    await waiting.save(shared, record)
+
+
+async def _forget(shared: Documents, task_id: str) -> None:
+    await shared.delete(waiting.WAITING, task_id)
+    await shared.delete(QUOTES, task_id)
+
+
+async def _approved(ctx: Context) -> Waiting | None:
+    """The record of the request that is being carried out, if this is an approval."""
+    record = await waiting.read(ctx.shared, ctx.task_id) if ctx.task_id else None
+    if record and record.has_lapsed:
+        raise record.lapse
+    return record
+
+
+def _must_wait(changes: Changes, ctx: Context) -> bool:
+    """Nobody is asked to approve a sandbox buy, which never runs."""
+    return changes.promises_more and not ctx.task_id and not ctx.sandbox
+
+
+def _principal(ctx: Context) -> str:
+    assert ctx.auth_info
+    return ctx.auth_info.principal
+
+
+def _check_size(buy: Buy, request: Json) -> None:
     # A small request is let through, so that a buy which is over the limit can still be paused.
     if refusals.size_of(request) > refusals.SMALL_REQUEST_BYTES:
         refusals.require_at_most(refusals.BUY_BYTES, buy.to_json(), "A media buy", field="packages")
-    if not buy.open_packages:
-        message = "That would leave no package: cancel the media buy instead"
-        raise AdcpError("INVALID_REQUEST", message, field="packages")
-    for package in buy.open_packages:
-        packages.check_dates(package, buy)
-    total = {"amount": buy.total_budget, "currency": buy.currency}
-    if not total.items() <= request.get("total_budget", total).items():
-        message = f"total_budget must be the sum of the packages' budgets: {total}"
-        raise AdcpError("INVALID_REQUEST", message, field="total_budget")
-
-
-def _add_packages(
-    buy: Buy, wanted: list[Json], on_sale: CatalogueView, listed_in: str
-) -> list[Package]:
-    first = len(buy.packages)
-    if first + len(wanted) > packages.MOST_PER_BUY:
-        message = f"A media buy can have {packages.MOST_PER_BUY} packages at most"
-        raise AdcpError("INVALID_REQUEST", message, field=listed_in)
-    for number, asked in enumerate(wanted):
-        buy.packages.append(packages.new_package(asked, buy, on_sale, f"{listed_in}[{number}]"))
-    return list(buy.packages[first:])

@@ -25,7 +25,6 @@ from adcp_http.seller.delivery import figures, periods
 from adcp_http.seller.delivery.figures import Figures
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import Buy, Terms
-from adcp_http.seller.media_buys.changes import cancellation
 from adcp_http.seller.visibility import scope_of
 
 _LATEST_STANDS = ("viewability", "vendor_metric_values", "measurement_window")
@@ -37,7 +36,7 @@ async def force_media_buy_status(params: Json, ctx: Context) -> Json:
     if states["previous_state"] != status:
         buy.paused = status == "paused"
         if status == "canceled":
-            buy.cancellation = cancellation("seller", None)
+            buy.cancellation = buys.cancellation("seller", None)
         if "rejection_reason" in params:
             buy.rejection_reason = params["rejection_reason"]
         buy.add_revision(status, clock.now())
@@ -168,7 +167,8 @@ class Seeding:
     async def seed_media_buy(self, params: Json, ctx: Context) -> Json:
         id, fixture = params["media_buy_id"], params.get("fixture", {})
         with _reading_fixture():
-            blank = Buy.new({"start_time": "asap", "end_time": _FAR_AHEAD} | fixture, ctx)
+            order = {"start_time": "asap", "end_time": _FAR_AHEAD} | fixture
+            blank = Buy.new(order, ctx.account_id, sandbox=ctx.sandbox)
             status = fixture.get("status", "active")
             currency = fixture.get("currency", self._currency)
             terms = Terms(self._price({"currency": currency}), [], False, None, [])

@@ -35,7 +35,7 @@ async def test_a_rejected_request_tells_the_buyer_why(seller, buyer):
     await orders.reject(seller, task["task_id"], "Sold out")
     polled = await poll(buyer, task)
     assert (polled["status"], polled["error"]["message"]) == ("rejected", "Sold out")
-    assert await orders.pending(seller) == []
+    assert not await orders.pending(seller)
 
 
 async def test_a_late_approval_keeps_the_price_of_the_request(monkeypatch):
@@ -135,9 +135,8 @@ async def test_spend_over_the_budget_is_recorded_only_if_stated(seller, buyer):
 async def test_a_request_whose_dates_have_passed_cannot_be_approved(seller, buyer, monkeypatch):
     task = await buyer.buy(GUARANTEED, end_time=in_days(1))
     Clock(monkeypatch).advance(2 * 86_400)
-    with pytest.raises(AdcpError, match="end_time"):
+    with pytest.raises(LookupError, match="lapsed"):
         await orders.approve(seller, task["task_id"])
-    await orders.reject(seller, task["task_id"], "Too late")
     assert await buyer.listed(status_filter=["pending_creatives", "completed"]) == []
 
 

@@ -142,7 +142,7 @@ class Batch:
     async def save_buys(self) -> None:
         for buy in self._changed_buys.values():
             if buy is not self._in_hand:
-                await buys.save_change(self.store, buy, "updated_creatives")
+                await buys.save_change(self.store, self._shared, buy, "updated_creatives")
 
     async def _requeue(self, creative: Creative) -> None:
         """Its entry's id follows from its content, so a verdict on older content finds none."""

@@ -13,8 +13,8 @@ NEW_PROMISES = frozenset({
 def available(buy: Buy) -> list[Json]:
     if buy.has_ended:
         return []
-    pointless = "pause" if buy.paused else "resume"
-    rules = (_rule(buy, buy.packages, action) for action in ACTIONS if action != pointless)
+    useless = ["pause" if buy.paused else "resume", *(["resume"] if buy.publisher_pause else [])]
+    rules = (_rule(buy, buy.packages, action) for action in ACTIONS if action not in useless)
     return [rule for rule in rules if isinstance(rule, dict)]
 
 

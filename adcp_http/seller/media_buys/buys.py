@@ -5,7 +5,8 @@ from decimal import Decimal
 from typing import Self
 from zoneinfo import ZoneInfo
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from adcp_http import (
     MEDIA_BUY,
@@ -25,13 +26,17 @@ from adcp_http.seller.visibility import is_visible
 BUYS = "media_buys"
 OWNERS = "media_buy_owners"
 """Shared: whose documents hold each live buy, so that the publisher can find it by id."""
+COMING = "media_buys_coming"
+"""Shared: when a live buy's place in that list will next change by itself."""
+EVERYONE = "*"
 
 _DUE = "media_buys_due"
 _HISTORY_KEPT = 100
 _STARTED = ("active", "paused", "completed")
 _AS_GIVEN = (
     "name", "brand", "po_number", "agency_estimate_number", "invoice_recipient", "pacing",
-    "context",
+    "context", "advertiser_industry", "governance_context", "plan_id", "opportunity", "buyer_ref",
+    "buyer_campaign_ref",
 )  # fmt: skip
 
 
@@ -83,6 +88,9 @@ class Package(Record, kw_only=True):
     def can_run(self) -> bool:
         return any(each.approval_status == "approved" for each in self.approvals.values())
 
+    def cancel(self, by: str, reason: str | None) -> None:
+        self.canceled, self.cancellation = True, cancellation(by, reason)
+
     def days_run(self, zone: ZoneInfo) -> list[date]:
         """The days, so far, on any part of which it ran."""
         now = clock.now()
@@ -101,10 +109,17 @@ class Package(Record, kw_only=True):
         self.runs = runs
 
 
-class Revision(Struct):
+class Revision(Struct, omit_defaults=True):
     revision: int
     timestamp: str
     action: str
+    actor: str | None = None
+    summary: str | None = None
+
+
+class Pause(Struct):
+    paused_at: str
+    reason: str
 
 
 class Buy(Record, kw_only=True):
@@ -127,15 +142,21 @@ class Buy(Record, kw_only=True):
     """The time under which it is stored in the list of coming starts and ends."""
     cancellation: Json | None = None
     rejection_reason: str | None = None
+    payment_terms: str | None = None
+    """As they stood when it was ordered. The first release kept none."""
+    publisher_pause: Pause | None = None
+    """Apart from `paused`, which is the buyer's."""
+    waiting: list[str] = field(default_factory=list)
+    """The tasks that may still wait to change it."""
 
     @classmethod
-    def new(cls, request: Json, ctx: Context) -> Self:
+    def new(cls, request: Json, account_id: str | None, *, sandbox: bool) -> Self:
         moment = clock.now()
         return cls(
             given={name: request[name] for name in _AS_GIVEN if name in request},
             media_buy_id=new_id("mb"),
-            account_id=ctx.account_id,
-            sandbox=ctx.sandbox,
+            account_id=account_id,
+            sandbox=sandbox,
             status="pending_creatives",
             paused=request.get("paused", False),
             start_time=clock.in_utc(request["start_time"], "start_time"),
@@ -179,6 +200,14 @@ class Buy(Record, kw_only=True):
     def to_json(self) -> Json:
         fields = super().to_json()
         return fields | {"packages": list(map(flattened, fields["packages"]))}
+
+    def copy(self) -> Self:
+        """One that stays as it is while this one is changed."""
+        packages = [
+            replace(each, given=dict(each.given), approvals=dict(each.approvals))
+            for each in self.packages
+        ]
+        return replace(self, given=dict(self.given), packages=packages)
 
     @property
     def open_packages(self) -> list[Package]:
@@ -227,6 +256,10 @@ class Buy(Record, kw_only=True):
         self.status = status
         return states
 
+    def cancel(self, by: str, reason: str | None) -> None:
+        self.move_to("canceled")
+        self.cancellation = cancellation(by, reason)
+
     def settle(self, moment: str) -> None:
         """Takes the status that its creatives, dates and pause call for."""
         if self.status == "pending_creatives" and all(p.can_run for p in self.open_packages):
@@ -234,16 +267,32 @@ class Buy(Record, kw_only=True):
         if self.status == "pending_start" and moment >= self.start_time:
             self.move_to("active")
         if self.status in ("active", "paused"):
-            running = "paused" if self.paused else "active"
+            running = "paused" if self.paused or self.publisher_pause else "active"
             self.move_to("completed" if moment >= self.end_time else running)
 
-    def add_revision(self, action: str, moment: str) -> None:
+    def add_revision(
+        self, action: str, moment: str, by: str | None = None, why: str | None = None
+    ) -> None:
         self.revision += 1
         self.updated_at = moment
         for each in self.packages:
             runs = self.status == "active" and each.can_run and not (each.paused or each.canceled)
             each.note_run(moment, self.flight_of(each) if runs else None)
-        self.history = [Revision(self.revision, moment, action), *self.history][:_HISTORY_KEPT]
+        latest = Revision(self.revision, moment, action, by, why)
+        self.history = [latest, *self.history][:_HISTORY_KEPT]
+
+
+def cancellation(by: str, reason: str | None) -> Json:
+    return {"canceled_at": clock.now(), "canceled_by": by} | ({"reason": reason} if reason else {})
+
+
+def scope_of(principal: str | None) -> str:
+    """Names one buyer's part of a shared list, or the whole."""
+    return EVERYONE if principal is None else f"of {principal}"
+
+
+def scopes_of(principal: str) -> list[str]:
+    return [EVERYONE, scope_of(principal)]
 
 
 def buy_id_of(package_id: str) -> str:
@@ -293,11 +342,41 @@ async def save(store: Documents, buy: Buy) -> None:
     await store.put(BUYS, id, buy.to_json(), index=index, sandbox=buy.sandbox)
 
 
-async def save_change(store: Documents, buy: Buy, action: str) -> None:
-    moment = clock.now()
+async def save_change(
+    store: Documents,
+    shared: Documents,
+    buy: Buy,
+    action: str,
+    *,
+    principal: str | None = None,
+    by: str | None = None,
+    why: str | None = None,
+) -> None:
+    """Saves a new revision. A new buy needs the `principal` whose documents `store` is."""
+    moment, id, listed = clock.now(), buy.media_buy_id, (buy.status, buy.due)
     buy.settle(moment)
-    buy.add_revision(action, moment)
+    buy.add_revision(action, moment, by, why)
     await save(store, buy)
+    is_as_listed = buy.revision > 1 and not buy.has_ended and listed == (buy.status, buy.due)
+    if not (buy.sandbox or is_as_listed):
+        await enlist(shared, principal or (await shared.get(OWNERS, id))["principal"], buy)
+
+
+async def enlist(shared: Documents, principal: str, buy: Buy) -> None:
+    """Gives a live buy its place in the list of all buyers' buys."""
+    id = buy.media_buy_id
+    await shared.put(
+        OWNERS,
+        id,
+        {"media_buy_id": id, "principal": principal},
+        listing={
+            "scopes": scopes_of(principal),
+            "facets": {"status": buy.status},
+            "sort": {"created_at": buy.created_at},
+        },
+    )
+    if due := buy.next_due:
+        await shared.put(COMING, f"{due} {id}", [due, id])
 
 
 async def catch_up(store: Documents) -> bool:

@@ -1,15 +1,18 @@
-"""Applies an update to a media buy, checking each change against what the buy allows."""
+"""Makes a buy as a request asks, or changes one, checking each step. Nothing here is stored."""
 
 from collections.abc import Iterator
 from copy import copy
+from decimal import Decimal
 
-from adcp_http import AdcpError, Json
-from adcp_http.seller import clock
-from adcp_http.seller.media_buys import actions, packages
+from adcp_http import AdcpError, Json, round_money, to_decimal
+from adcp_http.seller import clock, refusals
+from adcp_http.seller.catalogue.products import CatalogueView
+from adcp_http.seller.media_buys import actions, fees, packages, requests
 from adcp_http.seller.media_buys.buys import Buy, Package
 
 _CLOCK_SKEW_MINUTES = 5
-_AS_GIVEN = ("name", "invoice_recipient", "pacing")
+_AS_GIVEN = ("name", "invoice_recipient", "pacing", "governance_context")
+_FIXED_AT_PURCHASE = ("advertiser_industry", "agency_estimate_number", "brand", "po_number")
 _ACTION_FOR_FIELD = {
     "targeting_overlay": "update_targeting",
     "pacing": "update_pacing",
@@ -19,22 +22,72 @@ _ACTION_FOR_FIELD = {
 
 
 class Changes:
-    def __init__(self, buy: Buy, *, approved: bool) -> None:
+    """What one request does to a buy, which it changes in place.
+
+    A request that `waited` was priced, and its start was checked, on the day that it came.
+    """
+
+    def __init__(self, buy: Buy, on_sale: CatalogueView, release: str, *, waited: bool) -> None:
+        self.buy = buy
         self.promises_more = False
-        """Whether something that the publisher has guaranteed is being changed."""
+        """Whether something that the publisher guarantees is being added or changed."""
+        self.touched: list[Package] = []
+        """In the order of the request's `packages`."""
+        self.added: list[Package] = []
         self.reduced: list[Package] = []
         """The packages whose budgets have gone down."""
-        self._buy = buy
-        self._approved = approved
+        self.on_sale = on_sale
+        self._release = release
+        self._waited = waited
 
-    def cancel(self, request: Json) -> None:
-        self._take("cancel", self._buy.packages)
-        self._buy.move_to("canceled")
-        self._buy.cancellation = cancellation("buyer", request.get("cancellation_reason"))
+    def create(self, request: Json) -> None:
+        """The buy is as `Buy.new` gave it."""
+        requests.check(request, self._release)
+        listed_in = packages_field(request)
+        if "proposal_id" in request:
+            message = "This seller makes no proposals: send packages, and no proposal_id"
+            raise AdcpError("PROPOSAL_NOT_FOUND", message, field="proposal_id")
+        if listed_in not in request:
+            raise AdcpError("INVALID_REQUEST", "A media buy needs packages", field=listed_in)
+        _check_flight(self.buy, may_start_in_past=self._waited)
+        packages.take_daily_cap(self.buy, request)
+        self._add(request[listed_in], listed_in)
+        self._check_whole(request, "INVALID_REQUEST")
 
-    def to_buy(self, request: Json) -> None:
-        buy, before = self._buy, copy(self._buy)
+    def update(self, request: Json) -> None:
+        buy = self.buy
+        if request.get("canceled"):
+            self._take("cancel", buy.packages)
+            buy.cancel("buyer", request.get("cancellation_reason"))
+            return
+        requests.check(request, self._release)
+        named = request.get("packages", ())
+        refusals.require_few(packages.MOST_PER_BUY, len(named), "packages", field="packages")
+        before = buy.copy()
+        self._to_buy(request, before)
+        for number, asked in enumerate(named):
+            field = f"packages[{number}]"
+            self._to_package(buy.package(asked["package_id"], f"{field}.package_id"), asked, field)
+        if "new_packages" in request:
+            actions.require(buy, buy.packages, "add_packages")
+            self._add(request["new_packages"], "new_packages")
+        elif "total_budget" in request and not named:
+            self._scale_to(request["total_budget"])
+        for old, new in zip(before.packages, buy.packages, strict=False):
+            if not new.canceled:
+                self._weigh(before, old, new)
+        self._check_whole(request, "VALIDATION_ERROR")
+
+    def _to_buy(self, request: Json, before: Buy) -> None:
+        buy = self.buy
+        packages.check_is_kept(buy.given, request, _FIXED_AT_PURCHASE, "")
         buy.given |= {name: request[name] for name in _AS_GIVEN if name in request}
+        packages.take_daily_cap(buy, request)
+        if buy.given.get("invoice_recipient") != before.given.get("invoice_recipient"):
+            self.promises_more |= actions.is_guaranteed(buy.packages)
+        if request.get("paused") is False and (pause := buy.publisher_pause):
+            message = f"Only the publisher can resume this media buy. It says: {pause.reason}"
+            raise AdcpError("INVALID_STATE", message, field="paused")
         buy.paused = request.get("paused", buy.paused)
         has_started = buy.status in ("active", "paused")
         if "start_time" in request and not (has_started and request["start_time"] == "asap"):
@@ -46,37 +99,102 @@ class Changes:
             message = "The media buy has started, so its start cannot be moved"
             raise AdcpError("INVALID_STATE", message, field="start_time")
         if is_moved or buy.end_time != before.end_time:
-            check_flight(buy, may_start_in_past=self._approved or not is_moved)
+            _check_flight(buy, may_start_in_past=self._waited or not is_moved)
         for action in _schedule_actions(before, buy, buy):
             self._take(action, buy.packages, before)
 
-    def to_package(self, package: Package, asked: Json, field: str) -> None:
+    def _to_package(self, package: Package, asked: Json, field: str) -> None:
+        self.touched.append(package)
         if package.canceled:
             code = "NOT_CANCELLABLE" if asked.get("canceled") else "INVALID_STATE"
             raise AdcpError(code, "The package has been canceled", field=field)
         if asked.get("canceled"):
             self._take("remove_packages", [package])
-            package.canceled = True
-            package.cancellation = cancellation("buyer", asked.get("cancellation_reason"))
+            package.cancel("buyer", asked.get("cancellation_reason"))
             return
         packages.check_purchase_is_kept(package, asked, field)
         before = copy(package)
-        packages.apply(package, asked, field)
+        packages.apply(package, asked, field, self._release)
+        _check_past_is_kept(self.buy, before, package, field)
         for action in (
             *(action for name, action in _ACTION_FOR_FIELD.items() if name in asked),
-            *_schedule_actions(before, package, self._buy),
-            *_budget_actions(before, package),
+            *_schedule_actions(before, package, self.buy),
         ):
             self._take(action, [package])
-        if package.budget < before.budget:
-            self.reduced.append(package)
+
+    def _add(self, wanted: list[Json], listed_in: str) -> None:
+        buy = self.buy
+        if len(buy.packages) + len(wanted) > packages.MOST_PER_BUY:
+            message = f"A media buy can have {packages.MOST_PER_BUY} packages at most"
+            raise AdcpError("INVALID_REQUEST", message, field=listed_in)
+        for number, asked in enumerate(wanted):
+            field = f"{listed_in}[{number}]"
+            package = packages.new_package(asked, buy, self.on_sale, field, self._release)
+            if buy.revision and fees.has_fee(package) and not package.start_time:
+                package.start_time = max(buy.start_time, clock.now())  # No fee for days gone by.
+            buy.packages.append(package)
+            self.added.append(package)
+        self.promises_more |= actions.is_guaranteed(self.added)
+
+    def _scale_to(self, total: Json) -> None:
+        """Each package keeps its share, and the rounded budgets add up to the total."""
+        buy = self.buy
+        wanted, whole = to_decimal(total["amount"]), buy.budget
+        if total["currency"] != buy.currency or wanted == whole or not whole:
+            return
+        passed = given = Decimal(0)
+        for package in buy.open_packages:
+            passed += to_decimal(package.budget)
+            share = round_money(wanted * passed / whole, buy.currency) - given
+            given += share
+            packages.take_budget(package, float(share), "total_budget")
+            self.touched.append(package)
+
+    def _weigh(self, before: Buy, old: Package, new: Package) -> None:
+        """What follows from a package's new budget and dates, however they were asked for."""
+        for was, now in (old.budget, new.budget), (old.impressions or 0, new.impressions or 0):
+            if now != was:
+                self._take("increase_budget" if now > was else "decrease_budget", [new])
+        if new.budget < old.budget:
+            self.reduced.append(new)
+        buys_more = new.budget > old.budget
+        if fees.has_fee(new) and before.flight_of(old) != self.buy.flight_of(new):
+            packages.check_dates(new, self.buy)
+            new.past_fees = fees.past_shares(before, old)
+            fees.check(self.buy, new, "packages")
+            self.promises_more = True
+            buys_more |= (fees.fee(self.buy, new) or 0) > (fees.fee(before, old) or 0)
+        if buys_more and not self._waited:
+            packages.require_price_stands(new, self.buy, self.on_sale)
+
+    def _check_whole(self, request: Json, wrong_total: str) -> None:
+        buy = self.buy
+        if not buy.open_packages:
+            message = "That would leave no package: cancel the media buy instead"
+            raise AdcpError("INVALID_REQUEST", message, field="packages")
+        for package in buy.open_packages:
+            packages.check_dates(package, buy)
+            fees.check(buy, package, packages_field(request))
+        if total := request.get("total_budget"):
+            amounts = {round_money(each, buy.currency) for each in (total["amount"], buy.budget)}
+            if total["currency"] != buy.currency or len(amounts) > 1:
+                message = (
+                    "total_budget must be the sum of the packages' budgets, in their currency: "
+                    f"{buy.budget} {buy.currency}"
+                )
+                raise AdcpError(wrong_total, message, field="total_budget")
 
     def _take(self, action: str, affected: list[Package], before: Buy | None = None) -> None:
-        actions.require(before or self._buy, affected, action)
+        actions.require(before or self.buy, affected, action)
         self.promises_more |= action in actions.NEW_PROMISES and actions.is_guaranteed(affected)
 
 
-def check_flight(buy: Buy, *, may_start_in_past: bool) -> None:
+def packages_field(request: Json) -> str:
+    """Where a request lists its packages. That of `buy_products` has a `feed_version`."""
+    return "purchases" if "feed_version" in request and "packages" not in request else "packages"
+
+
+def _check_flight(buy: Buy, *, may_start_in_past: bool) -> None:
     if buy.end_time <= max(buy.start_time, clock.now()):
         message = "end_time must be in the future, and after start_time"
         raise AdcpError("INVALID_REQUEST", message, field="end_time")
@@ -85,8 +203,14 @@ def check_flight(buy: Buy, *, may_start_in_past: bool) -> None:
         raise AdcpError("INVALID_REQUEST", message, field="start_time")
 
 
-def cancellation(by: str, reason: str | None) -> Json:
-    return {"canceled_at": clock.now(), "canceled_by": by} | ({"reason": reason} if reason else {})
+def _check_past_is_kept(buy: Buy, old: Package, new: Package, field: str) -> None:
+    (old_start, old_end), (start, end), now = buy.flight_of(old), buy.flight_of(new), clock.now()
+    if start != old_start and old.runs and old.runs[0][0] <= now:
+        message = "The package has started, so its start cannot be moved"
+        raise AdcpError("INVALID_STATE", message, field=f"{field}.start_time")
+    if end != old_end and end <= now:
+        message = "end_time must be in the future: to stop the package now, cancel it"
+        raise AdcpError("INVALID_REQUEST", message, field=f"{field}.end_time")
 
 
 def _schedule_actions(old: Buy | Package, new: Buy | Package, buy: Buy) -> Iterator[str]:
@@ -98,9 +222,3 @@ def _schedule_actions(old: Buy | Package, new: Buy | Package, buy: Buy) -> Itera
     old_end, new_end = old.end_time or buy.end_time, new.end_time or buy.end_time
     if new_end != old_end:
         yield "extend_flight" if new_end > old_end else "shorten_flight"
-
-
-def _budget_actions(old: Package, new: Package) -> Iterator[str]:
-    for was, now in (old.budget, new.budget), (old.impressions or 0, new.impressions or 0):
-        if now != was:
-            yield "increase_budget" if now > was else "decrease_budget"

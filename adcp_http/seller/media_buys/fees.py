@@ -24,7 +24,7 @@ def fee(buy: Buy, package: Package) -> Decimal | None:
     price = package.terms.price
     units = _units(buy, package) if price["pricing_model"] == "time" else 1
     whole = round_money(to_decimal(price["fixed_price"]) * units, buy.currency)
-    return max(whole, sum(_past_shares(package).values(), Decimal(0)))
+    return max(whole, sum(_kept_shares(package).values(), Decimal(0)))
 
 
 def earned_by_day(buy: Buy, package: Package) -> dict[date, Decimal]:
@@ -33,19 +33,21 @@ def earned_by_day(buy: Buy, package: Package) -> dict[date, Decimal]:
     return {day: shares[day] for day in package.days_run(_zone(package)) if day in shares}
 
 
-def keep_past_shares(buy: Buy, package: Package) -> None:
-    """Call it before the dates change, since a day that has passed may have been billed."""
-    today = datetime.fromisoformat(clock.now()).astimezone(_zone(package)).date()
-    # A package that has not run owes nothing yet, and takes its whole fee to its new dates.
-    if has_fee(package) and package.days_run(_zone(package)):
-        shares = _shares(buy, package).items()
-        package.past_fees = {str(day): str(share) for day, share in shares if day < today}
+def past_shares(buy: Buy, package: Package) -> dict[str, str] | None:
+    """What a change of dates must keep, since a day that has passed may have been billed."""
+    if not package.days_run(zone := _zone(package)):
+        return None  # It owes nothing yet, and takes its whole fee to its new dates.
+    today = datetime.fromisoformat(clock.now()).astimezone(zone).date()
+    return {str(day): str(share) for day, share in _shares(buy, package).items() if day < today}
 
 
 def check(buy: Buy, package: Package, field: str) -> None:
     """Refuses a flight that the price does not allow, and a budget that does not cover the fee."""
     if not has_fee(package):
         return
+    if "daily_budget_cap" in buy.given | package.given:
+        message = f"{package.product_id} is sold for a fee, which no daily cap can limit"
+        raise AdcpError("UNSUPPORTED_FEATURE", message, field="daily_budget_cap")
     price, (start, end) = package.terms.price, buy.flight_of(package)
     if end > clock.later(start, days=LONGEST_FLIGHT_DAYS) or end > "9999":
         message = f"A package with a fee can run for {LONGEST_FLIGHT_DAYS:,} days at most"
@@ -88,7 +90,7 @@ def _units(buy: Buy, package: Package) -> int:
     return ceil(len(days) / 7) if unit == "week" else len(days)
 
 
-def _past_shares(package: Package) -> dict[date, Decimal]:
+def _kept_shares(package: Package) -> dict[date, Decimal]:
     kept = package.past_fees or {}
     return {date.fromisoformat(day): Decimal(share) for day, share in kept.items()}
 
@@ -97,7 +99,7 @@ def _shares(buy: Buy, package: Package) -> dict[date, Decimal]:
     """The fee, spread evenly over the booked days so that the shares add up to it exactly."""
     if (whole := fee(buy, package)) is None:
         return {}
-    shares = _past_shares(package)
+    shares = _kept_shares(package)
     days = [day for day in clock.days(*buy.flight_of(package), _zone(package)) if day not in shares]
     rest, spread = whole - sum(shares.values()), Decimal(0)
     for number, day in enumerate(days, 1):

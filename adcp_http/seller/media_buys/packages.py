@@ -1,33 +1,27 @@
 """The rules for one package of a media buy: its product, price, budget, dates and targeting."""
 
+from collections.abc import Iterable
+
 from adcp_http import AdcpError, Json
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue import formats
-from adcp_http.seller.catalogue.matching import EVERYWHERE, check_targeting, reached
-from adcp_http.seller.catalogue.products import (
-    CatalogueView,
-    options_of,
-)
+from adcp_http.seller.catalogue.products import CatalogueView, options_of
+from adcp_http.seller.media_buys import requests, targeting
 from adcp_http.seller.media_buys.buys import Buy, Package, Terms
-from adcp_http.seller.refusals import refuse_unsupported, require_few
+from adcp_http.seller.refusals import require_few
 
 LARGEST_BUDGET = 1e12
 MOST_PER_BUY = 200
 _MOST_FORMATS = 200
 
-_AS_GIVEN = ("pacing", "optimization_goals", "context")
+_AS_GIVEN = ("pacing", "optimization_goals", "context", "buyer_ref")
 _FIXED_AT_PURCHASE = (
     "format_ids", "format_option_refs", "format_kind", "params", "measurement_terms",
     "agency_estimate_number",
 )  # fmt: skip
-_UNSUPPORTED = (
-    "audience_evidence_pins", "audience_evidence_requirements", "catalog_ids", "catalogs",
-    "committed_metrics", "daily_budget_cap", "keyword_targets_add", "min_spend_target",
-    "negative_keywords_add", "performance_standards",
-)  # fmt: skip
 
 
-def new_package(asked: Json, buy: Buy, on_sale: CatalogueView, field: str) -> Package:
+def new_package(asked: Json, buy: Buy, on_sale: CatalogueView, field: str, release: str) -> Package:
     product = on_sale.get(asked["product_id"])
     if product is None:
         message = "There is no such product: use a product_id from get_products"
@@ -57,13 +51,13 @@ def new_package(asked: Json, buy: Buy, on_sale: CatalogueView, field: str) -> Pa
             creative_policy=product.get("creative_policy"),
         ),
     )
-    apply(package, {"budget": None} | asked, field)
+    apply(package, {"budget": None} | asked, field, release)
     return package
 
 
-def apply(package: Package, asked: Json, field: str) -> None:
+def apply(package: Package, asked: Json, field: str, release: str) -> None:
     """Takes on the fields that can be set both at purchase and later."""
-    refuse_unsupported(asked, _UNSUPPORTED, f"{field}.")
+    requests.check_package(asked, release, field)
     package.given = package.given | {name: asked[name] for name in _AS_GIVEN if name in asked}
     package.impressions = asked.get("impressions", package.impressions)
     package.paused = asked.get("paused", package.paused)
@@ -71,19 +65,56 @@ def apply(package: Package, asked: Json, field: str) -> None:
         if name in asked:
             setattr(package, name, clock.in_utc(asked[name], f"{field}.{name}"))
     if "targeting_overlay" in asked:
-        check_targeting(overlay := asked["targeting_overlay"], f"{field}.")
-        _check_places(overlay, package.terms.countries, f"{field}.targeting_overlay")
-        package.given["targeting_overlay"] = {k: v for k, v in overlay.items() if v is not None}
-    _take_budget(package, asked.get("budget", package.budget), f"{field}.budget")
+        targeting.apply(package, asked["targeting_overlay"], field, release)
+    if "budget" in asked:
+        take_budget(package, asked["budget"], f"{field}.budget")
+    take_daily_cap(package, asked)
     _take_bid(package, asked, field)
 
 
+def take_daily_cap(capped: Buy | Package, asked: Json) -> None:
+    if (cap := asked.get("daily_budget_cap")) is not None:
+        capped.given["daily_budget_cap"] = cap
+    elif "daily_budget_cap" in asked:
+        capped.given.pop("daily_budget_cap", None)
+
+
 def check_purchase_is_kept(package: Package, asked: Json, field: str) -> None:
-    """3.0's schema lets an update name these, though they cannot change."""
-    for name in ("product_id", "pricing_option_id"):
-        if name in asked and asked[name] != getattr(package, name):
-            message = f"{name} cannot be changed: cancel the package and add another"
-            raise AdcpError("INVALID_REQUEST", message, field=f"{field}.{name}")
+    bought = {"product_id": package.product_id, "pricing_option_id": package.pricing_option_id}
+    check_is_kept(package.given | bought, asked, (*bought, *_FIXED_AT_PURCHASE), f"{field}.")
+
+
+def check_is_kept(bought: Json, asked: Json, names: Iterable[str], prefix: str) -> None:
+    """Schemas let an update name these, though they cannot change."""
+    for name in names:
+        if name in asked and asked[name] != bought.get(name):
+            message = f"{name} cannot be changed: cancel, and buy again"
+            raise AdcpError("INVALID_REQUEST", message, field=prefix + name)
+
+
+def require_price_stands(package: Package, buy: Buy, on_sale: CatalogueView) -> None:
+    """A price covers what was booked at it. More can be had only while it is still on offer."""
+    product, old = on_sale.get(package.product_id or ""), package.terms.price
+    if product is None and buy.sandbox:  # A test has seeded the buy.
+        return
+    for price in product["pricing_options"] if product else ():
+        is_same = price["pricing_option_id"] == package.pricing_option_id
+        if is_same and _basis(price) == _basis(old):
+            paid = old.get("fixed_price", package.bid_price or 0)
+            if price.get("fixed_price", price.get("floor_price", 0)) <= paid:
+                return
+    raise AdcpError(
+        "REQUOTE_REQUIRED",
+        f"The price of {package.package_id} is no longer on offer, and covers only what is booked",
+        field="packages",
+        suggestion="Find today's price with get_products, and add a package at it",
+        details={"envelope_field": "packages[].budget"},
+    )
+
+
+def _basis(price: Json) -> tuple[object, ...]:
+    unit = price.get("parameters", {}).get("time_unit")
+    return price["pricing_model"], price["currency"], unit
 
 
 def check_dates(package: Package, buy: Buy) -> None:
@@ -108,13 +139,7 @@ def _price(asked: Json, product: Json, field: str) -> Json:
     return price
 
 
-def _check_places(overlay: Json, countries: list[str], field: str) -> None:
-    if not reached(overlay, countries or [EVERYWHERE]):
-        where = f": the product runs only in {', '.join(countries)}" if countries else ""
-        raise AdcpError("INVALID_REQUEST", f"That targeting leaves no place{where}", field=field)
-
-
-def _take_budget(package: Package, budget: float | None, field: str) -> None:
+def take_budget(package: Package, budget: float | None, field: str) -> None:
     price = package.terms.price
     if budget is None or budget > LARGEST_BUDGET:
         message = f"Each package needs a budget, of {LARGEST_BUDGET:,.0f} at most"
@@ -132,9 +157,15 @@ def _take_budget(package: Package, budget: float | None, field: str) -> None:
 
 def _take_bid(package: Package, asked: Json, field: str) -> None:
     bidding, price = asked.get("bidding") or {}, package.terms.price
-    refuse_unsupported(bidding, ("cost_per", "roas"), f"{field}.bidding.")
     bid = asked.get("bid_price", bidding.get("bid_amount", bidding.get("max_bid")))
-    if bid is None or "fixed_price" in price:
+    if "fixed_price" in price:
+        if bid is not None and bid < price["fixed_price"]:
+            message = f"The price is fixed at {price['fixed_price']}, which is above the bid"
+            raise AdcpError("INVALID_REQUEST", message, field=f"{field}.bid_price")
+        return
+    if bid is None:
+        if "bidding" in asked:  # It is cleared, or automatic.
+            package.bid_price = price.get("floor_price")
         return
     if bid < price.get("floor_price", 0):
         message = f"The floor price is {price['floor_price']:,.2f} {price['currency']}"

@@ -8,7 +8,17 @@ from adcp_http.seller.visibility import sandbox_mark
 _PURCHASE_FIELDS = (
     "product_id", "pricing_option_id", "budget", "start_time", "end_time", "impressions", "pacing",
     "targeting_overlay", "format_option_refs", "measurement_terms", "optimization_goals",
+    "daily_budget_cap", "agency_estimate_number",
 )  # fmt: skip
+_TERMS_FIELDS = (
+    "advertiser_industry", "agency_estimate_number", "daily_budget_cap", "invoice_recipient",
+    "pacing",
+)  # fmt: skip
+_BESIDE_A_CANCELLATION = {
+    "canceled", "cancellation_reason", "media_buy_id", "package_id", "revision", "account",
+    "adcp_version", "adcp_major_version", "idempotency_key", "context", "context_id", "ext",
+    "governance_context", "push_notification_config",
+}  # fmt: skip
 _TASK_FOR_ACTION = dict.fromkeys(
     ("pause", "resume", "cancel", "increase_budget", "decrease_budget", "update_targeting",
      "update_pacing", "remove_packages"),
@@ -18,13 +28,15 @@ _TASK_FOR_ACTION = dict.fromkeys(
 
 def create_media_buy(ctx: Context, buy: Buy, added: list[Package]) -> Json:
     shown = [views.package_view(package, buy) for package in added]
-    return _outcome(buy, ctx) | {"confirmed_at": buy.confirmed_at, "packages": shown}
+    confirmed = {"confirmed_at": buy.confirmed_at, "packages": shown}
+    return _outcome(buy, ctx) | confirmed | views.creative_deadline(buy)
 
 
-def update_media_buy(ctx: Context, buy: Buy, touched: list[Package]) -> Json:
+def update_media_buy(request: Json, ctx: Context, buy: Buy, touched: list[Package]) -> Json:
     return _outcome(buy, ctx) | {
         "implementation_date": buy.updated_at,
         "affected_packages": [views.package_view(package, buy) for package in touched],
+        **_set_aside(request, buy),
     }
 
 
@@ -37,7 +49,11 @@ def buy_products(order: Json, buy: Buy, packages: list[Package]) -> Json:
         "end_time": buy.end_time,
         "total_budget": {"amount": buy.total_budget, "currency": buy.currency},
     }
+    shown = buy.given | views.shown_as_given(buy)
+    terms |= {name: shown[name] for name in _TERMS_FIELDS if name in shown}
+    terms |= {name: order[name] for name in ["purchase_order_ref"] if name in order}
     return _state(buy) | {
+        **({"name": buy.given["name"]} if "name" in buy.given else {}),
         "confirmed_at": buy.confirmed_at,
         "accepted_proposal": {
             "proposal_id": f"terms_{buy.media_buy_id}",
@@ -60,9 +76,29 @@ def buy_products(order: Json, buy: Buy, packages: list[Package]) -> Json:
     }
 
 
-def control_media_buy(buy: Buy, touched: list[Package]) -> Json:
+def control_media_buy(request: Json, buy: Buy, touched: list[Package]) -> Json:
     ids = list(dict.fromkeys(package.package_id for package in touched))
-    return _state(buy) | {"affected_package_ids": ids}
+    return _state(buy) | {"affected_package_ids": ids} | _set_aside(request, buy)
+
+
+def _set_aside(request: Json, buy: Buy) -> Json:
+    """A warning for what was sent beside a cancellation, which takes precedence."""
+    of_buy = {"resource_type": "media_buy", "media_buy_id": buy.media_buy_id}
+    asked = [(request, of_buy)] if request.get("canceled") else [
+        (each, of_buy | {"resource_type": "package", "package_id": each["package_id"]})
+        for each in request.get("packages", ())
+        if each.get("canceled")
+    ]  # fmt: skip
+    warnings = [
+        {
+            "code": "fields_ignored_due_to_precedence",
+            "message": f"Only the cancellation was applied, and not: {', '.join(names)}"[:2000],
+            "affected_resource": resource,
+        }
+        for fields, resource in asked
+        if (names := sorted(fields.keys() - _BESIDE_A_CANCELLATION))
+    ]
+    return {"warnings": warnings} if warnings else {}
 
 
 def _outcome(buy: Buy, ctx: Context) -> Json:
@@ -73,6 +109,8 @@ def _outcome(buy: Buy, ctx: Context) -> Json:
         "revision": buy.revision,
         "currency": buy.currency,
         "total_budget": buy.total_budget,
+        **views.shown_as_given(buy),
+        **{name: buy.given[name] for name in ["governance_context"] if name in buy.given},
         **actions.offered(buy),
         **sandbox_mark(ctx),
     }

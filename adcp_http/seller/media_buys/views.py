@@ -6,18 +6,21 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from adcp_http import AdcpError, Context, Json, Page, paginate, paging
+from adcp_http.seller import clock
 from adcp_http.seller.media_buys import actions, buys
 from adcp_http.seller.media_buys.buys import Buy, Package
-from adcp_http.seller.refusals import require_short_query
+from adcp_http.seller.refusals import refuse_unsupported, require_short_query
 from adcp_http.seller.visibility import sandbox_mark, where_visible
 
 _BUY_FIELDS = (
     "media_buy_id", "name", "status", "currency", "start_time", "end_time", "revision",
     "confirmed_at", "created_at", "updated_at", "cancellation", "rejection_reason", "context",
 )  # fmt: skip
+_ECHOED = ("name", "daily_budget_cap", "pacing", "buyer_ref", "buyer_campaign_ref")
 
 
 async def get_media_buys(request: Json, ctx: Context) -> Json:
+    refuse_unsupported(request, ["indicator_types", "buyer_refs"])
     page, errors = await select(request, ctx, **paging(request))
     return {
         "media_buys": [_listed(buy, request) for buy in page],
@@ -65,6 +68,21 @@ def package_view(package: Package, buy: Buy) -> Json:
     return {"start_time": buy.start_time, "end_time": buy.end_time} | shown
 
 
+def shown_as_given(buy: Buy) -> Json:
+    """What the buyer set for the whole buy. Bank details are write-only."""
+    shown = {name: buy.given[name] for name in _ECHOED if name in buy.given}
+    if entity := buy.given.get("invoice_recipient"):
+        shown["invoice_recipient"] = {k: v for k, v in entity.items() if k != "bank"}
+    return shown
+
+
+def creative_deadline(buy: Buy) -> Json:
+    """Creatives are due by the start. After that, a buy can begin late until its end."""
+    if buy.status not in ("pending_creatives", "pending_start"):
+        return {}
+    return {"creative_deadline": buy.start_time if buy.start_time > clock.now() else buy.end_time}
+
+
 def _listed(buy: Buy, request: Json) -> Json:
     impairments, fields = _impairments(buy), replace(buy, packages=[], history=[]).to_json()
     view = {name: fields[name] for name in _BUY_FIELDS if name in fields} | {
@@ -72,8 +90,12 @@ def _listed(buy: Buy, request: Json) -> Json:
         "packages": [_listed_package(package, buy, request) for package in buy.packages],
         "health": "impaired" if impairments else "ok",
         "impairments": impairments,
+        **shown_as_given(buy),
+        **creative_deadline(buy),
         **actions.offered(buy),
     }
+    if buy.publisher_pause and not buy.has_ended:
+        view["ext"] = {"paused_by_seller": to_builtins(buy.publisher_pause)}
     if entries := request.get("include_history"):
         view["history"] = to_builtins(buy.history[: int(entries)])
     return view
