@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.conformance.storyboards import FLOORS, run_isolated, sdk_folder
+from tests.conformance.storyboards import FLOORS, excuses, run_isolated, sdk_folder
 
 
 @pytest.mark.slow
@@ -14,6 +14,7 @@ def test_the_reference_seller_passes_the_storyboards(tmp_path):
     with ThreadPoolExecutor() as pool:
         scores = pool.map(lambda release: run_isolated(release, tmp_path / release), releases)
     for release, score in zip(releases, scores, strict=True):
-        assert score.failed == 0, (release, score.failures)
+        excused = score.failures.keys() & excuses(release)
+        assert score.failed == len(excused), (release, score.failures)
         assert score.complete, release
         assert score.passed >= FLOORS[release], release

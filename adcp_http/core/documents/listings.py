@@ -135,7 +135,9 @@ class Search:
                 if keep is None or await keep(record):
                     matches.append((facets, 1))
                     more = more or filler.is_full
-                    more = more or not filler.add(await show(record) if show else record)
+                    if not more:
+                        item = (await show(record), None) if show else (record, length)
+                        more = not filler.add(*item)
             if not more:
                 last = position
             elif not filtered:
