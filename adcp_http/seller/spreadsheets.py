@@ -240,7 +240,7 @@ def _gather_rows(sheet: Sheet, lines: _Lines, columns: Sequence[Column]) -> None
                 f"Row {number} has more cells than there are headings: give each column a "
                 "heading, and put quotes round a number or a text that has a comma"
             )
-        is_note = after_gap and len(filled) == 1 and len(naming) > 1
+        is_note = after_gap and len(filled) == 1 and len(columns) > 1
         after_gap, notes = is_note, notes + 1 if is_note else 0
         sheet.rows.append(Row(number, cells, sheet))
     for _ in range(notes):

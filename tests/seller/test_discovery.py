@@ -244,3 +244,10 @@ def test_the_items_up_to_a_limit_are_those_of_a_plain_filter(more, limit):
     index = Index(({}, [("least", "USD", n)]) for n in numbers)
     expected = sum(1 << place for place, n in enumerate(numbers) if n <= limit)
     assert index.having_at_most(("least", "USD"), limit) == expected
+
+
+async def test_a_package_cannot_name_another_agents_format(any_buyer):
+    await any_buyer.buy(DISPLAY | {"format_ids": [OURS]})
+    order = any_buyer.order(DISPLAY | {"format_ids": [THEIRS]})
+    refused = await any_buyer.refusal("create_media_buy", **order)
+    assert refused == ("UNSUPPORTED_FEATURE", "packages[0].format_ids")

@@ -137,11 +137,11 @@ def passing(listings: list[Json], options: Mapping[str, Json], request: Json) ->
     """Those that pass the filters of `list_creative_formats`."""
     named = {identity(each) for each in request.get("format_ids", ())}
 
-    def is_named(ref: Json) -> bool:
+    def is_wanted(ref: Json) -> bool:
         sized = ref | size_of(options.get(ref["id"], {}))
         return not named or identity(ref) in named or identity(sized) in named
 
-    return [each for each in listings if is_named(each["format_id"]) and _passes(each, request)]
+    return [each for each in listings if is_wanted(each["format_id"]) and _passes(each, request)]
 
 
 def _passes(listed: Json, request: Json) -> bool:
@@ -165,6 +165,12 @@ def _within(length: int | None, side: str, request: Json) -> bool:
     if least is None and most is None:
         return True
     return length is not None and (least or 0) <= length <= (length if most is None else most)
+
+
+def is_named(format_id: Json, options: list[Json]) -> bool:
+    """Whether it is the id of one of the options, of the same agent and in the same size."""
+    refs = ((ref, size_of(each)) for each in options for ref in each.get("v1_format_ref", ()))
+    return any(identity(format_id) in (identity(ref), identity(ref | size)) for ref, size in refs)
 
 
 def named_by(selector: Json, options: list[Json]) -> Iterator[Json]:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from adcp_http import Json, nearest, to_decimal
-from adcp_http.seller import spreadsheets
+from adcp_http.seller import spreadsheets, terms
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue import editing
 from adcp_http.seller.catalogue.edits import fingerprint, in_full, part_of
@@ -68,7 +68,7 @@ class Preview:
     reordered: bool
     unchanged: int
     notes: list[str]
-    """What the file has that was not read."""
+    """What the file has that was not read, and what else to look at."""
     confirmation: str
     """Stands for these changes to this catalogue."""
 
@@ -90,7 +90,9 @@ async def preview(
     leaves that field as it is.
     """
     catalogue, _ = await seller.catalogue.refresh()
-    return (await asyncio.to_thread(_plan, catalogue, data, decimal_mark, keep_others))[0]
+    plan, _ = await asyncio.to_thread(_plan, catalogue, data, decimal_mark, keep_others)
+    plan.notes.extend([note async for note in _rates_affected(seller, plan.changed)])
+    return plan
 
 
 async def apply(
@@ -174,6 +176,24 @@ def _plan(
         confirmation=fingerprint([catalogue.version, list(new.values())])[:12],
     )
     return plan, list(new.values())
+
+
+async def _rates_affected(seller: Seller, changed: list[Change]) -> AsyncIterator[str]:
+    """An agreed rate is a bare number, which takes its meaning from the price that it replaces."""
+    meaning = (": currency", ": pricing_model", ": time_unit")
+    moved = {
+        (each.product_id, each.field.rpartition(": ")[0])
+        for each in changed
+        if each.field.endswith(meaning) and each.after is not None
+    }
+    if moved:
+        async for buyer, agreed in seller.shared.items(terms.TERMS):
+            for product, rates in agreed.get("rates", {}).items():
+                for option in (each for each in rates if (product, each) in moved):
+                    yield (
+                        f"{buyer} has a rate of {rates[option]} for {option} of {product}, which "
+                        "will be taken in that price's new currency or unit: agree it again"
+                    )
 
 
 def _changes(old: Json, new: Json) -> Iterator[Change]:
