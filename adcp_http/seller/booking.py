@@ -52,7 +52,7 @@ class Booking:
     async def buy_products(self, request: Json, ctx: Context) -> Json:
         on_sale = await self.on_sale(ctx)
         if not ctx.task_id and request["feed_version"] != on_sale.version:
-            message = "The catalogue has changed: call list_products for its feed_version"
+            message = "That is not the current feed_version: call list_products with this account"
             raise AdcpError("PRODUCT_EXPIRED", message, field="feed_version")
         order = as_order(request)
         reply = partial(replies.buy_products, order)

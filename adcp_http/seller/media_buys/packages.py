@@ -32,6 +32,8 @@ def new_package(asked: Json, buy: Buy, on_sale: CatalogueView, field: str, relea
         message = f"Every package of this media buy must be priced in {buy.currency}"
         raise AdcpError("INVALID_REQUEST", message, field=f"{field}.pricing_option_id")
     _check_measurement(asked, on_sale.catalogue.publisher.min_variance_percent, field)
+    if not buy.sandbox:  # Buyers' test suites name formats with a placeholder for the agent.
+        _require_own_formats(asked, product, f"{field}.format_ids")
     package = Package(
         given={name: asked[name] for name in _FIXED_AT_PURCHASE if name in asked},
         package_id=f"{buy.media_buy_id}.{len(buy.packages) + 1}",
@@ -171,6 +173,13 @@ def _take_bid(package: Package, asked: Json, field: str) -> None:
         message = f"The floor price is {price['floor_price']:,.2f} {price['currency']}"
         raise AdcpError("INVALID_REQUEST", message, field=f"{field}.bid_price")
     package.bid_price = bid
+
+
+def _require_own_formats(asked: Json, product: Json, field: str) -> None:
+    for format_id in asked.get("format_ids", [])[:_MOST_FORMATS]:
+        if not formats.is_named(format_id, options_of(product)):
+            message = "The product has no format of that id, size and agent_url: see its format_ids"
+            raise AdcpError("UNSUPPORTED_FEATURE", message, field=field)
 
 
 def _chosen_formats(asked: Json, options: list[Json], field: str) -> list[Json]:
