@@ -15,7 +15,19 @@ Moment = datetime | date | str
 """Text is in ISO 8601."""
 
 NOTHING = "—"
-FILTERS = ("money", "price", "number", "compact", "percent", "date", "day", "time", "ago", "until")
+FILTERS = (
+    "money",
+    "price",
+    "number",
+    "compact",
+    "percent",
+    "date",
+    "day",
+    "time",
+    "hour",
+    "ago",
+    "until",
+)
 
 
 class Formats:
@@ -68,6 +80,10 @@ class Formats:
             return NOTHING
         clock = dates.format_time(self.local(moment), style, self.timezone, self.locale)
         return f"{self.date(moment)}, {clock}"
+
+    def hour(self, moment: Moment) -> str:
+        """The time of day alone."""
+        return dates.format_time(self.local(moment), "short", self.timezone, self.locale)
 
     def ago(self, moment: Moment | None) -> str:
         """3 hours ago, or in 2 days. It is part of a sentence, and so in English."""

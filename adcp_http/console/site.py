@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ class Site:
         # /invoices/export is found before /invoices/{id}, in whichever order they were added.
         by_rank = sorted(self.endpoints, key=lambda endpoint: endpoint.path.count("{"))
         self._routes = [(compile_path(endpoint.path)[0], endpoint) for endpoint in by_rank]
-        self.templates = _environment([pages.templates for pages in every if pages.templates])
+        self.templates = _environment(*(pages.templates for pages in every if pages.templates))
         styles = dict.fromkeys(pages.stylesheet for pages in every if pages.stylesheet)
         self.assets = {
             "console.css": b"".join(map(Path.read_bytes, [HERE / "static/console.css", *styles])),
@@ -59,7 +60,8 @@ def _refuse_repeats(endpoints: Sequence[Endpoint]) -> None:
         seen.add(route)
 
 
-def _environment(folders: Sequence[Path]) -> Environment:
+@cache
+def _environment(*folders: Path) -> Environment:
     environment = Environment(
         loader=FileSystemLoader([HERE / "templates", *folders]),
         autoescape=True,

@@ -1,8 +1,7 @@
 """The pages that every agent has. An agent's own come between `FIRST` and `LAST` in the menu."""
 
-from adcp_http.console.pages import home, jobs, tasks, unsettled, webhooks
-from adcp_http.console.registry import Pages
+from adcp_http.console.pages import buyers, history, home, jobs, tasks, unsettled, webhooks
 
 FIRST = [home.pages, tasks.pages]
-LAST: list[Pages] = []
-SYSTEM = [unsettled.pages, webhooks.pages, jobs.pages]
+LAST = [buyers.pages]
+SYSTEM = [unsettled.pages, webhooks.pages, jobs.pages, history.pages]
