@@ -20,6 +20,7 @@ from uvicorn.config import STARTUP_FAILURE
 from adcp_http.applications import AdcpApp
 from adcp_http.cli.common import Failure, with_store
 from adcp_http.cli.http_protocol import TimeoutProtocol
+from adcp_http.core.operators import Operators
 from adcp_http.loading import load_app
 from adcp_http.middleware.proxy import AS_RECEIVED
 from adcp_http.operations.probes import refuse_unfit
@@ -29,7 +30,7 @@ from adcp_http.settings import ConfigError
 _REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def banner(app: AdcpApp, host: str, port: int, *, store_is_new: bool) -> str:
+def banner(app: AdcpApp, host: str, port: int, *, store_is_new: bool, has_operator: bool) -> str:
     name = _REACHED_AT.get(host, host).strip("[]")
     url = f"http://[{name}]:{port}/mcp" if ":" in name else f"http://{name}:{port}/mcp"
     everywhere = ", on every interface" if host in _REACHED_AT else ""
@@ -38,6 +39,13 @@ def banner(app: AdcpApp, host: str, port: int, *, store_is_new: bool) -> str:
         lines.append(f"Made a new, empty store: {app.runtime.store}")
     else:
         lines.append(f"The store is {app.runtime.store}")
+    console = url.removesuffix("/mcp") + "/console"
+    if has_operator:
+        lines.append(f"The console is at {console}")
+    else:
+        named = ["--server", app.options.server] if app.options.server else []
+        adding = shlex.join([*_program(), "operators", "add", "NAME", *named])
+        lines.append(f"To open the console at {console}, add an operator: {adding}")
     token_file, is_open = app.stack.token_file, app.options.auth == "none"
     call = ["get_adcp_capabilities"]
     if "get_products" in app.runtime.tools and (token_file or is_open):
@@ -71,7 +79,7 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
     app = _prepared(load_app(options))
     if workers > 1 and not (app.runtime.store.persistent or app.options.serverless):
         raise ConfigError("Workers cannot share memory://: change MCP_STORE_URL, or run one worker")
-    store_id, store_is_new = asyncio.run(with_store(app.runtime.store, _try_store(app)))
+    store_id, store_is_new, has_operator = asyncio.run(with_store(app.runtime.store, _try_store(app)))
     host, port = (
         getattr(options if options.origin_of(name) == "the command line" else app.options, name)
         for name in ("host", "port")
@@ -97,16 +105,17 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
         timeout_graceful_shutdown=int(app.options.shutdown_grace_seconds) + 2,
     )
     with _listen(host, port) as listener:
-        print(banner(app, host, port, store_is_new=store_is_new), file=sys.stderr)
+        text = banner(app, host, port, store_is_new=store_is_new, has_operator=has_operator)
+        print(text, file=sys.stderr)
         return _run(config, listener)
 
 
-async def _try_store(app: AdcpApp) -> tuple[str | None, bool]:
-    """Its identity, and whether it was made just now."""
+async def _try_store(app: AdcpApp) -> tuple[str | None, bool, bool]:
+    """Its identity, whether it was made just now, and whether it has an operator."""
     store = app.runtime.store
     identity = await refuse_unfit(store)
     await app.stack.auth.check_store()
-    return identity.id if identity else None, store.is_new
+    return identity.id if identity else None, store.is_new, await Operators(store).exist()
 
 
 def worker_app(store_id: str | None = None) -> ASGIApp:
