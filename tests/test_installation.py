@@ -23,6 +23,9 @@ def built_wheel(folder):
     names = zipfile.ZipFile(wheel).namelist()
     for name in ("py.typed", "types.py", "core/protocol/schemas.zip"):
         assert f"adcp_http/{name}" in names
+    for pattern in "*.html", "*.css", "*.js", "*.svg":
+        files = {str(path.relative_to(clone)) for path in (clone / "adcp_http").rglob(pattern)}
+        assert files and files <= set(names)
     return str(wheel)
 
 
@@ -69,3 +72,9 @@ async def test_a_new_environment_serves_products_and_books_once(tmp_path, source
             request = buy_request(account=account, packages=[package])
             first = await rpc.call("create_media_buy", request)
             assert await rpc.call("create_media_buy", request) == first | {"replayed": True}
+            adding = [python, "-m", "adcp_http", "operators", "add", "ana"]
+            password = subprocess.check_output(adding, stdin=subprocess.DEVNULL, text=True)
+            form = {"name": "ana", "password": password.strip()}
+            url = f"{worker.url}/console/sign-in"
+            home = await rpc.http.post(url, data=form, follow_redirects=True)
+            assert "Needs a person now" in home.text

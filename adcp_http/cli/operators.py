@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def add_command(commands: Any) -> None:
     actions = add_actions(commands, "operators", "Say who may sign in to the console.")
-    add = add_action(actions, "add", _add)
+    add = add_action(actions, "add", _add, makes_store=True)
     add.add_argument("name")
     add.add_argument("--view-only", action="store_true", help="they can look, and change nothing")
     add.add_argument("--json", action="store_true", help="make up a password, and print it as JSON")

@@ -79,7 +79,9 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
     app = _prepared(load_app(options))
     if workers > 1 and not (app.runtime.store.persistent or app.options.serverless):
         raise ConfigError("Workers cannot share memory://: change MCP_STORE_URL, or run one worker")
-    store_id, store_is_new, has_operator = asyncio.run(with_store(app.runtime.store, _try_store(app)))
+    store_id, store_is_new, has_operator = asyncio.run(
+        with_store(app.runtime.store, _try_store(app))
+    )
     host, port = (
         getattr(options if options.origin_of(name) == "the command line" else app.options, name)
         for name in ("host", "port")

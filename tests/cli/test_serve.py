@@ -24,6 +24,7 @@ from tests.support.worker import environment, free_port, is_listening, wait_for
 def test_with_no_set_up_the_printed_call_works_and_no_secret_is_printed(tmp_path):
     with Served(tmp_path, "--workers", "2") as worker:
         wait_for(lambda: "--token-file" in worker.log, "the banner")
+        assert "/console, add an operator: " in worker.log
         printed = worker.log.partition("Try it:\n")[2].splitlines()[0]
         ran = subprocess.run(printed, shell=True, cwd="/", capture_output=True, text=True)
         assert ran.returncode == 0, ran.stderr
