@@ -39,6 +39,6 @@ async def test_the_job_makes_a_backup(tmp_path):
     finally:
         await names["server"].close()
 
-    [file] = tmp_path.glob("backups/*.db")
+    [file] = tmp_path.glob("backups/*")  # With no log beside it, so it can be carried off alone.
     with pytest.raises(ConfigError, match="it is a backup of"):
         await stored_in(f"sqlite:///{file}")

@@ -204,6 +204,17 @@ async def test_an_interrupted_move_serves_nothing_and_can_be_run_again(
     assert await target.get("doc/a", "reply/a") == [b"since", b"unlisted"]
 
 
+async def test_a_move_that_is_cancelled_puts_the_source_back(source, new_url):
+    def progress(stage, done, total):
+        if done:
+            moving.cancel()
+
+    moving = asyncio.create_task(Storage(source).copy(new_url(), progress=progress))
+    await asyncio.wait([moving])
+    assert moving.cancelled()
+    await source.commit([Put("doc/b", b"still in service")])
+
+
 async def test_a_move_that_was_called_off_leaves_nothing_stale_in_the_next(
     source, new_url, worker, monkeypatch
 ):

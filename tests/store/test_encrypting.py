@@ -3,8 +3,9 @@
 import asyncio
 import json
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
+import asyncpg
 import pytest
 
 from adcp_http import AdcpError, AdcpServer, ConfigError, HttpTransportOptions, create_app
@@ -190,6 +191,34 @@ async def test_the_key_is_rotated_beside_workers_that_write(store_url, worker):
     await raw.close()
     with pytest.raises(ConfigError, match=f"encrypted with the key {done.key}"):
         await worker(store_url, OLD).get("doc/a")
+
+
+@pytest.mark.slow
+async def test_a_rotation_waits_for_a_commit_that_began_under_the_old_key(postgresql_url, worker):
+    """PostgreSQL checks the identity first, and may then wait for a lock."""
+    store, other = (
+        worker(postgresql_url, NEW, OLD),
+        await asyncpg.connect(postgresql_url.split("?")[0]),
+    )
+    await worker(postgresql_url, OLD).commit([Put("a", b"")])
+    lock = "(hashtextextended('late', hashtext($1)))", postgresql_url.rpartition("=")[2]
+    await other.execute(f"SELECT pg_advisory_lock{lock[0]}", lock[1])
+
+    async def commit():
+        with suppress(StoreUnavailable):  # On a busy machine, it may tire of waiting.
+            await worker(postgresql_url, NEW, OLD).commit([Put("late", HELD)])
+
+    async def is_rotating():
+        return len((await store.probe()).encryption.keys) == 2 or rotating.done()
+
+    late = asyncio.create_task(commit())
+    await until(lambda: other.fetchval("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+    rotating = asyncio.create_task(Storage(store, [NEW, OLD]).encrypt())
+    await until(is_rotating)
+    await asyncio.wait([rotating], timeout=0.3)
+    await other.close()
+    await asyncio.gather(late, rotating)
+    assert await worker(postgresql_url, NEW).get("late") in ([HELD], [None])
 
 
 async def test_checks_compare_what_a_value_says(sqlite_url, worker):

@@ -236,7 +236,12 @@ class Statements:
             ) AS measured WHERE bytes_before < {PAGE_BYTES} ORDER BY key"""
         self.look_up = f"SELECT {columns} FROM {records} WHERE key = ANY ($1::text[]) AND {live}"
         self.count = f"SELECT count(*) FROM {records}"
-        self.await_commits = f"BEGIN; LOCK TABLE {records}; COMMIT"
+        self.readers = f"""
+            SELECT ARRAY(
+                SELECT virtualtransaction FROM pg_locks JOIN pg_database ON oid = database
+                WHERE datname = current_database() AND relation = '{records}'::regclass
+                AND mode = 'AccessShareLock'
+            )"""
         self._records, self._fence = records, f'"{namespace}".store_fence'
         self.unfence = f"DROP FUNCTION IF EXISTS {self._fence} CASCADE"
 
@@ -349,6 +354,7 @@ GOODBYE_SECONDS = 0.1
 HOST_SECONDS = 1.5
 """For each host but the last, so that one which is silent leaves time for the next."""
 POOL_SECONDS = 1.0
+LOCKS_SECONDS = 0.02
 
 Session: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
 
@@ -471,7 +477,11 @@ class _PostgresqlConnection(Connection):
         await self._alter(self._sql.unfence)
 
     async def await_commits(self) -> None:
-        await self._server.execute(self._sql.await_commits)
+        """It watches their locks. To ask for one of its own would hold up those that follow."""
+        running = set(await self._server.fetchval(self._sql.readers))
+        while running:
+            await asyncio.sleep(LOCKS_SECONDS)
+            running.intersection_update(await self._server.fetchval(self._sql.readers))
 
     async def _records(self, query: str, parameter: object) -> list[Record]:
         return [(key, value, ttl) for key, value, ttl in await self._server.fetch(query, parameter)]

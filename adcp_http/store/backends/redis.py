@@ -224,7 +224,8 @@ for position = 1, #found[2], 2 do keys[#keys + 1] = found[2][position] end
 return {{found[1], table.concat(keys, '\\0')}}
 """
 
-# A worker listens on a second channel too, unless it is of the first release.
+ROLL_CALL = ":workers"
+"""A worker listens on this second channel too, unless it is of the first release."""
 OLD_WORKERS = (
     "return redis.call('PUBLISH', ARGV[2], ARGV[4]) - redis.call('PUBLISH', ARGV[3], ARGV[4])"
 )
@@ -254,6 +255,7 @@ def trials(namespace: str, channel: str) -> list[tuple[str, ...]]:
         ("ZRANGEBYLEX", index, "+", "+"),
         ("ZRANGEBYSCORE", expiry, "0", "0"),
         ("PUBLISH", channel, FOR_NOBODY),
+        ("PUBLISH", channel + ROLL_CALL, FOR_NOBODY),
         ("SUBSCRIBE", channel),
     ]
 
@@ -310,7 +312,7 @@ class _RedisConnection(Connection):
         self._prefix = f"{url.namespace}:record:"
         # Channels, unlike keys, are common to all of a server's databases.
         self._channel = f"{url.namespace}:broadcasts:{self._redis.db}"
-        self._roll_call = f"{url.namespace}:workers:{self._redis.db}"
+        self._roll_call = self._channel + ROLL_CALL
         self._format = f"{url.namespace}:format"
         self._snapshot = ""
 
