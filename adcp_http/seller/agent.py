@@ -9,7 +9,6 @@ from adcp_http import (
     Context,
     JobContext,
     Json,
-    Settings,
     TextList,
     beside_file,
     option,
@@ -29,11 +28,12 @@ from adcp_http.seller.delivery import feedback, reports, webhooks
 from adcp_http.seller.delivery.figures import AdServer
 from adcp_http.seller.media_buys import directory, views
 from adcp_http.seller.media_buys.lapsing import Lapsing
+from adcp_http.seller.notices import PERIOD_SECONDS, NoticeOptions, Notices
 from adcp_http.seller.scenarios import Seeding
 from adcp_http.seller.stock.reservations import Stock
 
 
-class SellerOptions(Settings):
+class SellerOptions(NoticeOptions):
     catalogue: Path | None = option(
         None,
         "MCP_CATALOGUE",
@@ -86,6 +86,9 @@ class Seller(AdcpServer):
         self.tool(self.get_adcp_capabilities)
         self._register_tools()
         self._register_scenarios()
+        self.notices = Notices(self, self.catalogue, options)
+        if self.notices.are_on:
+            self.every(seconds=PERIOD_SECONDS)(self.notices.send_notices)
         reporter = webhooks.Reporter(self.delivery, self.catalogue)
         self.every(seconds=webhooks.CHECK_EVERY_SECONDS)(reporter.send_delivery_reports)
 

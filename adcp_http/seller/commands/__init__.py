@@ -7,7 +7,16 @@ from argparse import ArgumentParser, Namespace
 
 from adcp_http import AdcpError, ConfigError, DocumentChanged, StoreUnavailable
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.commands import catalogue, creatives, delivery, invoices, orders, stock, terms
+from adcp_http.seller.commands import (
+    catalogue,
+    creatives,
+    delivery,
+    invoices,
+    notices,
+    orders,
+    stock,
+    terms,
+)
 
 _AREAS = (
     catalogue,
@@ -17,6 +26,7 @@ _AREAS = (
     invoices,
     stock,
     terms,
+    notices,
 )
 
 
