@@ -1,0 +1,287 @@
+import asyncio
+import json
+import random
+from collections import Counter
+from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from adcp_http.seller import Seller, SellerOptions
+from adcp_http.seller.media_buys import orders
+from adcp_http.seller.stock import calendar
+from tests.seller.buyer import Buyer, banner
+from tests.support.clock import Clock
+from tests.support.rpc import Rpc
+from tests.support.samples import buy_request
+from tests.support.worker import Worker
+
+TAKEOVER = {"product_id": "takeover", "pricing_option_id": "flat", "budget": 2400}
+SKIN = TAKEOVER | {"product_id": "skin"}
+UNAVAILABLE = ("PRODUCT_UNAVAILABLE", "packages")
+
+
+def catalogue(timezone="UTC", *, limited=True):
+    def product(id, price, limit, **more):
+        named = {"product_id": id, "name": id, "description": id, "channels": ["display"]}
+        more |= limit if limited else {}
+        return named | {"formats": ["display_300x250"], "pricing_options": price, **more}
+
+    flat = [{"pricing_option_id": "flat", "pricing_model": "flat_rate", "fixed_price": 2400}]
+    counted = [
+        {"pricing_option_id": "cpm", "fixed_price": 10},
+        {"pricing_option_id": "cpc", "pricing_model": "cpc", "fixed_price": 1},
+    ]
+    publisher = {"name": "News", "domain": "news.example", "currency": "USD", "timezone": timezone}
+    size = {"width": 300, "height": 250}
+    file = {
+        "publisher": publisher | {"agent_url": "https://sales.news.example/mcp"},
+        "formats": [{"id": "display_300x250", "name": "Box", "kind": "image", **size}],
+        "products": [
+            product("takeover", flat, {"exclusive": True}, delivery_type="guaranteed"),
+            product("skin", flat, {"exclusive": True}),
+            product("box", counted, {"daily_impressions": 10_000}),
+        ],
+    }
+    path = Path(f"catalogue-{limited}.json").absolute()
+    path.write_text(json.dumps(file))
+    return path
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch, datetime(2030, 3, 1, 12, tzinfo=UTC).timestamp())
+
+
+@pytest.fixture
+async def open_seller(clock):
+    opened = []
+
+    def open_seller(*arguments, store="memory://", **how):
+        opened.append(Seller(SellerOptions(catalogue=catalogue(*arguments, **how)), store=store))
+        return opened[-1]
+
+    yield open_seller
+    for seller in opened:
+        await seller.close()
+
+
+@pytest.fixture
+def seller(open_seller):
+    return open_seller()
+
+
+def march(day):
+    return date(2030, 3, 1) + timedelta(day - 1)
+
+
+def on(first, last=None):
+    after = march((last or first) + 1)
+    return {"start_time": f"{march(first)}T00:00:00Z", "end_time": f"{after}T00:00:00Z"}
+
+
+def box(impressions):
+    return {"product_id": "box", "pricing_option_id": "cpm", "budget": impressions / 100}
+
+
+async def error_of(buyer, *packages, **changes):
+    return (await buyer.send("create_media_buy", **buyer.order(*packages, **changes)))["adcp_error"]
+
+
+async def left(seller, first, last, product_id="box"):
+    [stock] = await calendar.calendar(seller, march(first), march(last), product_id=product_id)
+    return [day.impressions_left if stock.daily_impressions else day.is_free for day in stock.days]
+
+
+async def test_an_exclusive_day_is_sold_once_and_a_refusal_names_the_free_days(seller, any_buyer):
+    await any_buyer.buy(SKIN, **on(10, 11))
+    await any_buyer.buy(SKIN, **on(14))
+    error = await error_of(Buyer(seller, "bob"), SKIN, **on(11, 14))
+    assert error["message"] == (
+        "skin is taken on 2030-03-11, 2030-03-14. "
+        "Free: 2030-03-12 to 2030-03-13, from 2030-03-15 on"
+    )
+    assert error["details"]["available"][1] == {"start_date": "2030-03-15"}
+    await Buyer(seller, "bob").buy(SKIN, **on(12, 13))
+
+
+async def test_one_order_cannot_have_a_day_twice(buyer):
+    assert (await error_of(buyer, SKIN, SKIN, **on(10)))["code"] == "PRODUCT_UNAVAILABLE"
+    await buyer.buy(SKIN | on(10), SKIN | on(11), **on(10, 11))
+
+
+async def test_days_are_the_publishers(open_seller):
+    buyer = Buyer(open_seller("America/New_York"))
+    # The clocks go forward on the 10th, which so has 23 hours.
+    await buyer.buy(SKIN, start_time="2030-03-10T05:00:00Z", end_time="2030-03-11T04:00:00Z")
+    assert await left(buyer.seller, 9, 11, "skin") == [True, False, True]
+    error = await error_of(buyer, SKIN, **on(11))
+    assert error["details"]["unavailable"] == [
+        dict.fromkeys(("start_date", "end_date"), "2030-03-10")
+    ]
+
+
+@pytest.mark.parametrize("ending", ["approved", "rejected", "lapsed"])
+async def test_a_waiting_order_holds_its_days_until_it_ends(seller, buyer, clock, ending):
+    task = await buyer.buy(TAKEOVER, **on(2, 200))
+    bob = Buyer(seller, "bob")
+    assert await bob.refusal("create_media_buy", **bob.order(TAKEOVER, **on(200))) == UNAVAILABLE
+    if ending == "approved":
+        await orders.approve(seller, task["task_id"])
+    elif ending == "rejected":
+        await orders.reject(seller, task["task_id"], "No")
+    else:
+        clock.advance(201 * 86_400)
+    assert await left(seller, 200, 200, "takeover") == [ending != "approved"]
+
+
+async def test_a_waiting_change_holds_the_days_that_it_adds(seller, buyer):
+    buy = await orders.approve(seller, (await buyer.buy(TAKEOVER, **on(10)))["task_id"])
+    task = await buyer.update(buy, end_time=on(12)["end_time"])
+    assert await left(seller, 9, 13, "takeover") == [True, False, False, False, True]
+    await orders.reject(seller, task["task_id"], "No")
+    assert await left(seller, 9, 13, "takeover") == [True, False, True, True, True]
+
+
+async def test_impressions_are_spread_over_the_days_and_never_oversold(seller, buyer):
+    await buyer.buy(box(10_000), **on(10, 12))
+    await buyer.buy(box(20_000), **on(10, 12))
+    assert await left(seller, 9, 13) == [10_000, 0, 0, 0, 10_000]
+    error = await error_of(buyer, box(1_000), **on(12, 13))
+    assert error["message"].startswith("box has too few impressions on 2030-03-12: 0 are left")
+
+
+async def test_a_change_takes_and_frees_stock(seller, buyer):
+    buy = await buyer.buy(box(8_000), **on(10, 11))
+    await buyer.buy(box(5_000), **on(11))
+    package = {"package_id": buy["packages"][0]["package_id"]}
+    refused = await buyer.update(buy, packages=[package | {"budget": 101}])
+    assert refused["adcp_error"]["code"] == "PRODUCT_UNAVAILABLE"
+    await buyer.update(buy, end_time=on(10)["end_time"])
+    assert await left(seller, 10, 11) == [2_000, 5_000]
+    await buyer.update(buy, canceled=True)
+    assert await left(seller, 10, 11) == [10_000, 5_000]
+
+
+async def test_a_late_rise_must_fit_the_days_that_are_left(seller, buyer, clock):
+    buy = await buyer.buy(box(10_000) | {"creatives": [banner()]}, **on(2, 11))
+    clock.advance(10 * 86_400)
+    package = {"package_id": buy["packages"][0]["package_id"]}
+    assert "adcp_error" in await buyer.update(buy, packages=[package | {"budget": 191}])
+    assert "adcp_error" not in await buyer.update(buy, packages=[package | {"budget": 190}])
+    assert await left(seller, 10, 11) == [9_000, 0]
+
+
+async def test_clicks_from_a_limited_product_need_a_goal(seller, buyer):
+    clicks = box(100) | {"pricing_option_id": "cpc"}
+    assert "impressions" in (await error_of(buyer, clicks, **on(10)))["message"]
+    await buyer.buy(clicks | {"impressions": 4_000}, **on(10))
+    assert await left(seller, 10, 10) == [6_000]
+
+
+async def test_a_block_takes_stock_until_it_is_removed(seller, buyer):
+    some = await calendar.block(seller, "box", march(10), march(11), daily_impressions=3_000)
+    await calendar.block(seller, "box", march(12), march(12), note="Sold by phone")
+    assert await left(seller, 10, 13) == [7_000, 7_000, 0, 10_000]
+    assert (await error_of(buyer, box(7_001), **on(10)))["code"] == "PRODUCT_UNAVAILABLE"
+    with pytest.raises(ValueError, match="too few impressions on 2030-03-11"):
+        await calendar.block(seller, "box", march(11), march(11))
+    await calendar.unblock(seller, "box", some)
+    buy = await buyer.buy(box(10_000), **on(10))
+    with pytest.raises(LookupError, match="has no block"):
+        await calendar.unblock(seller, "box", buy["media_buy_id"])
+    with pytest.raises(LookupError, match=r"Did you mean skin\?"):
+        await calendar.block(seller, "skn", march(10), march(10))
+
+
+async def test_orders_from_before_a_product_had_a_limit_count(open_seller, sqlite_url):
+    earlier = Buyer(open_seller(limited=False, store=sqlite_url))
+    twice = [await earlier.buy(SKIN, **on(10)) for _ in range(2)]
+    await earlier.buy(TAKEOVER, **on(11))
+    seller = open_seller(store=sqlite_url)
+    assert await left(seller, 10, 11, "skin") == [False, True]
+    assert await left(seller, 10, 11, "takeover") == [True, False]
+    # A worker that has not seen the limit yet still writes its orders in.
+    await earlier.buy(SKIN, **on(12))
+    assert await left(seller, 12, 12, "skin") == [False]
+    assert "adcp_error" not in await Buyer(seller).update(twice[0], end_time=on(11)["end_time"])
+
+
+async def test_a_sandbox_order_takes_nothing(seller):
+    tester = Buyer(seller, account=buy_request()["account"] | {"sandbox": True})
+    await tester.buy(SKIN, **on(10))
+    assert await left(seller, 10, 10, "skin") == [True]
+
+
+async def test_a_search_with_dates_shows_what_is_left(any_buyer):
+    await any_buyer.buy(SKIN, box(4_000), **on(11))
+    assert await any_buyer.found(
+        filters={"start_date": "2030-03-11", "end_date": "2030-03-11"}
+    ) == [
+        "takeover",
+        "box",
+    ]
+    dates = {"start_date": "2030-03-10", "end_date": "2030-03-13"}
+    reply = await any_buyer.call("get_products", buying_mode="wholesale", filters=dates)
+    _, skin, counted = (product["forecast"]["points"] for product in reply["products"])
+    assert [point["label"] for point in skin] == [
+        "2030-03-10: available",
+        "2030-03-11: unavailable",
+        "2030-03-12 to 2030-03-13: available",
+    ]
+    assert [point["metrics"]["impressions"]["mid"] for point in counted] == [10_000, 6_000, 20_000]
+
+
+async def test_a_horizon_is_cut_into_windows_and_keeps_a_product_that_is_sold_out(buyer):
+    await buyer.buy(SKIN, **on(11))
+    criteria = {"product_ids": ["skin"], "offer_filters": {"availability_horizon": on(11)}}
+    [skin] = (await buyer.call("list_products", criteria=criteria))["products"]
+    [point] = skin["forecast"]["points"]
+    assert point["availability_status"] == "unavailable"
+    assert point["dimensions"][0]["end_time"] == "2030-03-12T00:00:00+00:00"
+
+
+async def test_random_orders_are_taken_just_when_they_fit(seller, buyer):
+    chance, booked = random.Random(7), {}
+    for _ in range(150):
+        if booked and chance.random() < 0.3:
+            del booked[id := chance.choice(sorted(booked))]
+            await buyer.update({"media_buy_id": id}, canceled=True)
+            continue
+        first, days, daily = (
+            chance.randint(2, 12),
+            chance.randint(1, 5),
+            chance.randint(1, 6) * 1000,
+        )
+        wanted = Counter(dict.fromkeys(range(first, first + days), daily))
+        order = buyer.order(box(daily * days), **on(first, first + days - 1))
+        reply = await buyer.send("create_media_buy", **order)
+        assert ("media_buy_id" in reply) == (max(sum(booked.values(), wanted).values()) <= 10_000)
+        if "media_buy_id" in reply:
+            booked[reply["media_buy_id"]] = wanted
+    sold = sum(booked.values(), Counter())
+    assert await left(seller, 2, 16) == [10_000 - sold[day] for day in range(2, 17)]
+
+
+@pytest.mark.slow
+async def test_fifty_buyers_on_two_workers_get_one_day_once_and_no_more_than_there_is(
+    tmp_path, store_url
+):
+    names = [f"buyer{number}" for number in range(50)]
+    settings = {
+        "MCP_STORE_URL": store_url,
+        "MCP_CATALOGUE": catalogue(),
+        "MCP_AUTH_TOKENS": ",".join(f"{name}:{name}-token" for name in names),
+        "MCP_RATE_LIMIT_MAX": 0,
+    }
+
+    async def order(url, name, package):
+        async with Rpc(url, token=f"{name}-token") as rpc:
+            reply = await rpc.call("create_media_buy", buy_request(packages=[package], **on(10)))
+        return reply.get("adcp_error", {}).get("code", "taken")
+
+    with Worker(tmp_path, **settings) as one, Worker(tmp_path, **settings) as two:
+        for package, fitting in (SKIN, 1), (TAKEOVER, 1), (box(1_400), 7):
+            racing = (order((one, two)[n % 2].url, name, package) for n, name in enumerate(names))
+            outcomes = Counter(await asyncio.gather(*racing))
+            assert outcomes == {"taken": fitting, "PRODUCT_UNAVAILABLE": 50 - fitting}
