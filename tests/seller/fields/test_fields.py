@@ -152,7 +152,11 @@ async def plain_request(tool, buyer):
         case "sync_creatives":
             return {"creatives": [banner()]}
         case "sync_accounts":
-            return {"accounts": [ACCOUNT | {"billing": "operator"}]}
+            opening = {"accounts": [ACCOUNT | {"billing": "operator"}]}
+            if buyer.release < "3.2":
+                return opening
+            await buyer.call(tool, **opening)
+            return {"accounts": [{"account": ACCOUNT, "revision": 1}]}
     return {}
 
 
