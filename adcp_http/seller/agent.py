@@ -97,7 +97,7 @@ class Seller(AdcpServer):
         return agreed.granted((await self.catalogue.current()).publisher)
 
     def _register_tools(self) -> None:
-        discovery, booking = Discovery(self.catalogue), self.booking
+        discovery, booking = Discovery(self.catalogue, self.stock), self.booking
         for tool in (
             discovery.get_products,
             discovery.list_creative_formats,

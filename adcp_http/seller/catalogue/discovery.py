@@ -6,11 +6,13 @@ from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import SEEDED_FORMATS, CatalogueView
 from adcp_http.seller.catalogue.search import Search
 from adcp_http.seller.refusals import refuse_unsupported, require_short_query
+from adcp_http.seller.stock.availability import has_dates, with_what_is_left
+from adcp_http.seller.stock.reservations import Stock
 
 _PRODUCT_FIELDS = (
     "product_id", "name", "description", "publisher_properties", "channels", "delivery_type",
     "exclusivity", "pricing_options", "reporting_capabilities", "overlay_support",
-    "allowed_actions",
+    "allowed_actions", "forecast",
 )  # fmt: skip
 
 _NO_SUCH_THING = "this seller does not support it"
@@ -51,8 +53,9 @@ _SINCE_3_2 = dict.fromkeys(
 
 
 class Discovery:
-    def __init__(self, catalogue: LiveCatalogue) -> None:
+    def __init__(self, catalogue: LiveCatalogue, stock: Stock) -> None:
         self._catalogue = catalogue
+        self._stock = stock
 
     async def get_products(self, request: Json, ctx: Context) -> Json:
         require_short_query(
@@ -74,19 +77,21 @@ class Discovery:
         }
         if request.get("buying_mode") == "wholesale":
             reply["wholesale_feed_version"] = on_sale.version
-            if request.get("if_wholesale_feed_version") == on_sale.version:
+            if _is_unchanged(request.get("if_wholesale_feed_version"), on_sale, search):
                 return reply | {"unchanged": True}
         if changes := request.get("refine"):
             _refine(search, on_sale, changes)
             reply["refinement_applied"] = [_outcome(on_sale, change) for change in changes]
 
         page = paginate(search.run(on_sale), **paging(request))
-        products = _as_asked(page.items, on_sale, search)
+        products, pagination = await self._shown(page.items, on_sale, search, ctx), page.pagination
+        if has_dates(search.filters) and on_sale.catalogue.has_limits:
+            pagination.pop("total_count", None)  # Any page may lose products that are sold out.
         if on_sale.extra:
             warnings += filter(None, map(_divergence, products))
         if warnings:
             reply["errors"] = warnings
-        return reply | {"products": products, "pagination": page.pagination}
+        return reply | {"products": products, "pagination": pagination}
 
     async def list_products(self, request: Json, ctx: Context) -> Json:
         require_short_query(request, "criteria")
@@ -99,11 +104,11 @@ class Discovery:
         refuse_unsupported(search.filters, ["property_list"], "criteria.offer_filters.")
         matching.check_targeting(criteria.get("targeting_overlay", {}), "criteria.")
         feed = {"feed_version": on_sale.version, "cache_scope": _cache_scope(on_sale, ctx)}
-        if request.get("if_feed_version") == on_sale.version:
+        if _is_unchanged(request.get("if_feed_version"), on_sale, search):
             return feed | {"outcome": "unchanged"}
         limit = int(request.get("max_results", 25))
         page = paginate(search.run(on_sale), limit=limit, cursor=request.get("cursor"))
-        products = [_offer(each) for each in _as_asked(page.items, on_sale, search)]
+        products = [_offer(each) for each in await self._shown(page.items, on_sale, search, ctx)]
         more = {"next_cursor": page.cursor} if page.cursor else {}
         return feed | {"outcome": "listed", "products": products, **more}
 
@@ -124,6 +129,22 @@ class Discovery:
         warnings = _warnings(request, _FORMAT_FILTERS_NOT_APPLIED)
         reply = {"formats": page.items, "pagination": page.pagination}
         return reply | {"errors": warnings} if warnings else reply
+
+    async def _shown(
+        self, found: list[Json], on_sale: CatalogueView, search: Search, ctx: Context
+    ) -> list[Json]:
+        products = _as_asked(found, on_sale, search)
+        if not has_dates(search.filters):
+            return products
+        return await with_what_is_left(
+            self._stock, on_sale.catalogue, products, search.filters, ctx.adcp_version
+        )
+
+
+def _is_unchanged(version: str | None, on_sale: CatalogueView, search: Search) -> bool:
+    """The version does not cover stock."""
+    with_stock = has_dates(search.filters) and on_sale.catalogue.has_limits
+    return version == on_sale.version and not with_stock
 
 
 def _warnings(asked: Json, not_applied: dict[str, str], prefix: str = "") -> list[Json]:

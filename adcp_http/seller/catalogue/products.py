@@ -37,6 +37,7 @@ class Catalogue:
             (product, terms_of(product, entry.keywords, entry.countries))
             for product, entry in zip(self.products.values(), file.products, strict=True)
         )
+        self.has_limits = any(each.exclusive or each.daily_impressions for each in file.products)
         self.pricing_models = sorted(
             {price.pricing_model for each in file.products for price in each.pricing_options}
         )
