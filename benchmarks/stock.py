@@ -8,6 +8,7 @@ from itertools import islice
 
 from adcp_http.core.idempotency.claims import REPLIES, SPENT
 from adcp_http.store import Put, open_store
+from adcp_http.store.identity import IDENTITY, RECEIPTS
 from tests.support.services import RedisServer
 
 DAY = 86_400
@@ -52,11 +53,21 @@ class Stock:
         return int(self._sql("SELECT count(*) FROM {} WHERE " + within))
 
     def clear(self):
+        """Leaves what tells the agent that this is still its store."""
+        kept = f"key = '{IDENTITY}' OR key BETWEEN '{RECEIPTS}' AND '{RECEIPTS}~'"
         if isinstance(self._service, RedisServer):
+            spared = f":record:{IDENTITY}", f":record:{RECEIPTS}", ":format"
             with self._service.client() as redis:
-                redis.flushall()
+                keys = [key for key in redis.keys() if not any(s in str(key) for s in spared)]  # noqa: SIM118
+                for start in range(0, len(keys), 10_000):
+                    redis.delete(*keys[start : start + 10_000])
+        elif self._service:
+            self._sql(
+                f"LOCK {{0}}; CREATE TEMP TABLE kept AS SELECT * FROM {{0}} WHERE {kept}; "
+                "TRUNCATE {0}; INSERT INTO {0} SELECT * FROM kept"
+            )
         else:
-            self._sql("TRUNCATE {}" if self._service else "DELETE FROM {}")
+            self._sql(f"DELETE FROM {{}} WHERE NOT ({kept})")
 
     async def _add(self, puts):
         store = open_store(self._url)
