@@ -36,6 +36,7 @@ async def tell(seller):
     await seller.webhooks.drain()
 
 
+@pytest.mark.slow
 async def test_two_workers_send_one_message_for_all_that_is_new(start, mailbox, tmp_path):
     with mailbox.open(), Receiver() as chat:
         settings = mailbox.settings | {"notice_chat_url": chat.url}
@@ -94,6 +95,7 @@ async def test_a_buyers_text_stays_text(start, mailbox):
         assert not any(mark in text for mark in ("@", "<", "*", "[", "b.example"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("security", ["starttls", "tls"])
 async def test_the_password_goes_only_to_a_verified_server(
     start, mailbox, tmp_path, monkeypatch, security

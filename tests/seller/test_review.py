@@ -167,6 +167,13 @@ async def test_approving_an_order_neither_approves_nor_restores_its_creative(sel
     assert [each["assets"] for each in await waiting(seller)] == [CASINO["assets"]]
 
 
+async def test_an_order_can_be_approved_and_its_creative_rejected(seller, buyer):
+    task = await buyer.running_buy(GUARANTEED)
+    await decide_all(seller, "rejected", "Too loud")
+    buy = await seller.tasks.approve(task["task_id"])
+    assert await standing(buyer, buy) == ("pending_creatives", ["rejected"])
+
+
 async def test_one_id_cannot_stand_for_two_creatives_in_a_buy(buyer):
     order = buyer.order(DISPLAY | {"creatives": [banner()]}, DISPLAY | {"creatives": [CASINO]})
     field = "packages[1].creatives[0].creative_id"

@@ -119,9 +119,11 @@ class Batch:
         # Before 3.2 a buyer may assign a creative first, and sync it afterwards.
         if creative is None and ctx.adcp_version >= "3.2":
             raise AdcpError("CREATIVE_NOT_FOUND", f"Sync creative {id[:100]} first", field=field)
+        approval = self._approval(creative, package, None)
+        if ctx.task_id:  # An order can be approved though its creative was rejected meanwhile.
+            return approval
         if creative and (breach := _breach(creative, package, field)):
             raise breach
-        approval = self._approval(creative, package, None)
         if approval.rejection_reason:
             raise AdcpError("CREATIVE_REJECTED", approval.rejection_reason, field=field)
         return approval

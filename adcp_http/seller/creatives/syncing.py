@@ -29,6 +29,7 @@ class Syncing:
         # `patch` was AdCP 2's, and a buyer who sends it expects the other fields to be kept.
         refuse_unsupported(request, filter(request.get, ("delete_missing", "patch")))
         is_strict = request.get("validation_mode", "strict") == "strict"
+        is_strict |= "assignment_operations" in request
         steps = [*request.get("assignments", ()), *request.get("assignment_operations", ())]
         refusals.require_few_assignments(steps, "assignments")
         batch = Batch.of_request(ctx, "creatives")
@@ -73,9 +74,8 @@ class Syncing:
         for number, given in enumerate(request["creatives"]):
             id, field = given["creative_id"], f"creatives[{number}]"
             if id in results:
-                raise AdcpError(
-                    "INVALID_REQUEST", f"Creative {id[:100]} is given twice", field=field
-                )
+                message = f"Creative {id[:100]} is given twice"
+                raise AdcpError("INVALID_REQUEST", message, field=field)
             if chosen is None or id in chosen:
                 try:
                     action, creative = await intake.submit(given, field)
@@ -87,11 +87,8 @@ class Syncing:
                     results[id] = {"action": "failed", "errors": [error.to_json()]}
         # AdCP reports a breach of policy by creative. Strictly, that is so only if it is all that
         # the request came to, and nothing is stored.
-        has_more = len(errors) < len(results) or request.keys() & {
-            "assignments",
-            "assignment_operations",
-        }
-        if is_strict and errors and has_more:
+        assigns = "assignments" in request or "assignment_operations" in request
+        if is_strict and errors and (assigns or len(errors) < len(results)):
             raise errors[0]
         return results
 
