@@ -35,6 +35,8 @@ class Setup:
     """Starts ours as the Python peers are started, not with `adcp-http serve`."""
     lean: bool = False
     """Turns off our rate limit, CORS, call log and metrics."""
+    variables: tuple[tuple[str, str], ...] = ()
+    """More of our settings."""
     apart: str = ""
     """Any name gets a process that other cases have not used."""
 
@@ -43,7 +45,8 @@ def launch(contender, details):
     """The command and its variables. `details` is a `Setup`, with the port, the keys and so on."""
     variables = {"BENCH_SETUP": json.dumps(vars(details))}
     if contender == OURS:
-        return _our_command(details), variables | _our_variables(details)
+        variables |= _our_variables(details) | dict(details.variables)
+        return _our_command(details), variables
     if contender == TYPESCRIPT:
         return [program("node"), _typescript_program()], variables | {"NODE_ENV": "production"}
     module, venv = {

@@ -1,13 +1,13 @@
 """Keys that a scan meets newest first."""
 
-import os
+from random import getrandbits
 
 _END_OF_TIME = 16**14 - 1
 
 
 def position_at(seconds: float) -> str:
     """Unique, and below every position of an earlier time."""
-    return f"{start_at(seconds)}-{os.urandom(4).hex()}"
+    return f"{start_at(seconds)}-{getrandbits(32):08x}"
 
 
 def start_at(seconds: float) -> str:

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,3 +38,8 @@ def test_the_scrape_gives_every_metric_in_the_table(tmp_path):
     served = [line.split()[2] for line in text.splitlines() if line.startswith("# TYPE")]
     assert len(served) == 16
     assert all(f"| `{name}` |" in (ROOT / PAGE).read_text() for name in served)
+
+
+def test_each_alert_is_explained():
+    alerts = re.findall(r"alert: (\w+)", (ROOT / "deploy/alerts.yaml").read_text())
+    assert re.findall(r"^\| `(Adcp\w+)`", (ROOT / PAGE).read_text(), re.MULTILINE) == alerts

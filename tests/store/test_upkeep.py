@@ -8,7 +8,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from adcp_http import AdcpServer, AuthInfo
+from adcp_http import AdcpServer, AuthInfo, HttpTransportOptions
 from adcp_http.store import Add, Check, Delete, Put, open_store
 from tests.support.samples import buy_reply, buy_request
 from tests.support.stores import until
@@ -53,8 +53,9 @@ async def test_unlisted_records_expire_and_are_removed_too(store_url, footprint,
     assert await store.get("was listed", "listed", "k1") == [b"kept", None, None]
 
 
-async def test_bookings_add_nothing_to_the_sorted_sets_of_redis(redis_url, redis_server):
+async def test_idempotency_adds_nothing_to_the_sorted_sets_of_redis(redis_url, redis_server):
     server = AdcpServer("seller", "1", store=redis_url)
+    server.bind(HttpTransportOptions(history_days=0))
 
     @server.tool
     async def create_media_buy(request):
