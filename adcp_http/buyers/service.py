@@ -17,7 +17,7 @@ from adcp_http import actions, json
 from adcp_http.buyers.holdings import Holdings
 from adcp_http.core.paging import DEFAULT_PAGE_SIZE, Page, cursor_at, position_in
 from adcp_http.json import Json
-from adcp_http.middleware.auth.tokens import GENERATED_NAME, check_name
+from adcp_http.middleware.auth.tokens import GENERATED_NAME, RESERVED_NAMES, check_name
 from adcp_http.middleware.buyers import records, roster
 from adcp_http.middleware.buyers.records import BuyerRecord, Limit, Status, Token
 from adcp_http.middleware.options import SecurityOptions, read_rate, read_scopes
@@ -250,6 +250,8 @@ class Buyers:
             "Its name, so that its credentials stay refused",
             "The record of what operators did",
         ]
+        if name in (GENERATED_NAME, *RESERVED_NAMES):
+            kept.append("Its access, which comes from the agent's settings and not from the store")
         return Erasure(name, erased, kept)
 
     async def _edit(

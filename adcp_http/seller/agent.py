@@ -26,6 +26,7 @@ from adcp_http.seller.creatives.syncing import Syncing
 from adcp_http.seller.credit import Credit
 from adcp_http.seller.delivery import feedback, reports, webhooks
 from adcp_http.seller.delivery.figures import AdServer
+from adcp_http.seller.erasure import BuyerRecords
 from adcp_http.seller.media_buys import directory, views
 from adcp_http.seller.media_buys.lapsing import Lapsing
 from adcp_http.seller.notices import PERIOD_SECONDS, NoticeOptions, Notices
@@ -86,6 +87,10 @@ class Seller(AdcpServer):
         self.tool(self.get_adcp_capabilities)
         self._register_tools()
         self._register_scenarios()
+        records = BuyerRecords(self, self.stock)
+        self.buyers.before_erase(records.obstacles)
+        self.buyers.on_export(records.export)
+        self.buyers.on_erase(records.erase)
         self.notices = Notices(self, self.catalogue, options)
         if self.notices.are_on:
             self.every(seconds=PERIOD_SECONDS)(self.notices.send_notices)

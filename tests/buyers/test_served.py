@@ -10,13 +10,15 @@ from starlette.routing import WebSocketRoute
 from websockets.asyncio.client import connect
 
 from tests.operations.agent import NAME
+from tests.support import gateway
 from tests.support.a2a import A2a
 from tests.support.issuer import Issuer
 from tests.support.operating import adcp_http
 from tests.support.rpc import Rpc, messages, request, tool_call
 from tests.support.samples import buy_request, products_request
 from tests.support.stores import until
-from tests.support.worker import Worker
+from tests.support.worker import Worker, wait_for
+from tests.test_aws import Instance
 from tests.transports.mcp.agent import Gate
 from tests.transports.mcp.full_agent import full_agent
 from tests.transports.mcp.serving import app_of, legacy_stream, listening
@@ -155,3 +157,19 @@ async def test_under_load_a_buyer_comes_and_goes_and_no_other_call_fails(sqlite_
         assert all(served[token] > before[token] for token in steady)
         assert all(buyer["last_seen_at"] for buyer in await buyers("list"))
         assert not any(token in one.log + two.log for token in (*steady, old, new))
+
+
+def test_on_lambda_a_stored_buyer_is_auth_enough_and_has_one_limit(tmp_path, redis_url):
+    settings = {"MCP_STORE_URL": redis_url, "MCP_AUTH_TOKENS": ""}
+
+    def status(instance, token):
+        ask = tool_call("get_products", products_request())
+        return instance(gateway.http_api(ask, token=token))["statusCode"]
+
+    with Instance(tmp_path, **settings) as one, Instance(tmp_path, **settings) as two:
+        assert status(one, "guess") == 503
+        add = "buyers", "add", "nike", "--limit", "3/hour", "--server", NAME
+        token = adcp_http(*add, **settings).stdout.strip()
+        assert [status(each, token) for each in (one, two, one, two, one)] == [200] * 3 + [429] * 2
+        assert adcp_http("buyers", "revoke", "nike", **settings).returncode == 0
+        wait_for(lambda: status(one, token) == status(two, token) == 401, "both to hear")

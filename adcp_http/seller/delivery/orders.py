@@ -5,14 +5,16 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
+from typing import Protocol
 
 from msgspec import Struct
 
 from adcp_http import AuthInfo, Documents, round_money, to_decimal
 from adcp_http.seller import clock
-from adcp_http.seller.agent import Seller
+from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.delivery import periods
 from adcp_http.seller.delivery.figures import BuyContext, total
+from adcp_http.seller.delivery.reports import Delivery
 from adcp_http.seller.delivery.spend import PackageDelivery, spend_of
 from adcp_http.seller.media_buys import buys, fees
 from adcp_http.seller.media_buys.buys import Buy
@@ -20,6 +22,18 @@ from adcp_http.seller.media_buys.buys import Buy
 _AT_ONCE = 50
 _ON_TRACK = Decimal("0.9")
 _DAYS_TO_REPORT = 2
+
+
+class Books(Protocol):
+    """The parts of a `Seller` that say what has run and what it costs."""
+
+    catalogue: LiveCatalogue
+    delivery: Delivery
+
+    @property
+    def shared(self) -> Documents: ...
+
+    def store_for(self, principal: str) -> Documents: ...
 
 
 @dataclass(frozen=True)
@@ -30,7 +44,7 @@ class Order:
 
 
 async def read_order(
-    seller: Seller, id: str, shared: Documents, store_for: Callable[[str], Documents]
+    seller: Books, id: str, shared: Documents, store_for: Callable[[str], Documents]
 ) -> Order | None:
     """Through these documents, so that a transaction notices if any of it changes."""
     if not (owner := await shared.get(buys.OWNERS, id)):
@@ -42,7 +56,7 @@ async def read_order(
     return Order(principal, buy, await seller.delivery.of(buy, ctx))
 
 
-async def every_order(seller: Seller, principal: str | None = None) -> AsyncIterator[Order]:
+async def every_order(seller: Books, principal: str | None = None) -> AsyncIterator[Order]:
     """Every live buy, or one buyer's, oldest first."""
     source = seller.store_for(principal) if principal else seller.shared
     cursor = None
@@ -90,7 +104,7 @@ class Pace(Struct, frozen=True, kw_only=True):
     days: list[Day]
 
 
-async def pace(seller: Seller, media_buy_id: str) -> list[Pace]:
+async def pace(seller: Books, media_buy_id: str) -> list[Pace]:
     """Each package's delivery by day, against its goal."""
     order = await read_order(seller, media_buy_id, seller.shared, seller.store_for)
     if order is None:

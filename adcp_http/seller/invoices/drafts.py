@@ -11,10 +11,9 @@ from msgspec.structs import replace
 
 from adcp_http import AccountBook, Documents, Json, round_money, to_decimal
 from adcp_http.seller import terms
-from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.delivery import periods
-from adcp_http.seller.delivery.orders import Order, every_order
+from adcp_http.seller.delivery.orders import Books, Order, every_order
 from adcp_http.seller.invoices import ledger
 from adcp_http.seller.invoices.charges import Charges, LeftOut
 from adcp_http.seller.invoices.ledger import Balance, Invoice, Line, Party
@@ -40,7 +39,7 @@ class _Addressee(Struct, frozen=True):
     payment_terms: str
 
 
-async def drafts(seller: Seller, month: str, buyer: str | None = None) -> list[Draft]:
+async def drafts(seller: Books, month: str, buyer: str | None = None) -> list[Draft]:
     """One for each billed party and currency, with earlier months' figures that came late.
 
     Before them come credit notes, for invoices whose figures have since been corrected.
@@ -51,7 +50,7 @@ async def drafts(seller: Seller, month: str, buyer: str | None = None) -> list[D
     return await drafting.drafts()
 
 
-async def unbilled(seller: Seller, buyer: str) -> list[str]:
+async def unbilled(seller: Books, buyer: str) -> list[str]:
     """A sentence on each thing that the buyer has yet to be billed for, or to pay."""
     today = periods.today((await seller.catalogue.current()).publisher.zone)
     found = []

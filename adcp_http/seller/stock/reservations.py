@@ -82,6 +82,21 @@ class Stock:
                 ledger.reservations[id] = Reservation("hold", {})
                 await save_ledger(shared, product_id, ledger)
 
+    async def forget(self, buyer: str) -> None:
+        """Takes a buyer that is being erased out of every hold and ledger."""
+        shared = self._server.shared
+        async for id, stored in shared.items(_HOLDS):
+            if any(each.buyer == buyer for each in msgspec.convert(stored, Holds).values()):
+                await shared.delete(_HOLDS, id)
+        async for product_id, stored in shared.items(_LEDGERS):
+            reserved = msgspec.convert(stored, Ledger).reservations
+            if theirs := [id for id, each in reserved.items() if each.buyer == buyer]:
+                async with self._server.transaction() as work:
+                    ledger = await hold_ledger(work.shared, product_id)
+                    for id in theirs:
+                        ledger.reservations.pop(id, None)
+                    await save_ledger(work.shared, product_id, ledger)
+
     async def ledgers(self, product_ids: Iterable[str]) -> dict[str, Ledger]:
         """Those of the products that have a limit, as they are stored now."""
         catalogue = await self._catalogue.current()
