@@ -193,7 +193,9 @@ def _rows_by_buy(sheet: Sheet) -> tuple[dict[str, list[tuple[str, Row]]], list[s
             f"No row has a package's id under {sheet.headings[sheet.places['package']]}: put the "
             "id in each line item's name, or say which column has it"
         )
-    left_out = [f'"{name}" has no package id ({n:,} rows)' for name, n in others.items()]
+    left_out = [
+        f'"{name}" has no package id ({n:,} row{"s" * (n > 1)})' for name, n in others.items()
+    ]
     return by_buy, left_out
 
 

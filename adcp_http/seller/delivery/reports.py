@@ -5,7 +5,7 @@ from datetime import date, timedelta
 from itertools import groupby, islice
 from zoneinfo import ZoneInfo
 
-from adcp_http import AdcpError, Context, Json, paging, round_money, to_decimal
+from adcp_http import AdcpError, Context, Json, round_money, to_decimal
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.delivery import figures, periods, spend
@@ -50,12 +50,10 @@ class Delivery:
     async def get_media_buy_delivery(self, request: Json, ctx: Context) -> Json:
         _check(request)
         publisher = (await self._catalogue.current()).publisher
-        asked = paging(request) if "pagination" in request else None
-        limit, cursor = (asked["limit"], asked["cursor"]) if asked else (_MOST_BUYS, None)
         page, errors = await views.select(
-            request, ctx, limit=limit, cursor=cursor, max_bytes=_MOST_BYTES
+            request, ctx, limit=_MOST_BUYS, cursor=None, max_bytes=_MOST_BYTES
         )
-        if page.cursor and not asked:
+        if page.cursor:
             message = f"A report covers {_MOST_BUYS} media buys or 8 MiB of them: name fewer"
             raise AdcpError("INVALID_REQUEST", message, field="media_buy_ids")
         if errors and not page.items and "media_buy_ids" in request:
@@ -78,7 +76,6 @@ class Delivery:
             "reporting_period": report.period(page),
             **_over_all(rows, publisher.currency, ctx.adcp_version),
             "media_buy_deliveries": rows,
-            **({"pagination": page.pagination} if asked else {}),
             **({"errors": errors} if errors else {}),
             **sandbox_mark(ctx),
         }

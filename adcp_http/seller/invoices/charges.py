@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import cached_property
+from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
@@ -67,7 +68,7 @@ class Charges:
     def _due(self) -> defaultdict[str, list[Figures]]:
         delivery, months = self._delivery, defaultdict(list)
         if delivery.has_fee:
-            rows = [row for row in delivery.charged if row.date in self._days_run]
+            rows = [row for row in delivery.charged if row.given["spend"]]
         else:
             rows = delivery.priced(r for r in self._rows if r.finalized_at and self._has_run(r))
         for row in rows:
@@ -77,11 +78,12 @@ class Charges:
 
     @cached_property
     def _days_run(self) -> set[str]:
-        return set(self._delivery.days_run)
+        """Also in the time zone that it was sold in, in which its figures may have been taken."""
+        as_sold = self._package.days_run(ZoneInfo(self._package.terms.timezone))
+        return {*self._delivery.days_run, *map(str, as_sold)}
 
     def _has_run(self, row: Figures) -> bool:
-        """A day was checked when its `final_budget` was set, whatever the time zone is now."""
-        return row.date in self._days_run or row.final_budget is not None
+        return row.date in self._days_run
 
     def _is_settled(self, month: str) -> bool:
         """Figures that an ad server has forgotten or reopened are no ground for a credit note."""

@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections import defaultdict
-from decimal import Decimal
 
 import msgspec
 from msgspec import Struct
@@ -93,7 +92,8 @@ class Drafting:
         for number, lines in sorted(self._credits.items()):
             original = await ledger.invoice(self._shared, number)
             balance = await ledger.balance(self._shared, number)
-            if lines := _at_most(balance.net_left, lines):
+            if balance.net_left:
+                lines = _less_what_was_waived(lines, balance)
                 note = credit_note(original, balance, lines, "The figures have been corrected")
                 found.append(_draft(note, [], []))
         for addressee, left_out in self._left_out.items():
@@ -159,14 +159,10 @@ def credit_note(original: Invoice, balance: Balance, lines: list[Line], reason: 
     )
 
 
-def _at_most(left: Decimal, credits: list[Line]) -> list[Line]:
-    """Some of the invoice may have been waived already."""
-    kept = []
-    for line in credits:
-        if amount := max(line.amount, -left):
-            kept.append(replace(line, amount=amount))
-            left += amount
-    return kept
+def _less_what_was_waived(credits: list[Line], balance: Balance) -> list[Line]:
+    if (excess := -sum(line.amount for line in credits) - balance.net_left) <= 0:
+        return credits
+    return [*credits, Line(description="Credited before", amount=excess)]
 
 
 def _draft(invoice: Invoice, left_out: list[LeftOut], obstacles: list[str]) -> Draft:

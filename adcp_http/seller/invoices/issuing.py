@@ -105,7 +105,7 @@ async def mark_paid(
 
 async def _issue(seller: Seller, month: str, shown: Draft) -> Invoice:
     """Drafts it again in the commit, which then fails if anything that it rests on has changed."""
-    ids = list(dict.fromkeys(line.media_buy_id or "" for line in shown.invoice.lines))
+    ids = dict.fromkeys(line.media_buy_id for line in shown.invoice.lines if line.media_buy_id)
     async with seller.transaction() as work:
         numbers, store = await ledger.hold_numbers(work.shared), work.store_for(shown.invoice.buyer)
         drafting = Drafting(await seller.catalogue.current(), work.shared, month)
@@ -118,9 +118,11 @@ async def _issue(seller: Seller, month: str, shown: Draft) -> Invoice:
             raise LookupError(f"Draft {shown.id} {_CHANGED}")
         invoice = await _add(work.shared, shown.invoice, numbers, await _today(seller))
         for line in invoice.lines:
-            await _note_billed(store, invoice, line)
+            if line.package_id:
+                await _note_billed(store, invoice, line)
         if invoice.corrects:
             balance = await ledger.balance(work.shared, invoice.corrects)
+            balance.waived -= sum(line.amount for line in invoice.lines if not line.package_id)
             await _apply_credit(work.shared, balance, invoice)
     await _record(seller, invoice)
     return invoice
