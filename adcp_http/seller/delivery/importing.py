@@ -212,17 +212,20 @@ def _enter(
         days[id][row["date"].isoformat()].append(row)
     entries = []
     for id in sorted(days):
-        entry = Entry(packages[id])
+        entry, idle = Entry(packages[id]), []
         for day, of_day in sorted(days[id].items()):
             metrics = _metrics(entry, of_day)
             if why := entry.why_not_run(day):
-                left_out += [f"Row {of_day[0].number}: {why}"] * any(metrics.values())
+                idle += [f"Row {of_day[0].number}: {why}"] * any(metrics.values())
                 continue
             try:
                 entry.set(day, metrics, final=final, correct=correct)
             except ValueError as error:
                 raise SheetError(f"Row {of_day[0].number}: {error}") from None
-        entries += [entry] * bool(entry.changed)
+        if idle:
+            left_out.append(idle[0] + f". Days like it: {len(idle) - 1:,} more" * (len(idle) > 1))
+        if entry.changed:
+            entries.append(entry)
     return entries
 
 
