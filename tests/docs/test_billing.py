@@ -1,3 +1,4 @@
+import asyncio
 import csv
 import json
 import runpy
@@ -17,12 +18,21 @@ MONTH, BY_HAND = examples("docs/billing.md", "sh")
 [AD_SERVER] = examples("docs/billing.md", "python")
 
 
+def finish(work, seller):
+    async def then_close():
+        try:
+            return await work
+        finally:
+            await seller.close()
+
+    return asyncio.run(then_close())
+
+
 @pytest.fixture
-async def sold(monkeypatch):
+def sold(monkeypatch):
     monkeypatch.setenv("MCP_CATALOGUE", "catalogue.toml")
     publisher = Publisher(monkeypatch, store=None)
-    buy, id = await publisher.sell()
-    await publisher.seller.close()
+    buy, id = finish(publisher.sell(), publisher.seller)
     publisher.go_to("03-05 12:00")
     return {"MONTH": "2027-03", "DAY": "2027-03-05", "BUY": buy["media_buy_id"], "PACKAGE": id}
 
@@ -64,9 +74,8 @@ def test_figures_are_entered_closed_and_corrected(run):
     assert (closed["final_through"], corrected["spend"]) == ("2027-03-05", 108)
 
 
-async def test_an_ad_servers_figures_are_billed(sold):
+def test_an_ad_servers_figures_are_billed(sold):
     Path("publisher.py").write_text(AD_SERVER)
     server = runpy.run_path("publisher.py")["server"]
-    [invoice] = await issuing.issue(server, "2027-03", None)
-    await server.close()
+    [invoice] = finish(issuing.issue(server, "2027-03", None), server)
     assert invoice.net == 450

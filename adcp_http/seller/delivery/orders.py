@@ -41,6 +41,7 @@ class Order:
     principal: str
     buy: Buy
     packages: list[PackageDelivery]
+    from_ad_server: bool
 
 
 async def read_order(
@@ -53,7 +54,9 @@ async def read_order(
     if not (buy := await buys.read(store, id)):
         return None
     ctx = BuyContext(AuthInfo(principal), buy.account_id, store, shared)
-    return Order(principal, buy, await seller.delivery.of(buy, ctx))
+    return Order(
+        principal, buy, await seller.delivery.of(buy, ctx), bool(seller.delivery.ad_server)
+    )
 
 
 async def every_order(seller: Books, principal: str | None = None) -> AsyncIterator[Order]:

@@ -27,13 +27,20 @@ class Charges:
     """Compares each month up to `month` with what was billed for it, so nothing is billed twice."""
 
     def __init__(
-        self, delivery: PackageDelivery, billed: list[Billed], month: str, product_name: str
+        self,
+        delivery: PackageDelivery,
+        billed: list[Billed],
+        month: str,
+        product_name: str,
+        *,
+        from_ad_server: bool,
     ) -> None:
         self._delivery, self._month, self._product_name = delivery, month, product_name
         self._package, self._buy = delivery.package, delivery.buy
         self._billed = [each for each in billed if each.package_id == self._package.package_id]
         self._rows = [row for row in delivery.rows if row.date[:7] <= month]
         self._held_back = Decimal(0)
+        self._may_reopen = from_ad_server and not delivery.has_fee
 
     @cached_property
     def lines(self) -> list[tuple[str | None, Line]]:
@@ -88,7 +95,7 @@ class Charges:
     def _is_settled(self, month: str) -> bool:
         """Figures that an ad server has forgotten or reopened are no ground for a credit note."""
         rows = [row for row in self._rows if row.date[:7] == month]
-        return self._delivery.has_fee or (bool(rows) and all(row.finalized_at for row in rows))
+        return not self._may_reopen or (bool(rows) and all(row.finalized_at for row in rows))
 
     @property
     def _unit(self) -> str:
@@ -134,7 +141,10 @@ class Charges:
         delivery = self._delivery
         months = {self._month, *(line.month or "" for _, line in self.lines)}
         if self._held_back:
-            yield f"{self._money(self._held_back)} would pass the budget until credited", True
+            yield (
+                f"{self._money(self._held_back)} fits the budget once a credit note is issued",
+                True,
+            )
         if not self._days_run and self._was_to_start:
             yield f"It has not run: the buy is {self._buy.status}", False
         if delivery.has_fee:

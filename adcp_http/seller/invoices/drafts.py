@@ -41,7 +41,7 @@ class _Addressee(Struct, frozen=True):
 async def drafts(seller: Books, month: str, buyer: str | None = None) -> list[Draft]:
     """One for each billed party and currency, with earlier months' figures that came late.
 
-    Before them come credit notes, for invoices whose figures have since been corrected.
+    After them come credit notes, for invoices whose figures have since been corrected.
     """
     drafting = Drafting(await seller.catalogue.current(), seller.shared, month)
     async for order in every_order(seller, buyer):
@@ -79,7 +79,9 @@ class Drafting:
         for delivery in order.packages:
             id = delivery.package.product_id or ""
             name = product.name if (product := self._catalogue.entries.get(id)) else id
-            charges = Charges(delivery, billed, self._month, name)
+            charges = Charges(
+                delivery, billed, self._month, name, from_ad_server=order.from_ad_server
+            )
             if not ((left_out := charges.left_out) or charges.lines):
                 continue
             addressee = await self._addressee(order, store)
@@ -88,7 +90,12 @@ class Drafting:
                 (self._credits[corrects] if corrects else self._lines[addressee]).append(line)
 
     async def drafts(self) -> list[Draft]:
+        """In an order in which issuing one does not change those after it."""
         found = []
+        for addressee, left_out in self._left_out.items():
+            if left_out or self._lines[addressee]:
+                invoice = self._invoice(addressee)
+                found.append(_draft(invoice, left_out, _obstacles(invoice)))
         for number, lines in sorted(self._credits.items()):
             original = await ledger.invoice(self._shared, number)
             balance = await ledger.balance(self._shared, number)
@@ -96,10 +103,6 @@ class Drafting:
                 lines = _less_what_was_waived(lines, balance)
                 note = credit_note(original, balance, lines, "The figures have been corrected")
                 found.append(_draft(note, [], []))
-        for addressee, left_out in self._left_out.items():
-            if left_out or self._lines[addressee]:
-                invoice = self._invoice(addressee)
-                found.append(_draft(invoice, left_out, _obstacles(invoice)))
         return found
 
     async def _addressee(self, order: Order, store: Documents) -> _Addressee:
@@ -112,7 +115,7 @@ class Drafting:
         name = agreed.billing_name or account.get("operator", buyer)
         party = _party(entity, agreed) if entity else Party(name, agreed.billing_address)
         usual = agreed.granted(self._catalogue.publisher).payment_terms_of(account)
-        return _Addressee(buyer, party, buy.currency, buy.given.get("payment_terms") or usual)
+        return _Addressee(buyer, party, buy.currency, buy.payment_terms or usual)
 
     def _invoice(self, addressee: _Addressee) -> Invoice:
         publisher, currency = self._catalogue.publisher, addressee.currency

@@ -112,7 +112,7 @@ async def _issue(seller: Seller, month: str, shown: Draft) -> Invoice:
         for id in ids:
             if order := await read_order(seller, id, work.shared, work.store_for):
                 await drafting.add(order, store)
-                if seller.delivery.ad_server:
+                if order.from_ad_server:
                     await spend.keep_final_costs(store, order.buy, order.packages)
         if shown.id not in [each.id for each in await drafting.drafts()]:
             raise LookupError(f"Draft {shown.id} {_CHANGED}")
