@@ -1,0 +1,20 @@
+"""Delivery that the first release recorded can be made final and billed."""
+
+from adcp_http.seller import Seller, SellerOptions, agreements
+from adcp_http.seller.catalogue import editing
+from adcp_http.seller.delivery import recording
+from adcp_http.seller.invoices import issuing
+from tests.stored.conftest import RELEASE
+
+
+async def test_recorded_delivery_is_billed(upgrade):
+    stored = await upgrade("seller", Seller(SellerOptions(catalogue=RELEASE / "catalogue.toml")))
+    seller, package = stored.server, stored.reply("running")["packages"][0]["package_id"]
+    await editing.change_publisher(seller, {"address": "Here", "payment_instructions": "Cash"})
+    await agreements.agree(seller, "ann", billing_address="There")
+    assert await issuing.issue(seller, "2027-01", None) == []
+    assert await recording.provisional(seller, "2027-01-02") == [package]
+    await recording.finalize(seller, package, "2027-01-02")
+    [invoice] = await issuing.issue(seller, "2027-01", None)
+    assert (invoice.billed_to.name, invoice.payment_terms) == ("agency.example", "net_30")
+    assert [(line.quantity, line.amount) for line in invoice.lines] == [(2000, 9)]
