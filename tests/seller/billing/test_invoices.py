@@ -22,7 +22,7 @@ def sums(invoice):
 
 async def invoiced(publisher, impressions=100_000, **more):
     """A buy that has ended, and its invoice for 450.00 before tax."""
-    buy, id = await publisher.sell(end="03-02", **more)
+    _, id = await publisher.sell(end="03-02", **more)
     await publisher.record(id, None, impressions, final=True)
     publisher.go_to("04-02")
     [invoice] = await publisher.issue()

@@ -95,7 +95,7 @@ async def test_nothing_is_recorded_for_a_day_of_pause_or_after_a_cancellation(pu
 
 async def test_days_are_the_publishers(publisher):
     publisher.go_to("03-01 22:00")  # The 2nd in UTC.
-    buy, id = await publisher.sell(end="03-15")
+    _, id = await publisher.sell(end="03-15")
     assert (await publisher.record(id, None, 1000))["date"] == "2027-03-01"
     publisher.go_to("03-20")
     with pytest.raises(ValueError, match="from 2027-03-01 to 2027-03-14, in America/New_York"):
