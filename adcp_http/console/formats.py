@@ -1,8 +1,9 @@
 """Money, numbers and dates as people write them."""
 
 import json
+import re
 from datetime import UTC, date, datetime, tzinfo
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -15,6 +16,9 @@ Moment = datetime | date | str
 """Text is in ISO 8601."""
 
 NOTHING = "—"
+_DIGITS = 400
+"""Enough for any float that a buyer sends. Babel refuses more than the decimal context holds."""
+_CAPITALS = re.compile(r"\b(id|url|po|cpm|cpc|cpv|html|vast)(?=s?\b)", re.IGNORECASE)
 FILTERS = (
     "money",
     "price",
@@ -46,26 +50,32 @@ class Formats:
         """Like `money`, but keeps any digits past the minor unit, as in $0.035 a view."""
         if amount is None:
             return NOTHING
-        exact = to_decimal(amount)
-        return numbers.format_currency(
-            exact, currency, locale=self.locale, decimal_quantization=False
-        )
+        with localcontext(prec=_DIGITS):
+            return numbers.format_currency(
+                to_decimal(amount), currency, locale=self.locale, decimal_quantization=False
+            )
 
-    def number(self, value: Amount | None) -> str:
+    def number(self, value: Amount | None, exact: bool = False) -> str:
+        """To three decimals, unless `exact`."""
         if value is None:
             return NOTHING
-        return numbers.format_decimal(to_decimal(value), locale=self.locale)
+        with localcontext(prec=_DIGITS):
+            return numbers.format_decimal(
+                to_decimal(value), locale=self.locale, decimal_quantization=not exact
+            )
 
     def compact(self, value: Amount) -> str:
         """1.2M, for where there is little room."""
-        return numbers.format_compact_decimal(value, locale=self.locale, fraction_digits=1)
+        with localcontext(prec=_DIGITS):
+            return numbers.format_compact_decimal(value, locale=self.locale, fraction_digits=1)
 
     def percent(self, share: Amount | None) -> str:
         """0.25 is 25%."""
         if share is None:
             return NOTHING
         pattern = "#,##0.#%" if 0 < abs(exact := to_decimal(share)) < Decimal("0.1") else None
-        return numbers.format_percent(exact, pattern, locale=self.locale)
+        with localcontext(prec=_DIGITS):
+            return numbers.format_percent(exact, pattern, locale=self.locale)
 
     def date(self, moment: Moment | None) -> str:
         return dates.format_date(self.local(moment), locale=self.locale) if moment else NOTHING
@@ -103,21 +113,25 @@ class Formats:
     def local(self, moment: Moment) -> datetime:
         """In this time zone. A bare date, or a time with no offset, is taken to be in it."""
         at = datetime.fromisoformat(moment if isinstance(moment, str) else moment.isoformat())
-        return at.astimezone(self.timezone) if at.tzinfo else at.replace(tzinfo=self.timezone)
+        # The last day of 9999 is a common way to say "no end", and has no day after it.
+        if at.tzinfo is None or not 1 < at.year < 9999:
+            return at.replace(tzinfo=self.timezone)
+        return at.astimezone(self.timezone)
 
 
 def is_moment(value: Any) -> bool:
-    """Whether it is a time with an offset, as AdCP writes one, that every zone can show."""
+    """Whether it is a time with an offset, as AdCP writes one."""
     try:
         at = datetime.fromisoformat(value)
     except (TypeError, ValueError):
         return False
-    return at.tzinfo is not None and 1 < at.year < 9999
+    return at.tzinfo is not None
 
 
 def words(name: str) -> str:
     """pending_creatives as Pending creatives."""
-    return name.replace("_", " ").replace("-", " ").capitalize()
+    spaced = name.replace("_", " ").replace("-", " ").capitalize()
+    return _CAPITALS.sub(lambda found: found[0].upper(), spaced)
 
 
 def as_json(value: Any) -> str:

@@ -18,9 +18,9 @@ def fill(path: str, values: Mapping[str, Any]) -> str:
 
 
 def _escape(text: str) -> str:
-    quoted = quote(text, safe="@", errors="surrogatepass").replace("~", "%7E").replace("%", "~")
+    quoted = quote(text, safe="@", errors="replace").replace("~", "%7E").replace("%", "~")
     return quoted if quoted.strip(".") else quoted.replace(".", "~2E")
 
 
 def unescape(part: str) -> str:
-    return unquote(part.replace("~", "%"), errors="surrogatepass")
+    return unquote(part.replace("~", "%"))

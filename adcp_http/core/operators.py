@@ -37,7 +37,8 @@ GUESSES_BY_NAME = 100
 """Far above an address's, so that one stranger cannot lock an operator out."""
 
 _NAME = re.compile(r"\w(?:[\w.@+' -]{0,62}[\w.])?")
-_HASHES_AT_ONCE = 2
+_HASHES_AT_ONCE = 1
+"""So strangers who guess from many addresses get one core at most."""
 
 
 class Operator(msgspec.Struct, frozen=True):

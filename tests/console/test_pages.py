@@ -124,6 +124,34 @@ async def test_calls_are_searched_by_the_publishers_days(app, order):
         assert page.status == 400 and "'yesterday' is not a day" in page.text
 
 
+async def test_no_number_or_date_of_a_buyers_breaks_a_page_or_is_rounded(app, order):
+    ext = {
+        "huge": 1e308,
+        "bid": 0.00035,
+        "first": "0001-01-01T00:00:00+14:00",
+        "deep": [[[[[[1]]]]]],
+    }
+    task = await order(end_time="9999-12-31T23:59:59-12:00", ext=ext)
+    async with desk(app) as at:
+        page = await at.go(f"/tasks/{task}")
+    assert "End time 31 Dec 9999" in page.text and "Bid 0.00035" in page.text
+    assert Formats().money(1e308, "USD").startswith("$100,000,")
+
+
+async def test_broken_addresses_and_bodies_are_refused_and_are_no_fault(app, caplog):
+    async with desk(app) as at:
+        for path in "/tasks/~FF", "/tasks/%00", "/unsettled/%F0", "/tasks/" + "a" * 3000:
+            assert (await at.go(path)).status == 404
+        for path in "/buyers/" + "é" * 3000, "/tasks?status=%FF", "/activity?about=%00&self=1":
+            assert (await at.go(path)).status == 200
+        for kind in "multipart/form-data", "multipart/form-data; boundary=b":
+            headers = {"content-type": kind}
+            sent = await at.http.post("/console/sign-in", content=b"nonsense", headers=headers)
+            assert sent.status_code == 400
+        assert (await at.http.delete("/console")).status_code == 405
+    assert "failed to serve" not in caplog.text
+
+
 def test_money_and_dates_follow_the_locale_and_the_time_zone():
     formats = Formats("Pacific/Auckland", "de-DE")
     assert formats.money(1234.505, "EUR").split() == ["1.234,51", "€"]
