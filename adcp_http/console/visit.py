@@ -170,6 +170,11 @@ class Visit(Generic[Server]):
         """Whether this page is shown again for that form, which then keeps what was typed."""
         return bool(self.problem and self.ticket and self.ticket.action == action)
 
+    @property
+    def was_stale(self) -> bool:
+        """What was typed would then hide the change that the operator is to look at."""
+        return self.problem == CHANGED
+
     def _hidden(self, ticket: Ticket) -> Markup:
         return Markup('<input type="hidden" name="{}" value="{}">').format(
             FIELD, ticket.signed(self._token)

@@ -37,6 +37,15 @@ async def test_of_two_operators_at_once_one_acts(make_app):
     assert await texts(apps[0]) == ["hi!"]
 
 
+async def test_a_stale_form_comes_back_with_the_other_operators_values(app):
+    await app.server.buyers.add("initech")
+    async with desk(app) as at:
+        await at.go("/buyers/initech")
+        await app.server.buyers.change("initech", limit="5/minute")
+        page = await at.press("Save access", limit="9/minute")
+    assert page.status == 422 and page.form("Save access").fields["limit"] == "5/minute"
+
+
 async def test_a_ticket_is_for_one_sign_in_and_one_action(app):
     async with desk(app) as at, desk(app) as other:
         form = (await at.go("/notes")).form("Add")

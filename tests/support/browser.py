@@ -20,6 +20,7 @@ CONSOLE_SCREENSHOTS set to a folder, each is also saved there.
 import asyncio
 import os
 import re
+from collections import defaultdict
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -73,7 +74,7 @@ class Site:
         self.url, self.workers = nginx.url, workers
         self.store_url = store_url
         """For a server of the test's own, which then sees what the workers do."""
-        self.checked = set()
+        self.checked, self.pictured = defaultdict(set), set()
         self._browser = browser
 
     async def call(self, tool, arguments, buyer="acme", token=None):
@@ -157,11 +158,11 @@ class Tab:
         assert response.status == status, await self.text("body")
         title = await self.text("h1")
         if self._scripts:
-            shape = await self.page.evaluate(_SHAPE)
-            # axe takes a second, so a page with just the parts of an earlier one is passed.
-            if (self.width, shape) not in self._site.checked:
-                self._site.checked.add((self.width, shape))
-                await self._screenshot(f"{title}-{len(self._site.checked)}")
+            section, parts = await self.page.evaluate(_PARTS)
+            await self._screenshot(title, parts)
+            # axe takes a second, so it is for pages with a part that is new to their section.
+            if not (checked := self._site.checked[self.width, section]).issuperset(parts):
+                checked.update(parts)
                 found = (await Axe().run(self.page, options=_AXE)).response["violations"]
                 assert [
                     (each["id"], [node["html"] for node in each["nodes"]])
@@ -171,9 +172,11 @@ class Tab:
             assert await self.page.evaluate(_OVERFLOW) <= 0, f"{title} scrolls sideways"
         assert self.errors == []
 
-    async def _screenshot(self, name):
-        if folder := os.environ.get("CONSOLE_SCREENSHOTS"):
-            name = re.sub(r"\W+", "-", name.lower())[-60:]
+    async def _screenshot(self, title, parts):
+        folder, pictured = os.environ.get("CONSOLE_SCREENSHOTS"), self._site.pictured
+        if folder and (look := (self.width, title, *parts)) not in pictured:
+            pictured.add(look)
+            name = re.sub(r"\W+", "-", f"{title.lower()}-{len(pictured)}")[-60:]
             await self.page.screenshot(path=f"{folder}/{self.width}-{name}.png", full_page=True)
 
     def _control(self, name, within):
@@ -199,6 +202,9 @@ class Tab:
 
 _AXE = {"resultTypes": ["violations"], "iframes": False}
 _OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.clientWidth"
-_SHAPE = """[...new Set([...document.querySelectorAll("body *")].map(
-    (each) => each.tagName + each.getAttribute("class") + each.getAttribute("name")
-))].sort().join() + document.querySelector("#menu [aria-current]")?.textContent"""
+_PARTS = """[
+    document.querySelector("#menu [aria-current]")?.textContent,
+    [...new Set([...document.querySelectorAll("main *")].map((each) =>
+        [each.parentNode.tagName, each.tagName, each.getAttribute("class"), each.name].join()
+    ))],
+]"""

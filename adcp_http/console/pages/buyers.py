@@ -1,7 +1,5 @@
 """Buyers: who may call the agent, and with what."""
 
-from datetime import UTC, datetime, timedelta
-
 from starlette.responses import Response
 
 from adcp_http.buyers.service import Buyer, NewToken
@@ -44,13 +42,11 @@ async def add(visit: Visit[AdcpServer]) -> Response:
 async def buyer(visit: Visit[AdcpServer], name: str) -> Response:
     """Of any caller: one with a token in the settings, or from OAuth, has no stored record."""
     server, found = visit.server, await visit.server.buyers.get(name)
-    yesterday = datetime.now(UTC) - timedelta(days=1)
     return visit.render(
         "console/buyer.html",
         name=name,
         buyer=found,
         sections=[await hook(visit, name) for hook in visit.site.hooks("buyer_section")],
-        calls=await server.calls.search(caller=name, since=yesterday, limit=_RECENT),
         past=await server.actions.list(target=name, limit=_RECENT),
         scopes=_scopes(visit),
         overlaps=_OVERLAPS,
@@ -110,10 +106,12 @@ async def erase(visit: Visit[AdcpServer], name: str) -> Response:
     await _as_shown(visit, name)
     if obstacles := await visit.server.buyers.obstacles(name):
         raise ValueError("\n".join([f"{name} cannot be erased yet.", *obstacles[:10]]))
-    detail = "Its orders, creatives, accounts and calls are deleted. Export them first if you may"
-    visit.confirm(f"Erase {name}?", f"{detail} need them.", button="Yes, erase")
+    detail = "Its orders, creatives, accounts and calls are deleted. You can export them first."
+    visit.confirm(f"Erase {name}?", detail, button="Yes, erase")
     erasure = await visit.server.buyers.erase(name)
-    return visit.done("\n".join([f"{name} is erased. These stay:", *erasure.kept]))
+    return visit.done(
+        "\n".join([f"{name} is erased. These stay:", *(f"• {each}" for each in erasure.kept)])
+    )
 
 
 async def _as_shown(visit: Visit[AdcpServer], name: str) -> None:
