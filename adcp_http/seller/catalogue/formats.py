@@ -3,9 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
-from pydantic import AnyUrl
-
-from adcp_http import Json
+from adcp_http import Json, canonical_url
 from adcp_http.seller.catalogue.file import Format
 
 _KINDS = {
@@ -87,6 +85,7 @@ def option(entry: Format, agent_url: str) -> Json:
 PROPERTY_ID = "site"
 """The publisher's one property, in `adagents.json`."""
 
+_canonical = lru_cache(8)(canonical_url)  # Every product names the same agent.
 _SIZE = ("width", "height", "duration_ms", "pixel_ratio")
 _STANDARD_SIZES = {
     (120, 60), (120, 600), (160, 600), (180, 150), (300, 50), (300, 250), (300, 600), (300, 1050),
@@ -104,15 +103,6 @@ def identity(format_id: Json) -> tuple[object, ...]:
     """Equal for two ids of one format."""
     sizes = (format_id.get(name) for name in _SIZE)
     return _canonical(format_id["agent_url"]), format_id["id"], *sizes
-
-
-@lru_cache(64)
-def _canonical(agent_url: str) -> object:
-    try:
-        url = AnyUrl(agent_url)
-    except ValueError:
-        return agent_url
-    return url.scheme, url.host, url.port, url.path or "/", url.query
 
 
 def size_of(option: Json) -> Json:
