@@ -184,7 +184,8 @@ class AccountBook:
             _require_as_expected(entry, stored)
             account = _small(before | self._settings_in(entry, before, terms, ctx))
         except AdcpError as error:
-            status = stored["status"] if stored else "rejected"
+            # A request to open an account is what is rejected, even if the account exists.
+            status = stored["status"] if stored and "account" in entry else "rejected"
             failure = {"action": "failed", "status": status, "errors": [error.to_json()]}
             return {"brand": before["brand"], "operator": before["operator"], **failure}
         action = "created" if not stored else "unchanged" if account == stored else "updated"
