@@ -13,6 +13,7 @@ from adcp_http.store.base import Check, StoreUnavailable
 
 _MARK = b"\0fernet:"
 _ID_LENGTH = 8
+_PUTS = PUT, PUT_UNLISTED
 _REMEMBERED_BYTES = 4 * 2**20
 
 _ALWAYS_SECRET = ("webhooks/keys", "webhooks/letter/")
@@ -92,10 +93,20 @@ class Cipher:
 
     def encrypt_plan(self, plan: Plan, key_id: str) -> Plan:
         """The same steps, with no secret left among the values."""
+        plain = plan.values
+        secret_at = {
+            start
+            for _, kind, key, start, length, _ in plan.steps
+            if length > 0
+            and kind in _PUTS
+            and holds_secret(key, plain[start - 1 : start - 1 + length])
+        }
+        if not secret_at:
+            return plan
         steps, values, size = [], [], 0
         for number, kind, key, start, length, ttl in plan.steps:
-            value = plan.values[start - 1 : start - 1 + max(length, 0)]
-            if kind in (PUT, PUT_UNLISTED) and holds_secret(key, value):
+            value = plain[start - 1 : start - 1 + max(length, 0)]
+            if value and start in secret_at:
                 value = self.encrypt(key, value, key_id)
             steps.append((number, kind, key, size + 1, -1 if length < 0 else len(value), ttl))
             values.append(value)

@@ -61,7 +61,7 @@ class IdentityCheck:
 
     def forget(self) -> None:
         self.known: Identity | None = None
-        self.made_store = False
+        self.made_store = self._was_refused = False
         self._stored: bytes | None = None
 
     async def get(self, connection: Connection, keys: list[str]) -> list[bytes | None]:
@@ -70,12 +70,15 @@ class IdentityCheck:
             return await connection.get(keys)
         known = self.known
         values = await connection.get([*keys, IDENTITY])
+        self._was_refused = True
         self._accept(self.owner, known, values.pop())
+        self._was_refused = False
         return values
 
     async def check_scan(self, connection: Connection, page: list[tuple[str, bytes]]) -> None:
         """A lost store shows as an empty page. Any other needs no second trip, after the first."""
-        if self.owner is not None and not (page and self.known and self.known.has_data):
+        is_fit = self.known and self.known.has_data and not self._was_refused
+        if self.owner is not None and not (page and is_fit):
             await self.get(connection, [])
 
     def current_record(self) -> str | None:

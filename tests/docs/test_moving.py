@@ -21,6 +21,7 @@ async def stored_in(url, *writes):
         await store.close()
 
 
+@pytest.mark.slow
 def test_the_commands_move_back_up_and_restore(postgresql_url, capsys):
     asyncio.run(stored_in("sqlite:///.adcp/store.db", Put("doc/a", b"sold")))
     for line in "".join(examples(PAGE, "sh")).splitlines():

@@ -122,7 +122,8 @@ async def test_every_record_moves_with_its_expiry(start, end, new_url, worker):
     )
     assert await new.probe() == identity  # So MCP_STORE_ID still holds.
     assert len([each async for each in scan_all(new, "actions/all/")]) == 1
-    for use in old.get("doc/a"), old.commit([Put("late", b"")]), worker(str(old)).probe():
+    uses = old.commit([Put("late", b"")]), old.get("doc/a"), old.scan("doc/", limit=1)
+    for use in *uses, worker(str(old)).probe():
         with pytest.raises(ConfigError, match="moved to") as refusal:
             await use
         assert str(new) in str(refusal.value)

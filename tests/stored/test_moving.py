@@ -21,6 +21,7 @@ from tests.support.a2a import serving
 from tests.support.clock import Clock
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lay_out", "target"),
     [(in_sqlite, "postgresql"), (in_postgresql, "redis"), (in_redis, "sqlite")],
