@@ -2,6 +2,7 @@
 
 import pytest
 
+from adcp_http import AdcpError
 from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.creatives import verdicts
 from adcp_http.seller.delivery import recording
@@ -65,3 +66,18 @@ async def test_an_account_with_countries_keeps_its_id_and_its_buys(seller):
     entry = account | {"billing": "operator"}
     [synced] = (await Buyer(seller.server).call("sync_accounts", accounts=[entry]))["accounts"]
     assert (synced["account_id"], synced["action"]) == ("acc_cc3599832d1a6e60e9d106f2", "unchanged")
+
+
+async def test_earlier_buys_are_listed_and_a_change_that_waited_can_be_overtaken(seller):
+    listed = {each["media_buy_id"]: each["status"] for each in await orders.search(seller.server)}
+    assert listed[seller.reply("running")["media_buy_id"]] == "active"
+    assert listed[seller.reply("cancel")["media_buy_id"]] == "canceled"
+    task = seller.reply("waiting change")
+    seller.clock.advance(5)
+    lower = {"package_id": seller.then["waiting change"]["request"]["packages"][0]["package_id"]}
+    buy = {"media_buy_id": lower["package_id"].partition(".")[0]}
+    await Buyer(seller.server).update(buy, packages=[lower | {"budget": 6000}])
+    with pytest.raises(AdcpError, match="overtaken"):
+        await seller.server.tasks.approve(task["task_id"])
+    with pytest.raises(LookupError, match="overtaken"):
+        await orders.approve(seller.server, task["task_id"])

@@ -1,8 +1,9 @@
 """Ends the requests that have waited too long, and takes in those of the first release."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from adcp_http import AdcpError, AdcpServer, DocumentChanged, Documents, Task
+from adcp_http import AdcpError, AdcpServer, Context, DocumentChanged, Documents, Json, Task, rerunnable
 from adcp_http.seller import clock
 from adcp_http.seller.booking import QUOTES, Booking, as_order, note_waiting, quoted
 from adcp_http.seller.catalogue.live import LiveCatalogue
@@ -12,6 +13,8 @@ from adcp_http.seller.media_buys import buys, waiting
 from adcp_http.seller.media_buys.buys import Buy
 from adcp_http.seller.media_buys.changes import Changes
 from adcp_http.seller.media_buys.waiting import Waiting
+
+Handler = Callable[[Json, Context], Awaitable[Json]]
 
 _LOOKED = "upkeep", "earlier_tasks"
 _LOOK_AGAIN_SECONDS = 86_400
@@ -31,6 +34,17 @@ class Lapsing:
         self._catalogue = catalogue
         self._booking = booking
         self._commitments = commitments
+
+    def approval(self, tool: Handler) -> Handler:
+        """The tool as it carries out its task, which may be one that has not been taken in yet."""
+
+        @rerunnable
+        async def carry_out(request: Json, ctx: Context) -> Json:
+            if ctx.task_state is None and (task := await self._server.tasks.get(ctx.task_id or "")):
+                await self.take_in(task)
+            return await tool(request, ctx)
+
+        return carry_out
 
     async def end_lapsed(self) -> None:
         server = self._server

@@ -7,6 +7,7 @@ import msgspec
 from adcp_http import AdcpError, Json
 from adcp_http.seller.refusals import refuse_unsupported
 
+_LARGEST_TOTAL = 1e15
 _UNSUPPORTED = (
     "artifact_webhook", "bidding", "budget_cap_timezone", "frequency_cap", "io_acceptance",
     "pricing_version",
@@ -73,6 +74,9 @@ def check(request: Json, release: str) -> None:
     refuse_unsupported(request, _UNSUPPORTED)
     if request.get("budget_allocation", {}).get("mode", "fixed") != "fixed":
         refuse_unsupported(request, ["budget_allocation"])
+    if request.get("total_budget", {}).get("amount", 0) > _LARGEST_TOTAL:
+        message = f"total_budget can be {_LARGEST_TOTAL:,.0f} at most"
+        raise AdcpError("INVALID_REQUEST", message, field="total_budget")
     closure = {"status": "closed", "close_reason": "accepted_with_seller"}
     if any(request.get("opportunity", {}).get(k, v) != v for k, v in closure.items()):
         message = "A booking closes its opportunity as accepted_with_seller: leave the status out"
