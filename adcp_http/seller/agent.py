@@ -12,7 +12,6 @@ from adcp_http import (
     TextList,
     beside_file,
     option,
-    rerunnable,
 )
 from adcp_http.seller import scenarios, terms
 from adcp_http.seller.booking import Booking
@@ -121,7 +120,8 @@ class Seller(AdcpServer):
         ):
             # All that they change is in the store, so any of them can safely be run again.
             if getattr(tool, "__self__", None) is booking:
-                self.tool(rerunnable=True, approve=rerunnable(tool), release=booking.release)(tool)
+                approve = self.lapsing.approval(tool)
+                self.tool(rerunnable=True, approve=approve, release=booking.release)(tool)
             else:
                 self.tool(rerunnable=True)(tool)
         self.every(seconds=60)(self.keep_orders_current)

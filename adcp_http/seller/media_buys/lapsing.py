@@ -3,7 +3,16 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from adcp_http import AdcpError, AdcpServer, Context, DocumentChanged, Documents, Json, Task, rerunnable
+from adcp_http import (
+    AdcpError,
+    AdcpServer,
+    Context,
+    DocumentChanged,
+    Documents,
+    Json,
+    Task,
+    rerunnable,
+)
 from adcp_http.seller import clock
 from adcp_http.seller.booking import QUOTES, Booking, as_order, note_waiting, quoted
 from adcp_http.seller.catalogue.live import LiveCatalogue

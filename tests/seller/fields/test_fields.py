@@ -148,7 +148,8 @@ async def plain_request(tool, buyer):
                 period = {"start": in_days(-1), "end": in_days(0)}
                 return request | {"measurement_period": period, "performance_index": 1}
             request["packages"] = [{"package_id": buy["packages"][0]["package_id"], "budget": 900}]
-            return request | ({"revision": 1} if tool == "control_media_buy" else {})
+            is_control = tool == "control_media_buy"
+            return request | ({"revision": 1} if is_control else {"new_packages": [DISPLAY]})
         case "sync_creatives":
             return {"creatives": [banner()]}
         case "sync_accounts":
