@@ -168,7 +168,7 @@ async def test_nothing_is_passed_over_in_silence(any_buyer):
         ({"budget": 500}, "budget"),
         ({"cancellation_reason": "No longer needed"}, "cancellation_reason"),
         ({"po_number": "another"}, "po_number"),
-        (change(buy, bid_price=1), "packages[0].bid_price"),
+        (change(buy, bidding={"max_bid": 1}), "packages[0].bidding.max_bid"),
         (change(buy, start_time=in_days(1)), "packages[0].start_time"),
         (change(buy, end_time=in_days(-1)), "packages[0].end_time"),
     ]:

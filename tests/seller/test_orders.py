@@ -2,6 +2,7 @@
 
 import csv
 import io
+from functools import partial
 
 import pytest
 
@@ -45,7 +46,7 @@ async def test_a_later_change_overtakes_one_that_waits(store_url):
     await buyer.update(buy, **change(buy, budget=6000))
     status, why = await outcome(buyer, task)
     assert status == "rejected" and "overtaken" in why
-    for approve in seller.tasks.approve, lambda id: orders.approve(seller, id):
+    for approve in seller.tasks.approve, partial(orders.approve, seller):
         with pytest.raises(LookupError, match="overtaken"):
             await approve(task["task_id"])
     assert (await buyer.read(buy))["total_budget"] == 6000

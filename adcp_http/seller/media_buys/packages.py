@@ -161,9 +161,10 @@ def _take_bid(package: Package, asked: Json, field: str) -> None:
     bidding, price = asked.get("bidding") or {}, package.terms.price
     bid = asked.get("bid_price", bidding.get("bid_amount", bidding.get("max_bid")))
     if "fixed_price" in price:
-        if bid is not None and bid < price["fixed_price"]:
-            message = f"The price is fixed at {price['fixed_price']}, which is above the bid"
-            raise AdcpError("INVALID_REQUEST", message, field=f"{field}.bid_price")
+        # Buyers send a bid whatever the price. Only a ceiling says what they will not pay.
+        if bidding.get("max_bid", price["fixed_price"]) < price["fixed_price"]:
+            message = f"The price is fixed at {price['fixed_price']}, which is above max_bid"
+            raise AdcpError("INVALID_REQUEST", message, field=f"{field}.bidding.max_bid")
         return
     if bid is None:
         if "bidding" in asked:  # It is cleared, or automatic.

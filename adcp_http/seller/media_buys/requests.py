@@ -55,10 +55,15 @@ class _Money(msgspec.Struct):
     currency: str
 
 
+class _Bidding(msgspec.Struct):
+    bid_amount: float = 0
+    max_bid: float = 0
+
+
 # A buyer on an earlier release may send what came later, which its own schema does not check.
 _SHAPES: dict[str, Any] = {
     "name": Annotated[str, msgspec.Meta(min_length=1, max_length=255)],
-    "bidding": dict[str, float | bool | dict[str, Any]] | None,
+    "bidding": _Bidding | None,
     "budget_allocation": dict[str, Any],
     "daily_budget_cap": Annotated[float, msgspec.Meta(ge=0)] | None,
     "governance_context": str,
