@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 from adcp_http import (
     AdcpError,
@@ -23,7 +24,7 @@ from adcp_http.seller.media_buys.buys import Buy
 from adcp_http.seller.media_buys.changes import Changes
 from adcp_http.seller.media_buys.waiting import Waiting
 
-Handler = Callable[[Json, Context], Awaitable[Json]]
+Handler = Callable[[Json, Context], Awaitable[Any]]
 
 _LOOKED = "upkeep", "earlier_tasks"
 _LOOK_AGAIN_SECONDS = 86_400
@@ -48,7 +49,7 @@ class Lapsing:
         """The tool as it carries out its task, which may be one that has not been taken in yet."""
 
         @rerunnable
-        async def carry_out(request: Json, ctx: Context) -> Json:
+        async def carry_out(request: Json, ctx: Context) -> Any:
             if ctx.task_state is None and (task := await self._server.tasks.get(ctx.task_id or "")):
                 await self.take_in(task)
             return await tool(request, ctx)
