@@ -164,7 +164,7 @@ def _as_asked(products: list[Json], on_sale: CatalogueView, search: Search) -> l
     """At the buyer's rates, with the prices that pass its filters and the support it requires."""
     if on_sale.rates:
         products = [on_sale.priced(each) for each in products]
-    if search.filters:
+    if matching.narrows_prices(search.filters):
         products = [
             each | {"pricing_options": matching.passing_prices(each, search.filters)}
             for each in products

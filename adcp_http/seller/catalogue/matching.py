@@ -50,6 +50,7 @@ def reached(overlay: Json, countries: Iterable[str]) -> set[str]:
 FEATURES = {"inline_creative_management": True}
 
 _ANY_OF = ("channels", "format_kinds")
+_ON_PRICES = ("is_fixed_price", "pricing_structures", "pricing_currencies", "budget_range")
 _BY_VALUE = ("delivery_type", "exclusivity")
 # A catalogue cannot promise these, so no product passes a filter that asks for one.
 _NEVER_MET = (
@@ -129,7 +130,13 @@ def _without_ext(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if name != "ext"}
 
 
+def narrows_prices(filters: Json) -> bool:
+    return not filters.keys().isdisjoint(_ON_PRICES)
+
+
 def with_a_passing_price(index: Index, filters: Json) -> int:
+    if not narrows_prices(filters):
+        return index.everything
     kinds = [kind for kind in index.values("price") if _kind_passes(kind, filters)]
     if (most := _most_spend(filters)) == math.inf:
         return index.having_any(("price", kind) for kind in kinds)
