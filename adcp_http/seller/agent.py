@@ -86,6 +86,7 @@ class Seller(AdcpServer):
         self.tool(self.get_adcp_capabilities)
         self._register_tools()
         self._register_scenarios()
+        self.add_pages("adcp_http.seller.pages.menu:PAGES")
         records = BuyerRecords(self, self.stock)
         self.buyers.before_erase(records.obstacles)
         self.buyers.on_export(records.export)

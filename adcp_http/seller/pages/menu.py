@@ -1,0 +1,18 @@
+"""All of the seller's pages, in the order of the menu, and what they have in common."""
+
+from adcp_http.console import Formats, Pages, Visit
+from adcp_http.seller.agent import Seller
+from adcp_http.seller.pages import TEMPLATES
+
+common = Pages(TEMPLATES, stylesheet=TEMPLATES / "seller/seller.css")
+
+
+@common.formats
+async def publishers_formats(visit: Visit[Seller]) -> Formats:
+    publisher = (await visit.server.catalogue.current()).publisher
+    return Formats(publisher.zone, publisher.locale)
+
+
+PAGES = [
+    common,
+]
