@@ -40,7 +40,7 @@ class Charges:
         self._billed = [each for each in billed if each.package_id == self._package.package_id]
         self._rows = [row for row in delivery.rows if row.date[:7] <= month]
         self._held_back = Decimal(0)
-        self._may_reopen = from_ad_server and not delivery.has_fee
+        self._from_ad_server = from_ad_server
 
     @cached_property
     def lines(self) -> list[tuple[str | None, Line]]:
@@ -93,9 +93,10 @@ class Charges:
         return row.date in self._days_run
 
     def _is_settled(self, month: str) -> bool:
-        """Figures that an ad server has forgotten or reopened are no ground for a credit note."""
+        """Figures that are missing, or that an ad server has reopened, earn no credit note."""
         rows = [row for row in self._rows if row.date[:7] == month]
-        return not self._may_reopen or (bool(rows) and all(row.finalized_at for row in rows))
+        is_reopened = self._from_ad_server and not all(row.finalized_at for row in rows)
+        return self._delivery.has_fee or (bool(rows) and not is_reopened)
 
     @property
     def _unit(self) -> str:

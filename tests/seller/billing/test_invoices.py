@@ -225,6 +225,8 @@ async def test_an_ad_servers_final_figures_are_billed_within_the_budget(monkeypa
     assert await publisher.credit_used() == 14
     days.clear()
     assert await publisher.issue() == []
+    publisher.seller.delivery.ad_server = None  # As for a command that was not given it.
+    assert await publisher.issue() == []
     await publisher.seller.close()
 
 
