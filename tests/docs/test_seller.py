@@ -13,7 +13,7 @@ from tests.support.worker import Worker, environment
 
 [CATALOGUE] = examples("docs/catalogue.md", "toml")
 APPROVING, RUNNING = examples("docs/seller.md", "sh")
-[AD_SERVER] = examples("docs/seller.md", "python")
+[AD_SERVER] = examples("docs/billing.md", "python")
 
 SETTINGS = {"MCP_CATALOGUE": "catalogue.toml", "MCP_AUTH_TOKENS": "buyer:secret"}
 SETTINGS["MCP_TRUSTED_BUYERS"] = "buyer"

@@ -105,6 +105,16 @@ async def test_a_draft_says_what_it_leaves_out_and_that_comes_on_the_next(publis
     assert await drafts.unbilled(publisher.seller, "ann") == []
 
 
+async def test_figures_that_were_stored_for_a_buy_that_never_ran_are_not_billed(publisher):
+    buy, id = await publisher.sell(paused=True)
+    row = {"package_id": id, "date": "2027-03-01", "impressions": 1000, "spend": 4.5}
+    row["finalized_at"] = "2027-03-01T14:00:00Z"
+    await publisher.seller.store_for("ann").put("delivery", buy["media_buy_id"], [row])
+    [draft] = await publisher.drafts()
+    assert draft.invoice.lines == []
+    assert draft.left_out[-1].reason == "It did not run on 2027-03-01, which has 4.50 USD"
+
+
 async def test_a_draft_that_has_changed_or_lacks_an_address_is_not_issued(publisher):
     _, id = await publisher.sell()
     await publisher.record(id, None, 1000, final=True)

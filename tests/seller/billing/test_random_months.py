@@ -20,7 +20,9 @@ def cents_by_month(impressions, final_through, budget):
     return cents
 
 
-@pytest.mark.parametrize("seed", [0, 5, 45])
+@pytest.mark.parametrize(
+    "seed", [45, *(pytest.param(n, marks=pytest.mark.slow) for n in range(12))]
+)
 async def test_what_is_billed_is_what_is_final_to_the_cent(publisher, seed):
     dice, first = random.Random(seed), date(2027, 3, 28)
     publisher.go_to("03-28")
