@@ -105,8 +105,6 @@ def decided_as(verdict, tool):
 
 @pytest.mark.parametrize("tool", TOOLS)
 def test_every_field_has_a_decision(tool):
-    if all(len(tools) == len(TOOLS) for tools, _ in TABLES if tool in tools):
-        pytest.xfail("no table names this tool yet")
     # A field that holds others needs no decision of its own.
     decided = (path.partition(".ext.")[0] for path in verdicts(tool))
     below = [path for path in decided if not path.endswith(".ext")]
