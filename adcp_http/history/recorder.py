@@ -81,7 +81,9 @@ class Recorder:
     def note_result(self, call: Call, response: ToolResponse) -> None:
         if call.principal:
             entry = call_records.entry_of(call, response.outcome)
-            call_records.add_reply(entry, call, response.structured_content)
+            # A middleware may have made this reply, in any shape, and must still get it sent.
+            with suppress(AttributeError, LookupError, TypeError, ValueError):
+                call_records.add_reply(entry, call, response.structured_content)
             self._add(entry)
 
     def note_cancelled(self, call: Call) -> None:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from msgspec import json
 
-from adcp_http import AdcpError, AdcpServer, AuthInfo, StoreUnavailable
+from adcp_http import AdcpError, AdcpServer, AuthInfo, StoreUnavailable, ToolResponse
 from adcp_http.history import recorder
 from tests.operations import agent
 from tests.support.clock import Clock
@@ -256,3 +256,15 @@ async def test_a_mutation_whose_caller_left_is_followed_to_its_end(serve, ending
         while len(await outcomes(server)) < 2:
             await asyncio.sleep(0.01)
     assert await outcomes(server) == [ending, "cancelled"]
+
+
+async def test_a_reply_of_any_shape_from_middleware_is_sent_and_recorded(serve):
+    server, odd = agent.build("memory://"), ToolResponse(b'{"errors": 7}', "CLOSED", True)
+
+    @server.middleware
+    async def closed(call, call_next):
+        return odd
+
+    serve(server=server)
+    assert await server.invoke("get_products", products_request(), ACME) is odd
+    assert await outcomes(server) == ["CLOSED"]
