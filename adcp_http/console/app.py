@@ -27,7 +27,7 @@ from adcp_http.core.errors import AdcpError
 from adcp_http.core.operators import TooManyGuesses
 from adcp_http.core.turns import Turn, in_turn
 from adcp_http.exchange import EXCHANGE
-from adcp_http.middleware.auth.operators import COOKIE, OPERATOR
+from adcp_http.middleware.auth.operators import COOKIE, OPERATOR, SIGN_IN
 from adcp_http.middleware.rate_limit import client_of
 from adcp_http.server import AdcpServer
 from adcp_http.settings import ConfigError
@@ -36,7 +36,7 @@ from adcp_http.threads import PoolFull
 
 log = logging.getLogger(__name__)
 
-SIGN_IN, SIGN_OUT, STATIC = "/sign-in", "/sign-out", "/static/"
+SIGN_OUT, STATIC = "/sign-out", "/static/"
 NOTICE = "adcp_notice"
 """A cookie that names the form whose outcome the next page shows."""
 
@@ -77,8 +77,7 @@ class Console:
         if visit.path == SIGN_IN:
             return await self._sign_in(visit, request)
         if not visit.signed_in:
-            after = {"ended": "yes"} if posted else {"next": visit.here}
-            return RedirectResponse(visit.url(SIGN_IN, **after), 303)
+            return RedirectResponse(visit.url(SIGN_IN, next=visit.here), 303)
 
         await self._server.start()
         for hook in self.site.hooks("formats"):

@@ -160,7 +160,8 @@ async def test_only_an_operator_may_send_a_large_body(app):
     files = {"file": ("notes.txt", b"x" * 100_000)}
     async with desk(app) as at, desk(app, None) as stranger:
         form = (await at.go("/notes")).form("Import")
-        assert (await stranger.send(form, files)).status == 401
+        assert "Your sign-in has ended" in (await stranger.send(form, files)).text
+        assert (await stranger.http.post("/console/sign-in", files=files)).status_code == 401
         assert "1 new" in (await at.send(form, files)).text
 
 

@@ -3,14 +3,15 @@ that a buyer sends is read here."""
 
 from collections.abc import Callable
 from typing import Protocol
+from urllib.parse import quote
 
 from starlette.requests import cookie_parser
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http.caller import AuthInfo
-from adcp_http.exchange import EXCHANGE, Exchange, Refusal
+from adcp_http.exchange import EXCHANGE, Exchange, Refusal, send_status
 
-CONSOLE = "/console"
+CONSOLE, SIGN_IN = "/console", "/sign-in"
 COOKIE = "adcp_console"
 OPERATOR = "adcp_http.operator"
 """In the scope of each request for the console: the operator, or None."""
@@ -47,4 +48,8 @@ class OperatorAuth:
             exchange.auth_info = AuthInfo(f"operator {operator.name}")
         elif not await operators.exist():
             raise Refusal(404, "bad_request", "There is nothing at this path. MCP is at /mcp")
-        await self.app(scope, receive, send)
+        elif scope["method"] == "POST" and exchange.path != CONSOLE + SIGN_IN:
+            # Before the body limit, which would answer a late upload with JSON.
+            place = f"{quote(exchange.prefix)}{CONSOLE}{SIGN_IN}?ended=yes"
+            return await send_status(send, 303, [(b"location", place.encode())])
+        return await self.app(scope, receive, send)
