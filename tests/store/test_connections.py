@@ -122,8 +122,9 @@ async def test_of_several_hosts_the_primary_is_used(opened):
 
 
 async def test_a_read_on_a_forgotten_connection_is_made_again(
-    relayed, opened, never_tested, caplog
+    relayed, opened, never_tested, caplog, monkeypatch
 ):
+    monkeypatch.setattr("adcp_http.store.batches.SWEEP_PAUSE", 600)  # A sweep is a commit.
     relay, url = relayed
     store = opened(url)
     await store.commit([Put("k", b"1")])

@@ -269,6 +269,8 @@ SAFE_SETTINGS = {
 OLDEST = (6, 2)
 SCAN_BATCH = 1000
 """Keys that one script looks at. Redis does nothing else meanwhile."""
+SORTED_BYTES = 12 * 2**20
+"""A dump sorts this much of its keys at a time. In Redis's order, they fill a B-tree far slower."""
 
 
 class _NotPrimary(StoreRefused, ReadOnly):
@@ -384,15 +386,19 @@ class _RedisConnection(Connection):
     async def dump(self) -> AsyncIterator[list[Record]]:
         # A record that was deleted before the first walk reached it turns up in the second.
         for walk in [LIVE_KEYS, SAVED_KEYS] if self._snapshot else [LIVE_KEYS]:
-            cursor = None
+            cursor, size = None, 0
+            keys: list[str] = []
             while cursor != b"0":
                 cursor, names = await self._run(walk, cursor or 0)
-                keys = names.decode().split("\0") if names else []
-                while True:  # Even with no keys, since a read is what finds a snapshot ended.
-                    page, keys = await self._read(keys, PAGE_BYTES)
-                    yield page
-                    if not keys:
-                        break
+                keys += names.decode().split("\0") if names else []
+                size += len(names)
+                if size >= SORTED_BYTES or cursor == b"0":
+                    keys.sort()
+                    while keys:
+                        page, unread = await self._read(keys[:PAGE_RECORDS], PAGE_BYTES)
+                        keys[:PAGE_RECORDS], size = unread, 0
+                        yield page
+                yield (await self._read([], 0))[0]  # It keeps a snapshot alive, or finds it ended.
 
     async def look_up(self, keys: list[str]) -> list[Record]:
         return (await self._read(keys, sys.maxsize))[0]
