@@ -1,15 +1,13 @@
 import asyncio
 import csv
 import json
-import runpy
 import shlex
 import sys
 from pathlib import Path
 
 import pytest
 
-from adcp_http.seller import Seller, commands
-from adcp_http.seller.invoices import issuing
+from adcp_http.seller import commands
 from tests.seller.billing.publisher import Publisher
 from tests.support.docs import examples
 
@@ -46,7 +44,7 @@ def run(sold, monkeypatch, capsys):
         for line in script.splitlines():
             words = [sold[w[1:]] if w.startswith("$") else w for w in shlex.split(line)]
             monkeypatch.setattr(sys, "argv", words[2:])
-            commands.main(Seller())
+            commands.main()
             printed.append(json.loads(capsys.readouterr().out.splitlines()[-1]))
             sold.setdefault("IMPORT", printed[0].get("id"))
         return printed
@@ -74,8 +72,9 @@ def test_figures_are_entered_closed_and_corrected(run):
     assert (closed["final_through"], corrected["spend"]) == ("2027-03-05", 108)
 
 
-def test_an_ad_servers_figures_are_billed(sold):
-    Path("publisher.py").write_text(AD_SERVER)
-    server = runpy.run_path("publisher.py")["server"]
-    [invoice] = finish(issuing.issue(server, "2027-03", None), server)
-    assert invoice.net == 450
+def test_an_ad_servers_figures_are_billed(run, monkeypatch, tmp_path):
+    Path("billed_publisher.py").write_text(AD_SERVER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("MCP_SERVER", "billed_publisher:server")
+    [draft] = run(MONTH.splitlines()[2])
+    assert draft["invoice"]["net"] == "450.00"
