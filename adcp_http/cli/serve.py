@@ -14,6 +14,9 @@ def add_command(commands: Any) -> None:
     add_server_argument(parser)
     parser.add_argument("--host", help="the address to listen on (default: MCP_BIND_HOST)")
     parser.add_argument("--port", type=int, help="default: MCP_PORT, or PORT, or 8000")
+    parser.add_argument(
+        "--demo", action="store_true", help="the reference seller, on a throwaway store of examples"
+    )
     way = parser.add_mutually_exclusive_group()
     way.add_argument("--workers", type=positive_number, default=1, metavar="N", help="default: 1")
     way.add_argument("--reload", action="store_true", help="restart when a file changes")
@@ -22,6 +25,12 @@ def add_command(commands: Any) -> None:
     def run(chosen: Namespace) -> int:
         if chosen.stdio and (chosen.host is not None or chosen.port is not None):
             parser.error("--stdio listens on no host or port")
+        if chosen.demo:
+            if chosen.server or chosen.stdio or chosen.reload:
+                parser.error("--demo takes only --host, --port and --workers")
+            from adcp_http.cli.demo import serve_demo
+
+            return serve_demo(chosen)
         return _serve_stdio(chosen) if chosen.stdio else _serve_http(chosen)
 
     parser.set_defaults(run=run)

@@ -71,7 +71,7 @@ COLLECT_AFTER_OBJECTS = 50_000
 """Python's 700 has the collector walk a large reply many times while it is being built."""
 
 
-def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
+def serve(options: HttpTransportOptions, *, workers: int, reload: bool, note: str = "") -> int:
     # An app that the user's module builds, and every worker, read their options afresh.
     for name, variable in ("server", "MCP_SERVER"), ("host", "MCP_BIND_HOST"), ("port", "MCP_PORT"):
         if options.origin_of(name) in ("the command line", "PORT"):
@@ -108,7 +108,7 @@ def serve(options: HttpTransportOptions, *, workers: int, reload: bool) -> int:
     )
     with _listen(host, port) as listener:
         text = banner(app, host, port, store_is_new=store_is_new, has_operator=has_operator)
-        print(text, file=sys.stderr)
+        print(text + note, file=sys.stderr)
         return _run(config, listener)
 
 

@@ -1,5 +1,6 @@
 """How a task lies in the store: a small summary to list and poll, and the call behind it."""
 
+import time
 from datetime import UTC, datetime
 from typing import Any
 
@@ -223,4 +224,5 @@ def hold_key(task_id: str) -> str:
 
 
 def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    at = datetime.fromtimestamp(time.time(), UTC)
+    return at.isoformat(timespec="milliseconds").replace("+00:00", "Z")

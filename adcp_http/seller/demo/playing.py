@@ -79,7 +79,9 @@ class _Player:
         at = datetime.combine(self._today + timedelta(day), datetime.min.time())
         return at.replace(tzinfo=self._publisher.zone).isoformat()
 
-    async def _call(self, buyer: str, tool: str, *, may_fail: bool = False, **request: object) -> Json:
+    async def _call(
+        self, buyer: str, tool: str, *, may_fail: bool = False, **request: object
+    ) -> Json:
         if self._seller.tools[tool].mutating:
             request["idempotency_key"] = new_id("demo")
         response = await self._seller.invoke(tool, request, AuthInfo(buyer, all_scopes=True))
@@ -116,7 +118,9 @@ class _Player:
             reply = await orders.approve(seller, reply["task_id"])
         for creative in await verdicts.waiting(seller):
             await verdicts.decide(seller, creative["review_id"], "approved")
-        self._sold.append(_Sold(campaign, reply["media_buy_id"], reply["packages"][0]["package_id"]))
+        self._sold.append(
+            _Sold(campaign, reply["media_buy_id"], reply["packages"][0]["package_id"])
+        )
 
     async def _interrupt(self) -> None:
         for sold in self._sold:
@@ -142,7 +146,7 @@ class _Player:
             await self._call(buyer, "get_products", may_fail=True, buying_mode="brief", **asked)
 
     async def _report_delivery(self, day: date) -> None:
-        """As the ad server's report of that day. A day on which an order stood still is left out."""
+        """As the ad server's report. The import leaves out an order that stood still."""
         rows: list[list[object]] = []
         for sold in self._sold:
             campaign = sold.campaign

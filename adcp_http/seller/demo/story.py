@@ -53,7 +53,8 @@ class Campaign:
 
     def creative(self, agent_url: str) -> Json:
         """A banner is markup, so that its preview loads nothing."""
-        format, assets = "rich_300x250", {"markup": {"asset_type": "html", "content": self._banner}}
+        format = "rich_300x250"
+        assets: Json = {"markup": {"asset_type": "html", "content": self._banner}}
         if played := {"preroll": "video", "podcast": "audio"}.get(self.product_id):
             size = {"width": 1920, "height": 1080} if played == "video" else {}
             file: Json = {"asset_type": played, "url": f"https://{self.domain}/spot.mp4"}
@@ -75,7 +76,7 @@ class Campaign:
         )
 
 
-CAMPAIGNS = [Campaign(*row) for row in (  # type: ignore[arg-type]
+CAMPAIGNS = [Campaign(*row) for row in (
     ("northstar", "Alder Bank", "Save for what matters", "run_of_site", 18_000, -64, -63, 20),
     ("brightwave", "Juniper Air", "Fly somewhere warm", "preroll", 24_000, -64, -63, 12,
      "extended"),
