@@ -26,6 +26,7 @@ SUITES = {"3.0": "3.0.25", "3.1": "3.1.18", "3.2": "3.2.0-beta.5"}
 FLOORS = {"3.0": 150, "3.1": 250, "3.2": 100}
 NEED_NO_ADDITIONS = {"3.0"}
 TOKEN = "demo-acme-outdoor-v1"
+DEFAULTS = {"MCP_AUTH_TOKENS": f"acme:{TOKEN}", "MCP_OUTBOUND_LOOPBACK_ONLY": "true"}
 
 # Steps of the 3.2 beta that an agent which follows the released specification must, or may, fail.
 CONTRARY_TO_SPEC = {
@@ -70,9 +71,26 @@ def isolated(command):
     return [*prefix, *command] if allowed else command
 
 
-def universal_storyboards(suite):
-    documents = (yaml.safe_load(file.read_text()) for file in suite.glob("universal/*.yaml"))
-    return sorted(each["id"] for each in documents if each and each.get("phases"))
+def storyboards_in(suite, pattern):
+    documents = (yaml.load(file.read_text(), yaml.CSafeLoader) for file in suite.glob(pattern))
+    return {each["id"]: each for each in documents if each and each.get("phases")}
+
+
+def makes_the_runner_fetch(storyboard):
+    """The runner's own client fetches a `property_list` that it finds in a search."""
+    steps = (step for phase in storyboard["phases"] for step in phase.get("steps", ()))
+    searches = (step.get("sample_request") for step in steps if step.get("task") == "get_products")
+    return any("property_list" in json.dumps(each, default=str) for each in searches)
+
+
+def safe_to_run(suite, *, has_network):
+    """Those of 3.2 that stay on loopback. The runner adds what one requires, even run by name."""
+    found = storyboards_in(suite, "universal/*.yaml")
+    if not has_network:
+        found |= storyboards_in(suite, "protocols/media-buy/**/*.yaml")
+        found |= storyboards_in(suite, "specialisms/governance-aware-seller/scenarios/*.yaml")
+    safe = {id for id, each in found.items() if not makes_the_runner_fetch(each)}
+    return sorted(id for id in safe if safe.issuperset(found[id].get("requires_scenarios") or ()))
 
 
 def loopback_certificate(folder):
@@ -99,7 +117,7 @@ def complete_schemas(release, folder):
     return root
 
 
-def grade(release, folder, *, protocol="mcp", only=None, server=None, bare=False):
+def grade(release, folder, *, protocol="mcp", only=None, server=None, bare=False, defaults=False):
     """Runs one release's storyboards against a fresh agent, leaving the reports in `folder`.
 
     A bare run is the runner as it is shipped, over plain http. Others add TLS and a schema.
@@ -118,16 +136,15 @@ def grade(release, folder, *, protocol="mcp", only=None, server=None, bare=False
     if not bare:
         flags += ["--schema-root", complete_schemas(release, folder)]
     if release == "3.2":
-        # The beta's other storyboards make the runner itself fetch from the internet.
-        universal = universal_storyboards(suite)
-        if outside := set(only or ()) - set(universal):
-            raise SystemExit(f"Of 3.2 only universal storyboards may run, not {sorted(outside)}")
-        only = only or universal
+        safe = safe_to_run(suite, has_network=os.environ.get(_ISOLATED) != "True")
+        if unsafe := set(only or ()) - set(safe):
+            raise SystemExit(f"Of 3.2 these are unknown, or could leave loopback: {sorted(unsafe)}")
+        only = only or safe
         flags += ["--hosted-stable-line-alias", "3.2"]
     if only:
         flags += ["--storyboards", ",".join(only)]
 
-    settings = {"MCP_CONFIG_FILE": ROOT / "config/sandbox.toml", "MCP_SERVER": server or ""}
+    settings = DEFAULTS if defaults else {"MCP_CONFIG_FILE": ROOT / "config/sandbox.toml"}
     scheme, env = "http", {"HOME": folder, "ADCP_SKIP_VERSION_CHECK": "1"}
     # The runner reuses connections after compiling schemas, which can outlast uvicorn's 5 s.
     serving = ["--timeout-keep-alive", "600"]
@@ -135,7 +152,7 @@ def grade(release, folder, *, protocol="mcp", only=None, server=None, bare=False
         key, certificate = loopback_certificate(folder)
         scheme, env["NODE_EXTRA_CA_CERTS"] = "https", certificate
         serving += ["--ssl-keyfile", key, "--ssl-certfile", certificate]
-    agent = Worker(folder, flags=serving, **settings)
+    agent = Worker(folder, flags=serving, MCP_SERVER=server or "", **settings)
     with agent, (folder / f"report-{release}.json").open("w") as out:
         url = f"{scheme}://127.0.0.1:{agent.port}/mcp"  # For A2A too: the card is also there.
         runner = subprocess.run(
@@ -173,20 +190,24 @@ def main():
     parser.add_argument("--server", help="module:attribute, if not the reference seller")
     parser.add_argument("--folder", type=Path, help="where the agent runs and reports are kept")
     parser.add_argument("--bare", action="store_true", help="plain http, and no added schema")
+    parser.add_argument("--defaults", action="store_true", help="no sandbox: a token, and no more")
     given = parser.parse_args()
     if unknown := set(given.releases) - set(SUITES):
         parser.error(f"there are no storyboards for {', '.join(unknown)}")
     if _ISOLATED not in os.environ:
         sdk_folder()  # Installed while there is still a network.
-        command = isolated([sys.executable, "-m", __spec__.name, *sys.argv[1:]])
-        return subprocess.run(command, env=os.environ | {_ISOLATED: "1"}).returncode
+        plain = [sys.executable, "-m", __spec__.name, *sys.argv[1:]]
+        command = isolated(plain)
+        env = os.environ | {_ISOLATED: str(command != plain)}
+        return subprocess.run(command, env=env).returncode
 
     all_good = True
     with tempfile.TemporaryDirectory() as scratch:
         folder = (given.folder or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         for release in given.releases or SUITES:
-            how = {name: vars(given)[name] for name in ("protocol", "only", "server", "bare")}
+            names = ("protocol", "only", "server", "bare", "defaults")
+            how = {name: vars(given)[name] for name in names}
             score = grade(release, folder, **how)
             report(release, score)
             floor = 1 if given.only or given.server else FLOORS[release]
