@@ -2,7 +2,7 @@
 
 import msgspec
 
-from adcp_http import AccountTerms, Documents, to_decimal
+from adcp_http import AccountTerms, Documents, Json, to_decimal
 from adcp_http.seller.catalogue.file import Publisher
 
 TERMS = "buyer_terms"
@@ -20,6 +20,11 @@ class BuyerTerms(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     billing_name: str | None = None
     billing_address: str | None = None
     """For invoices to an account that has no `billing_entity`."""
+
+    def billed_party(self, buyer: str, account: Json, order: Json) -> Json:
+        """AdCP's business entity that an order's invoices go to."""
+        given: Json | None = order.get("invoice_recipient") or account.get("billing_entity")
+        return given or {"legal_name": self.billing_name or account.get("operator", buyer)}
 
     def granted(self, publisher: Publisher) -> AccountTerms:
         standard = (

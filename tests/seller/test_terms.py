@@ -7,7 +7,8 @@ from adcp_http import round_money
 from adcp_http.seller import agreements, credit
 from adcp_http.seller.media_buys import orders
 from adcp_http.seller.terms import BuyerTerms
-from tests.seller.buyer import DISPLAY, GUARANTEED, OTHER_ACCOUNT, SANDBOX_ACCOUNT, Buyer
+from tests.seller.buyer import DISPLAY, GUARANTEED, OTHER_ACCOUNT, SANDBOX_ACCOUNT, Buyer, in_days
+from tests.support.clock import Clock
 from tests.support.samples import ACCOUNT
 
 NO_CREDIT = "ACCOUNT_PAYMENT_REQUIRED"
@@ -67,6 +68,16 @@ async def test_a_rise_needs_credit_and_a_cut_or_a_cancellation_frees_it(seller, 
     ]
     await buyer.update(buy, canceled=True)
     assert await outcome(buyer, 800) is None
+
+
+async def test_a_buy_that_ended_with_no_creative_needs_credit_only_for_new_dates(
+    seller, buyer, monkeypatch
+):
+    await limit(seller, 1000)
+    unrun = await buyer.buy(end_time=in_days(2))
+    Clock(monkeypatch).advance(3 * 86_400)
+    await buyer.buy(end_time=in_days(9))
+    assert (await buyer.update(unrun, end_time=in_days(9)))["adcp_error"]["code"] == NO_CREDIT
 
 
 async def test_a_payment_frees_credit(seller, buyer):

@@ -111,9 +111,7 @@ class Drafting:
             stored = await AccountBook.get(store, buy.account_id) if buy.account_id else None
             self._accounts[key] = stored or {}, await terms.read(self._shared, buyer)
         account, agreed = self._accounts[key]
-        entity = buy.given.get("invoice_recipient") or account.get("billing_entity")
-        name = agreed.billing_name or account.get("operator", buyer)
-        party = _party(entity, agreed) if entity else Party(name, agreed.billing_address)
+        party = _party(agreed.billed_party(buyer, account, buy.given), agreed)
         usual = agreed.granted(self._catalogue.publisher).payment_terms_of(account)
         return _Addressee(buyer, party, buy.currency, buy.payment_terms or usual)
 

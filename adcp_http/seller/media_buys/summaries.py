@@ -18,14 +18,12 @@ _NO_CHANGE = (
 async def describe(seller: Seller, principal: str, buy: Buy) -> Json:
     account = await seller.accounts.get(seller.store_for(principal), buy.account_id or "") or {}
     agreed = await terms.read(seller.shared, principal)
-    entity = buy.given.get("invoice_recipient") or account.get("billing_entity") or {}
-    operator = account.get("operator")
     granted = agreed.granted(seller.catalogue.latest.publisher)
     return {
         "media_buy_id": buy.media_buy_id,
         "buyer": principal,
-        "operator": operator,
-        "billed_to": entity.get("legal_name") or agreed.billing_name or operator or principal,
+        "operator": account.get("operator"),
+        "billed_to": agreed.billed_party(principal, account, buy.given)["legal_name"],
         "payment_terms": buy.payment_terms or granted.payment_terms_of(account),
         "total_budget": buy.total_budget,
         **{name: value for name, value in buy.to_json().items() if name not in _INTERNAL},
