@@ -91,7 +91,7 @@ class Pages:
         return self._hook("task_view", function)
 
     def approve(self, function: Decision) -> Decision:
-        """(visit, task) is called in place of `server.tasks.approve`."""
+        """(visit, task, shown) is called in place of `server.tasks.approve`."""
         return self._hook("approve", function)
 
     def reject(self, function: Decision) -> Decision:

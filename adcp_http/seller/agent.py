@@ -23,7 +23,7 @@ from adcp_http.seller.creatives.listing import Listing
 from adcp_http.seller.creatives.review import EVERY_BUYER
 from adcp_http.seller.creatives.syncing import Syncing
 from adcp_http.seller.credit import Credit
-from adcp_http.seller.delivery import feedback, reports, webhooks
+from adcp_http.seller.delivery import behind, feedback, reports, webhooks
 from adcp_http.seller.delivery.figures import AdServer
 from adcp_http.seller.erasure import BuyerRecords
 from adcp_http.seller.media_buys import directory, views
@@ -126,10 +126,15 @@ class Seller(AdcpServer):
             else:
                 self.tool(rerunnable=True)(tool)
         self.every(seconds=60)(self.keep_orders_current)
+        self.every(seconds=behind.CHECK_EVERY_SECONDS)(self.find_orders_behind)
 
     async def keep_orders_current(self, ctx: JobContext) -> None:
         await self.lapsing.end_lapsed()
         await directory.catch_up(self)
+
+    async def find_orders_behind(self, ctx: JobContext) -> None:
+        if await self.operators.exist():  # Only the console shows them.
+            await behind.find(self)
 
     def _register_scenarios(self) -> None:
         seeding = Seeding(self.catalogue)

@@ -121,7 +121,7 @@ async def test_an_agent_can_title_and_decide_its_tasks(make_app, app, order):
         return f"Order {task.request['po_number']}"
 
     @pages.approve
-    async def approve(visit, task):
+    async def approve(visit, task, shown):
         decided.append((visit.operator.name, task.id))
 
     @pages.reject

@@ -65,13 +65,13 @@ async def task(visit: Visit[AdcpServer], id: str) -> Response:
 
 @pages.action("/tasks/{id}/approve")
 async def approve(visit: Visit[AdcpServer], id: str) -> Response:
-    found = await _as_shown(visit, id)
+    found, view = await _as_shown(visit, id)
     title, again = await _title(visit, found), bool(visit.field("no_effect"))
     detail = f"{title}, from {found.principal}. It goes ahead at once, and the buyer is told."
     visit.confirm("Approve this?", detail, button="Yes, approve", danger=False)
     try:
         if (hooks := visit.site.hooks("approve")) and not again:
-            await hooks[-1](visit, found)
+            await hooks[-1](visit, found, view and view.shown)
         else:
             await visit.server.tasks.approve(id, again=again)
     except MayHaveActed:
@@ -81,7 +81,7 @@ async def approve(visit: Visit[AdcpServer], id: str) -> Response:
 
 @pages.action("/tasks/{id}/reject")
 async def reject(visit: Visit[AdcpServer], id: str) -> Response:
-    found, reason = await _as_shown(visit, id), visit.field("reason", required=True)
+    (found, _), reason = await _as_shown(visit, id), visit.field("reason", required=True)
     title, no_effect = await _title(visit, found), bool(visit.field("no_effect"))
     detail = f"{title}, from {found.principal}. The buyer is told: “{reason}”"
     visit.confirm("Reject this?", detail, button="Yes, reject")
@@ -98,7 +98,7 @@ async def reject(visit: Visit[AdcpServer], id: str) -> Response:
 
 @pages.action("/tasks/{id}/complete")
 async def complete(visit: Visit[AdcpServer], id: str) -> Response:
-    found = await _as_shown(visit, id)
+    found, _ = await _as_shown(visit, id)
     with reply_in(visit, required=True) as reply:
         detail = f"{found.principal} gets this reply, and nothing is run."
         visit.confirm("Complete this task?", detail, button="Yes, complete it", danger=False)
@@ -112,11 +112,11 @@ async def _find(visit: Visit[AdcpServer], id: str) -> Task:
     raise LookupError("There is no such task. One that has ended is kept only for a time")
 
 
-async def _as_shown(visit: Visit[AdcpServer], id: str) -> Task:
+async def _as_shown(visit: Visit[AdcpServer], id: str) -> tuple[Task, TaskView | None]:
     if (found := await _find(visit, id)).status not in OPEN_STATUSES:
         raise LookupError(f"This task has already been {found.status}, so nothing was done")
-    visit.require_unchanged(_shown(found, await _view(visit, found)))
-    return found
+    visit.require_unchanged(_shown(found, view := await _view(visit, found)))
+    return found, view
 
 
 def _shown(task: Task, view: TaskView | None) -> str:

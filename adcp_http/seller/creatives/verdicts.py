@@ -27,6 +27,15 @@ async def find(seller: AdcpServer, review_id: str) -> Json | None:
     return await _waiting(seller, entry) if entry else None
 
 
+async def about(seller: AdcpServer, buyer: str, key: str) -> Json | None:
+    """A live creative of any status, with the buys that use it."""
+    store = seller.store_for(buyer)
+    creative, packages = await asyncio.gather(library.read(store, key), uses.read(store, [key]))
+    if creative is None or creative.sandbox:
+        return None
+    return {"buyer": buyer} | shown(creative) | {"media_buy_ids": _buy_ids(packages[key])}
+
+
 def shown(creative: Creative) -> Json:
     """As the publisher sees it. `content` is the fingerprint that a verdict can name."""
     fields = {name: value for name, value in creative.to_json().items() if name not in _PRIVATE}
@@ -42,7 +51,7 @@ async def decide(
             f"No creative waits as {review_id}: it has had its verdict, or the buyer has changed it"
         )
     key = library.key_in(item["account_id"], item["creative_id"])
-    return await _judge(seller, item["buyer"], key, status, reason, item["content"])
+    return await judge(seller, item["buyer"], key, status, reason, item["content"])
 
 
 async def review_creative(
@@ -60,7 +69,7 @@ async def review_creative(
     if not buy:
         raise LookupError(f"There is no live media buy {media_buy_id} in this store")
     key = library.key_in(buy.account_id, creative_id)
-    return await _judge(seller, owner["principal"], key, status, reason, content)
+    return await judge(seller, owner["principal"], key, status, reason, content)
 
 
 async def queue_older_records(seller: AdcpServer) -> None:
@@ -78,19 +87,16 @@ async def queue_older_records(seller: AdcpServer) -> None:
 
 
 async def _waiting(seller: AdcpServer, entry: queue.Entry) -> Json | None:
-    store = seller.store_for(entry.buyer)
-    creative, packages = await asyncio.gather(
-        library.read(store, entry.key), uses.read(store, [entry.key])
-    )
-    if creative is None or creative.review_id != entry.review_id:
+    found = await about(seller, entry.buyer, entry.key)
+    if found is None or found.get("review_id") != entry.review_id:
         return None
-    about = {"review_id": entry.review_id, "since": entry.since, "buyer": entry.buyer}
-    return about | shown(creative) | {"media_buy_ids": _buy_ids(packages[entry.key])}
+    return {"review_id": entry.review_id, "since": entry.since} | found
 
 
-async def _judge(
+async def judge(
     seller: AdcpServer, buyer: str, key: str, status: str, reason: str | None, seen: str | None
 ) -> Json:
+    """`seen` is the `content` that was shown."""
     if status not in ("approved", "rejected"):
         raise ValueError(f"A verdict is approved or rejected, not {status!r}")
     await library.list_older_records(seller.store_for(buyer))

@@ -1,6 +1,6 @@
 """The publisher's side of orders: deciding requests, listing what is to run, and stopping it."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -97,6 +97,15 @@ async def order(seller: Seller, media_buy_id: str) -> Json:
         "history": buy.to_json()["history"],
         "waiting": [each.task_id for each in await waiting.of_buy(seller.shared, buy)],
     }
+
+
+async def named(seller: Seller, media_buy_ids: Iterable[str]) -> list[Json]:
+    """As `search` gives them. An id that no live buy has is left out."""
+    found = []
+    for id in media_buy_ids:
+        with suppress(LookupError):
+            found.append(await describe(seller, *await owned(seller, id)))
+    return found
 
 
 async def orders(

@@ -2,7 +2,7 @@
 
 from adcp_http.console import Formats, Pages, Visit
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.pages import TEMPLATES
+from adcp_http.seller.pages import TEMPLATES, creatives, orders, stock, tasks
 
 common = Pages(TEMPLATES, stylesheet=TEMPLATES / "seller/seller.css")
 
@@ -15,4 +15,8 @@ async def publishers_formats(visit: Visit[Seller]) -> Formats:
 
 PAGES = [
     common,
+    tasks.pages,
+    orders.pages,
+    creatives.pages,
+    stock.pages,
 ]

@@ -32,6 +32,8 @@ class Day(Struct):
     """Whether anything can still be sold."""
     impressions_left: int | None
     taken_by: list[str]
+    taken_as: str | None
+    """`hold` if any of it may yet come free by itself, else `order` if any is sold, or `block`."""
 
 
 class ProductStock(Struct):
@@ -98,6 +100,11 @@ async def block(
     return id
 
 
+async def block_ids(seller: Seller, product_id: str) -> list[str]:
+    ledger = (await seller.stock.ledgers([product_id])).get(product_id, Ledger())
+    return sorted(id for id, each in ledger.reservations.items() if each.kind == "block")
+
+
 async def unblock(seller: Seller, product_id: str, block_id: str) -> None:
     async with seller.transaction() as work:
         ledger = await hold_ledger(work.shared, product_id)
@@ -130,8 +137,10 @@ def _stock_of(
     left, days = ledger.left(capacity, first, last), []
     for day in (first + number * DAY for number in range((last - first).days + 1)):
         amount = round(sum(span.amount for span in within(left, day, day)))
-        ids = list(dict.fromkeys(each.id for each in taken if each.first <= day <= each.last))
-        days.append(Day(day, amount > 0, amount if capacity.impressions else None, ids))
+        kinds = {each.id: each.kind for each in taken if each.first <= day <= each.last}
+        kind = next((each for each in ("hold", "order", "block") if each in kinds.values()), None)
+        count = amount if capacity.impressions else None
+        days.append(Day(day, amount > 0, count, list(kinds), kind))
     name = catalogue.entries[product_id].name
     return ProductStock(product_id, name, capacity.exclusive, capacity.impressions, days, taken)
 

@@ -1,0 +1,112 @@
+"""Stock: a month's calendar for each product that has a limit, and blocking days."""
+
+from calendar import monthrange
+from dataclasses import dataclass
+from datetime import date, timedelta
+from typing import Self
+
+from starlette.responses import Response
+
+from adcp_http import paginate
+from adcp_http.console import Pages, Visit
+from adcp_http.seller.agent import Seller
+from adcp_http.seller.media_buys import orders
+from adcp_http.seller.pages import TEMPLATES
+from adcp_http.seller.pages.wording import Wording
+from adcp_http.seller.stock import calendar
+from adcp_http.seller.stock.reservations import today_in
+
+pages = Pages(TEMPLATES)
+
+_PRODUCTS_SHOWN = 9
+_YEARS = range(2000, 9000)
+
+
+@dataclass(frozen=True)
+class Month:
+    first: date
+    today: date
+
+    @classmethod
+    async def asked_for(cls, visit: Visit[Seller]) -> Self:
+        today = today_in(await visit.server.catalogue.current())
+        try:
+            first = date.fromisoformat(f"{visit.query.get('month') or format(today, '%Y-%m')}-01")
+        except ValueError:
+            first = date.min
+        if first.year not in _YEARS:
+            raise ValueError(f"There is no such month: write it as {today:%Y-%m}")
+        return cls(first, today)
+
+    @property
+    def last(self) -> date:
+        return self.first.replace(day=monthrange(self.first.year, self.first.month)[1])
+
+    @property
+    def earlier(self) -> str:
+        return f"{self.first - timedelta(1):%Y-%m}"
+
+    @property
+    def later(self) -> str:
+        return f"{self.last + timedelta(1):%Y-%m}"
+
+
+@pages.page("/stock", nav="Stock", icon="calendar")
+async def products(visit: Visit[Seller]) -> Response:
+    month, cursor = await Month.asked_for(visit), visit.paging["cursor"]
+    found = await calendar.calendar(
+        visit.server, month.first, month.last, limit=_PRODUCTS_SHOWN, cursor=cursor
+    )
+    return visit.render("seller/stock.html", products=found, month=month)
+
+
+@pages.page("/stock/{id}")
+async def product(visit: Visit[Seller], id: str) -> Response:
+    month = await Month.asked_for(visit)
+    [found] = await calendar.calendar(visit.server, month.first, month.last, product_id=id)
+    blocks_first = sorted(found.taken, key=lambda each: (each.kind != "block", each.first))
+    taken = paginate(blocks_first, **visit.paging)
+    booked = await orders.named(visit.server, {each.id for each in taken if each.kind == "order"})
+    say = await Wording.of(visit)
+    return visit.render(
+        "seller/product_stock.html",
+        product=found,
+        month=month,
+        taken=taken,
+        titles={each["media_buy_id"]: say.title(each) for each in booked},
+        shown=await calendar.block_ids(visit.server, id),
+    )
+
+
+@pages.action("/stock/{id}/block")
+async def block(visit: Visit[Seller], id: str) -> Response:
+    visit.require_unchanged(await calendar.block_ids(visit.server, id))
+    first = _day(visit.field("first_day", required=True))
+    last = _day(visit.field("last_day") or str(first))
+    if (count := visit.field("impressions")) and not (count.isdecimal() and len(count) < 14):
+        raise ValueError("Give the impressions as a whole number, or leave them out")
+    await calendar.block(
+        visit.server,
+        id,
+        first,
+        last,
+        daily_impressions=int(count) if count else None,
+        note=visit.field("note") or None,
+    )
+    to = visit.url("/stock/{id}", id=id, month=f"{first:%Y-%m}")
+    return visit.done(f"Blocked: {visit.formats.until(first, last)}", to)
+
+
+@pages.action("/stock/{id}/blocks/{block_id}/remove")
+async def unblock(visit: Visit[Seller], id: str, block_id: str) -> Response:
+    detail = f"What is blocked on {visit.shown} goes on sale at once, and any buyer can take it."
+    visit.confirm("Remove this block?", detail, button="Yes, unblock", danger=False)
+    await calendar.unblock(visit.server, id, block_id)
+    return visit.done(f"On sale again: {visit.shown}")
+
+
+def _day(text: str) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise ValueError(f"{text} is not a day: write it as 2030-05-31") from None
