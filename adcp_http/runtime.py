@@ -194,4 +194,4 @@ class Runtime:
         reply = capabilities.merge(reply, self.registry.capabilities)
         if extend := self.registry.extend_capabilities:
             reply = capabilities.merge(reply, await extend(request, ctx))
-        return reply
+        return capabilities.with_version(reply)

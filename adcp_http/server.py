@@ -1,7 +1,15 @@
 """The server that a publisher builds: what they declare, and their way to its runtime."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from functools import partial
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
@@ -11,9 +19,9 @@ from adcp_http.buyers.service import Buyers
 from adcp_http.caller import AuthInfo
 from adcp_http.core.call import Handler, HttpInfo, Progress, Tool, begin
 from adcp_http.core.call_middleware import Middleware
-from adcp_http.core.documents.collections import SHARED, Documents, Workspace, committing, private
+from adcp_http.core.documents.collections import SHARED, Documents, committing, private
 from adcp_http.core.idempotency.unsettled import Unsettled
-from adcp_http.core.jobs import Job, Jobs
+from adcp_http.core.jobs import Job, Jobs, JobTransaction
 from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.operators import Operators
 from adcp_http.core.options import CoreOptions
@@ -312,9 +320,11 @@ class AdcpServer:
     def shared(self) -> Documents:
         return Documents(SHARED, lambda: begin(self), at_once=True)
 
-    def transaction(self) -> AbstractAsyncContextManager[Workspace]:
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[JobTransaction]:
         """Commits at the end of the block, or raises `DocumentChanged` and writes nothing."""
-        return committing(begin(self))
+        async with committing(transaction := begin(self)):
+            yield JobTransaction(self, transaction)
 
     def turn(self, principal: str, **ids: str | Iterable[str]) -> AbstractAsyncContextManager[None]:
         """Runs a block when none of the caller's mutations that name these ids is running."""

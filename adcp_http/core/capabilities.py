@@ -1,5 +1,6 @@
 """`get_adcp_capabilities`: derived from what is registered and configured, then extended."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,6 +44,14 @@ _EXPERIMENTAL_TOOLS = {
     ),
     "trusted_match.core": ("context_match", "identity_match"),
 }  # fmt: skip
+_CHANGES = {
+    "cache_ttl_seconds": 3600,
+    "notifications": {
+        "supported": True,
+        "registration_task": "sync_agent_notification_configs",
+        "event_types": ["capabilities.changed"],
+    },
+}
 _AGENT_TYPES = {
     "media_buy": "sales",
     "signals": "signals",
@@ -72,7 +81,22 @@ def derive(
         derived["media_buy"] = {"lifecycle_tools": lifecycle}
     if features := [id for id, names in _EXPERIMENTAL_TOOLS.items() if served.keys() & names]:
         derived[_EXPERIMENTAL] = features
+    if "sync_agent_notification_configs" in served:
+        derived["adcp"]["capability_changes"] = _CHANGES
     return derived
+
+
+def with_version(capabilities: Json) -> Json:
+    """Adds the version that `capabilities.changed` names, unless the agent has its own.
+
+    It is a digest, so that all workers agree on it. `identity` follows the request's host.
+    """
+    changes = capabilities["adcp"].get("capability_changes")
+    if not changes or "capabilities_version" in changes:
+        return capabilities
+    digest = hashlib.sha256(json.encode({**capabilities, "identity": None})).hexdigest()[:32]
+    changes = changes | {"capabilities_version": digest}
+    return capabilities | {"adcp": capabilities["adcp"] | {"capability_changes": changes}}
 
 
 def agent_type(tools: Mapping[str, Tool], release: str, declared: Mapping[str, Any]) -> str:

@@ -147,6 +147,13 @@ class Context:
         if config is not None:
             task_webhooks.require_usable(self._call, as_object(config, "config"), field)
 
+    async def challenge_webhook(self, subscriber: Any, **about: str) -> bool:
+        """Whether a subscriber's URL proves its control, as AdCP asks before it is made active.
+
+        `about` completes the challenge: `seller_agent_url`, and `account_id` or `scope`.
+        """
+        return await self._call.agent.webhooks.challenge(as_object(subscriber, "config"), about)
+
     def discard_writes(self) -> None:
         """Drops what this call has written so far, as a dry run must. A task is kept."""
         task_records.discard_all_but_the_task(self._call.transaction)

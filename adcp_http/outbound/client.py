@@ -59,17 +59,19 @@ class OutboundClient:
         self._transport = transport
 
     async def get(self, url: str) -> bytes:
-        reply = await self._request("GET", url, {"Accept": "application/json"}, b"")
+        reply = await self._request("GET", url, {"Accept": "application/json"}, b"", read=True)
         if reply.status != 200:
             raise Unreachable(f"HTTP {reply.status}")
         return reply.body
 
-    async def post(self, url: str, headers: Mapping[str, str], body: bytes) -> Reply:
-        """The reply's body is left unread."""
-        return await self._request("POST", url, headers, body)
+    async def post(
+        self, url: str, headers: Mapping[str, str], body: bytes, *, read: bool = False
+    ) -> Reply:
+        """Without `read`, the reply's body is left unread."""
+        return await self._request("POST", url, headers, body, read)
 
     async def _request(
-        self, method: str, text: str, headers: Mapping[str, str], body: bytes
+        self, method: str, text: str, headers: Mapping[str, str], body: bytes, read: bool
     ) -> Reply:
         url = vet(text, loopback_only=self._options.outbound_loopback_only)
         seconds = self._options.outbound_timeout_seconds
@@ -79,10 +81,10 @@ class OutboundClient:
                 for address in others:
                     try:
                         request = _pinned(method, url, address, headers, body, seconds / 3)
-                        return await self._send(request)
+                        return await self._send(request, read)
                     except (httpx2.ConnectError, httpx2.ConnectTimeout):
                         continue
-                return await self._send(_pinned(method, url, last, headers, body, None))
+                return await self._send(_pinned(method, url, last, headers, body, None), read)
         except TimeoutError:
             raise Unreachable(f"no answer within {seconds:g} s") from None
         except (httpx2.ConnectError, OSError) as error:
@@ -107,13 +109,13 @@ class OutboundClient:
     def _tls(self) -> ssl.SSLContext:
         return httpx2.create_ssl_context()
 
-    async def _send(self, request: httpx2.Request) -> Reply:
+    async def _send(self, request: httpx2.Request, read: bool) -> Reply:
         # A pool would know a connection by its address alone, and so lend one host's verified
         # connection to another name at that address.
         async with self._transport or httpx2.AsyncHTTPTransport(verify=self._tls) as transport:
             response = await transport.handle_async_request(request)
             try:
-                body = await self._read(response) if request.method == "GET" else b""
+                body = await self._read(response) if read else b""
             finally:
                 await response.aclose()
         return Reply(response.status_code, response.headers, body)

@@ -131,15 +131,19 @@ class WebhookSender:
         operations = [Check(slot.key, stored), Delete(slot.key), *writes]
         await self._store.commit(operations, durable=False)
 
-    async def _send(self, delivery: Delivery) -> Failure | None:
+    async def post(self, delivery: Delivery, *, read: bool = False) -> "Reply":
+        """Signs and sends. Raises `Unreachable`, or ValueError for what can never be sent."""
         if self._client is None:
             # The HTTP client is slow to import, and calls are being served meanwhile.
             module = await asyncio.to_thread(import_module, "adcp_http.outbound.client")
             self._client = self._client or module.OutboundClient(self._options)
         body = delivery.body.encode()
-        key = await self._keys.current()
+        headers = headers_for(delivery, body, await self._keys.current())
+        return await self._client.post(delivery.url, headers, body, read=read)
+
+    async def _send(self, delivery: Delivery) -> Failure | None:
         try:
-            reply = await self._client.post(delivery.url, headers_for(delivery, body, key), body)
+            reply = await self.post(delivery)
         except Unreachable as error:
             return Failure(str(error))
         except ValueError as error:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import hashlib
 import logging
+import secrets
 import time
 import uuid
 from collections.abc import Sequence
@@ -14,7 +16,7 @@ import msgspec
 from adcp_http import actions, json
 from adcp_http.concurrency import is_running
 from adcp_http.json import Json
-from adcp_http.outbound.guard import Blocked, vet
+from adcp_http.outbound.guard import Blocked, Unreachable, vet
 from adcp_http.signing.declarations import is_before_3_2
 from adcp_http.signing.message import WEBHOOK_TAG
 from adcp_http.store import (
@@ -36,6 +38,7 @@ from adcp_http.webhooks.outbox import (
     Delivery,
     Progress,
     Slot,
+    new_delivery,
     queueing,
     read_dead_letter,
     read_delivery,
@@ -70,6 +73,35 @@ class Webhooks:
             scheme, _ = legacy_mode(authentication if isinstance(authentication, dict) else {})
             if registering:
                 log.warning("A webhook to %s is registered in legacy %s mode", url.origin, scheme)
+
+    async def challenge(self, subscriber: Json, about: Json) -> bool:
+        """AdCP's proof of control: whether the subscriber's URL echoes a signed challenge."""
+        delivery_auth = {"mode": "rfc9421"}
+        if "authentication" in subscriber:
+            mode, secret = legacy_mode(subscriber["authentication"])
+            fingerprint = hashlib.sha256(secret.encode()).hexdigest()
+            delivery_auth = {"mode": mode, "credential_fingerprint": fingerprint}
+        value = secrets.token_urlsafe(32)
+        payload = about | {
+            "type": "webhook.challenge",
+            "challenge": value,
+            "subscriber_id": subscriber["subscriber_id"],
+            "delivery_auth": delivery_auth,
+            "event_types": sorted(subscriber["event_types"]),
+        }
+        # It is signed with our key whatever the mode, and never carries the credentials.
+        _, delivery = new_delivery({"url": subscriber["url"]}, payload, "")
+        try:
+            reply = await self._sender.post(delivery, read=True)
+        except (Unreachable, ValueError) as error:
+            log.info("A challenge to %s failed: %s", delivery.receiver, error)
+            return False
+        with suppress(ValueError, RecursionError):
+            echoes = ({"challenge": value}, {"token": value})
+            if 200 <= reply.status < 300 and json.decode(reply.body) in echoes:
+                return True
+        log.info("%s did not echo a challenge: HTTP %d", delivery.receiver, reply.status)
+        return False
 
     def capability(self, release: str) -> Json:
         """The `webhook_signing` block of `get_adcp_capabilities`."""
