@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from adcp_http import AdcpError, AdcpServer, HttpTransportOptions, create_app
+from adcp_http import AdcpError, AdcpServer, HttpTransportOptions, account_id_of, create_app, new_id
 from adcp_http.store import Delete, scan_all
 from adcp_http.webhooks.outbox import count_webhooks
 from tests.support import samples
@@ -24,8 +24,8 @@ def hook():
 
 
 class Agent:
-    def __init__(self, store, hook=None):
-        self.server = server = AdcpServer("acme", "1", store=store)
+    def __init__(self, store, hook=None, resolver=None):
+        self.server = server = AdcpServer("acme", "1", store=store, resolve_account=resolver)
         self.buyers, self.booked, self.gate = server.buyers, [], None
 
         @server.tool
@@ -120,6 +120,32 @@ async def test_a_name_that_is_added_again_cannot_book_an_old_key_twice(agent, en
     await agent.server.store.commit([Delete(spent.replace("spent/", "reply/"))])  # as it expires
     late = await rpc.call("create_media_buy", request)
     assert late["adcp_error"]["code"] == "IDEMPOTENCY_EXPIRED" and agent.booked == ["nike"]
+
+
+async def open_account(reference, ctx):
+    if not (account := await ctx.store.get("accounts", account_id_of(reference))):
+        account = {"account_id": new_id("acct")}
+        await ctx.store.put("accounts", account_id_of(reference), account)
+    return account
+
+
+@pytest.mark.parametrize("ext", [{}, {"crash": 1}])
+async def test_nor_can_it_if_its_account_then_gets_a_new_id(ext):
+    agent, request = Agent("memory://", resolver=open_account), samples.buy_request(ext=ext)
+    async with agent.app.lifespan():
+        rpc = await agent.client("nike")
+        await rpc.call("create_media_buy", request)
+        for unknown in await agent.server.unsettled.list():
+            await agent.server.unsettled.accept(unknown.id, samples.buy_reply())
+        assert (await rpc.call("create_media_buy", request))["replayed"]
+        await agent.buyers.erase("nike")
+        rpc = await agent.client("nike")
+        late = await rpc.call("create_media_buy", request)
+        assert late["adcp_error"]["code"] == "IDEMPOTENCY_EXPIRED" and agent.booked == ["nike"]
+
+        elsewhere = samples.ACCOUNT | {"operator": "other.example"}
+        request = samples.buy_request(request["idempotency_key"], account=elsewhere)
+        assert "media_buy_id" in await rpc.call("create_media_buy", request)
 
 
 async def test_what_is_in_the_way_is_named_and_nothing_changes(agent):

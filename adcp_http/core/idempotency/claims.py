@@ -6,6 +6,9 @@ For the digest of caller, account and key:
     claim/…   the call may have had an outside effect; it stays until the outcome is known
     reply/…   the answer, for as long as it replays
     spent/…   the key was used; it outlives the reply, so that a late retry is not a new booking
+
+If `resolve_account` gave the account an id of its own, a second `spent/…` is filed under the
+account as the request names it, since that id may change, as it can when a buyer is erased.
 """
 
 import hashlib
@@ -17,6 +20,7 @@ import msgspec
 from jsonschema_rs.canonical.json import to_string as canonical_json
 
 from adcp_http import json
+from adcp_http.core.accounts import account_id_of
 from adcp_http.core.call import Call, Snapshot, snapshot_of
 from adcp_http.core.call_records import recording
 from adcp_http.core.caps import Usage, counting_unknown
@@ -94,6 +98,18 @@ def slot_of(call: Call, account_id: str | None, key: str) -> str:
     return hashlib.sha256(json.encode([call.principal, account, key])).hexdigest()[:40]
 
 
+def _marks_as_named(call: Call) -> list[str]:
+    reference, key = call.arguments.get("account"), call.arguments.get("idempotency_key")
+    if call.account_id is None or call.account is reference or call.sandbox_caller:
+        return []
+    if not (call.tool.mutating and isinstance(reference, dict)):
+        return []
+    if (named := account_id_of(reference)) == call.account_id:
+        return []
+    digest = hashlib.sha256(json.encode([call.principal, "as named", named, key]))
+    return [SPENT + digest.hexdigest()[:40]]
+
+
 def split_record(stored: bytes) -> tuple[str, bytes]:
     """The fingerprint that starts a lease or a reply, and the rest."""
     return stored[:_FINGERPRINT_LENGTH].decode(), stored[_FINGERPRINT_LENGTH:]
@@ -108,6 +124,7 @@ class KeySlot:
         self.fingerprint = fingerprint
         self.claim: bytes | None = None
         """The stored claim while it is ours. Checking it fences off a worker that was paused."""
+        self.other_marks = _marks_as_named(call)
         self._uncounting: list[Operation] = []
         self._taken_over = False
         self._call = call
@@ -127,6 +144,7 @@ class KeySlot:
         """Takes a key that is free."""
         call = self._call
         taking = [Check(SPENT + self.id, None), Check(CLAIMS + self.id, None), *self.lease.taking()]
+        taking += [Check(key, None) for key in self.other_marks]
         if not call.tool.rerunnable:
             now = time.time()
             deadline = now + call.options.call_timeout_seconds
@@ -167,6 +185,7 @@ class KeySlot:
             *self.freeing(),
             Put(REPLIES + self.id, self.fingerprint.encode() + body, ttl, listed=False),
             Put(SPENT + self.id, mark, spent_ttl, listed=resettable),
+            *[Put(key, mark, spent_ttl, listed=resettable) for key in self.other_marks],
             *self.usage.adding_reply(len(body), ttl),
             *recording(call, body),
         ]

@@ -101,14 +101,14 @@ class Idempotency:
                 if response:
                     return response
 
-            reply, spent, claim, lease = await call.store.get(*slot.keys)
+            reply, spent, claim, lease, *marks = await call.store.get(*slot.keys, *slot.other_marks)
             if is_former and (spent == EXACT or reply is spent is claim is lease is None):
                 raise _NotUsed
             if reply is not None:
                 fingerprint, body = split_record(reply)
                 _require_same_request(slot, fingerprint)
                 return replies.replay(call, body)
-            if spent is not None:
+            if spent is not None or any(mark is not None for mark in marks):
                 raise _expired()
             looks_free = claim is None and lease is None
             if lease is not None:
