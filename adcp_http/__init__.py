@@ -48,6 +48,8 @@ if TYPE_CHECKING:
     from adcp_http.selling.lifecycles import require_changeable as require_changeable
     from adcp_http.selling.money import round_money as round_money
     from adcp_http.selling.money import to_decimal as to_decimal
+    from adcp_http.selling.proposal_book import ProposalBook as ProposalBook
+    from adcp_http.selling.proposals import Proposal as Proposal
     from adcp_http.selling.terms import terms_digest as terms_digest
     from adcp_http.server import AdcpServer as AdcpServer
     from adcp_http.settings import ConfigError as ConfigError
@@ -86,6 +88,8 @@ _HOMES = {
     "NO_EFFECT": "core.execution",
     "NewToken": "buyers.service",
     "Page": "core.paging",
+    "Proposal": "selling.proposals",
+    "ProposalBook": "selling.proposal_book",
     "RpcError": "transports.jsonrpc",
     "Settings": "settings",
     "StoreUnavailable": "store",

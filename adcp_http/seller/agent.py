@@ -29,6 +29,10 @@ from adcp_http.seller.erasure import BuyerRecords
 from adcp_http.seller.media_buys import directory, views
 from adcp_http.seller.media_buys.lapsing import Lapsing
 from adcp_http.seller.notices import PERIOD_SECONDS, NoticeOptions, Notices
+from adcp_http.seller.proposals.accepting import Accepting
+from adcp_http.seller.proposals.negotiation import Negotiation
+from adcp_http.seller.proposals.searching import Searching
+from adcp_http.seller.proposals.tools import PROPOSAL_CAPABILITIES, ProposalTools
 from adcp_http.seller.scenarios import Seeding
 from adcp_http.seller.stock.reservations import Stock
 
@@ -46,6 +50,14 @@ class SellerOptions(NoticeOptions):
         "MCP_TRUSTED_BUYERS",
         "seller.trusted_buyers",
         "Buyers whose creatives run without [your review](creatives.md). `*` is every buyer.",
+    )
+    proposal_hold_hours: float = option(
+        24,
+        "MCP_PROPOSAL_HOLD_HOURS",
+        "seller.proposal_hold_hours",
+        "How long a finalised [proposal](proposals.md) keeps its prices and its stock.",
+        gt=0,
+        le=720,
     )
 
 
@@ -73,6 +85,9 @@ class Seller(AdcpServer):
         self.delivery = reports.Delivery(ad_server, self.catalogue)
         self.booking = Booking(
             self.catalogue, self.accounts, self.delivery, self.commitments, self._trusted
+        )
+        self.proposals = Negotiation(
+            self.catalogue, self.stock, self.commitments, options.proposal_hold_hours
         )
         self.lapsing = Lapsing(self, self.catalogue, self.booking, self.commitments)
         super().__init__(
@@ -103,10 +118,12 @@ class Seller(AdcpServer):
 
     def _register_tools(self) -> None:
         discovery, booking = Discovery(self.catalogue, self.stock), self.booking
+        proposing = ProposalTools(self.proposals)
+        accepting = Accepting(self.proposals.book, booking, self.catalogue)
         for tool in (
-            discovery.get_products,
+            Searching(discovery, self.proposals).get_products,
             discovery.list_creative_formats,
-            booking.create_media_buy,
+            accepting.create_media_buy,
             booking.update_media_buy,
             views.get_media_buys,
             Syncing(self.catalogue, self._trusted).sync_creatives,
@@ -118,11 +135,15 @@ class Seller(AdcpServer):
             discovery.list_products,
             booking.buy_products,
             booking.control_media_buy,
+            proposing.request_proposals,
+            proposing.refine_proposals,
+            self.proposals.book.decline_proposals,
+            accepting.accept_proposal,
         ):
             # All that they change is in the store, so any of them can safely be run again.
-            if getattr(tool, "__self__", None) is booking:
+            if getattr(tool, "__self__", None) in (booking, accepting):
                 approve = self.lapsing.approval(tool)
-                self.tool(rerunnable=True, approve=approve, release=booking.release)(tool)
+                self.tool(rerunnable=True, approve=approve, release=accepting.release)(tool)
             else:
                 self.tool(rerunnable=True)(tool)
         self.every(seconds=60)(self.keep_orders_current)
@@ -150,6 +171,7 @@ class Seller(AdcpServer):
             seeding.seed_creative_format,
             seeding.seed_creative,
             seeding.seed_media_buy,
+            ProposalTools(self.proposals).compact_product_lifecycle_probe,
         ):
             self.compliance.scenario(scenario)
 
@@ -176,6 +198,7 @@ class Seller(AdcpServer):
                     "timezone_basis": "fixed",
                     "fixed_timezone": catalogue.publisher.timezone,
                 },
+                **PROPOSAL_CAPABILITIES,
                 "propagation_surfaces": ["snapshot"],
                 "features": matching.FEATURES,
                 "execution": {"targeting": {"geo_countries": True, "geo_regions": True}},

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import NamedTuple
 
 from adcp_http import AccountBook, AdcpError, Context, Documents, Json
 from adcp_http.seller import clock, refusals
@@ -22,6 +23,23 @@ QUOTES = "quotes"
 
 Reply = Callable[[Buy, list[Package]], Json]
 """Builds the reply, given the buy and the packages that the request touched."""
+
+
+class Agreed(NamedTuple):
+    """A proposal that is being accepted."""
+
+    proposal: Json
+    on_sale: CatalogueView
+    """Its products, at the prices that were held."""
+    is_approved: bool
+    """Whether the publisher has said yes in advance."""
+
+    def apply_to(self, changes: Changes) -> None:
+        buy = changes.buy
+        accepted = {"proposal_status": "accepted", "accepted_at": clock.now()}
+        buy.proposal = self.proposal | accepted | {"media_buy_id": buy.media_buy_id}
+        del buy.proposal["expires_at"]
+        changes.promises_more &= not self.is_approved
 
 
 class Booking:
@@ -47,7 +65,7 @@ class Booking:
 
     async def update_media_buy(self, request: Json, ctx: Context) -> Json:
         reply = partial(replies.update_media_buy, request, ctx)
-        return await self._update(request, ctx, reply, "update_media_buy")
+        return await self.update(request, ctx, reply, "update_media_buy")
 
     async def buy_products(self, request: Json, ctx: Context) -> Json:
         on_sale = await self.on_sale(ctx)
@@ -63,7 +81,7 @@ class Booking:
         if len(set(ids)) < len(ids):
             raise AdcpError("VALIDATION_ERROR", "Name each package once", field="packages")
         reply = partial(replies.control_media_buy, request)
-        return await self._update(request, ctx, reply, "control_media_buy")
+        return await self.update(request, ctx, reply, "control_media_buy")
 
     async def release(self, request: Json, ctx: Context) -> None:
         """A request that waited has been rejected, by whatever means."""
@@ -78,13 +96,21 @@ class Booking:
         return CatalogueView(await self._catalogue.current(), products)
 
     async def create(
-        self, order: Json, ctx: Context, on_sale: CatalogueView, reply: Reply, tool: str
+        self,
+        order: Json,
+        ctx: Context,
+        on_sale: CatalogueView,
+        reply: Reply,
+        tool: str,
+        proposal: Agreed | None = None,
     ) -> Json:
         """Books the order's packages at the prices of `on_sale`, or has the order wait."""
         waited = await _approved(ctx)
         buy = Buy.new(order, ctx.account_id, sandbox=ctx.sandbox)
         changes = Changes(buy, on_sale, ctx.adcp_version, waited=bool(ctx.task_id))
         changes.create(order)
+        if proposal:
+            proposal.apply_to(changes)
         webhooks.check(order, buy, on_sale, ctx)
         naming = entries(changes.added, order, packages_field(order))
         await (creatives := Inline(ctx, naming, on_sale, self._trusted)).attach_to(buy)
@@ -102,14 +128,18 @@ class Booking:
         await self._save(ctx, None, buy, "created")
         return reply(buy, changes.added)
 
-    async def _update(self, request: Json, ctx: Context, reply: Reply, tool: str) -> Json:
+    async def update(
+        self, request: Json, ctx: Context, reply: Reply, tool: str, proposal: Agreed | None = None
+    ) -> Json:
         await _approved(ctx)
         buy = await buys.require(ctx, request["media_buy_id"])
         # A request that waited was checked against the revision of its day.
         buy.require_changeable({} if ctx.task_id else request)
-        before, on_sale = buy.copy(), await self.on_sale(ctx)
+        before, on_sale = buy.copy(), proposal.on_sale if proposal else await self.on_sale(ctx)
         changes = Changes(buy, on_sale, ctx.adcp_version, waited=bool(ctx.task_id))
         changes.update(request)
+        if proposal:
+            proposal.apply_to(changes)
         ended = buy.packages if buy.has_ended else [p for p in changes.touched if p.canceled]
         await assignments.release(ctx.store, buy, ended)
         if not buy.has_ended:

@@ -29,6 +29,7 @@ class Commitments:
             return
         if task_id:
             await self._stock.release(shared, task_id)
+        await self._take_over_hold(shared, before, after)
         await self._stock.book(shared, principal, before, after)
         await self._credit.take(shared, principal, before, after)
 
@@ -43,9 +44,15 @@ class Commitments:
     ) -> None:
         """A request begins to wait for the publisher. `after` is the buy as it would be."""
         if not after.sandbox:
+            await self._take_over_hold(shared, before, after)
             await self._stock.hold(shared, principal, task_id, before, after, lapses_at)
             await self._credit.take(shared, principal, before, after, keep=False)
 
     async def stop_waiting(self, shared: Documents, principal: str, task_id: str) -> None:
         """A request has ended without being carried out."""
         await self._stock.release(shared, task_id)
+
+    async def _take_over_hold(self, shared: Documents, before: Buy | None, after: Buy) -> None:
+        """A proposal that is being accepted gives its stock to the order."""
+        if after.proposal and after.proposal != (before and before.proposal):
+            await self._stock.release(shared, after.proposal["proposal_id"])

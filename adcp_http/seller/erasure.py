@@ -2,7 +2,7 @@
 
 from msgspec import to_builtins
 
-from adcp_http import Json
+from adcp_http import Json, ProposalBook
 from adcp_http.seller import terms
 from adcp_http.seller.creatives import queue
 from adcp_http.seller.credit import CREDIT
@@ -37,6 +37,7 @@ class BuyerRecords:
         shared = self._seller.shared
         await self._stock.forget(buyer)
         await queue.forget(shared, buyer)
+        await ProposalBook.forget(shared, buyer)
         scope = buys.scope_of(buyer)
         while left := await shared.search(waiting.WAITING, scope, sort="since"):
             for record in left:

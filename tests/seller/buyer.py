@@ -12,7 +12,13 @@ DISPLAY = {"product_id": "display_run_of_site", "pricing_option_id": "cpm", "bud
 AUCTION = DISPLAY | {"pricing_option_id": "cpm_auction"}
 GUARANTEED = {"product_id": "homepage_takeover", "pricing_option_id": "cpm", "budget": 7000}
 
-_WITHOUT_ACCOUNT = ("sync_accounts", "list_accounts", "provide_performance_feedback")
+_WITHOUT_ACCOUNT = (
+    "refine_proposals",
+    "decline_proposals",
+    "sync_accounts",
+    "list_accounts",
+    "provide_performance_feedback",
+)
 
 
 def in_days(days):

@@ -71,13 +71,21 @@ _MOST_READ = 4000
 
 def read(text: str) -> Brief:
     """Only the beginning of a very long one is searched for refusals and for a budget."""
-    head, tail = " ".join(text[:_MOST_READ].replace("\n", ". ").split()), text[_MOST_READ:]
+    head, tail = _head(text), text[_MOST_READ:]
     budget, head = _budget_in(head), head.casefold()
     if not _MAY_TURN_DOWN.search(head):
         return Brief(words_in(text), [], budget)
     lists = (found[found.lastindex or 0] for found in _UNWANTED.finditer(head))
     things = (words_in(thing) for each in lists for thing in _BETWEEN_THINGS.split(each))
     return Brief(words_in(_UNWANTED.sub(" ", head) + tail), list(filter(None, things)), budget)
+
+
+def budget_of(text: str) -> Budget | None:
+    return _budget_in(_head(text))
+
+
+def _head(text: str) -> str:
+    return " ".join(text[:_MOST_READ].replace("\n", ". ").split())
 
 
 def _budget_in(text: str) -> Budget | None:

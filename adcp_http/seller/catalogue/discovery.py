@@ -1,6 +1,6 @@
 """Finding products and creative formats."""
 
-from adcp_http import AdcpError, Context, Json, paginate, paging
+from adcp_http import Context, Json, paginate, paging
 from adcp_http.seller.catalogue import formats, matching
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import SEEDED_FORMATS, CatalogueView
@@ -108,7 +108,7 @@ class Discovery:
             return feed | {"outcome": "unchanged"}
         limit = int(request.get("max_results", 25))
         page = paginate(search.run(on_sale), limit=limit, cursor=request.get("cursor"))
-        products = [_offer(each) for each in await self._shown(page.items, on_sale, search, ctx)]
+        products = [as_offer(each) for each in await self._shown(page.items, on_sale, search, ctx)]
         more = {"next_cursor": page.cursor} if page.cursor else {}
         return feed | {"outcome": "listed", "products": products, **more}
 
@@ -183,8 +183,6 @@ def _refine(search: Search, on_sale: CatalogueView, changes: list[Json]) -> None
     chosen: dict[str, list[str]] = {"include": [], "omit": [], "more_like_this": []}
     asks = [change["ask"] for change in changes if change["scope"] == "request"]
     for change in changes:
-        if change["scope"] == "proposal":
-            raise AdcpError("PROPOSAL_NOT_FOUND", "This seller makes no proposals", field="refine")
         if change["scope"] == "product" and (product := on_sale.get(change["product_id"])):
             action = change.get("action", "include")
             chosen[action].append(product["product_id"])
@@ -221,7 +219,7 @@ def _divergence(product: Json) -> Json | None:
     }
 
 
-def _offer(product: Json) -> Json:
+def as_offer(product: Json) -> Json:
     offer = {name: product[name] for name in _PRODUCT_FIELDS if name in product}
     if "format_options" in product:
         offer["format_options"] = [

@@ -8,6 +8,11 @@ NEW_PROMISES = frozenset({
     "extend_flight", "shorten_flight", "update_flight_dates", "increase_budget", "update_targeting",
 })  # fmt: skip
 """What the publisher must agree to again, where it has guaranteed delivery."""
+_TASK_FOR_ACTION = dict.fromkeys(
+    ("pause", "resume", "cancel", "increase_budget", "decrease_budget", "update_targeting",
+     "update_pacing", "remove_packages"),
+    "control_media_buy",
+) | {"update_creative_assignments": "sync_creatives"}  # fmt: skip
 
 
 def available(buy: Buy) -> list[Json]:
@@ -63,3 +68,12 @@ def _rule(buy: Buy, packages: list[Package], action: str) -> Json | str:
         if "self_serve" not in entry["modes"]:
             rule["mode"] = entry["modes"][0]
     return rule
+
+
+def with_tasks(buy: Buy) -> list[Json]:
+    """As AdCP 3.2's own tools give them: each with the tool that does it."""
+    return [
+        each | {"task": _TASK_FOR_ACTION[each["action"]]}
+        for each in available(buy)
+        if each["action"] in _TASK_FOR_ACTION
+    ]

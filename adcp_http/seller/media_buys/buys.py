@@ -148,6 +148,8 @@ class Buy(Record, kw_only=True):
     """Apart from `paused`, which is the buyer's."""
     waiting: list[str] = field(default_factory=list)
     """The tasks that may still wait to change it."""
+    proposal: Json | None = None
+    """The one that was last accepted for it, as AdCP 3.2 shows that."""
 
     @classmethod
     def new(cls, request: Json, account_id: str | None, *, sandbox: bool) -> Self:

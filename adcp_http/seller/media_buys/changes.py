@@ -44,9 +44,6 @@ class Changes:
         """The buy is as `Buy.new` gave it."""
         requests.check(request, self._release)
         listed_in = packages_field(request)
-        if "proposal_id" in request:
-            message = "This seller makes no proposals: send packages, and no proposal_id"
-            raise AdcpError("PROPOSAL_NOT_FOUND", message, field="proposal_id")
         if listed_in not in request:
             raise AdcpError("INVALID_REQUEST", "A media buy needs packages", field=listed_in)
         _check_flight(self.buy, may_start_in_past=self._waited)

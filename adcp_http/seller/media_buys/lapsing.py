@@ -11,6 +11,7 @@ from adcp_http import (
     DocumentChanged,
     Documents,
     Json,
+    ProposalBook,
     Task,
     rerunnable,
 )
@@ -23,6 +24,7 @@ from adcp_http.seller.media_buys import buys, waiting
 from adcp_http.seller.media_buys.buys import Buy
 from adcp_http.seller.media_buys.changes import Changes
 from adcp_http.seller.media_buys.waiting import Waiting
+from adcp_http.seller.proposals.accepting import order_for
 
 Handler = Callable[[Json, Context], Awaitable[Any]]
 
@@ -79,7 +81,9 @@ class Lapsing:
             await self._catalogue.current(), await quoted(shared, task.id, task.state)
         )
         request = as_order(task.request) if task.tool == "buy_products" else task.request
-        if task.tool in ("create_media_buy", "buy_products"):
+        if proposal := await ProposalBook.get(store, str(request.get("proposal_id"))):
+            request = order_for(request, proposal) if proposal.task_id == task.id else request
+        if "media_buy_id" not in request or task.tool == "create_media_buy":
             buy = Buy.new(request, task.account_id, sandbox=False)
             Changes(buy, on_sale, release, waited=True).create(request)
             return buy

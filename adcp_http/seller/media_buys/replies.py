@@ -19,11 +19,6 @@ _BESIDE_A_CANCELLATION = {
     "adcp_version", "adcp_major_version", "idempotency_key", "context", "context_id", "ext",
     "governance_context", "push_notification_config",
 }  # fmt: skip
-_TASK_FOR_ACTION = dict.fromkeys(
-    ("pause", "resume", "cancel", "increase_budget", "decrease_budget", "update_targeting",
-     "update_pacing", "remove_packages"),
-    "control_media_buy",
-) | {"update_creative_assignments": "sync_creatives"}  # fmt: skip
 
 
 def create_media_buy(ctx: Context, buy: Buy, added: list[Package]) -> Json:
@@ -41,37 +36,44 @@ def update_media_buy(request: Json, ctx: Context, buy: Buy, touched: list[Packag
 
 
 def buy_products(order: Json, buy: Buy, packages: list[Package]) -> Json:
-    terms = {
-        "source_feed_version": order["feed_version"],
-        "brand": order["brand"],
-        "purchases": [_purchase(package, buy) for package in packages],
+    terms = {"source_feed_version": order["feed_version"]} | commercial_terms(buy, order["brand"])
+    terms |= {name: order[name] for name in ["purchase_order_ref"] if name in order}
+    proposal = {
+        "proposal_id": f"terms_{buy.media_buy_id}",
+        "proposal_kind": "new_media_buy",
+        "proposal_status": "accepted",
+        "media_buy_id": buy.media_buy_id,
+        "name": buy.given.get("name", buy.media_buy_id),
+        "accepted_at": buy.confirmed_at,
+        "commercial_terms": terms,
+        "terms_digest": terms_digest(terms),
+    }
+    return _commitment(buy) | {"accepted_proposal": proposal}
+
+
+def accept_proposal(buy: Buy, touched: list[Package]) -> Json:
+    return _commitment(buy) | {"accepted_proposal": buy.proposal}
+
+
+def commercial_terms(buy: Buy, brand: Json) -> Json:
+    shown = buy.given | views.shown_as_given(buy)
+    return {
+        "brand": brand,
+        "purchases": [_purchase(package, buy) for package in buy.open_packages],
         "start_time": buy.start_time,
         "end_time": buy.end_time,
         "total_budget": {"amount": buy.total_budget, "currency": buy.currency},
+        **{name: shown[name] for name in _TERMS_FIELDS if name in shown},
     }
-    shown = buy.given | views.shown_as_given(buy)
-    terms |= {name: shown[name] for name in _TERMS_FIELDS if name in shown}
-    terms |= {name: order[name] for name in ["purchase_order_ref"] if name in order}
+
+
+def _commitment(buy: Buy) -> Json:
     return _state(buy) | {
         **({"name": buy.given["name"]} if "name" in buy.given else {}),
         "confirmed_at": buy.confirmed_at,
-        "accepted_proposal": {
-            "proposal_id": f"terms_{buy.media_buy_id}",
-            "proposal_kind": "new_media_buy",
-            "proposal_status": "accepted",
-            "media_buy_id": buy.media_buy_id,
-            "name": buy.given.get("name", buy.media_buy_id),
-            "accepted_at": buy.confirmed_at,
-            "commercial_terms": terms,
-            "terms_digest": terms_digest(terms),
-        },
         "purchase_bindings": [
-            {
-                "purchase_index": n,
-                "product_id": each.product_id,
-                "package_id": each.package_id,
-            }
-            for n, each in enumerate(packages)
+            {"purchase_index": n, "product_id": each.product_id, "package_id": each.package_id}
+            for n, each in enumerate(buy.open_packages)
         ],
     }
 
@@ -121,11 +123,7 @@ def _state(buy: Buy) -> Json:
         "media_buy_id": buy.media_buy_id,
         "media_buy_status": buy.status,
         "revision": buy.revision,
-        "available_actions": [
-            each | {"task": _TASK_FOR_ACTION[each["action"]]}
-            for each in actions.available(buy)
-            if each["action"] in _TASK_FOR_ACTION
-        ],
+        "available_actions": actions.with_tasks(buy),
     }
 
 

@@ -9,7 +9,7 @@ from adcp_http.seller.agent import Seller
 from adcp_http.seller.media_buys import fees, views
 from adcp_http.seller.media_buys.buys import Buy, Package
 
-_INTERNAL = ("due", "history", "waiting", "packages", "reporting_webhook")
+_INTERNAL = ("due", "history", "waiting", "packages", "reporting_webhook", "proposal")
 _NO_CHANGE = (
     "packages", "package_id", "updated_at", "governance_context", "runs", "past_fees", "terms",
 )  # fmt: skip

@@ -23,7 +23,7 @@ async def get_media_buys(request: Json, ctx: Context) -> Json:
     refuse_unsupported(request, ["indicator_types", "buyer_refs"])
     page, errors = await select(request, ctx, **paging(request))
     return {
-        "media_buys": [_listed(buy, request) for buy in page],
+        "media_buys": [_listed(buy, request, ctx.adcp_version) for buy in page],
         "pagination": page.pagination,
         **({"errors": errors} if errors else {}),
         **sandbox_mark(ctx),
@@ -83,7 +83,7 @@ def creative_deadline(buy: Buy) -> Json:
     return {"creative_deadline": buy.start_time if buy.start_time > clock.now() else buy.end_time}
 
 
-def _listed(buy: Buy, request: Json) -> Json:
+def _listed(buy: Buy, request: Json, release: str) -> Json:
     impairments, fields = _impairments(buy), replace(buy, packages=[], history=[]).to_json()
     view = {name: fields[name] for name in _BUY_FIELDS if name in fields} | {
         "total_budget": buy.total_budget,
@@ -96,6 +96,11 @@ def _listed(buy: Buy, request: Json) -> Json:
     }
     if buy.publisher_pause and not buy.has_ended:
         view["ext"] = {"paused_by_seller": to_builtins(buy.publisher_pause)}
+    if (proposal := buy.proposal) and release >= "3.2":
+        view["available_actions"] = actions.with_tasks(buy)
+        view["accepted_proposal"] = proposal
+        view["accepted_proposal_id"] = proposal["proposal_id"]
+        view["accepted_proposal_terms_digest"] = proposal["terms_digest"]
     if entries := request.get("include_history"):
         view["history"] = to_builtins(buy.history[: int(entries)])
     return view

@@ -24,7 +24,7 @@ async def with_what_is_left(
     stock: Stock, catalogue: Catalogue, products: list[Json], filters: Json, release: str
 ) -> list[Json]:
     """Gives each limited product a forecast. For a flight, one that is sold out is left out."""
-    first, last = _days_asked(filters, catalogue)
+    first, last = days_asked(filters, catalogue)
     ledgers = await stock.ledgers(product["product_id"] for product in products)
     shown = []
     for product in products:
@@ -47,7 +47,7 @@ async def with_what_is_left(
     return shown
 
 
-def _days_asked(filters: Json, catalogue: Catalogue) -> tuple[date, date]:
+def days_asked(filters: Json, catalogue: Catalogue) -> tuple[date, date]:
     if horizon := filters.get("availability_horizon"):
         start, end = (clock.in_utc(horizon[name], name) for name in ("start_time", "end_time"))
         zone = catalogue.publisher.zone

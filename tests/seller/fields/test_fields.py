@@ -29,6 +29,7 @@ import adcp_http
 from adcp_http.seller import Seller
 from tests.seller.buyer import DISPLAY, Buyer, banner, in_days
 from tests.seller.fields.walk import fields_of, requests_with
+from tests.seller.proposals.negotiator import Negotiator
 from tests.support.samples import ACCOUNT
 
 TOOLS = Seller(store="memory://").tools
@@ -148,6 +149,15 @@ async def plain_request(tool, buyer):
             request["packages"] = [{"package_id": buy["packages"][0]["package_id"], "budget": 900}]
             is_control = tool == "control_media_buy"
             return request | ({"revision": 1} if is_control else {"new_packages": [DISPLAY]})
+        case "request_proposals":
+            return {"brief": "Video for $500"}
+        case "refine_proposals" | "accept_proposal":
+            negotiator = Negotiator(buyer.seller)
+            held = await negotiator.held("Video for $500", dates=None)
+            named = {"proposal_id": held["proposal_id"]}
+            if tool == "accept_proposal":
+                return named | {"proposal_terms_digest": held["terms_digest"]}
+            return {"refinements": [named | {"action": "revise", "ask": "Audio"}]}
         case "sync_creatives":
             return {"creatives": [banner()]}
         case "sync_accounts":

@@ -1,0 +1,1 @@
+"""Proposals: plans for a brief and a budget, which a buyer refines, has held and accepts."""
