@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from adcp_http.routing import public as public
     from adcp_http.selling.account_book import AccountBook as AccountBook
     from adcp_http.selling.account_book import AccountTerms as AccountTerms
+    from adcp_http.selling.governance.service import Governance as Governance
     from adcp_http.selling.lifecycles import ACCOUNT as ACCOUNT
     from adcp_http.selling.lifecycles import CREATIVE as CREATIVE
     from adcp_http.selling.lifecycles import MEDIA_BUY as MEDIA_BUY
@@ -80,6 +81,7 @@ _HOMES = {
     "DocumentChanged": "core.documents.transaction",
     "Documents": "core.documents.collections",
     "Erasure": "buyers.service",
+    "Governance": "selling.governance.service",
     "HttpTransportOptions": "options",
     "JobContext": "core.jobs",
     "Json": "json",

@@ -57,17 +57,33 @@ async def resolve(call: Call, reference: Json, resolver: Handler | None) -> None
     if call.sandbox_caller:
         reference = reference | {"sandbox": True}
     account = reference if resolver is None else await _ask(call, reference, resolver)
-    # A test order must not reach a live account. The controller has a refusal of its own.
-    is_test = call.sandbox_caller or (reference.get("sandbox") and call.tool.name != CONTROLLER)
-    if account is None or (is_test and _field(account, "sandbox") is not True):
-        message = "There is no such account for this caller"
-        raise AdcpError("ACCOUNT_NOT_FOUND", message, field="account")
+    _require_found(call, reference, account)
     call.account, call.account_id = account, _id_of(account, reference)
     if (former := former_id_of(reference)) and call.account_id == account_id_of(reference):
         call.former_account_id = former
     call.transaction.sandbox = _field(account, "sandbox") is True
     if (status := _field(account, "status")) is not None:
         _check_status(call, getattr(status, "value", status))
+
+
+async def look_up(call: Call, reference: Json) -> tuple[Any, str, bool]:
+    """An account that a request names beside its own: it, its id, and whether it is a sandbox."""
+    if call.sandbox_caller:
+        reference = reference | {"sandbox": True}
+    resolver = call.agent.resolve_account
+    account = reference if resolver is None else await resolver(reference, Context(call))
+    _require_found(call, reference, account)
+    if (status := _field(account, "status")) is not None:
+        _check_status(call, getattr(status, "value", status))
+    return account, _id_of(account, reference), _field(account, "sandbox") is True
+
+
+def _require_found(call: Call, reference: Json, account: Any) -> None:
+    # A test order must not reach a live account. The controller has a refusal of its own.
+    is_test = call.sandbox_caller or (reference.get("sandbox") and call.tool.name != CONTROLLER)
+    if account is None or (is_test and _field(account, "sandbox") is not True):
+        message = "There is no such account for this caller"
+        raise AdcpError("ACCOUNT_NOT_FOUND", message, field="account")
 
 
 async def resolve_again(call: Call) -> None:

@@ -70,6 +70,9 @@ class OutboundClient:
         """Without `read`, the reply's body is left unread."""
         return await self._request("POST", url, headers, body, read)
 
+    async def delete(self, url: str, headers: Mapping[str, str]) -> None:
+        await self._request("DELETE", url, headers, b"", read=False)
+
     async def _request(
         self, method: str, text: str, headers: Mapping[str, str], body: bytes, read: bool
     ) -> Reply:

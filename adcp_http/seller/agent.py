@@ -7,6 +7,7 @@ from adcp_http import (
     AccountTerms,
     AdcpServer,
     Context,
+    Governance,
     JobContext,
     Json,
     TextList,
@@ -26,7 +27,7 @@ from adcp_http.seller.credit import Credit
 from adcp_http.seller.delivery import behind, feedback, reports, webhooks
 from adcp_http.seller.delivery.figures import AdServer
 from adcp_http.seller.erasure import BuyerRecords
-from adcp_http.seller.media_buys import directory, views
+from adcp_http.seller.media_buys import directory, oversight, views
 from adcp_http.seller.media_buys.lapsing import Lapsing
 from adcp_http.seller.notices import PERIOD_SECONDS, NoticeOptions, Notices
 from adcp_http.seller.proposals.accepting import Accepting
@@ -82,9 +83,15 @@ class Seller(AdcpServer):
         self.stock, self.credit = Stock(self, self.catalogue), Credit(self, self.catalogue)
         self.commitments = Commitments(self.stock, self.credit)
         self.accounts = AccountBook(terms=self._granted_terms)
+        self.governance = Governance(self._agent_url, self.accounts)
         self.delivery = reports.Delivery(ad_server, self.catalogue)
         self.booking = Booking(
-            self.catalogue, self.accounts, self.delivery, self.commitments, self._trusted
+            self.catalogue,
+            self.accounts,
+            self.delivery,
+            self.commitments,
+            self._trusted,
+            self.governance,
         )
         self.proposals = Negotiation(
             self.catalogue, self.stock, self.commitments, options.proposal_hold_hours
@@ -112,6 +119,9 @@ class Seller(AdcpServer):
         reporter = webhooks.Reporter(self.delivery, self.catalogue)
         self.every(seconds=webhooks.CHECK_EVERY_SECONDS)(reporter.send_delivery_reports)
 
+    async def _agent_url(self) -> str:
+        return (await self.catalogue.current()).agent_url
+
     async def _granted_terms(self, ctx: Context) -> AccountTerms:
         agreed = await terms.read(ctx.shared, ctx.auth_info.principal if ctx.auth_info else "")
         return agreed.granted((await self.catalogue.current()).publisher)
@@ -132,6 +142,7 @@ class Seller(AdcpServer):
             feedback.provide_performance_feedback,
             self.accounts.sync_accounts,
             self.accounts.list_accounts,
+            self.governance.sync_governance,
             discovery.list_products,
             booking.buy_products,
             booking.control_media_buy,
@@ -180,7 +191,7 @@ class Seller(AdcpServer):
 
     async def get_adcp_capabilities(self, request: Json, ctx: Context) -> Json:
         catalogue = await self.catalogue.current()
-        return {
+        return self.governance.capabilities(ctx, oversight.TOOLS) | {
             "account": {
                 "supported_billing": self.accounts.billing,
                 "supported_account_currency_modes": ["per_media_buy"],
@@ -199,6 +210,7 @@ class Seller(AdcpServer):
                     "fixed_timezone": catalogue.publisher.timezone,
                 },
                 **PROPOSAL_CAPABILITIES,
+                "governance_aware": True,
                 "propagation_surfaces": ["snapshot"],
                 "features": matching.FEATURES,
                 "execution": {"targeting": {"geo_countries": True, "geo_regions": True}},

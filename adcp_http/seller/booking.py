@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
-from adcp_http import AccountBook, AdcpError, Context, Documents, Json
+from adcp_http import AccountBook, AdcpError, Context, Documents, Governance, Json
 from adcp_http.seller import clock, refusals
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import CatalogueView
@@ -13,7 +13,7 @@ from adcp_http.seller.creatives import assignments
 from adcp_http.seller.creatives.inline import Inline, entries
 from adcp_http.seller.delivery import webhooks
 from adcp_http.seller.delivery.reports import Delivery
-from adcp_http.seller.media_buys import buys, replies, waiting
+from adcp_http.seller.media_buys import buys, oversight, replies, waiting
 from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.media_buys.changes import Changes, packages_field
 from adcp_http.seller.media_buys.waiting import Waiting
@@ -52,7 +52,9 @@ class Booking:
         delivery: Delivery,
         commitments: Commitments,
         trusted_buyers: Collection[str],
+        governance: Governance,
     ) -> None:
+        self._governance = governance
         self._commitments = commitments
         self._trusted = trusted_buyers
         self._catalogue = catalogue
@@ -123,10 +125,12 @@ class Booking:
 
         if _must_wait(changes, ctx):
             return await self._submit(order, ctx, tool, None, changes, creatives)
+        planned = await oversight.check(self._governance, ctx, None, buy, on_sale)
         await self._accounts.keep(ctx)
         await webhooks.subscribe(order, buy, on_sale, ctx)
         await self._save(ctx, None, buy, "created")
-        return reply(buy, changes.added)
+        is_shown = planned and tool == "create_media_buy"
+        return reply(buy, changes.added) | ({"planned_delivery": planned} if is_shown else {})
 
     async def update(
         self, request: Json, ctx: Context, reply: Reply, tool: str, proposal: Agreed | None = None
@@ -151,6 +155,7 @@ class Booking:
             await self._delivery.require_budgets_cover_spend(ctx, buy, changes.reduced)
             if _must_wait(changes, ctx):
                 return await self._submit(request, ctx, tool, before, changes, creatives)
+            await oversight.check(self._governance, ctx, before, buy, on_sale)
             await webhooks.subscribe(request, buy, on_sale, ctx)
 
         if not ctx.task_id:
@@ -173,6 +178,7 @@ class Booking:
         lapses_at = waiting.lapses_at(before, changes.buy)
         if lapses_at <= clock.now():
             raise AdcpError("INVALID_REQUEST", "end_time must be in the future", field="end_time")
+        await oversight.check(self._governance, ctx, before, changes.buy, changes.on_sale)
         message = f"This needs the publisher's approval, and lapses without it at {lapses_at}"
         products = [changes.on_sale.get(each.product_id or "") for each in changes.added]
         task: Json = await ctx.submit(message, state=products)

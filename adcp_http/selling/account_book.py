@@ -101,6 +101,11 @@ class AccountBook:
         if ctx.account and not await ctx.store.get(_ACCOUNTS, ctx.account["account_id"]):
             await _save(ctx, _small(ctx.account))
 
+    async def amend(self, ctx: Context, account: Json, **settings: Any) -> None:
+        """Stores an account that `resolve` gave, with these settings."""
+        if (amended := account | settings) != account:
+            await _save(ctx, _revised(_small(amended)))
+
     @staticmethod
     async def get(store: Documents, account_id: str) -> Json | None:
         """An account as it is stored, among one caller's documents."""

@@ -3,6 +3,7 @@ import pytest
 from adcp_http import HttpTransportOptions
 from adcp_http.seller import Seller, SellerOptions
 from tests.seller.buyer import Buyer
+from tests.support.governance import GovernanceAgent
 
 
 @pytest.fixture
@@ -36,3 +37,17 @@ def any_buyer(request, seller):
 @pytest.fixture
 def buyer(seller):
     return Buyer(seller)
+
+
+@pytest.fixture
+def trusted_agent(tmp_path, monkeypatch):
+    with GovernanceAgent(tmp_path) as agent:
+        monkeypatch.setenv("SSL_CERT_FILE", str(agent.certificate))
+        yield agent
+
+
+@pytest.fixture
+def governance_agent(seller, trusted_agent):
+    """One that `seller` can reach."""
+    seller.bind(HttpTransportOptions(outbound_loopback_only=True))
+    return trusted_agent

@@ -126,6 +126,7 @@ async def test_an_old_price_covers_only_what_was_booked(package, old, new):
 
 
 async def test_the_reply_echoes_the_name_and_the_governance_context(seller, buyer):
+    buyer.release = "3.1"
     given = {"name": "Spring sale", "governance_context": "gov-token-1"}
     buy = await buyer.buy(**given)
     assert given.items() <= buy.items()
@@ -133,7 +134,9 @@ async def test_the_reply_echoes_the_name_and_the_governance_context(seller, buye
     await buyer.update(buy, paused=False, governance_context="gov-token-2")
     assert (await orders.order(seller, buy["media_buy_id"]))["governance_context"] == "gov-token-2"
 
-    order = {"purchases": [DISPLAY], "start_time": "asap", "end_time": in_days(9), **given}
+    buyer.release = "3.2"
+    order = {"purchases": [DISPLAY], "start_time": "asap", "end_time": in_days(9)}
+    order["name"] = given["name"]
     order["feed_version"] = (await buyer.call("list_products"))["feed_version"]
     bought = await buyer.call("buy_products", daily_budget_cap=50, **order)
     assert bought["name"] == "Spring sale"

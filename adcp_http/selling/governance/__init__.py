@@ -1,0 +1,1 @@
+"""The check with a buyer's governance agent, before money is committed."""

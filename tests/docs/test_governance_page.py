@@ -1,0 +1,18 @@
+from adcp_http import HttpTransportOptions
+from tests.seller.conftest import trusted_agent as trusted_agent
+from tests.seller.test_governance import Governed, code
+from tests.support.docs import examples
+
+
+async def test_the_example_buys_only_what_is_approved(trusted_agent):
+    exec(examples("docs/governance.md", "python")[0], page := {})
+    server = page["server"]
+    server.bind(HttpTransportOptions(outbound_loopback_only=True, store_url="memory://"))
+    await (buyer := Governed(server)).register(trusted_agent)
+    declared = await buyer.call("get_adcp_capabilities", account=None)
+    assert declared["adcp"]["governance_enforcement"]["tasks"][0]["task"] == "create_media_buy"
+    assert code(await buyer.purchase()) is None
+    trusted_agent.verdict = "denied"
+    assert code(await buyer.purchase()) == "GOVERNANCE_DENIED"
+    assert len(await server.store_for("ann").list("buys")) == 1
+    await server.close()
