@@ -11,6 +11,7 @@ from adcp_http.cli.common import (
     add_action,
     add_actions,
     print_records,
+    print_result,
     printable,
 )
 
@@ -28,7 +29,7 @@ def add_command(commands: Any) -> None:
 
 def _add_tasks(commands: Any) -> None:
     actions = add_actions(commands, "tasks", "List, approve and reject open tasks.")
-    listing = add_action(actions, "list", _list_tasks)
+    add_action(actions, "list", _list_tasks)
     approve = add_action(actions, "approve", _approve, runs_agent=True)
     approve.add_argument("id")
     how = approve.add_mutually_exclusive_group()
@@ -44,8 +45,6 @@ def _add_tasks(commands: Any) -> None:
     reject.add_argument(
         "--no-effect", action="store_true", help="an earlier try is known to have failed"
     )
-    for action in listing, approve, reject:
-        action.add_argument("--json", action="store_true")
 
 
 async def _list_tasks(server: "AdcpServer", chosen: Namespace) -> None:
@@ -93,7 +92,7 @@ async def _end_task(
             raise
         raise Failure(error) from None
     if task := await server.tasks.get(id):
-        print(json.dumps(_shown_task(task), indent=2) if chosen.json else f"{id} is {task.status}")
+        print_result(_shown_task(task), chosen, f"{id} is {task.status}")
 
 
 def _shown_task(task: "Task") -> dict[str, Any]:
@@ -104,9 +103,7 @@ def _shown_task(task: "Task") -> dict[str, Any]:
 
 def _add_jobs(commands: Any) -> None:
     actions = add_actions(commands, "jobs", "List and run scheduled jobs.")
-    add_action(actions, "list", _list_jobs, runs_agent=True).add_argument(
-        "--json", action="store_true"
-    )
+    add_action(actions, "list", _list_jobs, runs_agent=True)
     add_action(actions, "run", _run_jobs, runs_agent=True).add_argument(
         "name", nargs="?", help="run this job, due or not"
     )
@@ -130,7 +127,8 @@ async def _run_jobs(server: "AdcpServer", chosen: Namespace) -> None:
             outcomes = {chosen.name: (await server.jobs.force(chosen.name)).outcome}
         except UnknownJob as error:
             raise Failure(error) from None
-    print("\n".join(f"{name}: {outcome}" for name, outcome in outcomes.items()) or "No job is due")
+    lines = [f"{name}: {outcome}" for name, outcome in outcomes.items()]
+    print_result(outcomes, chosen, "\n".join(lines) or "No job is due")
     await server.webhooks.drain()
     if unfinished := [name for name, outcome in outcomes.items() if outcome != "completed"]:
         raise Failure(f"Not completed: {', '.join(unfinished)}")
@@ -139,7 +137,7 @@ async def _run_jobs(server: "AdcpServer", chosen: Namespace) -> None:
 def _add_unsettled(commands: Any) -> None:
     summary = "List and settle calls whose outcome is unknown."
     actions = add_actions(commands, "unsettled", summary)
-    add_action(actions, "list", _list_unsettled).add_argument("--json", action="store_true")
+    add_action(actions, "list", _list_unsettled)
     accept = add_action(actions, "accept", _accept)
     accept.add_argument("id")
     accept.add_argument(
@@ -164,13 +162,13 @@ async def _accept(server: "AdcpServer", chosen: Namespace) -> None:
     reply = _read_reply(chosen.reply) if chosen.reply else None
     id = chosen.id.strip()
     await _settle(server.unsettled.accept(id, reply, keep_writes=not chosen.drop_writes))
-    print(f"Accepted {id}: a retry gets its reply")
+    print_result({"accepted": id}, chosen, f"Accepted {id}: a retry gets its reply")
 
 
 async def _release(server: "AdcpServer", chosen: Namespace) -> None:
     """The call had no effect: free its key, so that a retry runs it again."""
     await _settle(server.unsettled.release(id := chosen.id.strip()))
-    print(f"Released {id}: a retry runs it again")
+    print_result({"released": id}, chosen, f"Released {id}: a retry runs it again")
 
 
 async def _settle(settling: Awaitable[None]) -> None:
@@ -205,7 +203,7 @@ def _read_reply(path: Path) -> Any:
 def _add_webhooks(commands: Any) -> None:
     summary = "Show, retry and send webhooks, and rotate their key."
     actions = add_actions(commands, "webhooks", summary)
-    add_action(actions, "list", _list_webhooks).add_argument("--json", action="store_true")
+    add_action(actions, "list", _list_webhooks)
     which = add_action(actions, "retry", _retry).add_mutually_exclusive_group(required=True)
     which.add_argument("id", nargs="?")
     which.add_argument("--all", action="store_true")
@@ -234,9 +232,10 @@ async def _retry(server: "AdcpServer", chosen: Namespace) -> None:
 async def _drain(server: "AdcpServer", chosen: Namespace) -> None:
     """Make one attempt at each webhook that is due."""
     counts = await server.webhooks.drain()
-    print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+    print_result(counts, chosen, ", ".join(f"{n} {outcome}" for outcome, n in counts.items()))
 
 
 async def _rotate_key(server: "AdcpServer", chosen: Namespace) -> None:
     """Make a new signing key, and print its id."""
-    print(await server.webhooks.rotate_key(compromised=chosen.compromised))
+    kid = await server.webhooks.rotate_key(compromised=chosen.compromised)
+    print_result({"kid": kid}, chosen, kid)

@@ -15,6 +15,7 @@ from adcp_http.cli.common import (
     add_action,
     add_actions,
     print_records,
+    print_result,
     printable,
     read_options,
 )
@@ -35,7 +36,6 @@ def add_command(commands: Any) -> None:
         parser = add_action(actions, name, run, **how)
         if run is not _list:
             parser.add_argument("name", help="its principal, such as acme or signer:acme")
-        parser.add_argument("--json", action="store_true")
         return parser
 
     add = action("add", _add, makes_store=True)
@@ -141,7 +141,7 @@ async def _export(server: "AdcpServer", chosen: Namespace) -> None:
         return
     _write_new(chosen.output, exported)
     path = str(chosen.output)
-    print(json.dumps({"output": path}) if chosen.json else f"Wrote {path}")
+    print_result({"output": path}, chosen, f"Wrote {path}")
 
 
 def _write_new(path: Path, content: object) -> None:

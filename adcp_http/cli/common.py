@@ -28,6 +28,10 @@ def add_server_argument(parser: ArgumentParser, name: str = "server") -> None:
     parser.add_argument(name, nargs=count, metavar="module:attr", help=SERVER_HELP)
 
 
+def add_json_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
 def positive_number(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise ArgumentTypeError("give a whole number, 1 or more")
@@ -88,8 +92,13 @@ def add_action(
         name, help=action.__doc__, description=action.__doc__
     )
     add_server_argument(parser, "--server")
+    add_json_argument(parser)
     parser.set_defaults(run=lambda chosen: _act(action, chosen, runs_agent, makes_store))
     return parser
+
+
+def print_result(result: object, chosen: Namespace, in_words: str) -> None:
+    print(json.dumps(result, indent=2) if chosen.json else in_words)
 
 
 def print_records(records: Sequence[Mapping[str, Any]], chosen: Namespace, if_none: str) -> None:

@@ -43,7 +43,6 @@ def _add_common_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--until", **times)
     parser.add_argument("--timezone", metavar="ZONE", help="of all times (default: this machine's)")
     parser.add_argument("--limit", type=positive_number, default=50, help="default: 50")
-    parser.add_argument("--json", action="store_true")
 
 
 class _Span(NamedTuple):

@@ -6,7 +6,7 @@ from argparse import Namespace
 from getpass import getpass
 from typing import TYPE_CHECKING, Any
 
-from adcp_http.cli.common import Failure, add_action, add_actions, print_records
+from adcp_http.cli.common import Failure, add_action, add_actions, print_records, print_result
 
 if TYPE_CHECKING:
     from adcp_http.server import AdcpServer
@@ -17,13 +17,12 @@ def add_command(commands: Any) -> None:
     add = add_action(actions, "add", _add, makes_store=True)
     add.add_argument("name")
     add.add_argument("--view-only", action="store_true", help="they can look, and change nothing")
-    add.add_argument("--json", action="store_true", help="make up a password, and print it as JSON")
-    add_action(actions, "list", _list).add_argument("--json", action="store_true")
+    add_action(actions, "list", _list)
     add_action(actions, "remove", _remove).add_argument("name")
 
 
 async def _add(server: "AdcpServer", chosen: Namespace) -> None:
-    """Let someone sign in. With no terminal, their password is made up and printed."""
+    """Let someone sign in. With --json or no terminal, their password is made up and printed."""
     typed = _ask_for_password() if sys.stdin.isatty() and not chosen.json else None
     try:
         password = await server.operators.add(chosen.name, typed, view_only=chosen.view_only)
@@ -62,4 +61,5 @@ async def _remove(server: "AdcpServer", chosen: Namespace) -> None:
         await server.operators.remove(chosen.name)
     except LookupError as error:
         raise Failure(error) from None
-    print(f"{chosen.name.strip()} is removed and signed out")
+    name = chosen.name.strip()
+    print_result({"removed": name}, chosen, f"{name} is removed and signed out")

@@ -9,7 +9,14 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from adcp_http.cli.common import Failure, add_action, add_actions, with_store
+from adcp_http.cli.common import (
+    Failure,
+    add_action,
+    add_actions,
+    add_json_argument,
+    print_result,
+    with_store,
+)
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -35,9 +42,11 @@ def add_command(commands: Any) -> None:
     _add_url_action(actions, "reopen", _reopen, "URL").add_argument(
         "--accept-loss", action="store_true", help="serve from a backup, or a store that has moved"
     )
-    add_action(actions, "encrypt", _encrypt).add_argument("--json", action="store_true")
+    add_action(actions, "encrypt", _encrypt)
     summary = _new_key.__doc__
-    actions.add_parser("new-key", help=summary, description=summary).set_defaults(run=_new_key)
+    new_key = actions.add_parser("new-key", help=summary, description=summary)
+    add_json_argument(new_key)
+    new_key.set_defaults(run=_new_key)
     add_action(actions, "adopt", _adopt)
 
 
@@ -69,7 +78,7 @@ def _add_url_action(
         name, help=action.__doc__, description=action.__doc__
     )
     parser.add_argument("url", metavar=url, help="a store's URL, as in MCP_STORE_URL")
-    parser.add_argument("--json", action="store_true")
+    add_json_argument(parser)
     parser.set_defaults(run=run)
     return parser
 
@@ -104,6 +113,8 @@ class _Bars:
         from tqdm import tqdm
 
         if stage != self._stage:
+            if self._bar is not None:  # Its total was a guess, which counted expired records too.
+                self._bar.total = self._bar.n
             self.close()
             self._stage = stage
             if stage == "waiting":
@@ -131,7 +142,7 @@ async def _reopen(storage: "Storage", chosen: Namespace) -> None:
     except WouldLoseBookings as warning:
         raise Failure(f"{warning}. To go ahead, add --accept-loss") from None
     said = "The store is in service again" if was else "The store was already in service"
-    print(json.dumps({"was": was}) if chosen.json else said)
+    print_result({"was": was}, chosen, said)
 
 
 async def _encrypt(server: "AdcpServer", chosen: Namespace) -> None:
@@ -144,14 +155,15 @@ async def _encrypt(server: "AdcpServer", chosen: Namespace) -> None:
         f"Encrypted {done.records:,} records. The store now needs only the first key, {done.key}."
         " Keep any other for as long as you keep backups made with it"
     )
-    print(json.dumps(asdict(done), indent=2) if chosen.json else said)
+    print_result(asdict(done), chosen, said)
 
 
 def _new_key(chosen: Namespace) -> int:
     """Print a new key for MCP_ENCRYPTION_KEYS."""
     from adcp_http.store.cipher import new_key
 
-    print(new_key())
+    key = new_key()
+    print_result({"key": key}, chosen, key)
     return 0
 
 
@@ -163,4 +175,5 @@ async def _adopt(server: "AdcpServer", chosen: Namespace) -> None:
     owner.name, owner.takes_over = server.store_owner, True
     await server.store.probe()
     await server.actions.record("store.adopt", owner.name)
-    print(f"{server.store!r} now belongs to {owner.name}. Workers under another name are refused")
+    said = f"{server.store!r} now belongs to {owner.name}. Workers under another name are refused"
+    print_result({"store": repr(server.store), "agent": owner.name}, chosen, said)

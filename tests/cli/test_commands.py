@@ -126,6 +126,28 @@ def test_a_dead_letter_is_listed_and_sent_again(command, everything):
     assert command("webhooks", "list", "--json")[1] == "[]\n"
 
 
+@pytest.mark.parametrize(
+    ("words", "field"),
+    [
+        ("unsettled release ID", "released"),
+        ("unsettled accept ID --reply reply.json", "accepted"),
+        ("webhooks retry --all", "delivered"),
+        ("webhooks drain", "delivered"),
+        ("webhooks rotate-key", "kid"),
+        ("operators remove ann", "removed"),
+        ("store new-key", "key"),
+        ("jobs run", None),
+    ],
+)
+def test_a_command_that_changes_something_gives_json(command, unknown, words, field):
+    Path("reply.json").write_text(json.dumps(buy_reply()))
+    if "ann" in words:
+        command("operators", "add", "ann", "--json")
+    status, out, _ = command(*words.replace("ID", unknown[1]).split(), "--json")
+    result = json.loads(out)
+    assert status == 0 and (field in result if field else set(result.values()) <= {"completed"})
+
+
 def test_rotation_keeps_the_old_key_unless_it_is_compromised(command):
     def published():
         return {key["kid"] for key in on_server(lambda server: server.webhooks.jwks())["keys"]}

@@ -39,7 +39,7 @@ def old_store(monkeypatch):
 
     async def fill():
         store = open_store(OLD)
-        await store.commit([Put("webhooks/keys", b"private")])
+        await store.commit([Put("webhooks/keys", b"private"), Put("expired", b"", 0.001)])
         await store.close()
 
     asyncio.run(fill())
@@ -49,7 +49,7 @@ def test_a_copy_shows_progress_and_gives_json(old_store, capsys):
     status, out, err = run(capsys, "store", "copy", OLD, NEW, "--json")
     copy = json.loads(out)
     assert (status, copy["backup"], copy["target"]) == (0, False, f"sqlite:///{Path.cwd()}/new.db")
-    assert copy["records"] >= 1 and "Checking: 100%" in err
+    assert copy["records"] >= 1 and "Copying: 100%" in err and "Checking: 100%" in err
     assert "has moved to" in run(capsys, "store", "copy", OLD, NEW)[1]
 
 

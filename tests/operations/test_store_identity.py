@@ -1,6 +1,7 @@
 """An agent whose store is lost, is another agent's, turns unsafe or takes no more writes."""
 
 import asyncio
+import json
 import re
 import shutil
 import sqlite3
@@ -350,7 +351,10 @@ def test_only_adopting_gives_a_store_to_a_renamed_agent(store_url, module, capsy
     status, _, errors = run_here(capsys, "store", "adopt")
     assert status == 1 and "--server" in errors
     assert asyncio.run(book("acme-video")) == booked
-    assert run_here(capsys, "store", "adopt", "--server", audio)[0] == 0
+    status, out, _ = run_here(capsys, "store", "adopt", "--server", audio, "--json")
+    assert status == 0 and json.loads(out)["agent"] == "acme-audio"
+    [done] = json.loads(run_here(capsys, "actions", "--action", "store", "--json")[1])
+    assert (done["action"], done["target"]) == ("store.adopt", "acme-audio")
 
     assert asyncio.run(book("acme-audio")) == booked
     with pytest.raises(ConfigError, match="acme-audio"):
