@@ -59,6 +59,12 @@ async def read_order(
     )
 
 
+async def live_order(seller: Books, id: str) -> Order:
+    if (order := await read_order(seller, id, seller.shared, seller.store_for)) is None:
+        raise LookupError(f"There is no live media buy {id} in this store")
+    return order
+
+
 async def every_order(seller: Books, principal: str | None = None) -> AsyncIterator[Order]:
     """Every live buy, or one buyer's, oldest first."""
     source = seller.store_for(principal) if principal else seller.shared
@@ -109,9 +115,7 @@ class Pace(Struct, frozen=True, kw_only=True):
 
 async def pace(seller: Books, media_buy_id: str) -> list[Pace]:
     """Each package's delivery by day, against its goal."""
-    order = await read_order(seller, media_buy_id, seller.shared, seller.store_for)
-    if order is None:
-        raise LookupError(f"There is no live media buy {media_buy_id} in this store")
+    order = await live_order(seller, media_buy_id)
     return list(map(_pace, order.packages))
 
 

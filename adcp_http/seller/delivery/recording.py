@@ -4,7 +4,9 @@ import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import date
+from decimal import Decimal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from adcp_http import Json, round_money
@@ -149,13 +151,49 @@ async def finalize(seller: Seller, package_id: str, through: str) -> Json:
 
 async def provisional(seller: Seller, through: str) -> list[str]:
     """The packages that have figures up to this day which are not final yet."""
+    return [each.package_id for each in await with_provisional(seller, through)]
+
+
+class Provisional(Struct, frozen=True, kw_only=True):
+    """What `finalize` would make final of one package."""
+
+    package_id: str
+    buyer: str
+    product_id: str | None
+    first: str
+    last: str
+    days_without_figures: int
+    impressions: int
+    spend: Decimal
+    currency: str
+
+
+async def with_provisional(seller: Seller, through: str) -> list[Provisional]:
     require_own_figures(seller)
     return [
-        each.package.package_id
+        _provisional(order.principal, each, through)
         async for order in every_order(seller)
         for each in order.packages
         if any(not row.finalized_at and row.date <= through for row in each.rows)
     ]
+
+
+def _provisional(buyer: str, delivery: PackageDelivery, through: str) -> Provisional:
+    closed, currency = delivery.final_through, delivery.buy.currency
+    recorded = {row.date for row in delivery.rows}
+    days = sorted(day for day in {*delivery.days_run, *recorded} if closed < day <= through)
+    rows = within(delivery.charged, days[0], through + "~")
+    return Provisional(
+        package_id=delivery.package.package_id,
+        buyer=buyer,
+        product_id=delivery.package.product_id,
+        first=days[0],
+        last=days[-1],
+        days_without_figures=len(set(days) - recorded),
+        impressions=figures.total(rows)["impressions"],
+        spend=round_money(spend_of(rows), currency),
+        currency=currency,
+    )
 
 
 def require_own_figures(seller: Seller) -> None:

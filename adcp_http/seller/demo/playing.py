@@ -10,7 +10,7 @@ from adcp_http import AuthInfo, Json, acting_as, new_id
 from adcp_http.seller import agreements, spreadsheets
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.creatives import verdicts
-from adcp_http.seller.delivery import importing, recording
+from adcp_http.seller.delivery import behind, importing, recording
 from adcp_http.seller.demo import story
 from adcp_http.seller.demo.story import Campaign
 from adcp_http.seller.invoices import drafts, issuing, ledger
@@ -28,6 +28,7 @@ async def fill(seller: Seller) -> None:
     player, real_time = _Player(seller), time.time
     with patch("time.time", lambda: real_time() + player.offset), acting_as(_COLLEAGUE):
         await player.play()
+    await behind.find(seller)
 
 
 @dataclass(frozen=True)

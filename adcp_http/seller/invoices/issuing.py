@@ -51,21 +51,11 @@ async def credit_invoice(
 
     With `bill_again`, its lines come on the next draft, as for a wrong address or rate of tax.
     """
-    if not reason.strip():
-        raise ValueError("A credit note needs a reason, which the buyer will read")
-    if bill_again and amount is not None:
-        raise ValueError("Only a whole invoice can be billed again: leave the amount out")
     async with seller.transaction() as work:
         numbers = await ledger.hold_numbers(work.shared)
         original = await ledger.invoice(work.shared, number)
         balance = await _balance_of_invoice(work.shared, number)
-        if not (left := balance.net_left):
-            raise ValueError(f"{balance.number} has been credited in full")
-        net = left if amount is None else to_decimal(amount)
-        if not (net.is_finite() and 0 < net <= left and net == round_money(net, balance.currency)):
-            raise ValueError(f"Give an amount up to {left:,} {balance.currency}, before tax")
-        if bill_again and balance.waived:
-            raise ValueError(f"Some of {balance.number} was waived, and would be billed again")
+        net = amount_to_credit(balance, reason, amount, bill_again=bill_again)
         if net == original.net:
             lines = list(map(_reversed, original.lines))
         else:
@@ -80,6 +70,24 @@ async def credit_invoice(
         await _apply_credit(work.shared, balance, note)
     await _record(seller, note)
     return note
+
+
+def amount_to_credit(
+    balance: Balance, reason: str, amount: Decimal | float | None, *, bill_again: bool
+) -> Decimal:
+    """What `credit_invoice` would credit before tax. It raises why that would refuse."""
+    if not reason.strip():
+        raise ValueError("A credit note needs a reason, which the buyer will read")
+    if bill_again and amount is not None:
+        raise ValueError("Only a whole invoice can be billed again: leave the amount out")
+    if not (left := balance.net_left):
+        raise ValueError(f"{balance.number} has been credited in full")
+    net = left if amount is None else to_decimal(amount)
+    if not (net.is_finite() and 0 < net <= left and net == round_money(net, balance.currency)):
+        raise ValueError(f"Give an amount up to {left:,} {balance.currency}, before tax")
+    if bill_again and balance.waived:
+        raise ValueError(f"Some of {balance.number} was waived, and would be billed again")
+    return net
 
 
 async def mark_paid(

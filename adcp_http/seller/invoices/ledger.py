@@ -180,15 +180,16 @@ async def balances(
     *,
     buyer: str | None = None,
     status: Status | None = None,
+    newest_first: bool = True,
     limit: int = 50,
     cursor: str | None = None,
 ) -> Page[Balance]:
-    """Invoices and credit notes, newest first."""
+    """Invoices and credit notes, in the order of their issue."""
     page = await shared.search(
         _BALANCES,
         f"buyer {buyer}" if buyer else "all",
         sort="position",
-        descending=True,
+        descending=newest_first,
         where={"status": status} if status else None,
         limit=limit,
         cursor=cursor,

@@ -117,10 +117,9 @@ async def credit(visit: Visit[Seller], number: str) -> Response:
     balance = await _as_shown(visit, number)
     reason, amount = visit.field("reason", required=True), typed.amount(visit, "amount")
     again = bool(visit.field("bill_again"))
-    issuing.check_credit(balance, reason, amount, bill_again=again)
-    net = visit.formats.money(balance.net_left if amount is None else amount, balance.currency)
+    net = issuing.amount_to_credit(balance, reason, amount, bill_again=again)
     visit.confirm(
-        f"Issue a credit note for {net} and its tax?",
+        f"Issue a credit note for {visit.formats.money(net, balance.currency)} and its tax?",
         f"It goes to {balance.billed_to}, for {balance.number}, with the reason: {reason}\n"
         + ("Its lines come on the next draft." if again else "This will not be billed again."),
         button="Yes, issue the credit note",
