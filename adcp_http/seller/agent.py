@@ -122,6 +122,10 @@ class Seller(AdcpServer):
     async def _agent_url(self) -> str:
         return (await self.catalogue.current()).agent_url
 
+    def trusts(self, buyer: str) -> bool:
+        """Whether the settings let its creatives run unreviewed, whatever its terms say."""
+        return not self._trusted.isdisjoint((EVERY_BUYER, buyer))
+
     async def _granted_terms(self, ctx: Context) -> AccountTerms:
         agreed = await terms.read(ctx.shared, ctx.auth_info.principal if ctx.auth_info else "")
         return agreed.granted((await self.catalogue.current()).publisher)

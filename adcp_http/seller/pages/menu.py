@@ -2,7 +2,18 @@
 
 from adcp_http.console import Formats, Pages, Visit
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.pages import TEMPLATES, creatives, orders, stock, tasks
+from adcp_http.seller.pages import (
+    TEMPLATES,
+    creatives,
+    delivery,
+    invoices,
+    orders,
+    rate_card,
+    settings,
+    stock,
+    tasks,
+    terms,
+)
 
 common = Pages(TEMPLATES, stylesheet=TEMPLATES / "seller/seller.css")
 
@@ -19,4 +30,9 @@ PAGES = [
     orders.pages,
     creatives.pages,
     stock.pages,
+    rate_card.pages,
+    delivery.pages,
+    invoices.pages,
+    terms.pages,
+    settings.pages,
 ]

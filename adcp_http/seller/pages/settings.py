@@ -16,7 +16,7 @@ from adcp_http.seller.pages import TEMPLATES
 pages = Pages(TEMPLATES)
 
 _CONSEQUENCES = {
-    "timezone": "Stock, reports and invoices will go by its days. Recorded figures keep their dates",
+    "timezone": "Stock, reports and invoices will go by its days. Past figures keep their dates",
     "currency": "The standard credit limit and new prices will be in it. No price is converted",
     "agent_url": "It is part of each format's id, so buyers must fetch your formats again",
 }
@@ -62,7 +62,10 @@ async def formats(visit: Visit[Seller]) -> Response:
 
 @pages.action("/settings/formats")
 async def put_format(visit: Visit[Seller]) -> Response:
-    status, fields = await _as_shown(visit), {name: visit.field(name) for name in Format.model_fields}
+    status, fields = (
+        await _as_shown(visit),
+        {name: visit.field(name) for name in Format.model_fields},
+    )
     for old in (each for each in status.formats if each["id"] == fields["id"]):
         detail = "Products that have it will ask for the new one. Booked orders keep the old."
         visit.confirm(f"Replace {old['name']}?", detail, button="Yes, replace it", danger=False)

@@ -42,7 +42,9 @@ async def agreement(visit: Visit[Seller], name: str) -> Response:
         shown=fingerprint(agreed),
         catalogue=catalogue,
         credit=(await agreements.standing(seller, name)).credit if is_counted else None,
-        currencies=sorted({catalogue.publisher.currency, *filter(None, sold_in), *agreed.credit_limits}),
+        currencies=sorted(
+            {catalogue.publisher.currency, *filter(None, sold_in), *agreed.credit_limits}
+        ),
         rates=paginate(rates, **visit.paging),
         prices={
             json.dumps([each.product_id, id]): f"{each.name} ({id})"
