@@ -1,5 +1,6 @@
 """`server.calls`: searching the history, counting calls, and forgetting a caller."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
@@ -10,7 +11,8 @@ from zoneinfo import ZoneInfo
 
 from adcp_http import json
 from adcp_http.core.call_records import MADE, OTHER, CallRecord, read_record
-from adcp_http.core.paging import DEFAULT_PAGE_SIZE, Page, PageFiller, cursor_at, position_in
+from adcp_http.core.paging import DEFAULT_PAGE_SIZE, PageFiller, cursor_at, position_in
+from adcp_http.history.findings import Findings, found_so_far
 from adcp_http.history.recorder import COUNTS, PERIOD_SECONDS, Recorder
 from adcp_http.store import Delete, Store
 from adcp_http.store.timelines import start_at
@@ -37,6 +39,11 @@ class Count:
     errors: int
 
 
+class _ReadEnough(Exception):
+    def __init__(self, position: str) -> None:
+        self.position = position
+
+
 class Calls:
     def __init__(self, store: Store, recorder: Recorder) -> None:
         self._store = store
@@ -47,15 +54,23 @@ class Calls:
         *,
         limit: int = DEFAULT_PAGE_SIZE,
         cursor: str | None = None,
+        scan_limit: float = math.inf,
         **filters: Unpack[Filters],
-    ) -> Page[CallRecord]:
-        """Newest first. It reads from `until` back, until the page is full or it meets `since`."""
-        filler, last = PageFiller(limit, float("inf")), ""
-        async for key, record in self._matching(filters, position_in(cursor) if cursor else None):
-            if not filler.add(record, 0):
-                return Page(filler.items, cursor_at(last))
-            last = _position(key)
-        return Page(filler.items)
+    ) -> Findings[CallRecord]:
+        """Newest first. It reads from `until` back, until the page is full or it meets `since`.
+
+        It also stops, with a cursor, once it has read about `scan_limit` records.
+        """
+        filler, last = PageFiller(limit, math.inf), ""
+        after = position_in(cursor) if cursor else None
+        try:
+            async for key, record in self._matching(filters, after, scan_limit):
+                if not filler.add(record, 0):
+                    return Findings(filler.items, cursor_at(last))
+                last = _position(key)
+        except _ReadEnough as stopped:
+            return found_so_far(filler.items, stopped.position)
+        return Findings(filler.items)
 
     async def each(self, **filters: Unpack[Filters]) -> AsyncIterator[CallRecord]:
         """Like `search`, with no pages."""
@@ -111,7 +126,7 @@ class Calls:
         ]
 
     async def _matching(
-        self, filters: Filters, after: str | None = None
+        self, filters: Filters, after: str | None = None, scan_limit: float = math.inf
     ) -> AsyncIterator[tuple[str, CallRecord]]:
         if unknown := filters.keys() - Filters.__annotations__.keys():
             known = ", ".join(Filters.__annotations__)
@@ -125,12 +140,12 @@ class Calls:
             json.encode(each).lower() for each in filters.values() if each and type(each) is str
         ]
         kinds = [OTHER] if filters.get("failed") else [MADE, OTHER]
-        async for key, stored in self._rows(kinds, after, last, texts):
+        async for key, stored in self._rows(kinds, after, last, texts, scan_limit):
             if _matches(record := read_record(_position(key), stored), filters):
                 yield key, record
 
     async def _rows(
-        self, kinds: Sequence[str], after: str, last: str, texts: Sequence[bytes]
+        self, kinds: Sequence[str], after: str, last: str, texts: Sequence[bytes], budget: float
     ) -> AsyncIterator[tuple[str, bytes]]:
         """The rows of all these kinds that hold every text, in one order."""
         read_to, size = dict.fromkeys(kinds, after), _FEWEST_ROWS
@@ -138,6 +153,7 @@ class Calls:
         while read_to:
             kind = min(read_to, key=read_to.__getitem__)
             rows = await self._store.scan(kind, after=kind + read_to.pop(kind), limit=size)
+            budget -= len(rows)
             if len(rows) == size and (position := _position(rows[-1][0])) < last:
                 read_to[kind] = position
             for text in texts:
@@ -148,6 +164,8 @@ class Calls:
                 if position <= whole_to:
                     yield key, stored
             found = [row for row in found if row[0] > whole_to]
+            if budget <= 0 and read_to and whole_to > after:
+                raise _ReadEnough(whole_to)
             size = min(size * 2, _MOST_ROWS)
 
 

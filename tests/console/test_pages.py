@@ -6,8 +6,9 @@ import re
 
 import pytest
 
-from adcp_http import AdcpError, AuthInfo
+from adcp_http import AdcpError, AuthInfo, acting_as
 from adcp_http.console import Formats
+from adcp_http.console.pages import history
 from tests.console.agent import REFUSING
 from tests.support.console import MARKUP, assert_only_text, desk
 from tests.support.receiver import Receiver
@@ -122,6 +123,22 @@ async def test_calls_are_searched_by_the_publishers_days(app, order):
         assert "No calls found" in (await at.go("/calls?to=2020-01-01")).text
         page = await at.go("/calls?from=yesterday")
         assert page.status == 400 and "'yesterday' is not a day" in page.text
+
+
+@pytest.mark.parametrize("path", ["/calls?buyer=needle", "/activity?operator=needle"])
+async def test_a_long_search_says_how_far_it_got_and_goes_on(app, monkeypatch, path):
+    monkeypatch.setattr(history, "CALLS_READ", 1)
+    monkeypatch.setattr(history, "ACTIONS_READ", 1)
+    async with desk(app) as at:
+        for name in "needle", *["hay"] * 200:
+            await app.runtime.history.refused(name, "RATE_LIMITED", f"By {name}", None)
+            with acting_as(name):
+                await app.server.actions.record("orders.pause", f"By {name}")
+        page = await at.go(path)
+        assert "looks further back" in page.text and "By needle" not in page.text
+        while following := re.search(r'rel="next" href="[^"]*(cursor=[^"&]*)', page.response.text):
+            page = await at.go(f"{path}&{following[1]}")
+        assert "By needle" in page.text
 
 
 async def test_no_number_or_date_of_a_buyers_breaks_a_page_or_is_rounded(app, order):

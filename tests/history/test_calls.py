@@ -87,6 +87,13 @@ async def test_pages_join_both_kinds_in_order_with_no_gap(serve):
             if (cursor := page.cursor) is None:
                 break
         assert found == list(range(0, 210, step))[::-1]
+    for caller, expected in ("acme", list(range(0, 210, 7))[::-1]), ("nobody", []):
+        pages = [await server.calls.search(caller=caller, scan_limit=1)]
+        while cursor := pages[-1].cursor:
+            assert pages[-1].searched_to <= datetime.now(UTC)
+            pages.append(await server.calls.search(caller=caller, scan_limit=1, cursor=cursor))
+        assert len(pages) > 1 and pages[-1].searched_to is None
+        assert [int(record.key) for page in pages for record in page] == expected
     with pytest.raises(TypeError, match="not by buyer"):
         await server.calls.search(buyer="acme")
 

@@ -11,7 +11,9 @@ from adcp_http.server import AdcpServer
 pages = Pages()
 
 DAYS_SEARCHED = 7
-"""With no first day given. A search that finds little reads every call in its range."""
+"""With no first day given."""
+CALLS_READ, ACTIONS_READ = 20_000, 5_000
+"""For one page. A search that finds little goes on from there on the next."""
 
 
 @pages.page("/calls", nav="Calls", icon="list")
@@ -28,6 +30,7 @@ async def calls(visit: Visit[AdcpServer]) -> Response:
         failed="failed" in asked,
         since=datetime.combine(first, time.min, zone),
         until=datetime.combine(last, time.max, zone),
+        scan_limit=CALLS_READ,
         **visit.paging,
     )
     tools = {"": "Any"} | {name: name for name in sorted(visit.server.tools)}
@@ -37,7 +40,9 @@ async def calls(visit: Visit[AdcpServer]) -> Response:
 @pages.page("/activity", nav="Activity", icon="history")
 async def activity(visit: Visit[AdcpServer]) -> Response:
     operator, target = (visit.query.get(name, "").strip() or None for name in ("operator", "about"))
-    found = await visit.server.actions.list(operator=operator, target=target, **visit.paging)
+    found = await visit.server.actions.list(
+        operator=operator, target=target, scan_limit=ACTIONS_READ, **visit.paging
+    )
     return visit.render("console/activity.html", done=found)
 
 
