@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+# Without bytecode, each process of the tests would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow lint format docs storyboards bench clean
 
@@ -9,10 +11,10 @@ run: $(READY)
 	$(BIN)/adcp-http serve
 
 test: $(READY)
-	$(BIN)/pytest -n 3 -m "not slow"
+	$(BIN)/pytest -n 3 --dist worksteal -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow --timeout 900
+	$(BIN)/pytest -n 2 --dist loadfile -m slow --timeout 900
 
 lint: $(READY)
 	$(BIN)/ruff check .

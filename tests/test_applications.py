@@ -257,6 +257,7 @@ def test_a_wrong_server_name_is_explained(target, problem, monkeypatch):
         load_app(HttpTransportOptions())
 
 
+@pytest.mark.slow
 async def test_hypercorn_finds_the_default_app(tmp_path):
     worker = Worker(tmp_path, MCP_SERVER=agent.NAME, MCP_AUTH_TOKENS=f"acme:{TOKEN}")
     address = f"127.0.0.1:{worker.port}"

@@ -103,6 +103,7 @@ def test_each_kind_of_event_is_answered(storeless, name):
 
 
 @pytest.mark.parametrize("event", [{"key1": "value1"}, {"requestContext": {"elb": {}}}])
+@pytest.mark.slow
 def test_another_kind_of_event_is_refused(tmp_path, event):
     with Instance(tmp_path) as instance, pytest.raises(AssertionError, match="takes API Gateway"):
         instance(event)
@@ -158,6 +159,7 @@ def test_with_no_store_a_mutation_is_refused_before_it_runs(storeless, tmp_path)
 
 
 @pytest.mark.parametrize("url", ["memory://", "sqlite:///{}/writable.db"])
+@pytest.mark.slow
 def test_a_store_that_dies_with_the_instance_takes_no_booking(tmp_path, url):
     with Instance(tmp_path, MCP_STORE_URL=url.format(tmp_path)) as instance:
         error = instance.call("create_media_buy", buy_request())["adcp_error"]
@@ -190,6 +192,7 @@ def test_a_second_instance_replays_the_booking_of_the_first(tmp_path, postgresql
     assert 'adcp_calls_total{outcome="completed",tool="create_media_buy"} 2.0' in metrics
 
 
+@pytest.mark.slow
 async def test_the_schedule_sends_webhooks(tmp_path, redis_url):
     settings = {"MCP_STORE_URL": redis_url, "MCP_OUTBOUND_LOOPBACK_ONLY": "true"}
     with Receiver() as receiver, Instance(tmp_path, **settings) as instance:

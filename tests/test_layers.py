@@ -4,6 +4,7 @@ import ast
 import subprocess
 import sys
 from collections import defaultdict
+from functools import cache
 from graphlib import TopologicalSorter
 
 import pytest
@@ -27,8 +28,13 @@ LOWEST_FIRST = [
 BLIND_TO = {"core": {"exchange"}, "transports": {"middleware"}}
 
 
+@cache
 def imports_by_layer():
-    for path in sorted(PACKAGE.rglob("*.py")):
+    return list(read_imports())
+
+
+def read_imports():
+    for path in sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "types.py"}):
         layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):

@@ -156,6 +156,8 @@ def test_a_mangled_cursor_gives_a_page_or_names_the_field(tool, examples):
 
     def page(**pagination):
         request = {"buying_mode": "wholesale"} if tool == "get_products" else {}
+        if tool == "get_media_buys":
+            request["status_filter"] = ["pending_creatives", "active"]
         return loop.run(buyer.send(tool, pagination={"max_results": 1} | pagination, **request))
 
     buyer = Buyer(Seller(store="memory://"))

@@ -77,6 +77,7 @@ def run_on(platform, script, **variables):
 
 
 @pytest.mark.parametrize("platform", [WINDOWS, PYTHON_3_15], ids=["windows", "3.15"])
+@pytest.mark.slow
 def test_sqlite_commits_and_copies_its_log(platform):
     assert run_on(platform, FILL_THE_LOG) == "copied\n"
 

@@ -139,6 +139,7 @@ async def test_a_typed_handler_gets_and_gives_plain_dicts():
     assert [type(request) for request in given] == [dict]
 
 
+@pytest.mark.slow
 def test_an_agent_that_imports_no_type_does_not_load_them():
     code = (
         "import sys, adcp_http; from adcp_http import *; adcp_http.app;"

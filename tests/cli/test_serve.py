@@ -56,6 +56,7 @@ def test_it_takes_a_hosts_port_and_binds_only_the_host_given(tmp_path):
         ([], {}, "Address already in use"),
     ],
 )
+@pytest.mark.slow
 def test_a_set_up_that_cannot_work_is_one_line(flags, variables, named):
     with closing(sqlite3.connect("other.db")) as other:
         other.executescript("PRAGMA application_id = 7; CREATE TABLE theirs (x)")
@@ -112,6 +113,7 @@ def test_reload_serves_the_changed_file(tmp_path):
         wait_for(lambda: is_served("changed"), "the second version")
 
 
+@pytest.mark.slow
 async def test_the_official_client_calls_over_stdio(tmp_path):
     (tmp_path / "noisy.py").write_text(f"print('hello')\nfrom {NAME.replace(':', ' import ')}")
     arguments = [*COMMAND[1:], "serve", "--stdio", "noisy:server"]
@@ -146,6 +148,7 @@ POST = b"POST /mcp HTTP/1.1\r\nHost: localhost\r\n"
 
 
 @pytest.mark.parametrize("start", [b"", POST, POST + LENGTH, POST + LENGTH + b"{"])
+@pytest.mark.slow
 def test_a_request_that_never_arrives_is_given_up(impatient, start):
     with connect(impatient) as connection:
         connection.sendall(start)

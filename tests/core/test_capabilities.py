@@ -8,9 +8,8 @@ import pytest
 
 from adcp_http import AdcpServer, HttpTransportOptions, create_app
 from adcp_http.core.protocol import schemas
+from tests.support.programs import require_official_sdk
 from tests.support.rpc import Rpc
-
-OFFICIAL = Path(find_spec("adcp").origin).with_name("_schemas")
 
 
 def agent_with(*tools, **settings):
@@ -33,10 +32,12 @@ async def experimental_features(server, release="3.2"):
 
 @pytest.mark.parametrize("release", schemas.RELEASES)
 async def test_every_experimental_tool_has_its_feature_declared(release):
+    require_official_sdk()
+    official = Path(find_spec("adcp").origin).with_name("_schemas")
     experimental = [
         name
         for name, entry in schemas.manifest(release)["tools"].items()
-        if "x-status" in json.loads((OFFICIAL / release / entry["request_schema"]).read_text())
+        if "x-status" in json.loads((official / release / entry["request_schema"]).read_text())
     ]
     assert "si_get_offering" in experimental
     for name in experimental:

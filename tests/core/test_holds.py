@@ -29,6 +29,7 @@ async def all_land(workers, requests):
 @pytest.mark.parametrize(
     ("handler", "rerunnable"), [(count_by_reading, True), (count_by_holding, False)]
 )
+@pytest.mark.slow
 async def test_a_hundred_concurrent_updates_of_one_document_all_land(
     on_each_store, handler, rerunnable
 ):

@@ -47,6 +47,7 @@ def site(tmp_path_factory):
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
+@pytest.mark.slow
 async def test_the_official_client_buys_over_tls_and_sees_progress_at_once(site, tmp_path, mode):
     gate, headers = Gate(tmp_path / "gate"), {"authorization": f"Bearer {TOKEN}"}
 

@@ -8,6 +8,7 @@ from tests.support.programs import ROOT
 
 
 @pytest.mark.parametrize("page", ["docs/bookings.md", "docs/documents.md", "docs/tasks.md"])
+@pytest.mark.slow
 def test_the_script_prints_what_the_page_shows(page):
     (script,) = examples(page, "python")
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -12,6 +12,7 @@ LINES = [shlex.split(line) for text in examples("docs/cli.md", "sh") for line in
 
 
 @pytest.mark.parametrize("words", LINES, ids=" ".join)
+@pytest.mark.slow
 def test_each_command_runs(words, tmp_path, capsys):
     Path("seller.py").write_text("from tests.operations.agent import build\nserver = build()")
     if words[1] == "serve":

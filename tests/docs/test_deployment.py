@@ -23,6 +23,7 @@ def seller(clean_surroundings):
     Path("seller.py").write_text("from tests.operations.agent import server")
 
 
+@pytest.mark.slow
 async def test_the_two_workers_share_a_token_and_a_store_behind_nginx(tmp_path):
     [script], other = examples(PAGE, "sh"), free_port()
     shell = Worker(tmp_path, PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")

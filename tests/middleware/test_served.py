@@ -127,6 +127,7 @@ async def test_going_round_the_proxy_gains_nothing(trusting):
 
 
 @pytest.mark.parametrize(("workers", "most"), [(1, 200), (2, 220)])
+@pytest.mark.slow
 async def test_real_workers_share_the_limit(pair, workers, most):
     async with rpc_from(f"127.0.1.{workers}", *(worker.url for worker in pair[:workers])) as rpc:
 

@@ -206,6 +206,7 @@ async def test_a_redis_that_went_back_in_time_takes_no_booking(redis, tmp_path):
         "database",
     ],
 )
+@pytest.mark.slow
 async def test_a_lost_postgresql_store_takes_no_booking(postgresql, loss, caplog):
     sql = partial(asyncio.to_thread, postgresql.sql)  # It may wait for a lock of the agent's.
     async with running(url := postgresql.fresh_url(), lease_seconds=0.1) as agent:

@@ -41,7 +41,7 @@ async def test_a_new_buyer_finds_video_and_buys_it_in_two_calls(any_buyer):
         (GUARANTEED | {"budget": 4999.99}, ("BUDGET_TOO_LOW", "budget")),
         (AUCTION | {"bid_price": 1.99}, ("INVALID_REQUEST", "bid_price")),
         (AUCTION | {"bidding": {"max_bid": 1}}, ("INVALID_REQUEST", "bid_price")),
-        ({"min_spend_target": 10}, ("UNSUPPORTED_FEATURE", "min_spend_target")),
+        ({"catalogs": [{"type": "product"}]}, ("UNSUPPORTED_FEATURE", "catalogs")),
         (
             {"targeting_overlay": {"audience_include": ["a"]}},
             ("UNSUPPORTED_FEATURE", "targeting_overlay.audience_include"),

@@ -79,6 +79,7 @@ async def test_many_changed_creatives_are_one_change_to_their_buy(reviewing, inl
     assert (await buyer.read(buy))["revision"] == buy["revision"] + 1
 
 
+@pytest.mark.slow
 async def test_the_largest_ordinary_requests_are_accepted(buyer):
     ids = [f"c{n}" for n in range(100)]
     await buyer.call("sync_creatives", creatives=list(map(banner, ids)))
@@ -151,6 +152,7 @@ async def test_a_large_account_cannot_be_named_again_and_again(buyer):
     assert "4,194,304 bytes" in await message(buyer, "sync_accounts", accounts=[entry] * 100)
 
 
+@pytest.mark.slow
 async def test_a_small_request_cannot_work_through_everything_that_is_stored(buyer):
     await buyer.call("sync_creatives", creatives=[banner()])
     buys = [await buyer.buy(HEAVY | assigned("banner")) for _ in range(16)]
@@ -198,6 +200,7 @@ async def test_a_filter_by_assignment_counts_the_whole_library(buyer):
         assert reply["query_summary"]["total_matching"] == total
 
 
+@pytest.mark.slow
 async def test_a_report_on_several_buys_reads_a_bounded_number_of_figures():
     class AdServer:
         async def delivery(self, buy, ctx):

@@ -174,6 +174,7 @@ AND name <> 'application_name' UNION ALL SELECT name FROM pg_prepared_statements
     ],
     ids=str,
 )
+@pytest.mark.slow
 async def test_a_pooler_that_shares_sessions_is_refused_and_left_clean(
     settings, postgresql_server, opened
 ):

@@ -120,6 +120,7 @@ async def test_one_of_many_claims_of_an_absent_key_wins(store):
     assert await store.get("k") == [b"%d" % results.index([])]
 
 
+@pytest.mark.slow
 async def test_large_commits_and_values(store):
     big, keys = random.Random(1).randbytes(16 * 2**20), [f"k{n:05}" for n in range(10_000)]
     puts = [Put(key, key.encode()) for key in keys]

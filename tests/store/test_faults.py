@@ -39,6 +39,7 @@ async def all_unavailable(*calls):
     assert [type(result) for result in results] == [StoreUnavailable] * len(calls)
 
 
+@pytest.mark.slow
 async def test_acknowledged_commits_and_listeners_outlive_a_killed_server(server, opened):
     url, heard = server.fresh_url(), []
     store = opened(url)
@@ -112,6 +113,7 @@ async def test_a_full_redis_writes_nothing_and_still_reads(own_redis, opened):
     assert await store.commit([Add("b", 1)]) == [1]
 
 
+@pytest.mark.slow
 async def test_a_full_disk_leaves_no_half_commit_in_postgresql(opened):
     # The limit is on each file, and leaves room for a segment of the server's log.
     with PostgresServer(file_size_limit=17 * 2**20) as server:
@@ -160,6 +162,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_no_half_commit_in_sqlite(sqlite_url):
     output, errors = python(FILL, sqlite_url).communicate(timeout=60)
     acknowledged, stored, counted = map(int, output.split())
@@ -220,6 +223,7 @@ async def test_closing_does_not_wait_for_a_hung_server(server, opened, monkeypat
         server.resume()
 
 
+@pytest.mark.slow
 async def test_closing_waits_for_a_durable_commit_that_nobody_awaits(server, opened, monkeypatch):
     monkeypatch.setattr(batches, "ABANDONED_SECONDS", 0.01)
     store = opened(server.fresh_url())

@@ -72,6 +72,7 @@ async def test_idempotency_adds_nothing_to_the_sorted_sets_of_redis(redis_url, r
         assert not redis.exists(f"{namespace}:expiry")
 
 
+@pytest.mark.slow
 def test_expired_records_are_removed_with_no_lasting_event_loop(store_url, footprint):
     store = open_store(store_url)
     asyncio.run(store.commit([Put(f"k{number}", b"", 0.001) for number in range(600)]))

@@ -97,6 +97,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 async def test_a_killed_worker_leaves_whole_commits_and_no_lock(store_url, opened):
     with python(BUSY, store_url) as worker:
         lines = [worker.stdout.readline() for _ in range(50)]
@@ -108,6 +109,7 @@ async def test_a_killed_worker_leaves_whole_commits_and_no_lock(store_url, opene
 
 
 @pytest.mark.parametrize("kind", ["redis", "postgresql"])
+@pytest.mark.slow
 async def test_a_paused_worker_holds_up_nobody_on_a_server(kind, request, opened):
     url = request.getfixturevalue(f"{kind}_url")
     store = opened(url)
@@ -141,6 +143,7 @@ loop.run_until_complete(use())
 """
 
 
+@pytest.mark.slow
 def test_a_store_that_is_never_closed_lets_the_process_exit_quietly(store_url):
     process = python(NEVER_CLOSED, store_url)
     output, errors = process.communicate(timeout=60)

@@ -108,6 +108,7 @@ async def test_tasks_are_polled_and_listed(agent):
     assert waiting == {f"task {name}": name == "begun" for name in names}
 
 
+@pytest.mark.slow
 async def test_open_tasks_end_and_their_webhooks_are_sent_as_registered(verify, agent, receiver):
     for task in await agent.server.tasks.list():
         await agent.server.tasks.complete(task.id, book, again=task.begun)

@@ -7,12 +7,13 @@ from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 from tests.conformance.storyboards import sdk_folder
-from tests.support.programs import program
+from tests.support.programs import program, require_official_sdk
 
 
 @asynccontextmanager
 async def official_client(url, protocol, token, **settings):
     """Yields the client, and `call(tool, request)`, which takes and gives plain JSON."""
+    require_official_sdk()
     import adcp
 
     async def call(tool, request):

@@ -3,6 +3,8 @@
 import os
 import shutil
 import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -35,3 +37,9 @@ def npm_packages(name, *packages):
             subprocess.run([*command, *packages], check=True, capture_output=True)
             stamp.write_text(wanted)
     return folder
+
+
+def require_official_sdk():
+    """The pydantic that it pins does not install on the newest Python."""
+    if sys.version_info >= (3, 15) and find_spec("adcp") is None:
+        pytest.skip("the adcp package is not installed")

@@ -4,6 +4,7 @@ import time
 
 from adcp_http.signing import generate_key, public_jwk
 from adcp_http.signing.message import Message, SignatureError
+from tests.support.programs import require_official_sdk
 
 
 def new_buyer(name, algorithm="ed25519", kid=None, **settings):
@@ -14,6 +15,7 @@ def new_buyer(name, algorithm="ed25519", kid=None, **settings):
 
 def verify_webhook(received, jwks):
     """Has the official `adcp` package check a `Received`, and returns the signing key's id."""
+    require_official_sdk()
     from adcp.signing import StaticJwksResolver
     from adcp.signing.webhook_verifier import WebhookVerifyOptions, verify_webhook_signature
 

@@ -62,6 +62,7 @@ def test_a_flight_ends_after_it_starts():
         ({"adcp_version": "2.5"}, "is in AdCP 3.0, 3.1, 3.2, and not in 2.5"),
     ],
 )
+@pytest.mark.slow
 def test_fields_that_no_request_can_have_are_refused(fields, message):
     with pytest.raises(ValueError, match=message):
         build_request("create_media_buy", **fields)

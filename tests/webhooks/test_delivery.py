@@ -75,6 +75,7 @@ async def test_the_official_verifier_accepts_the_bytes_that_were_sent(sender, pa
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 async def test_the_official_verifier_accepts_the_legacy_hmac(sender):
     from adcp.signing.webhook_hmac import LegacyWebhookHmacOptions, verify_webhook_hmac
 

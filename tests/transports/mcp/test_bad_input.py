@@ -129,6 +129,7 @@ def test_no_handler_runs_for_a_body_that_was_cut_off(post, worker, tmp_path):
 
 @settings(max_examples=200)
 @given(body=values | envelopes | requests | st.lists(requests, max_size=3))
+@pytest.mark.slow
 def test_any_json_as_envelope_gets_a_clear_answer(post, body):
     assert_clear(post(body))
 

@@ -68,6 +68,7 @@ async def give_name(context, params):
 
 
 @pytest.mark.parametrize(("transport", "era", "version"), WAYS)
+@pytest.mark.slow
 async def test_the_python_client_finds_products_and_buys(urls, transport, era, version):
     progress = []
 
