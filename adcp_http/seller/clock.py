@@ -2,13 +2,19 @@
 
 import time
 from datetime import UTC, date, datetime, timedelta
+from functools import lru_cache
 from zoneinfo import ZoneInfo
 
 from adcp_http import AdcpError
 
 
 def now(*, minutes_ago: int = 0) -> str:
-    return _text(datetime.fromtimestamp(time.time(), UTC) - timedelta(minutes=minutes_ago))
+    return _second(int(time.time()) - 60 * minutes_ago)
+
+
+@lru_cache(maxsize=4)
+def _second(timestamp: int) -> str:
+    return _text(datetime.fromtimestamp(timestamp, UTC))
 
 
 def in_utc(moment: str, field: str) -> str:

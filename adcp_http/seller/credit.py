@@ -4,7 +4,6 @@ A buyer with a limit has a running total, which only rises, and so is never too 
 counted again only when that total would refuse an order.
 """
 
-import asyncio
 from collections import defaultdict
 from decimal import Decimal
 
@@ -69,7 +68,7 @@ class Credit:
         more = _most_cost(after) - (_most_cost(before) if before else 0)
         if more <= 0:
             return
-        agreed, balance = await asyncio.gather(terms.read(shared, buyer), _read(shared, buyer))
+        agreed, balance = await terms.read(shared, buyer), await _read(shared, buyer)
         limits = agreed.granted((await self._catalogue.current()).publisher).credit_limits
         if not limits:
             if balance.ordered is not None:

@@ -1,5 +1,6 @@
 """The base of the seller's stored records."""
 
+from functools import cache
 from typing import Self
 
 import msgspec
@@ -19,13 +20,17 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @classmethod
     def nested(cls, fields: Json) -> Json:
-        """The flat object, with what has no attribute moved under `given`."""
-        given = dict(fields)
-        own = {n: given.pop(n) for n in cls.__struct_fields__ if n in given and n != "given"}
-        return own | {"given": given}
+        """The flat object, with what has no attribute also under `given`."""
+        own = _attributes(cls)
+        return {**fields, "given": {name: fields[name] for name in fields if name not in own}}
 
     def to_json(self) -> Json:
         return flattened(msgspec.to_builtins(self))
+
+
+@cache
+def _attributes(record: type[Record]) -> frozenset[str]:
+    return frozenset(record.__struct_fields__) - {"given"}
 
 
 def flattened(fields: Json) -> Json:

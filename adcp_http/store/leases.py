@@ -116,6 +116,13 @@ class Lock:
 
     async def _release(self) -> None:
         try:
+            if len(self.leases) > 1:
+                # Only if one has lapsed does each need a commit of its own.
+                with suppress(Conflict):
+                    await self._store.commit(self.releasing(), durable=False)
+                    return
             await asyncio.gather(*(lease.release() for lease in self.leases))
+        except StoreUnavailable:
+            pass  # They lapse.
         finally:
             self.forget()

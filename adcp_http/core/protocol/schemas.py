@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Iterator
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from importlib.resources import files
 from io import BytesIO
 from json import loads
@@ -33,7 +33,6 @@ DISTINCT_ITEMS = "distinctItems"
 """Our own keyword, which means what `uniqueItems` does."""
 
 _MOST_ITEMS_COMPARED_IN_A_REPLY = 32
-_BASE_URI = "adcp://schemas"
 
 
 @cache
@@ -72,10 +71,7 @@ def task_types(release: str) -> frozenset[str]:
 @cache
 def validator(release: str, path: str, *, for_replies: bool = False) -> jsonschema_rs.Validator:
     return jsonschema_rs.Draft7Validator(
-        {"$ref": f"{_BASE_URI}/{path}"},
-        retriever=lambda uri: _load_for_validator(
-            release, uri.removeprefix(_BASE_URI), for_replies
-        ),
+        _bundled(release, path, for_replies),
         # With any keyword of ours, the library is half as slow again, which replies would feel.
         keywords=None if for_replies else {DISTINCT_ITEMS: _DistinctItems},
         validate_formats=True,
@@ -83,12 +79,27 @@ def validator(release: str, path: str, *, for_replies: bool = False) -> jsonsche
     )
 
 
-def _load_for_validator(release: str, path: str, for_replies: bool) -> Any:
-    schema = load(release, path)
-    text = json.encode(schema)
-    if b"uniqueItems" not in text:
-        return schema
-    return loads(text, object_hook=partial(_unique_in_linear_time, for_replies))
+def _bundled(release: str, path: str, for_replies: bool) -> Json:
+    """A schema and all that it refers to, as one document.
+
+    Across documents the library compiles a schema again for each way to it, which takes three
+    times the memory and the time.
+    """
+    definitions: Json = {}
+    needed: list[str] = []
+
+    def localised(schema: Json) -> Json:
+        if isinstance(reference := schema.get("$ref"), str):
+            file, _, pointer = reference.lstrip("/").partition("#")
+            needed.append(file)
+            schema["$ref"] = f"#/definitions/{file.replace('/', '~1')}{pointer}"
+        return _unique_in_linear_time(for_replies, schema)
+
+    root = localised({"$ref": path, "definitions": definitions})
+    for file in needed:
+        if file not in definitions:
+            definitions[file] = loads(_archive().read(f"{release}/{file}"), object_hook=localised)
+    return root
 
 
 def _unique_in_linear_time(for_replies: bool, schema: Json) -> Json:

@@ -116,7 +116,9 @@ def passing(index: Index, filters: Json, criteria: Json) -> int:
 
 def overlay_support(criteria: Json) -> Json | None:
     """What every product declares of the targeting that is required, or None if it falls short."""
-    required = _without_ext(criteria.get("required_overlay_support", {}))
+    if "required_overlay_support" not in criteria:
+        return {}
+    required = _without_ext(criteria["required_overlay_support"])
     if "frequency_cap_support" in required:
         required["frequency_cap"] = required.pop("frequency_cap_support")
     dayparts = required.get("daypart_targets")

@@ -1,5 +1,9 @@
 """Which changes a buyer may make to a media buy as it stands."""
 
+from functools import lru_cache
+
+from msgspec.json import decode, encode
+
 from adcp_http import AdcpError, Json
 from adcp_http.seller.catalogue.file import ACTIONS
 from adcp_http.seller.media_buys.buys import Buy, Package
@@ -16,23 +20,31 @@ _TASK_FOR_ACTION = dict.fromkeys(
 
 
 def available(buy: Buy) -> list[Json]:
-    if buy.has_ended:
-        return []
-    useless = ["pause" if buy.paused else "resume", *(["resume"] if buy.publisher_pause else [])]
-    rules = (_rule(buy, buy.packages, action) for action in ACTIONS if action not in useless)
-    return [rule for rule in rules if isinstance(rule, dict)]
+    actions: list[Json] = offered(buy)["available_actions"]
+    return actions
 
 
 def offered(buy: Buy) -> Json:
-    """The two fields in which a reply tells the buyer what can be done next."""
-    actions = available(buy)
+    """The two fields in which a reply tells the buyer what can be done next. Do not change them."""
+    if buy.has_ended:
+        return {"available_actions": [], "valid_actions": []}
+    useless = ("pause" if buy.paused else "resume", "resume" if buy.publisher_pause else "")
+    return _offered(buy.status, useless, _waits(buy, buy.packages), encode(_allowed(buy.packages)))
+
+
+@lru_cache(maxsize=16)
+def _offered(status: str, useless: tuple[str, ...], waits: bool, allowed: bytes) -> Json:
+    """Most buys on a page are alike in all of these."""
+    lists = decode(allowed)
+    rules = (_rule(status, waits, lists, action) for action in ACTIONS if action not in useless)
+    actions = [rule for rule in rules if isinstance(rule, dict)]
     direct = (ACTIONS[each["action"]] for each in actions if each["mode"] != "requires_approval")
     return {"available_actions": actions, "valid_actions": list(dict.fromkeys(direct))}
 
 
 def require(buy: Buy, packages: list[Package], action: str) -> None:
     """Refuses an action that the product of one of these packages does not allow."""
-    rule = _rule(buy, packages, action)
+    rule = _rule(buy.status, _waits(buy, packages), _allowed(packages), action)
     if isinstance(rule, dict) and rule["mode"] != "requires_approval":
         return
     reason = rule if isinstance(rule, str) else "mode_mismatch"
@@ -52,17 +64,25 @@ def is_guaranteed(packages: list[Package]) -> bool:
     return any(each.terms.guaranteed and not each.canceled for each in packages)
 
 
-def _rule(buy: Buy, packages: list[Package], action: str) -> Json | str:
+def _waits(buy: Buy, packages: list[Package]) -> bool:
+    return not buy.sandbox and is_guaranteed(packages)
+
+
+def _allowed(packages: list[Package]) -> list[list[Json]]:
+    """The actions of each open package whose product limits them."""
+    lists = (package.terms.allowed_actions for package in packages if not package.canceled)
+    return [allowed for allowed in lists if allowed is not None]
+
+
+def _rule(status: str, waits: bool, lists: list[list[Json]], action: str) -> Json | str:
     """How the action can be taken, or the reason why it cannot."""
-    waits = action in NEW_PROMISES and not buy.sandbox and is_guaranteed(packages)
-    rule = {"action": action, "mode": "conditional_self_serve" if waits else "self_serve"}
-    for package in packages:
-        if package.canceled or (allowed := package.terms.allowed_actions) is None:
-            continue
+    is_conditional = waits and action in NEW_PROMISES
+    rule = {"action": action, "mode": "conditional_self_serve" if is_conditional else "self_serve"}
+    for allowed in lists:
         entry = next((e for e in allowed if e["action"] in (action, ACTIONS[action])), None)
         if entry is None:
             return "not_supported_on_product"
-        if buy.status not in entry.get("allowed_statuses", [buy.status]):
+        if status not in entry.get("allowed_statuses", [status]):
             return "wrong_status"
         rule |= {name: entry[name] for name in ("sla", "terms_ref") if name in entry}
         if "self_serve" not in entry["modes"]:

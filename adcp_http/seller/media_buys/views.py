@@ -12,10 +12,6 @@ from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.refusals import refuse_unsupported, require_short_query
 from adcp_http.seller.visibility import sandbox_mark, where_visible
 
-_BUY_FIELDS = (
-    "media_buy_id", "name", "status", "currency", "start_time", "end_time", "revision",
-    "confirmed_at", "created_at", "updated_at", "cancellation", "rejection_reason", "context",
-)  # fmt: skip
 _ECHOED = ("name", "daily_budget_cap", "pacing", "buyer_ref", "buyer_campaign_ref")
 
 
@@ -84,8 +80,17 @@ def creative_deadline(buy: Buy) -> Json:
 
 
 def _listed(buy: Buy, request: Json, release: str) -> Json:
-    impairments, fields = _impairments(buy), replace(buy, packages=[], history=[]).to_json()
-    view = {name: fields[name] for name in _BUY_FIELDS if name in fields} | {
+    impairments = _impairments(buy)
+    view: Json = {
+        "media_buy_id": buy.media_buy_id,
+        "status": buy.status,
+        "start_time": buy.start_time,
+        "end_time": buy.end_time,
+        "revision": buy.revision,
+        "confirmed_at": buy.confirmed_at,
+        "created_at": buy.created_at,
+        "updated_at": buy.updated_at,
+        "currency": buy.currency,
         "total_budget": buy.total_budget,
         "packages": [_listed_package(package, buy, request) for package in buy.packages],
         "health": "impaired" if impairments else "ok",
@@ -94,6 +99,12 @@ def _listed(buy: Buy, request: Json, release: str) -> Json:
         **creative_deadline(buy),
         **actions.offered(buy),
     }
+    if "context" in buy.given:
+        view["context"] = buy.given["context"]
+    if buy.cancellation is not None:
+        view["cancellation"] = buy.cancellation
+    if buy.rejection_reason is not None:
+        view["rejection_reason"] = buy.rejection_reason
     if buy.publisher_pause and not buy.has_ended:
         view["ext"] = {"paused_by_seller": to_builtins(buy.publisher_pause)}
     if (proposal := buy.proposal) and release >= "3.2":

@@ -39,8 +39,12 @@ def capacity_in(catalogue: Catalogue, product_id: str) -> Capacity | None:
 
 
 async def read_ledger(shared: Documents, product_id: str) -> Ledger | None:
-    stored = await shared.get(_LEDGERS, product_id)
-    return None if stored is None else msgspec.convert(stored, Ledger)
+    return (await _read_ledgers(shared, [product_id]))[0]
+
+
+async def _read_ledgers(shared: Documents, product_ids: Iterable[str]) -> list[Ledger | None]:
+    stored = await shared.get_many(_LEDGERS, product_ids)
+    return [None if each is None else msgspec.convert(each, Ledger) for each in stored]
 
 
 async def hold_ledger(shared: Documents, product_id: str) -> Ledger:
@@ -111,8 +115,9 @@ class Stock:
         self, shared: Documents, id: str, before: Buy | None, after: Buy, blank: Reservation
     ) -> Holds:
         catalogue, touched = await self._catalogue.current(), demand.products_touched(before, after)
-        await self.ledgers(touched)
-        ledgers = await asyncio.gather(*(read_ledger(shared, each) for each in touched))
+        if catalogue.has_limits:
+            await self.ledgers(touched)
+        ledgers = await _read_ledgers(shared, touched)
         zone, today, wanted = catalogue.publisher.zone, today_in(catalogue), {}
         for product_id, ledger in zip(touched, ledgers, strict=True):
             if ledger is None and blank.kind == "order":
@@ -132,7 +137,7 @@ class Stock:
         return wanted
 
     async def _counted(self, product_ids: list[str]) -> dict[str, Ledger]:
-        read = await asyncio.gather(*(read_ledger(self._server.shared, id) for id in product_ids))
+        read = await _read_ledgers(self._server.shared, product_ids)
         pairs = zip(product_ids, read, strict=True)
         return {id: ledger for id, ledger in pairs if ledger and ledger.is_counted}
 
