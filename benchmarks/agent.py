@@ -1,8 +1,6 @@
-"""Our contender. Served by `adcp-http serve`, or run as a program to be called in process."""
+"""Our contender."""
 
-import sys
-
-from adcp_http import AdcpServer, AuthInfo
+from adcp_http import AdcpServer
 from benchmarks import handlers
 
 server = AdcpServer("bench", "1.0.0")
@@ -16,11 +14,8 @@ async def get_products(request, ctx):
 
 
 @server.tool(rerunnable=True)
-async def create_media_buy(request, ctx):
-    buy = handlers.create_media_buy(request)
-    if "po_number" in request:  # Only some cases ask for this: the peers store just the reply.
-        await ctx.store.put("media_buys", buy["media_buy_id"], buy)
-    return buy
+async def create_media_buy(request):
+    return handlers.create_media_buy(request)
 
 
 @server.tool(rerunnable=True)
@@ -31,32 +26,3 @@ async def sync_creatives(request):
 @server.tool
 async def get_media_buys(request):
     return handlers.get_media_buys(request)
-
-
-def _serve_in_process(mode):
-    from benchmarks import in_process
-
-    if mode == "invoke":
-        buyer = AuthInfo("buyer")
-        in_process.serve_invoke(
-            lambda tool, request: server.invoke(tool, request, buyer),
-            failed=lambda response: response.is_error,
-            content=lambda response: response.structured_content,
-        )
-    elif mode == "lambda":
-        from adcp_http.aws import handler
-
-        in_process.serve_lambda(handler)
-    else:
-        from adcp_http import create_app
-
-        in_process.serve_traced(create_app(server))
-
-
-if __name__ == "__main__":
-    if sys.argv[1] == "uvicorn":
-        from benchmarks.peers import read_setup, run_uvicorn
-
-        run_uvicorn("adcp_http:app", read_setup())
-    else:
-        _serve_in_process(sys.argv[1])

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from adcp_http.core.protocol.schemas import RELEASES
 from benchmarks import work
 from benchmarks.contenders import (
     ADCP_SDKS,
@@ -34,44 +35,22 @@ def case(name, title, others, targets, work=SMALL, *, beside=None, length=1, **h
     return Case(name, title, cells | (beside or {}), targets, length)
 
 
-def stateless():
+def small_calls():
     p99 = Target(BEST_PEER, at_most=0.5, measure="p99")
     targets = [FOUR_TIMES, Target(LIMIT, 0.5), p99]
-    yield case("stateless", "Stateless", EVERYONE, targets, length=2)
-    others = {who: replace(STATELESS, contender=who) for who in (LIMIT, MCP)}
-    for name, how, setup, share in (
-        ("lean", "with no rate limit, CORS, log or metrics", Setup(lean=True), 0.55),
-        ("uvicorn", "under plain uvicorn", Setup(plain_uvicorn=True), 0.5),
-    ):
-        cells, targets = (
-            {OURS: replace(STATELESS, setup=setup)},
-            [Target(MCP, 4), Target(LIMIT, share)],
-        )
-        yield Case(name, f"Stateless, {how}", cells | others, targets, length=2)
-    guarded = replace(STATELESS, dialect="browser behind a proxy")
-    bare = replace(guarded, setup=Setup(server="benchmarks.edgeless:app"))
-    targets = [Target("no edge", at_most=1.2, as_time=True)]
-    yield Case("edge", "The whole edge", {OURS: guarded, "no edge": bare}, targets)
+    beside = {"`adcp-http serve`": replace(STATELESS, setup=Setup(serve=True))}
+    yield case("stateless", "A small call", EVERYONE, targets, length=2, beside=beside)
     yield case("modern", "MCP 2026-07-28", PEERS, [FOUR_TIMES], dialect="modern")
-    yield case("initialize", "`initialize`", PEERS, [FOUR_TIMES], work.INITIALIZE)
-    yield case("tools-list", "`tools/list`", PEERS, [FOUR_TIMES], work.TOOLS_LIST)
-
-
-def shapes():
-    # `adcp` refuses to validate a reply of over 10,000 values, such as 1,000 products.
-    for count, others in (100, EVERYONE), (1000, (LIMIT, *ALL_BUT_PYTHON)):
-        targets, reply = [TWICE, Target(LIMIT, 0.85)], work.products(count)
-        name, title = f"products-{count}", f"{count:,} products"
-        yield case(name, title, others, targets, reply, connections=4)
-    for name, title, asked in (
-        ("rich", "20 deep, wide products with Unicode and nulls", work.products(20, "rich")),
-        ("context", "A context of 45 KB", work.large_context(600)),
-        ("media-buys", "A page of 50 media buys", work.media_buys(50)),
-    ):
-        yield case(name, title, EVERYONE, [TWICE, BESIDE_LIMIT], asked, connections=4)
-    title, asked = "`sync_creatives`, 100 creatives", work.creatives(100)
-    yield case("creatives", title, (LIMIT, *ADCP_SDKS), [TWICE, BESIDE_LIMIT], asked, connections=4)
     yield case("invalid", "An invalid request", ADCP_SDKS, [TWICE], work.invalid())
+
+
+def large_calls():
+    for name, title, asked, others, share in (
+        ("rich", "20 deep, wide products", work.products(20, "rich"), EVERYONE, 0.8),
+        ("products-100", "100 products", work.products(100), EVERYONE, 0.85),
+        ("creatives", "Syncing 100 creatives", work.creatives(100), (LIMIT, *ADCP_SDKS), 0.4),
+    ):
+        yield case(name, title, others, [TWICE, Target(LIMIT, share)], asked, connections=4)
 
 
 def bookings():
@@ -80,18 +59,10 @@ def bookings():
         ("postgresql", "postgresql", "PostgreSQL", ADCP_SDKS, TWICE),
         ("redis", "redis", "Redis", (TYPESCRIPT,), TWICE),
     ):
-        saving = Cell(OURS, Setup(store=store), work.booking(po_number="PO-1"))
-        yield case(
-            f"booking-{name}",
-            f"A new booking, {title}",
-            peers,
-            [target],
-            work.booking(),
-            store=store,
-            beside={"with a document": saving},
-        )
-        replay = work.booking(replayed=True)
-        yield case(f"replay-{name}", f"A replay, {title}", peers, [TWICE], replay, store=store)
+        title = f"A new booking, {title}"
+        yield case(f"booking-{name}", title, peers, [target], work.booking(), store=store)
+    title, replay = "A replay, SQLite (peers: in memory)", work.booking(replayed=True)
+    yield case("replay", title, ADCP_SDKS, [TWICE], replay)
 
 
 def crowds():
@@ -102,27 +73,17 @@ def crowds():
     yield case("nginx", "Through nginx, with TLS", EVERYONE, [FOUR_TIMES, BESIDE_LIMIT], nginx=True)
 
 
-def other_interfaces():
+def interfaces():
     targets, beside = [FOUR_TIMES, Target("stateless", 0.9)], {"stateless": STATELESS}
     yield case("session", "In a session", WITH_SESSIONS, targets, mode="session", beside=beside)
-    title = "`initialize`, opening a session"
-    yield case("new-session", title, WITH_SESSIONS, [TWICE], work.INITIALIZE, mode="session")
-    for mode in "stateless", "session":
-        name, title = f"progress-{mode}", f"SSE with progress, {mode}"
-        asked = work.products(3, progress=True)
-        yield case(name, title, WITH_PROGRESS, [FOUR_TIMES], asked, mode=mode, streams=True)
-    # `adcp` offers this transport, but redirects each POST to the address that it was sent to.
-    yield case("legacy-sse", "Legacy SSE", (MCP, FASTMCP), [FOUR_TIMES], mode="legacy")
+    title, asked = "SSE with progress", work.products(3, progress=True)
+    yield case("progress", title, WITH_PROGRESS, [FOUR_TIMES], asked, streams=True)
     for version, peers in ("0.3", ADCP_SDKS), ("1.0", (PYTHON,)):
         targets = [FOUR_TIMES, Target("MCP", 0.85)]
         how = {"mode": "a2a", "dialect": f"a2a {version}", "beside": {"MCP": STATELESS}}
         yield case(f"a2a-{version}", f"A2A {version}", peers, targets, **how)
     yield case("jwt", "With a JWT", ALL_BUT_PYTHON, [FOUR_TIMES], auth="jwt")
     yield case("signed", "Signed (peers: nonces in memory)", ADCP_SDKS, [TWICE], auth="signed")
-    yield case("stdio", "stdio", PEERS, [TWICE], mode="stdio")
-    others, targets = (LIMIT, *ADCP_SDKS), [TWICE, BESIDE_LIMIT]
-    yield case("invoke", "`invoke`, in process", others, targets, mode="invoke")
-    yield case("lambda", "Lambda, warm", (LIMIT,), targets, mode="lambda")
 
 
 def footprints():
@@ -134,18 +95,35 @@ def footprints():
     every_tool = (work.booking(), work.creatives(10), work.media_buys(50), work.products(100))
     targets, title = [Target(at_most=150, measure="resident")], "Memory under load, four tools"
     yield case("memory", title, PEERS, targets, first=every_tool, apart="memory")
-    targets, title = [Target(at_most=300, measure="resident")], "Memory, the whole seller"
-    seller = "benchmarks.whole_seller:server"
-    yield case("memory-seller", title, (), targets, work.SELLERS_PRODUCTS, server=seller)
+
+
+def seller():
+    asked, setup = work.sellers_work(), Setup(server="adcp_http.seller:server")
+    search = Cell(OURS, setup, asked["get_products"])
+    first = (asked["sync_creatives"], *[asked["create_media_buy"]] * 50)
+    for tool, title, most in (
+        ("create_media_buy", "a booking", 4),
+        ("get_media_buys", "50 media buys", 12),
+        ("list_creatives", "50 creatives", 12),
+    ):
+        cell = replace(search, work=asked[tool], first=first)
+        cells = {OURS: cell, "its search": search, "A2A": replace(cell, dialect="a2a 1.0")}
+        for store in "Redis", "PostgreSQL":
+            cells[store] = replace(cell, setup=replace(setup, store=store.lower()))
+        targets = [Target("its search", at_most=most, as_time=True)]
+        yield Case(f"seller-{tool}", f"The seller: {title}", cells, targets)
+
+    first = tuple(each for release in RELEASES for each in work.sellers_work(release).values())
+    cells = {OURS: replace(search, setup=replace(setup, apart="memory"), first=first)}
+    targets = [Target(at_most=150, measure="resident"), Target(at_most=0.25, measure="first")]
+    yield Case("seller-five-tools", "The seller: five tools, three releases", cells, targets)
+    cells = {OURS: replace(search, setup=Setup(server="benchmarks.whole_seller:server"))}
+    targets = [Target(at_most=190, measure="resident")]
+    yield Case("seller-every-tool", "The seller: every tool, three releases", cells, targets)
 
 
 def growth():
-    for name, make, size in (
-        ("products", work.products, 1000),
-        ("creatives", work.creatives, 100),
-        ("context", work.large_context, 10_000),
-        ("faults", work.invalid, 10_000),
-    ):
+    for name, make, size in ("products", work.products, 1000), ("creatives", work.creatives, 100):
         for kind, mode, target in (
             ("time", "stateless", Target("a tenth", at_most=12, as_time=True)),
             ("heap", "traced", Target("a tenth", at_most=12, measure="heap")),
@@ -157,5 +135,5 @@ def growth():
 
 
 def all_cases():
-    groups = stateless, shapes, bookings, crowds, other_interfaces, footprints, growth
+    groups = small_calls, large_calls, bookings, crowds, interfaces, footprints, seller, growth
     return [case for group in groups for case in group()]

@@ -14,7 +14,7 @@ TYPESCRIPT, PYTHON, MCP, FASTMCP = "@adcp/sdk", "adcp", "mcp", "FastMCP"
 ADCP_SDKS = (TYPESCRIPT, PYTHON)
 PEERS = (*ADCP_SDKS, MCP, FASTMCP)
 
-PIPED = ("stdio", "invoke", "lambda", "traced")
+PIPED = ("lambda", "traced")
 OUT_OF_REACH = 10**9
 
 
@@ -23,7 +23,7 @@ class Setup:
     """How a contender is started. Cases with the same setup share a process."""
 
     mode: str = "stateless"
-    """Or session, legacy, a2a, or one of `PIPED`."""
+    """Or session, a2a, or one of `PIPED`."""
     streams: bool = False
     auth: str = "token"
     """Or jwt, or signed."""
@@ -31,12 +31,8 @@ class Setup:
     """SQLite for us and memory for a peer. Or redis, or postgresql."""
     workers: int = 1
     server: str = "benchmarks.agent:server"
-    plain_uvicorn: bool = False
-    """Starts ours as the Python peers are started, not with `adcp-http serve`."""
-    lean: bool = False
-    """Turns off our rate limit, CORS, call log and metrics."""
-    variables: tuple[tuple[str, str], ...] = ()
-    """More of our settings."""
+    serve: bool = False
+    """Starts ours with `adcp-http serve`, and not with plain uvicorn as the Python peers are."""
     apart: str = ""
     """Any name gets a process that other cases have not used."""
 
@@ -45,8 +41,7 @@ def launch(contender, details):
     """The command and its variables. `details` is a `Setup`, with the port, the keys and so on."""
     variables = {"BENCH_SETUP": json.dumps(vars(details))}
     if contender == OURS:
-        variables |= _our_variables(details) | dict(details.variables)
-        return _our_command(details), variables
+        return _our_command(details), variables | _our_variables(details)
     if contender == TYPESCRIPT:
         return [program("node"), _typescript_program()], variables | {"NODE_ENV": "production"}
     module, venv = {
@@ -68,32 +63,23 @@ def _typescript_program():
 
 
 def _our_command(details):
-    serve = [sys.executable, "-m", "adcp_http", "serve"]
-    if details.mode == "stdio":
-        return [*serve, "--stdio"]
-    if details.mode in PIPED:
-        return [sys.executable, "-m", "benchmarks.agent", details.mode]
-    if details.plain_uvicorn:
-        return [sys.executable, "-m", "benchmarks.agent", "uvicorn"]
-    return [*serve, "--port", str(details.port), "--workers", str(details.workers)]
+    if details.serve:
+        return [sys.executable, "-m", "adcp_http", "serve", "--port", str(details.port)]
+    return [sys.executable, "-m", "benchmarks.ours"]
 
 
 def _our_variables(details):
     """Every guard, the log and the metrics are on. Only the ceilings are raised."""
     variables = {
-        "MCP_SERVER": "__main__:server" if details.mode == "lambda" else details.server,
+        "MCP_SERVER": details.server,
         "MCP_AUTH_TOKENS": f"buyer:{details.token}",
-        "MCP_STATELESS": details.mode not in ("session", "legacy"),
-        "MCP_LEGACY_SSE_ENABLED": details.mode == "legacy",
+        "MCP_STATELESS": details.mode != "session",
         "MCP_CORS_ORIGIN": ORIGIN,
         "MCP_TRUST_PROXY": "loopback",
         "MCP_RATE_LIMIT_MAX": OUT_OF_REACH,
         "MCP_MAX_SESSIONS": OUT_OF_REACH,
         "MCP_MAX_SESSIONS_PER_CALLER": OUT_OF_REACH,
     }
-    if details.lean:
-        variables |= {"MCP_RATE_LIMIT_MAX": 0, "MCP_CORS_ORIGIN": ""}
-        variables |= {"MCP_CALL_LOG": False, "MCP_METRICS": False}
     if details.store_url:
         variables["MCP_STORE_URL"] = details.store_url
     if details.auth == "jwt":

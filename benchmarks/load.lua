@@ -1,6 +1,6 @@
 -- Sends the requests in a file, and counts the replies that are wrong.
--- Arguments: FILE, the text to replace with a serial number, the first number, how many numbers
--- there are before they repeat, then marks: "+text" must be in each reply and "-text" must not.
+-- Arguments: FILE, the text to replace with a serial number, the first number, then marks:
+-- "+text" must be in each reply and "-text" must not.
 -- Several requests in FILE, parted by NUL, are each sent once.
 local function split(text, separator)
   local pieces, from = {}, 1
@@ -12,14 +12,14 @@ local function split(text, separator)
   end
 end
 
-local requests, pieces, serial, cycle
+local requests, pieces, serial
 local needed, banned, sent = {}, {}, 0
 wrong, ran_out, example = 0, 0, ""
 
 function init(args)
   requests = split(assert(io.open(args[1], "rb")):read("*a"), "\0")
-  pieces, serial, cycle = split(requests[1], args[2]), tonumber(args[3]), tonumber(args[4])
-  for n = 5, #args do
+  pieces, serial = split(requests[1], args[2]), tonumber(args[3])
+  for n = 4, #args do
     table.insert(args[n]:sub(1, 1) == "+" and needed or banned, args[n]:sub(2))
   end
   io.write("ready\n")
@@ -29,7 +29,7 @@ end
 function request()
   sent = sent + 1
   if #requests == 1 then
-    return table.concat(pieces, string.format("%.0f", serial + sent % cycle))
+    return table.concat(pieces, string.format("%.0f", serial + sent))
   end
   if sent > #requests then ran_out = 1 end
   return requests[sent] or requests[1]

@@ -11,7 +11,7 @@ from benchmarks.targets import UNITS
 
 BEGIN, END = "<!-- benchmark table -->", "<!-- end of benchmark table -->"
 HEADINGS = ["Case", "Unit", OURS, "Limit", *PEERS, "Ratio (target)"]
-WIDTHS = [24, 7, 9, 7, 9, 7, 7, 7, 0]
+WIDTHS = [24, 13, 9, 7, 9, 7, 7, 7, 0]
 
 
 def verdicts(case, results, measure=None):

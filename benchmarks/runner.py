@@ -7,15 +7,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from benchmarks.contenders import PEERS, TYPESCRIPT
-from benchmarks.legacy_sse import LegacySse
-from benchmarks.piped import Invoke, Lambda, Stdio, Traced
+from benchmarks.piped import Lambda, Traced
 from benchmarks.stage import Server
 from benchmarks.work import INITIALIZE, Wrong
 from benchmarks.wrk import Wrk
 
-DRIVERS = {
-    "legacy": LegacySse, "stdio": Stdio, "invoke": Invoke, "lambda": Lambda, "traced": Traced,
-}  # fmt: skip
+DRIVERS = {"lambda": Lambda, "traced": Traced}
 SLOW_CALL = 0.05
 """Large calls that take longer go one at a time, or most would be unfinished when a run ends."""
 
@@ -29,8 +26,11 @@ class Load:
 
     def __init__(self, stage, cell, seconds):
         self.server = stage.server(cell.contender, cell.setup).wait_until_listening()
+        self._slowest_first = 0
         for work in cell.first:
-            _driver(self.server, replace(cell, work=work)).check()
+            driver, start = _driver(self.server, replace(cell, work=work)), time.perf_counter()
+            driver.check()
+            self._slowest_first = max(self._slowest_first, time.perf_counter() - start)
         self.driver = _driver(self.server, cell)
         self.driver.check()  # The first call compiles schemas.
         self.seconds, start = seconds, time.perf_counter()
@@ -63,7 +63,7 @@ class Load:
             if not run.get("void") and (seconds := 2 * seconds) > 20:
                 raise Wrong(f"only {run['calls']} calls were answered in {run['seconds']:.0f} s")
         figures = {name: run[name] for name in ("p99", "resident", "heap") if name in run}
-        calls = run["calls"]
+        figures["first"], calls = self._slowest_first, run["calls"]
         return figures | {"rate": calls / run["seconds"], "cpu": run["cpu"] / calls * 1e6}
 
 

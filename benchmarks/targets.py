@@ -6,7 +6,10 @@ from typing import NamedTuple
 from benchmarks.contenders import ADCP_SDKS, OURS, PEERS, Setup
 from benchmarks.work import Work
 
-UNITS = {"rate": "calls/s", "p99": "ms, p99", "start": "s", "resident": "MB", "heap": "MB"}
+UNITS = {
+    "rate": "calls/s", "p99": "ms, p99", "start": "s", "first": "s, first call",
+    "resident": "MiB", "heap": "MiB",
+}  # fmt: skip
 BEST_PEER, BEST_ADCP_SDK = "best peer", "best AdCP SDK"
 GROUPS = {BEST_PEER: PEERS, BEST_ADCP_SDK: ADCP_SDKS}
 

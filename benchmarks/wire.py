@@ -38,16 +38,11 @@ def request_for(work, dialect):
         message, headers = _a2a(work, version), {"a2a-version": version}
     elif work.tool == "initialize":
         message, headers = rpc.initialize(), {}
-    elif work.tool == "tools/list":
-        message = rpc.request("tools/list")
     else:
         meta = {"progressToken": SERIAL} if work.progress else {}
         message = rpc.tool_call(work.tool, work.arguments, **meta)
     if dialect == "modern":
         message, headers = rpc.modern(message)
-    if dialect == "browser behind a proxy":
-        headers |= {"origin": ORIGIN, "x-forwarded-for": "203.0.113.7"}
-        headers |= {"x-forwarded-proto": "https"}
     return text_of(message | {"id": SERIAL}), HEADERS | headers
 
 

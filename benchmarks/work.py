@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from benchmarks import handlers
+from tests.seller.buyer import banner
 from tests.support.samples import ACCOUNT, buy_request, products_request
 
 SERIAL = 7770007770007770
@@ -54,18 +55,10 @@ def _call(tool, arguments, mark, **flags):
     return Work(tool, arguments, mark, expected, **flags)
 
 
-def products(count, shape="plain", *, progress=False, **more):
+def products(count, shape="plain", *, progress=False):
     brief = f"{count} {shape}{' with progress' * progress}"
-    request = products_request(brief=brief, **more)
+    request = products_request(brief=brief)
     return _call("get_products", request, f'"product_{count - 1}"', progress=progress)
-
-
-def large_context(entries):
-    trail = [
-        {"step": n, "agent": f"planner-{n}", "note": "Spring flight, for a café"}
-        for n in range(entries)
-    ]
-    return products(3, context={"trail": trail})
 
 
 def media_buys(count):
@@ -73,8 +66,8 @@ def media_buys(count):
     return _call("get_media_buys", request, f'"mb_{count - 1}"')
 
 
-def booking(*, replayed=False, **more):
-    request = buy_request("the-same-key-every-time" if replayed else f"booking-{SERIAL}", **more)
+def booking(*, replayed=False):
+    request = buy_request("the-same-key-every-time" if replayed else f"booking-{SERIAL}")
     return _call("create_media_buy", request, '"package_0"', replayed=replayed)
 
 
@@ -101,12 +94,27 @@ def _creative(number):
     }
 
 
-def invalid(faults=1):
-    filters = {"countries": [f"nowhere-{n}" for n in range(faults)]}
-    request = products_request(brief="3 plain", filters=filters, **RELEASE)
+def invalid():
+    request = products_request(brief="3 plain", filters={"countries": ["nowhere"]}, **RELEASE)
     return Work("get_products", request, "VALIDATION_ERROR", refused=True)
 
 
+def sellers_work(release="3.2"):
+    """By tool, for the reference seller with its example catalogue."""
+    package = {"product_id": "display_run_of_site", "pricing_option_id": "cpm", "budget": 1000}
+    banners = [banner(f"banner_{n}") for n in range(50)]
+    syncing = {"idempotency_key": f"creatives-{SERIAL}", "account": ACCOUNT, "creatives": banners}
+    waiting = {"account": ACCOUNT, "status_filter": "pending_creatives"}
+    return {
+        tool: Work(tool, request | {"adcp_version": release}, mark)
+        for tool, request, mark in (
+            ("get_products", products_request(), '"video_preroll"'),
+            ("create_media_buy", buy_request(f"booking-{SERIAL}", packages=[package]), '"mb_'),
+            ("get_media_buys", waiting, '"mb_'),
+            ("sync_creatives", syncing, '"banner_49"'),
+            ("list_creatives", {"account": ACCOUNT}, '"returned":50'),
+        )
+    }
+
+
 INITIALIZE = Work("initialize", {}, '"serverInfo"', {"serverInfo": {}, "capabilities": {}})
-TOOLS_LIST = Work("tools/list", {}, '"get_products"')
-SELLERS_PRODUCTS = Work("get_products", products_request(), '"product_id"')

@@ -74,23 +74,19 @@ class Wrk:
         count = int(1.5 * self._rate * (seconds + 0.1)) + 2 * self.connections
         return b"\0".join(self._raw(wire.numbered(self.body)) for _ in range(count))
 
-    def run(self, seconds, serials=None):
-        """`serials` is a range of numbers to send again and again, in place of new ones."""
-        serials = serials or range(wire.new_serial(), 2**53)
+    def run(self, seconds):
         file = self.server.folder / "requests"
         file.write_bytes(self._requests(seconds))
         needed, banned = wire.marks(self.work)
         command = [program("wrk"), "-t1", f"-c{self.connections}", f"-d{math.ceil(seconds)}"]
         command += ["--timeout", "60", "-s", SCRIPT, self.url, "--", file]
-        command += [str(SERIAL), str(serials.start), str(len(serials))]
+        command += [str(SERIAL), str(wire.new_serial())]
         command += [f"+{mark}" for mark in needed] + [f"-{mark}" for mark in banned]
         *figures, example = _output(command, seconds).split(" ", 6)
         calls, microseconds, p99, wrong, lost, ran_out = map(int, figures)
         self._rate = max(100, calls / microseconds * 1e6) * (1.5 if ran_out else 1)
         return {
             "calls": calls,
-            # wrk never sends its first request, and the last few may be unanswered.
-            "serials": serials[2 : calls - self.connections],
             "seconds": microseconds / 1e6,
             "p99": p99 / 1000,
             "wrong": wrong + lost,

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 import uvloop
-from adcp.server import ADCPHandler, IdempotencyStore, MemoryBackend, ToolContext, serve
+from adcp.server import ADCPHandler, IdempotencyStore, MemoryBackend, serve
 from adcp.server.auth import (
     BearerTokenAuth,
     Principal,
@@ -16,7 +16,6 @@ from benchmarks import handlers
 from benchmarks.peers import read_setup
 
 setup = read_setup()
-TRANSPORTS = {"a2a": "a2a", "stdio": "stdio"}
 
 
 def backend():
@@ -56,8 +55,6 @@ class Seller(ADCPHandler):
 
 
 def credentials():
-    if setup.mode == "stdio":
-        return {}
     if setup.auth == "signed":
         from adcp.server import RequestSignatureVerification
         from adcp.signing import StaticSignerKeys
@@ -74,34 +71,14 @@ def credentials():
     return {"auth": BearerTokenAuth(validate_token=tokens), "context_factory": auth_context_factory}
 
 
-def serve_invoke():
-    from adcp.server.mcp_tools import create_tool_caller
-    from adcp.validation.client_hooks import SERVER_DEFAULT_VALIDATION
-
-    from benchmarks import in_process
-
-    callers = {
-        tool: create_tool_caller(Seller(), tool, validation=SERVER_DEFAULT_VALIDATION)
-        for tool in handlers.TOOLS
-    }
-    in_process.serve_invoke(
-        lambda tool, request: callers[tool](request, ToolContext(caller_identity="buyer")),
-        failed=lambda reply: "errors" in reply,
-        content=lambda reply: reply,
-    )
-
-
 if __name__ == "__main__":
     logging.disable(logging.INFO)
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
-    if setup.mode == "invoke":
-        serve_invoke()
-    else:
-        serve(
-            Seller(),
-            host="127.0.0.1",
-            port=setup.port,
-            transport=TRANSPORTS.get(setup.mode, "streamable-http"),
-            stateless_http=setup.mode == "stateless",
-            **credentials(),
-        )
+    serve(
+        Seller(),
+        host="127.0.0.1",
+        port=setup.port,
+        transport="a2a" if setup.mode == "a2a" else "streamable-http",
+        stateless_http=setup.mode == "stateless",
+        **credentials(),
+    )

@@ -3,7 +3,6 @@
 import logging
 
 import msgspec
-import uvloop
 from fastmcp import FastMCP
 from fastmcp.server.auth.providers.jwt import JWTVerifier, StaticTokenVerifier
 from fastmcp.server.dependencies import get_context
@@ -34,13 +33,7 @@ else:
 
 tools = [Handler(name=name, parameters={"type": "object"}) for name in handlers.TOOLS]
 server = FastMCP("bench", auth=auth, tools=tools)
-if setup.mode == "legacy":
-    app = server.http_app(transport="sse")
-else:
-    app = server.http_app(json_response=not setup.streams, stateless_http=setup.mode == "stateless")
+app = server.http_app(json_response=not setup.streams, stateless_http=setup.mode == "stateless")
 
 if __name__ == "__main__":
-    if setup.mode == "stdio":
-        uvloop.run(server.run_async("stdio", show_banner=False))
-    else:
-        run_uvicorn(app if setup.workers == 1 else "benchmarks.peers.fast_mcp:app", setup)
+    run_uvicorn(app if setup.workers == 1 else "benchmarks.peers.fast_mcp:app", setup)

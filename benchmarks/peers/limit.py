@@ -6,6 +6,7 @@ import msgspec
 
 from adcp_http.core.protocol.schemas import RELEASES, contracts
 from benchmarks import handlers
+from benchmarks.peers import read_setup, run_uvicorn
 
 encode, decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 
@@ -45,19 +46,4 @@ async def app(scope, receive, send):
 
 
 if __name__ == "__main__":
-    from benchmarks import in_process
-    from benchmarks.peers import read_setup, run_uvicorn
-
-    setup = read_setup()
-    if setup.mode == "invoke":
-
-        async def invoke(tool, request):
-            return call(tool, request)
-
-        in_process.serve_invoke(invoke, failed=lambda _: False, content=decode)
-    elif setup.mode == "lambda":
-        from mangum import Mangum
-
-        in_process.serve_lambda(Mangum(app, lifespan="off"))
-    else:
-        run_uvicorn("benchmarks.peers.limit:app", setup)
+    run_uvicorn("benchmarks.peers.limit:app", read_setup())

@@ -3,7 +3,6 @@
 import hmac
 from functools import cache
 
-import anyio
 import mcp_types as types
 import msgspec
 from mcp.server.auth.provider import AccessToken
@@ -52,44 +51,14 @@ def _key(key_id):
     return jwt.PyJWKClient(f"{setup.issuer}/keys").get_signing_key(key_id)
 
 
-def legacy_app():
-    """Only the high-level server has an app for this transport."""
-    from mcp.server.mcpserver import MCPServer
-
-    high_level = MCPServer("bench", log_level="WARNING", **auth)
-
-    @high_level.tool()
-    async def get_products(buying_mode: str, brief: str) -> types.CallToolResult:
-        params = types.CallToolRequestParams(name="get_products", arguments={"brief": brief})
-        return await call_tool(None, params)
-
-    return high_level.sse_app()
-
-
-async def serve_stdio():
-    from mcp.server.stdio import stdio_server
-
-    async with stdio_server() as streams:
-        await server.run(*streams, server.create_initialization_options())
-
-
 server = Server("bench", on_list_tools=list_tools, on_call_tool=call_tool)
-auth = {
-    "auth": AuthSettings(issuer_url="https://issuer.example", resource_server_url=None),
-    "token_verifier": Jwts() if setup.auth == "jwt" else Tokens(),
-}
-if setup.mode == "legacy":
-    app = legacy_app()
-else:
-    app = server.streamable_http_app(
-        json_response=not setup.streams,
-        stateless_http=setup.mode == "stateless",
-        max_sessions=None,
-        **auth,
-    )
+app = server.streamable_http_app(
+    json_response=not setup.streams,
+    stateless_http=setup.mode == "stateless",
+    max_sessions=None,
+    auth=AuthSettings(issuer_url="https://issuer.example", resource_server_url=None),
+    token_verifier=Jwts() if setup.auth == "jwt" else Tokens(),
+)
 
 if __name__ == "__main__":
-    if setup.mode == "stdio":
-        anyio.run(serve_stdio, backend_options={"use_uvloop": True})
-    else:
-        run_uvicorn(app if setup.workers == 1 else "benchmarks.peers.mcp_sdk:app", setup)
+    run_uvicorn(app if setup.workers == 1 else "benchmarks.peers.mcp_sdk:app", setup)

@@ -1,6 +1,5 @@
 // The official TypeScript AdCP SDK: production mode, a reused agent, validation on both ways.
 import cluster from "node:cluster";
-import { createInterface } from "node:readline";
 import * as adcp from "@adcp/sdk/server/legacy/v5";
 import { mediaBuyHandlers } from "./handlers.mjs";
 
@@ -84,32 +83,8 @@ async function serveA2a() {
   app.listen(setup.port, "127.0.0.1");
 }
 
-async function serveStdio() {
-  const { StdioServerTransport } = await import("@modelcontextprotocol/sdk/server/stdio.js");
-  await createAgent().connect(new StdioServerTransport());
-}
-
-// The counterpart of ../in_process.py.
-async function serveOrders() {
-  const agent = createAgent();
-  const authInfo = { token: setup.token, clientId: "buyer", scopes: [] };
-  for await (const line of createInterface({ input: process.stdin })) {
-    const { job, seconds } = JSON.parse(line);
-    const start = performance.now();
-    let [calls, wrong, elapsed, response] = [0, 0, 0, null];
-    do {
-      response = await agent.invoke({ toolName: job.tool, args: job.arguments, authInfo });
-      calls++;
-      if (response.isError) wrong++;
-      elapsed = (performance.now() - start) / 1000;
-    } while (elapsed < seconds);
-    const reply = seconds ? null : response.structuredContent;
-    console.log(JSON.stringify({ calls, wrong, seconds: elapsed, reply }));
-  }
-}
-
 if (setup.workers > 1 && cluster.isPrimary) {
   for (let n = 0; n < setup.workers; n++) cluster.fork();
 } else {
-  await ({ a2a: serveA2a, stdio: serveStdio, invoke: serveOrders }[setup.mode] ?? serveMcp)();
+  await (setup.mode === "a2a" ? serveA2a() : serveMcp());
 }

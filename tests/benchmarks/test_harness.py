@@ -42,7 +42,7 @@ def test_every_case_gets_right_replies_from_us_and_the_limit(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["stateless", "legacy", "stdio", "invoke", "lambda"])
+@pytest.mark.parametrize("mode", ["stateless", "lambda"])
 def test_a_tool_error_is_counted_as_a_wrong_reply(mode):
     program("wrk")
     refused = replace(work.products(3), arguments=work.invalid().arguments)
@@ -90,7 +90,7 @@ def test_targets_are_judged_against_the_best_peer():
 
 
 def test_publishing_replaces_only_the_table_and_draws_a_bar_for_each_contender(tmp_path):
-    figures = {"rate": 1234, "p99": 1, "start": 1, "resident": 1, "heap": 1}
+    figures = {"rate": 1234, "p99": 1, "start": 1, "first": 1, "resident": 1, "heap": 1}
     results = {name: dict.fromkeys(case.cells, figures) for name, case in CASES.items()}
     table = report.markdown(CASES.values(), {"cases": results, "rounds": 3, "machine": "a laptop"})
     page = tmp_path / "performance.md"
@@ -98,6 +98,6 @@ def test_publishing_replaces_only_the_table_and_draws_a_bar_for_each_contender(t
     report.publish(page, table)
 
     assert page.read_text() == f"Before\n{report.BEGIN}\n{table}\n{report.END}\nAfter\n"
-    assert "| Legacy SSE | calls/s | 1,234 | - | - | - | 1,234 | 1,234 | 1.00x best peer" in table
+    assert "| With a JWT | calls/s | 1,234 | - | 1,234 | - | 1,234 | 1,234 | 1.00x best" in table
     bars = ElementTree.fromstring(chart.draw(results)).findall(".//{*}rect")
     assert len(bars) == 5 + 5 + 3

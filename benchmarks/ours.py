@@ -1,4 +1,4 @@
-"""Calls a contender from inside its own process, on orders that come as lines on stdin.
+"""Runs our contender: under plain uvicorn, or in this process on orders that come on stdin.
 
 An order is {"job", "seconds"}. With no seconds, it makes one call and sends back the reply.
 """
@@ -7,6 +7,8 @@ import json
 import sys
 import time
 import tracemalloc
+
+from benchmarks.peers import read_setup, run_uvicorn
 
 
 def _orders():
@@ -30,19 +32,6 @@ class _Tally:
         elapsed = time.perf_counter() - self.start
         figures = {"calls": self.calls, "wrong": self.wrong, "seconds": elapsed, **more}
         print(json.dumps(figures | {"reply": None if self.seconds else reply}), flush=True)
-
-
-def serve_invoke(invoke, *, failed, content):
-    import uvloop
-
-    async def serve():
-        for job, tally in _orders():
-            while tally.goes_on():
-                response = await invoke(job["tool"], job["arguments"])
-                tally.count(failed(response))
-            tally.report(content(response))
-
-    uvloop.run(serve())
 
 
 def serve_lambda(handler):
@@ -84,3 +73,17 @@ async def post(app, headers, request):
     scope = {"type": "http", "method": "POST", "scheme": "http", "path": "/mcp", "headers": fields}
     await app(scope | {"query_string": b"", "client": ("127.0.0.1", 1)}, incoming.get, send)
     return sent
+
+
+if __name__ == "__main__":
+    setup = read_setup()
+    if setup.mode == "lambda":
+        from adcp_http.aws import handler
+
+        serve_lambda(handler)
+    elif setup.mode == "traced":
+        from adcp_http import app
+
+        serve_traced(app)
+    else:
+        run_uvicorn("adcp_http:app", setup)
