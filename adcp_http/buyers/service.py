@@ -249,6 +249,7 @@ class Buyers:
             "Events kept for resuming its streams, until they expire",
             "Its name, so that its credentials stay refused",
             "The record of what operators did",
+            "What is in backups, in any store that this one was moved from, and in logs",
         ]
         if name in (GENERATED_NAME, *RESERVED_NAMES):
             kept.append("Its access, which comes from the agent's settings and not from the store")

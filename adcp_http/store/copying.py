@@ -266,8 +266,9 @@ async def reopen(store: Store, *, accept_loss: bool) -> Mark | None:
             raise WouldLoseBookings(
                 f"{raw.name} knows nothing that happened in {mark.other} after {mark.since}. Orders"
                 " made since then would be missing, and a buyer who retries one would book it"
-                " again. Buyers and keys revoked since then would work again. Stop every worker of"
-                f" {mark.other} first, and compare your ad server's orders with this store's"
+                " again. Tasks approved since then would be open, buyers and keys revoked would"
+                f" work, and buyers erased would be back. Stop every worker of {mark.other} first,"
+                " and compare your ad server's orders with this store's"
             )
         await put_in_service(raw, identity)
         return mark

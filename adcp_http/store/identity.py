@@ -138,10 +138,10 @@ class IdentityCheck:
         if is_anothers and found.has_data and not owner.takes_over:
             raise StoreRefused(
                 f"it holds the data of the agent {found.agent!r}, and this is {owner.name!r}. If"
-                " that is this agent under its old name, run `adcp-http store adopt --server"
-                " MODULE:ATTR`. If not, give this one a store of its own, as with ?namespace=NAME"
-                " at the end of MCP_STORE_URL."
-                " A new namespace starts empty: it knows no earlier buy or key"
+                " you meant that one, name its code with --server or MCP_SERVER. If that is this"
+                " agent under its old name, run `adcp-http store adopt --server MODULE:ATTR`."
+                " Otherwise give this one a store of its own, as with ?namespace=NAME at the end"
+                " of MCP_STORE_URL. A new namespace starts empty: it knows no earlier buy or key"
             )
         self.known, self._stored = found, stored
 

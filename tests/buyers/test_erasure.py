@@ -96,6 +96,7 @@ async def test_export_and_erase_take_all_of_one_buyer_and_nothing_of_another(sto
             erasure.erased.items()
             >= {"webhooks": 1, "tasks": 1, "a2a_tasks": 1, "sessions": 1}.items()
         )
+        assert any("backups" in sentence for sentence in erasure.kept)
         left = {
             key.split("/")[0]
             for key, value in (await agent.rows()).items()

@@ -349,6 +349,8 @@ def test_only_adopting_gives_a_store_to_a_renamed_agent(store_url, module, capsy
     for command in ["check", audio], ["unsettled", "list", "--server", audio]:
         status, _, errors = run_here(capsys, *command)
         assert status == 1 and "'acme-video'" in errors
+    status, _, errors = run_here(capsys, "buyers", "erase", "acme", "--yes")
+    assert status == 1 and "name its code with --server" in errors
     status, _, errors = run_here(capsys, "store", "adopt")
     assert status == 1 and "--server" in errors
     assert asyncio.run(book("acme-video")) == booked
