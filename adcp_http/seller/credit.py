@@ -13,6 +13,7 @@ from adcp_http import AdcpError, AdcpServer, Documents, round_money, to_decimal
 from adcp_http.seller import clock, terms
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.delivery.spend import most_owed
+from adcp_http.seller.invoices import ledger
 from adcp_http.seller.media_buys import buys, fees
 from adcp_http.seller.media_buys.buys import Buy
 
@@ -47,6 +48,11 @@ async def settle(shared: Documents, buyer: str, currency: str, amount: Decimal) 
     await _save(shared, buyer, balance)
 
 
+async def count_again(shared: Documents, buyer: str) -> None:
+    """Drops the running total, as when corrected figures may cost more than it has."""
+    await _save(shared, buyer, Balance((await _read(shared, buyer)).paid))
+
+
 def _most_cost(buy: Buy) -> Decimal:
     """A package that was cancelled after it ran counts in full, until the buy ends."""
     if buy.status == "pending_creatives" and buy.end_time <= clock.now():
@@ -72,7 +78,7 @@ class Credit:
         limits = agreed.granted((await self._catalogue.current()).publisher).credit_limits
         if not limits:
             if balance.ordered is not None:
-                await _save(shared, buyer, Balance(balance.paid))
+                await count_again(shared, buyer)
             return
         currency, limit = after.currency, limits.get(after.currency, Decimal(0))
         is_over = balance.owed(currency) + more > limit
@@ -97,9 +103,10 @@ class Credit:
         async for id, _ in store.items(buys.BUYS, where={"sandbox": False}):
             if buy := await buys.read(store, id):
                 count += 1
-                ordered[buy.currency] += (
-                    await most_owed(store, buy, zone) if buy.has_ended else _most_cost(buy)
-                )
+                cost = await most_owed(store, buy, zone) if buy.has_ended else _most_cost(buy)
+                # What is paid or waived is taken off, so it counts until a credit note says not.
+                billed = sum(each.amount for each in await ledger.billed(store, id))
+                ordered[buy.currency] += max(cost, billed)
         if count > _FEW_BUYS:
             self._long_count_at[buyer] = clock.now()
         return dict(ordered)

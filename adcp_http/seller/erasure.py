@@ -3,7 +3,7 @@
 from msgspec import to_builtins
 
 from adcp_http import Json, ProposalBook
-from adcp_http.seller import terms
+from adcp_http.seller import notices, terms
 from adcp_http.seller.creatives import queue
 from adcp_http.seller.credit import CREDIT
 from adcp_http.seller.delivery.orders import Books
@@ -38,6 +38,7 @@ class BuyerRecords:
         await self._stock.forget(buyer)
         await queue.forget(shared, buyer)
         await ProposalBook.forget(shared, buyer)
+        await notices.forget(shared, buyer)
         scope = buys.scope_of(buyer)
         while left := await shared.search(waiting.WAITING, scope, sort="since"):
             for record in left:

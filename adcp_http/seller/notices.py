@@ -42,6 +42,7 @@ PERIOD_SECONDS = 60
 _TOLD = "notices_told"
 """For each request that waits, the last thing that was said of it: "waiting" or "lapsing"."""
 _UNSENT = "notices_unsent"
+"""Lines for the next mail, each after the buyer that it is about."""
 _TEST_WANTED = "upkeep", "test_notice"
 _KEPT_SECONDS = 30 * 86_400
 _AT_ONE_GO = 1_000
@@ -153,18 +154,18 @@ class Notices:
         await verdicts.queue_older_records(self._server)
         requests = await _requests_to_tell(ctx.shared)
         async with ctx.transaction() as work:
-            lines = []
+            about: list[tuple[str, str]] = []
             if await work.shared.get(*_TEST_WANTED):
                 await work.shared.delete(*_TEST_WANTED)
-                lines.append("This is a test. Notices reach you here.")
+                about.append(("", "This is a test. Notices reach you here."))
             for record, stage in requests:
                 await work.shared.put(_TOLD, record.task_id, stage, ttl=_KEPT_SECONDS)
-                lines.append(_about_request(record, stage, publisher))
-            lines += _about_creatives(await _take_untold(work.shared))
-            if not lines:
+                about.append((record.principal, _about_request(record, stage, publisher)))
+            about += _about_creatives(await _take_untold(work.shared))
+            if not (lines := [line for _, line in about]):
                 return
             if options.notice_email_to:
-                await work.shared.put(_UNSENT, new_id("notice"), lines, ttl=_KEPT_SECONDS)
+                await work.shared.put(_UNSENT, new_id("notice"), about, ttl=_KEPT_SECONDS)
             if options.notice_chat_url:
                 message = {"text": _text(lines, publisher), "mrkdwn": False, "unfurl_links": False}
                 is_queued = await work.send_webhook({"url": options.notice_chat_url}, message)
@@ -176,10 +177,19 @@ class Notices:
         if not (unsent := await shared.list(_UNSENT, limit=_AT_ONE_GO)):
             return
         publisher = (await self._catalogue.current()).publisher
-        text = _text([line for lines in unsent for line in lines], publisher)
+        text = _text([line for about in unsent for _, line in about], publisher)
         message_id = f"<{unsent.ids[-1]}@{publisher.domain}>"
         await asyncio.to_thread(_send_mail, self._options, publisher.name, text, message_id)
         await asyncio.gather(*(shared.delete(_UNSENT, id) for id in unsent.ids))
+
+
+async def forget(shared: Documents, buyer: str) -> None:
+    """Takes a buyer that is being erased out of the mail that has not been sent."""
+    async for id, about in shared.items(_UNSENT):
+        if not (others := [each for each in about if each[0] != buyer]):
+            await shared.delete(_UNSENT, id)
+        elif others != about:
+            await shared.put(_UNSENT, id, others, ttl=_KEPT_SECONDS)
 
 
 async def _requests_to_tell(shared: Documents) -> list[tuple[Waiting, str]]:
@@ -226,7 +236,7 @@ def _about_request(record: Waiting, stage: str, publisher: Publisher) -> str:
     )
 
 
-def _about_creatives(entries: list[queue.Entry]) -> list[str]:
+def _about_creatives(entries: list[queue.Entry]) -> list[tuple[str, str]]:
     by_buyer = defaultdict(list)
     for entry in entries:
         by_buyer[entry.buyer].append(entry.key.partition("/")[2])
@@ -238,7 +248,7 @@ def _about_creatives(entries: list[queue.Entry]) -> list[str]:
         named = ", ".join(map(_quoted, ids[:_MOST_NAMED])) + " and others" * (
             len(ids) > _MOST_NAMED
         )
-        lines.append(f"{count} from {_quoted(buyer)} {verb} for your review: {named}.")
+        lines.append((buyer, f"{count} from {_quoted(buyer)} {verb} for your review: {named}."))
     return lines
 
 

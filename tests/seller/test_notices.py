@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from adcp_http import ConfigError, HttpTransportOptions
+from adcp_http.middleware.buyers import roster
 from adcp_http.seller import Seller, SellerOptions
 from tests.seller.buyer import GUARANTEED, SANDBOX_ACCOUNT, Buyer, banner, in_days
 from tests.support.clock import Clock
@@ -139,3 +140,18 @@ def test_wrong_settings_stop_the_start_and_show_no_secret(mailbox, wrong, named)
     with pytest.raises(ConfigError, match=named) as raised:
         SellerOptions(**mailbox.settings | wrong)
     assert "hunter2" not in str(raised.value)
+
+
+async def test_mail_that_is_not_sent_yet_forgets_a_buyer_who_is_erased(start, mailbox, monkeypatch):
+    monkeypatch.setattr(roster, "USABLE_SECONDS", 0)
+    seller = start(**mailbox.settings)
+    for buyers in ["zebra", "ann"], ["zebra"]:
+        for name in buyers:
+            await Buyer(seller, name).call("sync_creatives", creatives=[banner(f"c{len(buyers)}")])
+        with pytest.raises(ValueError, match="did not take"):
+            await tell(seller)
+    await seller.buyers.erase("zebra")
+    with mailbox.open():
+        await tell(seller)
+    [text] = mailbox.texts
+    assert '"ann"' in text and "zebra" not in text

@@ -1,5 +1,7 @@
 """Nothing runs until the publisher has approved that content, unless they trust its buyer."""
 
+from functools import partial
+
 import pytest
 
 from adcp_http.seller import Seller, SellerOptions, terms
@@ -99,7 +101,7 @@ async def test_a_verdict_applies_only_to_the_content_that_was_shown(seller, buye
         await verdicts.decide(seller, shown["review_id"], "approved")
     with pytest.raises(ValueError, match="since it was shown"):
         await verdicts.review_creative(*by_buy, content=shown["content"])
-    with pytest.raises(ValueError, match="while it waited"):
+    with pytest.raises(ValueError, match="has changed this creative: look"):
         await verdicts.review_creative(*by_buy)
     assert await standing(buyer, buy) == ("pending_creatives", ["pending_review"])
     [shown] = await waiting(seller)
@@ -190,3 +192,47 @@ async def test_a_change_that_waits_can_bring_new_content_for_its_own_buy(seller,
     await seller.tasks.approve(task["task_id"])
     assert await standing(buyer, buy) == ("active", ["approved"])
     assert (await buyer.read(buy))["total_budget"] == 9000
+
+
+@pytest.mark.parametrize("verdict", ["approved", "rejected"])
+async def test_no_change_is_approved_unless_its_content_is_named(seller, buyer, verdict):
+    buy = await buyer.running_buy()
+    review = partial(verdicts.review_creative, seller, buy["media_buy_id"], "banner")
+    await review(verdict)
+    await sync(buyer, CASINO)
+    [shown] = await waiting(seller)
+    for _ in range(2):  # A rejection that names no content does not show that it was seen.
+        with pytest.raises(ValueError, match="has changed this creative: look"):
+            await review("approved")
+        await review("rejected")
+    await review("approved", content=shown["content"])
+    await review("rejected")
+    await review("approved")
+    assert await standing(buyer, buy) == ("active", ["approved"])
+
+
+async def test_another_sellers_format_is_not_ours_of_the_same_id(buyer):
+    ours = banner()["format_id"]
+    ref = {"scope": "publisher", "format_option_id": ours["id"]}
+
+    def by_ref(domain):
+        named = {"format_kind": "image", "format_option_ref": ref | {"publisher_domain": domain}}
+        return {name: value for name, value in banner(**named).items() if name != "format_id"}
+
+    theirs = banner(format_id=ours | {"agent_url": "https://other.example/mcp"})
+    for creative, field in [
+        (theirs, "format_id"),
+        (banner(format_id=ours | {"width": 728, "height": 90}), "format_id"),
+        (by_ref("other.example"), "format_option_ref"),
+    ]:
+        refusal = await buyer.refusal("sync_creatives", creatives=[creative])
+        assert refusal == ("CREATIVE_REJECTED", f"creatives[0].{field}")
+        order = buyer.order(DISPLAY | {"creatives": [creative]})
+        assert (await buyer.refusal("create_media_buy", **order))[0] == "CREATIVE_REJECTED"
+    order = buyer.order(DISPLAY | {"format_option_refs": [ref | {"publisher_domain": "a.example"}]})
+    refusal = await buyer.refusal("create_media_buy", **order)
+    assert refusal == ("UNSUPPORTED_FEATURE", "packages[0].format_option_refs")
+
+    await sync(buyer, banner(format_id=ours | {"agent_url": "HTTPS://Sales.News.example:443/mcp"}))
+    await sync(buyer, by_ref("news.example"))
+    await sync(Buyer(buyer.seller, account=SANDBOX_ACCOUNT), theirs)

@@ -19,6 +19,7 @@ _NO_SUCH_THING = "this seller does not support it"
 _NOT_APPLIED = {
     "catalog": _NO_SUCH_THING,
     "property_list": _NO_SUCH_THING,
+    "account_id": "AdCP 3 has account in its place",
     "brand_manifest": "AdCP 3 has brand in its place",
     "promoted_offering": "AdCP 3 has brand and brief in its place",
     "product_selectors": "AdCP 3 has catalog in its place",

@@ -163,6 +163,11 @@ def is_named(format_id: Json, options: list[Json]) -> bool:
     return any(identity(format_id) in (identity(ref), identity(ref | size)) for ref, size in refs)
 
 
+def is_of_publisher(option_ref: Json, domain: str) -> bool:
+    """Whether a `format_option_ref` is not about another publisher's format of the same id."""
+    return bool(option_ref.get("publisher_domain", domain) == domain)
+
+
 def named_by(selector: Json, options: list[Json]) -> Iterator[Json]:
     """The options that a creative names, by `format_id`, `format_option_ref` or `format_kind`."""
     for each in options:

@@ -29,7 +29,7 @@ class Creative(Record, kw_only=True):
     review_id: str | None = None
     """Its entry in the queue, while it waits for review."""
     replaced_unseen: bool = False
-    """Whether more than one content has waited under this id since the last verdict."""
+    """Whether its content has changed since it came, or since a verdict last named it."""
 
     @classmethod
     def new(cls, content: Json, ctx: Context, now: str) -> Self:

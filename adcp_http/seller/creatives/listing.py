@@ -48,6 +48,7 @@ _FILTERS_BY_USE: dict[str, Callable[[Uses, Any], bool]] = {
     "unassigned": lambda uses, unassigned: bool(uses) is not unassigned,
 }
 _SUPPORTED = (*_FILTERS, *_FILTERS_BY_USE)
+_BEFORE_3_0 = ("account_id", "include_performance", "include_sub_assets")
 _STATUSES = ("processing", "pending_review", "approved", "suspended", "rejected", "archived")
 _MOST_SORTED_BY_USE = 5_000
 _MOST_BUYS = 1_000
@@ -61,6 +62,7 @@ class Listing:
     async def list_creatives(self, request: Json, ctx: Context) -> Json:
         if request.get("assignment_projection") == "matching":
             refusals.refuse_unsupported(request, ["assignment_projection"])
+        refusals.refuse_unsupported(request, filter(request.get, _BEFORE_3_0))
         wanted = _read_filters(request)
         if kinds := wanted.get("format_kinds"):
             options = (await CatalogueView.of(self._catalogue, ctx)).format_options

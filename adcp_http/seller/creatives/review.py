@@ -5,6 +5,7 @@ from typing import Self
 
 from adcp_http import CREATIVE, AdcpError, Context, Json
 from adcp_http.seller import clock, refusals, terms
+from adcp_http.seller.catalogue import formats
 from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.creatives import content, fit, library
 from adcp_http.seller.creatives.assignments import Batch
@@ -31,11 +32,12 @@ class Intake:
         self,
         ctx: Context,
         batch: Batch,
-        options: list[Json],
+        on_sale: CatalogueView,
         policy: LibraryPolicy,
         rejected: set[str] | None,
     ) -> None:
-        self._ctx, self._batch, self._options, self._policy = ctx, batch, options, policy
+        self._ctx, self._batch, self._policy = ctx, batch, policy
+        self._options, self._catalogue = on_sale.format_options, on_sale.catalogue
         self._rejected = rejected
         """The media that a trusted buyer cannot run unreviewed. None: the buyer is not trusted."""
         self._now = clock.now()
@@ -54,7 +56,7 @@ class Intake:
         ):
             rejected = await content.rejected_media(ctx.store)
         policy = await LibraryPolicy.of(on_sale.catalogue, ctx)
-        return cls(ctx, batch, on_sale.format_options, policy, rejected)
+        return cls(ctx, batch, on_sale, policy, rejected)
 
     async def submit(self, given: Json, field: str) -> tuple[str, Creative]:
         """Adds or replaces a creative that fits one of the formats. Returns the action, and it."""
@@ -66,8 +68,7 @@ class Intake:
         is_same = old and content.fingerprint(old.given) == content.fingerprint(fields)
         if old:
             creative.created_date = old.created_date
-            was_waiting = old.status == "pending_review"
-            creative.replaced_unseen = old.replaced_unseen or (was_waiting and not is_same)
+            creative.replaced_unseen = old.replaced_unseen or not is_same
         # What the publisher has turned down, or has yet to see, goes to the publisher.
         if (old and old.status in ("rejected", "suspended", "pending_review")) or (
             not is_same and self._needs_review(fields, option)
@@ -85,6 +86,8 @@ class Intake:
         option = fit.fitting(given, self._options)
         if option is None:
             raise AdcpError("CREATIVE_REJECTED", fit.why_unfit(given, self._options), field=field)
+        if not self._ctx.sandbox:  # Buyers' test suites name formats with a placeholder agent.
+            self._require_own_format(given, option, field)
         unknown = fit.of_unknown_length(given, option)
         if unknown and unknown[1]["asset_type"] != "vast":
             message = "The creative's format has a set length: give the asset's duration_ms"
@@ -94,6 +97,18 @@ class Intake:
         if "v1_format_ref" in option:
             fields.setdefault("format_id", option["v1_format_ref"][0])
         return fields, option
+
+    def _require_own_format(self, given: Json, option: Json, field: str) -> None:
+        domain = self._catalogue.publisher.domain
+        if "format_id" in given and not formats.is_named(given["format_id"], [option]):
+            message = (
+                "That format_id is another agent's, or has another size: this seller's formats "
+                f"have the agent_url {self._catalogue.agent_url}"
+            )
+            raise AdcpError("CREATIVE_REJECTED", message, field=f"{field}.format_id")
+        if not formats.is_of_publisher(given.get("format_option_ref", {}), domain):
+            message = f"That format is another publisher's: this seller has those of {domain}"
+            raise AdcpError("CREATIVE_REJECTED", message, field=f"{field}.format_option_ref")
 
     def _needs_review(self, fields: Json, option: Json) -> bool:
         if self._rejected is None:
@@ -109,7 +124,7 @@ async def decide(batch: Batch, creative: Creative, status: str, reason: str | No
     states = CREATIVE.move({"status": creative.status}, status)
     if creative.status != status:
         creative.status, creative.rejection_reason = status, reason or None
-        creative.updated_date, creative.replaced_unseen = clock.now(), False
+        creative.updated_date = clock.now()
         if not creative.sandbox:
             await content.note_verdict(batch.store, creative.given, status)
         await batch.save(creative)

@@ -27,7 +27,7 @@ class Syncing:
 
     async def sync_creatives(self, request: Json, ctx: Context) -> Json:
         # `patch` was AdCP 2's, and a buyer who sends it expects the other fields to be kept.
-        refuse_unsupported(request, filter(request.get, ("delete_missing", "patch")))
+        refuse_unsupported(request, filter(request.get, ("delete_missing", "patch", "account_id")))
         is_strict = request.get("validation_mode", "strict") == "strict"
         is_strict |= "assignment_operations" in request
         steps = [*request.get("assignments", ()), *request.get("assignment_operations", ())]

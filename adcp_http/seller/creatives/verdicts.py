@@ -11,6 +11,10 @@ from adcp_http.seller.media_buys import buys
 _QUEUE_IS_WHOLE = ("upgrades", "creatives_waiting")
 _PRIVATE = ("key", "sandbox", "replaced_unseen")
 _REPLACED = "The buyer has changed this creative since it was shown: look at it again"
+_UNSEEN = (
+    "The buyer has changed this creative: look at it in `creatives` or `orders`, and approve it by "
+    "its review_id, or with the `content` that is shown there"
+)
 
 
 async def waiting(seller: AdcpServer, *, limit: int = 50, cursor: str | None = None) -> Page[Json]:
@@ -68,6 +72,7 @@ async def review_creative(
     buy = owner and await buys.read(seller.store_for(owner["principal"]), media_buy_id)
     if not buy:
         raise LookupError(f"There is no live media buy {media_buy_id} in this store")
+    await queue_older_records(seller)
     key = library.key_in(buy.account_id, creative_id)
     return await judge(seller, owner["principal"], key, status, reason, content)
 
@@ -82,6 +87,7 @@ async def queue_older_records(seller: AdcpServer) -> None:
                 async with seller.transaction() as work:
                     batch = Batch(work.store_for(buyer), work.shared, buyer)
                     if creative := await batch.creative(older.key):
+                        creative.replaced_unseen = True  # Only a change made one wait there.
                         await batch.save(creative)
     await seller.shared.put(*_QUEUE_IS_WHOLE, True)
 
@@ -109,11 +115,10 @@ async def judge(
         fingerprint = content.fingerprint(creative.given)
         if seen not in (None, fingerprint):
             raise ValueError(_REPLACED)
-        if seen is None and status == "approved" and creative.replaced_unseen:
-            raise ValueError(
-                "The buyer changed this creative while it waited: look at it again, and approve "
-                "it by its review_id"
-            )
+        if seen:
+            creative.replaced_unseen = False
+        elif creative.replaced_unseen and status == "approved" != creative.status:
+            raise ValueError(_UNSEEN)
         await review.decide(batch, creative, status, reason if status == "rejected" else None)
     action = "creatives.approve" if status == "approved" else "creatives.reject"
     await seller.actions.record(

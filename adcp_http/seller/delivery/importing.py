@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from adcp_http import Documents, Json, nearest, round_money
-from adcp_http.seller import spreadsheets
+from adcp_http.seller import credit, spreadsheets
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.allowance import read_all
 from adcp_http.seller.delivery import figures
@@ -128,6 +128,8 @@ async def import_report(
                 if entries:
                     rows = rows_with([r for each in order.packages for r in each.rows], entries)
                     await figures.replace(work.store_for(order.principal), order.buy, rows)
+                if any(each.is_correction for each in entries):
+                    await credit.count_again(work.shared, order.principal)
     if apply is not None and changes:
         days = sum(len(each.days) for each in changes)
         details = {"packages": len(changes), "days": days, "final": final, "reason": correction}

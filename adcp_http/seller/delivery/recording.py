@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from adcp_http import Json, round_money
-from adcp_http.seller import clock
+from adcp_http.seller import clock, credit
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.delivery import figures, periods, spend
 from adcp_http.seller.delivery.figures import COUNTS, Figures
@@ -39,6 +39,10 @@ class Entry:
         rows, before = self.recorded | self.changed, self.before
         in_order = figures.with_finality([replace(rows[day]) for day in sorted(rows)])
         return PackageDelivery(before.buy, before.package, in_order, before.zone)
+
+    @property
+    def is_correction(self) -> bool:
+        return any(day <= self._final_through for day in self.changed)
 
     def why_not_run(self, day: str) -> str | None:
         if day in self._days_run:
@@ -224,6 +228,8 @@ async def _entering(seller: Seller, package_id: str) -> AsyncIterator[Entry]:
         yield (entry := Entry(packages[package_id]))
         if entry.changed:
             await figures.replace(store, buy, rows_with(rows, [entry]))
+        if entry.is_correction:
+            await credit.count_again(work.shared, principal)
 
 
 def _refuse_over_budget(before: PackageDelivery, after: PackageDelivery) -> None:

@@ -202,6 +202,7 @@ def rate_of(package: Package, metrics: Json) -> float:
 
 
 def _check(request: Json) -> None:
+    refuse_unsupported(request, ["account_id", "buyer_refs"])  # Those of releases before 3.0.
     first, after = _date(request, "start_date"), _date(request, "end_date")
     if first and after and after <= first:
         message = "end_date is the first day left out, so it must be after start_date"

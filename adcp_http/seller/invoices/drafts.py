@@ -54,7 +54,7 @@ async def unbilled(seller: Books, buyer: str) -> list[str]:
     today = periods.today((await seller.catalogue.current()).publisher.zone)
     found = []
     for draft in await drafts(seller, f"{today:%Y-%m}", buyer):
-        if (invoice := draft.invoice).lines:
+        if (invoice := draft.invoice).net:
             verb = "invoiced" if invoice.kind == "invoice" else "credited"
             found.append(f"{abs(invoice.net):,} {invoice.currency} has not been {verb}")
         found += (f"{each.package_id}: {each.reason}" for each in draft.left_out if each.may_follow)
@@ -99,10 +99,10 @@ class Drafting:
         for number, lines in sorted(self._credits.items()):
             original = await ledger.invoice(self._shared, number)
             balance = await ledger.balance(self._shared, number)
-            if balance.net_left:
-                lines = _less_what_was_waived(lines, balance)
-                note = credit_note(original, balance, lines, "The figures have been corrected")
-                found.append(_draft(note, [], []))
+            # Even if all was waived: the note, for nothing, is what puts the books right.
+            lines = _less_what_was_waived(lines, balance)
+            note = credit_note(original, balance, lines, "The figures have been corrected")
+            found.append(_draft(note, [], []))
         return found
 
     async def _addressee(self, order: Order, store: Documents) -> _Addressee:

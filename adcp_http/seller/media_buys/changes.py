@@ -11,7 +11,9 @@ from adcp_http.seller.media_buys import actions, fees, packages, requests
 from adcp_http.seller.media_buys.buys import Buy, Package
 
 _CLOCK_SKEW_MINUTES = 5
-_AS_GIVEN = ("name", "invoice_recipient", "pacing", "governance_context")
+_AS_GIVEN = (
+    "name", "invoice_recipient", "pacing", "governance_context", "buyer_ref", "buyer_campaign_ref",
+)  # fmt: skip
 _FIXED_AT_PURCHASE = ("advertiser_industry", "agency_estimate_number", "brand", "po_number")
 _ACTION_FOR_FIELD = {
     "targeting_overlay": "update_targeting",
@@ -43,6 +45,7 @@ class Changes:
     def create(self, request: Json) -> None:
         """The buy is as `Buy.new` gave it."""
         requests.check(request, self._release)
+        requests.check_is_no_change(request)
         listed_in = packages_field(request)
         if listed_in not in request:
             raise AdcpError("INVALID_REQUEST", "A media buy needs packages", field=listed_in)
@@ -126,6 +129,7 @@ class Changes:
             raise AdcpError("INVALID_REQUEST", message, field=listed_in)
         for number, asked in enumerate(wanted):
             field = f"{listed_in}[{number}]"
+            requests.check_is_no_change(asked, f"{field}.")
             package = packages.new_package(asked, buy, self.on_sale, field, self._release)
             if buy.revision and fees.has_fee(package) and not package.start_time:
                 package.start_time = max(buy.start_time, clock.now())  # No fee for days gone by.

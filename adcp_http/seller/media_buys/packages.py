@@ -33,7 +33,7 @@ def new_package(asked: Json, buy: Buy, on_sale: CatalogueView, field: str, relea
         raise AdcpError("INVALID_REQUEST", message, field=f"{field}.pricing_option_id")
     _check_measurement(asked, on_sale.catalogue.publisher.min_variance_percent, field)
     if not buy.sandbox:  # Buyers' test suites name formats with a placeholder for the agent.
-        _require_own_formats(asked, product, f"{field}.format_ids")
+        _require_own_formats(asked, product, on_sale.catalogue.publisher.domain, field)
     package = Package(
         given={name: asked[name] for name in _FIXED_AT_PURCHASE if name in asked},
         package_id=f"{buy.media_buy_id}.{len(buy.packages) + 1}",
@@ -176,11 +176,14 @@ def _take_bid(package: Package, asked: Json, field: str) -> None:
     package.bid_price = bid
 
 
-def _require_own_formats(asked: Json, product: Json, field: str) -> None:
+def _require_own_formats(asked: Json, product: Json, domain: str, field: str) -> None:
     for format_id in asked.get("format_ids", [])[:_MOST_FORMATS]:
         if not formats.is_named(format_id, options_of(product)):
             message = "The product has no format of that id, size and agent_url: see its format_ids"
-            raise AdcpError("UNSUPPORTED_FEATURE", message, field=field)
+            raise AdcpError("UNSUPPORTED_FEATURE", message, field=f"{field}.format_ids")
+    if not all(formats.is_of_publisher(ref, domain) for ref in asked.get("format_option_refs", ())):
+        message = f"That format is another publisher's: the product has those of {domain}"
+        raise AdcpError("UNSUPPORTED_FEATURE", message, field=f"{field}.format_option_refs")
 
 
 def _chosen_formats(asked: Json, options: list[Json], field: str) -> list[Json]:

@@ -20,7 +20,10 @@ _UNSUPPORTED_IN_PACKAGE = (
 
 # What earlier releases had, or a buyer may put at the wrong level, and what to send instead.
 _GONE = {
+    "account_id": "account",
     "active": "paused",
+    "bid_price": "packages[].bid_price",
+    "brand_manifest": "brand",
     "budget": "total_budget or packages[].budget",
     "campaign_name": "name",
     "creative_assignments": "packages[].creative_assignments",
@@ -30,21 +33,32 @@ _GONE = {
     "end_date": "end_time",
     "flight_end_date": "end_time",
     "flight_start_date": "start_time",
+    "impressions": "packages[].impressions",
     "package_updates": "packages",
     "product_ids": "packages[].product_id",
+    "promoted_offering": "brand",
     "start_date": "start_time",
     "status": "paused or canceled",
+    "targeting": "packages[].targeting_overlay",
     "targeting_overlay": "packages[].targeting_overlay",
     "updates": "its fields at the top of the request",
+    "webhook_auth_token": "push_notification_config",
+    "webhook_url": "push_notification_config",
 }
 _GONE_FROM_PACKAGE = {
     "active": "paused",
     "catalog": "the package without it",
+    "cpm": "a pricing_option_id, and for an auction bid_price",
     "creative_ids": "creative_assignments",
+    "currency": "a pricing_option_id in that currency",
     "daily_budget": "daily_budget_cap",
+    "end_date": "end_time",
+    "format_selection": "format_ids",
     "formats": "format_ids",
     "optimization_goal": "optimization_goals",
+    "pricing_model": "a pricing_option_id with that model",
     "products": "product_id, with one package for each product",
+    "start_date": "start_time",
     "status": "paused or canceled",
     "targeting": "targeting_overlay",
 }
@@ -86,6 +100,13 @@ def check(request: Json, release: str) -> None:
     if any(request.get("opportunity", {}).get(k, v) != v for k, v in closure.items()):
         message = "A booking closes its opportunity as accepted_with_seller: leave the status out"
         raise AdcpError("INVALID_REQUEST", message, field="opportunity.status")
+
+
+def check_is_no_change(asked: Json, prefix: str = "") -> None:
+    """A new buy or package has no use for what only an update does."""
+    for name in filter(asked.get, ("canceled", "new_packages")):
+        message = f"{prefix}{name} is for an update of what has been bought: leave it out"
+        raise AdcpError("INVALID_REQUEST", message, field=prefix + name)
 
 
 def check_package(asked: Json, release: str, field: str) -> None:

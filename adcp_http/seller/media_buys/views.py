@@ -16,7 +16,7 @@ _ECHOED = ("name", "daily_budget_cap", "pacing", "buyer_ref", "buyer_campaign_re
 
 
 async def get_media_buys(request: Json, ctx: Context) -> Json:
-    refuse_unsupported(request, ["indicator_types", "buyer_refs"])
+    refuse_unsupported(request, ["indicator_types", "account_id", "buyer_refs"])
     page, errors = await select(request, ctx, **paging(request))
     return {
         "media_buys": [_listed(buy, request, ctx.adcp_version) for buy in page],

@@ -3,11 +3,13 @@ import csv
 import io
 from datetime import date
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
 from adcp_http.seller import Seller, agreements
 from adcp_http.seller.catalogue import editing
+from adcp_http.seller.delivery import importing
 from adcp_http.seller.invoices import drafts, exports, issuing, ledger
 from tests.seller.billing.publisher import Publisher, package
 from tests.seller.buyer import OTHER_ACCOUNT, SANDBOX_ACCOUNT, Buyer
@@ -196,6 +198,49 @@ async def test_what_is_waived_is_never_billed_or_credited_again(publisher):
     assert await publisher.issue() == []
     with pytest.raises(ValueError, match="credited in full"):
         await issuing.mark_paid(publisher.seller, invoice.number)
+
+
+@pytest.mark.parametrize("how", ["waived", "paid"])
+async def test_lower_figures_do_not_free_again_what_was_waived_or_paid(publisher, how):
+    id, invoice = await invoiced(publisher)
+    if how == "waived":
+        await issuing.credit_invoice(publisher.seller, invoice.number, "Sorry")
+    else:
+        await issuing.mark_paid(publisher.seller, invoice.number)
+    await publisher.record(id, "03-01", 40_000, correction="Mostly invalid")
+    assert await publisher.credit_used() == 0
+    [note] = await publisher.issue()
+    assert note.net == (0 if how == "waived" else -270)
+    assert (await publisher.credit_used(), await publisher.issue()) == (0, [])
+
+
+async def test_a_waived_and_corrected_month_leaves_the_budget_to_the_next(publisher):
+    _, id = await publisher.sell(package(budget=500))
+    await publisher.record(id, "03-01", 100_000, final=True)
+    [march] = await publisher.issue()
+    await issuing.credit_invoice(publisher.seller, march.number, "Sorry")
+    await publisher.record(id, "03-01", 0, correction="All invalid")
+    publisher.go_to("04-02")
+    await publisher.record(id, "04-01", 100_000, final=True)
+    issued = await publisher.issue("04") + await publisher.issue("04")
+    assert [(each.kind, each.net) for each in issued] == [("credit_note", 0), ("invoice", 450)]
+
+
+@pytest.mark.parametrize("by_import", [False, True])
+async def test_figures_that_are_corrected_upwards_count_against_the_limit(publisher, by_import):
+    await agreements.agree(publisher.seller, "ann", credit_limits={"USD": 1500})
+    id, _ = await invoiced(publisher)
+    await publisher.sell(package(budget=600))
+    if by_import:
+        report = f"Line item,Date,Impressions\n{id},2027-03-01,200000".encode()
+        load = partial(importing.import_report, publisher.seller, report, correction="Recounted")
+        await load(apply=(await load()).id)
+    else:
+        await publisher.record(id, "03-01", 200_000, correction="Recounted")
+    refusal = await publisher.buyer.refusal(
+        "create_media_buy", **publisher.buyer.order(package(budget=1))
+    )
+    assert refusal[0] == "ACCOUNT_PAYMENT_REQUIRED"
 
 
 async def test_an_invoice_with_a_wrong_address_is_credited_and_issued_again(publisher):
