@@ -41,7 +41,8 @@ def catalogue(clean_surroundings):
 async def test_a_publisher_runs_a_buy_with_the_commands(tmp_path):
     with Worker(tmp_path, flags=["--timeout-keep-alive", "600"], **SETTINGS) as worker:
         async with Rpc(worker.url, token="secret") as buyer:
-            packages = [PACKAGE | {"creatives": [banner()]}]
+            [offered] = (await buyer.call("list_creative_formats"))["formats"]
+            packages = [PACKAGE | {"creatives": [banner(format_id=offered["format_id"])]}]
             orders = (buy_request(packages=packages) for _ in range(2))
             ids = [(await buyer.call("create_media_buy", each))["task_id"] for each in orders]
             *waiting, bought = printed(APPROVING, TASK=ids[0], OTHER_TASK=ids[1])
