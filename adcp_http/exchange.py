@@ -27,7 +27,7 @@ class Exchange:
 
     __slots__ = (
         "auth_info", "body", "fields", "host", "ip", "lines", "path", "prefix", "query",
-        "rate_limit", "reply_headers", "request_id", "scheme",
+        "quota", "rate_limit", "reply_headers", "request_id", "scheme",
     )  # fmt: skip
 
     # It keeps no link back to the scope: that cycle would hold each body until a collection.
@@ -49,6 +49,8 @@ class Exchange:
     reply_headers: list[Header]
     """Added to whatever reply goes out."""
     rate_limit: "RequestCounter | None"
+    quota: tuple[tuple[Header, Header], int, float] | None
+    """That limit's own headers, the requests left of it, and the seconds until it starts again."""
 
     @property
     def headers(self) -> Headers:
@@ -133,7 +135,7 @@ def open_exchange(scope: Scope) -> Exchange:
         prefix = prefix.rstrip("/")
     exchange.prefix = prefix
     exchange.path = path.rstrip("/")
-    exchange.auth_info = exchange.request_id = exchange.rate_limit = None
+    exchange.auth_info = exchange.request_id = exchange.rate_limit = exchange.quota = None
     exchange.body = b""
     exchange.reply_headers = []
     return exchange

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from adcp_http.concurrency import background_tasks
 from adcp_http.core import turns
 from adcp_http.exchange import EXCHANGE, Refusal, send_json
+from adcp_http.middleware.rate_limit import with_reply_headers
 from adcp_http.middleware.stack import MiddlewareStack
 from adcp_http.operations.observer import Observer
 from adcp_http.operations.options import SERVERLESS_MARKS
@@ -249,7 +250,7 @@ class AppLifecycle:
 async def _say_cut_short(scope: Scope, send: Send) -> None:
     problem = "The worker stopped before it could answer. Send the request again, unchanged"
     body = render_refusal(Refusal(503, "unavailable", problem, retry_after=1))
-    headers = [(b"retry-after", b"1"), *scope[EXCHANGE].reply_headers]
+    headers = with_reply_headers([(b"retry-after", b"1")], scope[EXCHANGE])
     with suppress(RuntimeError, OSError, TimeoutError):  # The reply may be under way already.
         async with asyncio.timeout(0.1):
             await send_json(send, 503, body, headers)

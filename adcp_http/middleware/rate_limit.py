@@ -3,7 +3,7 @@
 import asyncio
 import heapq
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from math import ceil
@@ -153,14 +153,23 @@ def client_of(ip: str, ipv6_prefix: int) -> str:
     return f"{int(address) >> (128 - ipv6_prefix):x}::" if address else ip
 
 
-def seconds_until(end: float, now: float) -> int:
+def seconds_until(end: float, now: float = 0) -> int:
     return max(ceil(end - now - ROUNDING), 1)
 
 
-def drop_headers(exchange: Exchange, policy: Header) -> None:
-    """Takes off the four that describe a limit, of which `policy` is the first."""
-    at = exchange.reply_headers.index(policy)
-    del exchange.reply_headers[at : at + 4]
+def describing(requests: int, seconds: float) -> tuple[Header, Header]:
+    policy = b"%d;w=%d" % (requests, ceil(seconds))
+    return (b"ratelimit-policy", policy), (b"ratelimit-limit", b"%d" % requests)
+
+
+def with_reply_headers(own: Iterable[Header], exchange: Exchange) -> list[Header]:
+    """A limit's are worded only now, since a buyer's limit may take the place of its address's."""
+    if exchange.quota is None:
+        return [*own, *exchange.reply_headers]
+    terms, left, seconds = exchange.quota
+    remaining = b"ratelimit-remaining", b"%d" % left
+    reset = b"ratelimit-reset", b"%d" % seconds_until(seconds)
+    return [*own, *exchange.reply_headers, *terms, remaining, reset]
 
 
 class RateLimit:
@@ -180,8 +189,7 @@ class RateLimit:
         self._seconds = options.rate_limit_window_ms / 1000
         self._prefix = options.rate_limit_ipv6_prefix
         self._windows = Windows(self._seconds, options.rate_limit_max_clients)
-        self._policy = (b"ratelimit-policy", b"%d;w=%d" % (self._max, ceil(self._seconds)))
-        self._ceiling = (b"ratelimit-limit", b"%d" % self._max)
+        self._headers = describing(self._max, self._seconds)
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         exchange: Exchange = scope[EXCHANGE]
@@ -211,17 +219,13 @@ class RateLimit:
             raise Refusal(429, "rate_limited", message, retry_after=wait)
         window.count += requests
         window.unreported += requests
-        remaining = (b"ratelimit-remaining", b"%d" % (self._max - window.count))
-        exchange.reply_headers = [
-            remaining if header[0] == remaining[0] else header for header in exchange.reply_headers
-        ]
+        exchange.quota = self._headers, self._max - window.count, window.ends - now
         if self._shared and window.unreported >= self._batch:
             await self._shared.report(client, window)
 
     def take_back(self, exchange: Exchange) -> None:
         client = client_of(exchange.ip, self._prefix) if ":" in exchange.ip else exchange.ip
         window = self._windows.current(client, time())
-        drop_headers(exchange, self._policy)
         if window.count:
             window.count -= 1
             window.unreported -= 1
@@ -246,14 +250,10 @@ class RateLimit:
     def _count(self, exchange: Exchange, window: Window, now: float) -> None:
         admitted = window.count < self._max
         window.count += admitted
-        reset = seconds_until(window.ends, now)
-        exchange.reply_headers += (
-            self._policy,
-            self._ceiling,
-            (b"ratelimit-remaining", b"%d" % (self._max - window.count) if admitted else b"0"),
-            (b"ratelimit-reset", b"%d" % reset),
-        )
+        left = self._max - window.count if admitted else 0
+        exchange.quota = self._headers, left, window.ends - now
         if not admitted:
+            reset = seconds_until(window.ends, now)
             message = (
                 f"Over {self._max} requests in {self._seconds:g} s from one address "
                 f"(MCP_RATE_LIMIT_MAX): try again in {reset} s"

@@ -22,7 +22,7 @@ from adcp_http.middleware.auth.authentication import AuthSources
 from adcp_http.middleware.auth.metadata import challenge
 from adcp_http.middleware.auth.operators import CONSOLE, is_console
 from adcp_http.middleware.options import SecurityOptions
-from adcp_http.middleware.rate_limit import SharedCounts
+from adcp_http.middleware.rate_limit import SharedCounts, with_reply_headers
 from adcp_http.middleware.shares import HAD_TURN, Shares
 from adcp_http.store import StoreUnavailable
 
@@ -102,7 +102,7 @@ class MiddlewareStack:
             if message["type"] in _HEADS:
                 started = True
                 message = {**message}  # the app may send the same one again
-                message["headers"] = [*message.get("headers", ()), *exchange.reply_headers]
+                message["headers"] = with_reply_headers(message.get("headers", ()), exchange)
                 if exchange.auth_info is None and HAD_TURN not in scope:
                     return self._send_in_turn(exchange, message, send)
             return send(message)

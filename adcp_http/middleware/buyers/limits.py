@@ -9,7 +9,7 @@ from time import time
 
 from adcp_http.exchange import Exchange, Refusal
 from adcp_http.middleware.buyers.records import Limit, hash_of
-from adcp_http.middleware.rate_limit import SharedCounts, Window, drop_headers, seconds_until
+from adcp_http.middleware.rate_limit import SharedCounts, Window, describing, seconds_until
 
 BLOCKS = 100
 """A worker reserves a hundredth of the limit at a time, so a limit below 200 is exact."""
@@ -20,8 +20,7 @@ class BuyerLimit:
         self.terms = terms
         self._client = f"buyer-{hash_of(name.encode())[:32]}-{terms.requests}-{terms.seconds}"
         self._shared = shared
-        self._policy = (b"ratelimit-policy", b"%d;w=%d" % (terms.requests, terms.seconds))
-        self._ceiling = (b"ratelimit-limit", b"%d" % terms.requests)
+        self._headers = describing(terms.requests, terms.seconds)
         # A serverless instance may never get another request.
         self._block = 1 if serverless else max(1, terms.requests // BLOCKS)
         self._window = Window(0)
@@ -56,8 +55,7 @@ class BuyerLimit:
             raise Refusal(429, "rate_limited", message, retry_after=wait)
 
     def take_back(self, exchange: Exchange) -> None:
-        """Only the headers: a request that has been admitted stays counted."""
-        drop_headers(exchange, self._policy)
+        """A request that has been admitted stays counted."""
 
     def _has_enough(self, requests: int) -> bool:
         return self._reserved >= requests and time() < self._window.ends
@@ -86,10 +84,6 @@ class BuyerLimit:
             exchange.rate_limit.take_back(exchange)
         exchange.rate_limit = self
         window = self._window
-        left = max(self.terms.requests - window.count, 0) + self._reserved
-        exchange.reply_headers += (
-            self._policy,
-            self._ceiling,
-            (b"ratelimit-remaining", b"%d" % left),
-            (b"ratelimit-reset", b"%d" % seconds_until(window.ends, now)),
-        )
+        unreserved = self.terms.requests - window.count
+        left = self._reserved + (unreserved if unreserved > 0 else 0)
+        exchange.quota = self._headers, left, window.ends - now
