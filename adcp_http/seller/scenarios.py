@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec import ValidationError
 
-from adcp_http import AdcpError, Context, Json
+from adcp_http import AccountBook, AdcpError, Context, Json
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import (
@@ -48,7 +48,10 @@ async def force_creative_status(params: Json, ctx: Context) -> Json:
     batch = Batch.of_request(ctx, "params")
     if (creative := await batch.creative(library.key_of(ctx, params["creative_id"]))) is None:
         raise AdcpError("CREATIVE_NOT_FOUND", "There is no such creative")
-    return await review.decide(batch, creative, params["status"], params.get("rejection_reason"))
+    states = await review.decide(batch, creative, params["status"], params.get("rejection_reason"))
+    if creative.account_id and (event := review.status_changed(creative, states["previous_state"])):
+        await AccountBook.notify(ctx, creative.account_id, event)
+    return states
 
 
 async def simulate_delivery(params: Json, ctx: Context) -> Json:

@@ -3,49 +3,32 @@
 import dataclasses
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from decimal import Decimal
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from adcp_http.core.accounts import account_id_of, countries_in, former_id_of
 from adcp_http.core.context import Context
 from adcp_http.core.documents.collections import Documents
+from adcp_http.core.documents.records import new_id
 from adcp_http.core.errors import AdcpError
+from adcp_http.core.jobs import JobTransaction
 from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.paging import Page, paging
+from adcp_http.core.tasks.records import now
 from adcp_http.json import Json, encode
 from adcp_http.selling.lifecycles import ACCOUNT
+from adcp_http.selling.subscribers import AgentUrl, Registration, is_active, shown
 
 if TYPE_CHECKING:
     from adcp_http.types import ListAccountsResponse, SyncAccountsResponse
 
-_MEDIA_BUY_EVENTS = ("scheduled", "final", "delayed", "adjusted", "window_update", "impairment")
-
-
-def paused_subscribers(configs: list[Json], ctx: Context) -> list[Json]:
-    """The subscribers as they are kept and shown, without credentials.
-
-    No account event is ever sent, so an active subscriber is refused rather than left waiting.
-    """
-    kept: dict[str, Json] = {}
-    for number, config in enumerate(configs):
-        field = f"notification_configs[{number}]"
-        if config["subscriber_id"] in kept:
-            message = "Each subscriber_id may be given once"
-            raise AdcpError("INVALID_REQUEST", message, field=f"{field}.subscriber_id")
-        for position, event in enumerate(config["event_types"]):
-            if event in _MEDIA_BUY_EVENTS:
-                message = f"{event} is an event of a media buy, not of an account"
-                raise AdcpError(
-                    "INVALID_REQUEST", message, field=f"{field}.event_types[{position}]"
-                )
-        ctx.check_webhook(config, field=f"{field}.url")
-        if config.get("active", True):
-            message = "This seller sends no account events: a subscriber needs active: false"
-            raise AdcpError("UNSUPPORTED_FEATURE", message, field=f"{field}.active")
-        kept[config["subscriber_id"]] = {k: v for k, v in config.items() if k != "authentication"}
-    return list(kept.values())
-
+Work = Context | JobTransaction
 
 _ACCOUNTS = "accounts"
+_SUBSCRIBERS = "adcp.account_subscribers"
+"""The active ones, with their credentials, which thus stay out of `ctx.account`."""
+_STATUS_CHANGED = "account.status_changed"
+_REASONS = {"payment_required": "payment_required", "closed": "seller_closed"}
 _MOST_BYTES = 64 * 1024
 _MOST_BYTES_SYNCED = 4 * 1024 * 1024
 _IDENTITY = ("brand", "operator", "operator_unit", "currency", "timezone")
@@ -76,7 +59,8 @@ async def _standard_terms(ctx: Context) -> AccountTerms:
 class AccountBook:
     """Gives a seller its `resolve_account`, two tools and two controller scenarios.
 
-    Any brand and operator name an active account, so a new buyer needs no set-up.
+    Any brand and operator name an active account, so a new buyer needs no set-up. With an
+    `agent_url`, buyers may subscribe to an account's status, and to the `events` that you send.
     """
 
     def __init__(
@@ -84,9 +68,28 @@ class AccountBook:
         *,
         billing: Sequence[str] = ("operator",),
         terms: Callable[[Context], Awaitable[AccountTerms]] = _standard_terms,
+        agent_url: AgentUrl | None = None,
+        events: Sequence[str] = (),
     ) -> None:
+        if events and agent_url is None:
+            raise TypeError("events need agent_url, which each subscriber's challenge names")
+        self._agent_url = agent_url or ""
+        self._events = list(dict.fromkeys([_STATUS_CHANGED, *events])) if agent_url else []
         self.billing = list(billing)
         self._terms_for = terms
+
+    @property
+    def capabilities(self) -> Json:
+        """For the `account` block of `get_adcp_capabilities`."""
+        block: Json = {"supported_billing": self.billing}
+        if self._events:
+            block["notifications"] = {
+                "supported": True,
+                "registration_task": "sync_accounts",
+                "read_task": "list_accounts",
+                "event_types": [_STATUS_CHANGED],
+            }
+        return block
 
     async def resolve(self, reference: Fields, ctx: Context) -> Json | None:
         """The account, which is stored only once it is synced or kept."""
@@ -99,7 +102,7 @@ class AccountBook:
     async def keep(self, ctx: Context) -> None:
         """Stores the call's account, so that it is listed and its id can be used."""
         if ctx.account and not await ctx.store.get(_ACCOUNTS, ctx.account["account_id"]):
-            await _save(ctx, _small(ctx.account))
+            await _save(ctx.store, _small(ctx.account))
 
     async def amend(self, ctx: Context, account: Json, **settings: Any) -> None:
         """Stores an account that `resolve` gave, with these settings."""
@@ -112,6 +115,38 @@ class AccountBook:
         account: Json | None = await store.get(_ACCOUNTS, account_id)
         return account
 
+    @staticmethod
+    async def list_of(store: Documents, *, limit: int, cursor: str | None = None) -> Page[Json]:
+        """One caller's live accounts, as they are stored."""
+        return await store.list(_ACCOUNTS, where={"sandbox": False}, limit=limit, cursor=cursor)
+
+    @staticmethod
+    async def notify(
+        work: Work, account_id: str, event: Json, *, principal: str | None = None
+    ) -> None:
+        """Sends an event to the account's subscribers, in the commit of `work`.
+
+        That is a handler's `ctx`, or else a transaction, with the `principal` of the account.
+        """
+        store, send = _reach(work, principal)
+        event = {"notification_id": new_id("ntf"), "account_id": account_id} | event
+        for subscriber in await store.get(_SUBSCRIBERS, account_id) or ():
+            await send(subscriber, event)
+
+    async def set_status(
+        self, work: Work, account_id: str, status: str, *, principal: str | None = None
+    ) -> Json:
+        """Moves an account and tells its subscribers, as `notify` does. Returns both states."""
+        store, _ = _reach(work, principal)
+        if (account := await self.get(store, account_id)) is None:
+            raise AdcpError("REFERENCE_NOT_FOUND", "There is no such account")
+        states = ACCOUNT.move(account, status)
+        if states["previous_state"] != status:
+            await _save(store, _revised(account))
+            event = _status_changed(states["previous_state"], status)
+            await self.notify(work, account_id, event, principal=principal)
+        return states
+
     async def payment_terms(self, ctx: Context) -> str:
         """Those that hold for the call's account."""
         return (await self._terms_for(ctx)).payment_terms_of(ctx.account or {})
@@ -123,6 +158,8 @@ class AccountBook:
             raise AdcpError("UNSUPPORTED_FEATURE", message, field="delete_missing")
         results: list[Any] = []
         size, terms = 0, await self._terms_for(ctx)
+        dry_run = bool(request.get("dry_run"))
+        registration = Registration(ctx, self._events, self._agent_url, dry_run=dry_run)
         for entry in request["accounts"]:
             reference = entry.get("account", entry)
             if ctx.sandbox_caller:
@@ -133,8 +170,8 @@ class AccountBook:
             if size > _MOST_BYTES_SYNCED:
                 message = f"One request can sync {_MOST_BYTES_SYNCED:,} bytes of accounts: split it"
                 raise AdcpError("INVALID_REQUEST", message, field="accounts")
-            results.append(await self._sync(entry, reference, stored, terms, ctx))
-        if request.get("dry_run"):
+            results.append(await self._sync(entry, reference, stored, terms, registration, ctx))
+        if dry_run:
             ctx.discard_writes()
             return {"accounts": results, "dry_run": True}
         return {"accounts": results}
@@ -152,19 +189,14 @@ class AccountBook:
         return {"accounts": accounts, "pagination": page.pagination}
 
     async def force_account_status(self, params: Json, ctx: Context) -> Json:
-        account = await ctx.store.get(_ACCOUNTS, params["account_id"])
-        if account is None:
-            raise AdcpError("REFERENCE_NOT_FOUND", "There is no such account")
-        states = ACCOUNT.move(account, params["status"])
-        await _save(ctx, _revised(account))
-        return states
+        return await self.set_status(ctx, params["account_id"], params["status"])
 
     async def seed_account(self, params: Json, ctx: Context) -> Json:
         fixture = params.get("fixture", {})
         account = self._new(fixture | {"account_id": params["account_id"]}, ctx)
         account |= fixture | {"account_id": params["account_id"], "sandbox": True}
         ctx.require_valid(account, "core/account.json")
-        await _save(ctx, account)
+        await _save(ctx.store, account)
         return {}
 
     def _new(self, reference: Json, ctx: Context) -> Json:
@@ -180,26 +212,34 @@ class AccountBook:
         }
 
     async def _sync(
-        self, entry: Json, reference: Json, stored: Json | None, terms: AccountTerms, ctx: Context
+        self,
+        entry: Json,
+        reference: Json,
+        stored: Json | None,
+        terms: AccountTerms,
+        registration: Registration,
+        ctx: Context,
     ) -> Json:
         before = stored or self._new(reference, ctx)
         if "brand" not in before:
             raise AdcpError("ACCOUNT_NOT_FOUND", "There is no such account for this caller")
         try:
             _require_as_expected(entry, stored)
-            account = _small(before | self._settings_in(entry, before, terms, ctx))
+            account = _small(before | self._settings_in(entry, before, terms))
+            has_new_subscribers = await _subscribe(entry, account, registration, ctx.store)
         except AdcpError as error:
             # A request to open an account is what is rejected, even if the account exists.
             status = stored["status"] if stored and "account" in entry else "rejected"
             failure = {"action": "failed", "status": status, "errors": [error.to_json()]}
             return {"brand": before["brand"], "operator": before["operator"], **failure}
-        action = "created" if not stored else "unchanged" if account == stored else "updated"
+        is_same = account == stored and not has_new_subscribers
+        action = "created" if not stored else "unchanged" if is_same else "updated"
         if action != "unchanged":
             account = _revised(account) if stored else account
-            await _save(ctx, account)
+            await _save(ctx.store, account)
         return _shown(account, terms) | {"action": action}
 
-    def _settings_in(self, entry: Json, account: Json, terms: AccountTerms, ctx: Context) -> Json:
+    def _settings_in(self, entry: Json, account: Json, terms: AccountTerms) -> Json:
         if ACCOUNT.is_final(account["status"]):
             raise AdcpError("INVALID_STATE", f"The account is {account['status']}")
         if entry.get("billing", self.billing[0]) not in self.billing:
@@ -223,10 +263,49 @@ class AccountBook:
         if "operator_unit" in entry:  # Its id is part of the key, and its name may change.
             settings["operator_unit"] = entry["operator_unit"]
         if "notification_configs" in entry:
-            settings["notification_configs"] = paused_subscribers(
-                entry["notification_configs"], ctx
-            )
+            settings["notification_configs"] = [
+                shown(each) for each in entry["notification_configs"]
+            ]
         return settings
+
+
+async def _subscribe(
+    entry: Json, account: Json, registration: Registration, store: Documents
+) -> bool:
+    """Replaces the active subscribers, once all have proved themselves. True if they changed."""
+    if (wanted := entry.get("notification_configs")) is None:
+        return False
+    registration.check(wanted)
+    _small(account | {"notification_configs": wanted})
+    id = account["account_id"]
+    before, active = await store.get(_SUBSCRIBERS, id) or [], list(filter(is_active, wanted))
+    await registration.prove(wanted, before, account_id=id)
+    if active != before:
+        await store.put(_SUBSCRIBERS, id, active, sandbox=account["sandbox"])
+    return active != before
+
+
+def _reach(
+    work: Work, principal: str | None
+) -> tuple[Documents, Callable[[Json, Json], Awaitable[bool]]]:
+    if isinstance(work, Context):
+        return work.store, work.send_webhook
+    if principal is None:
+        raise TypeError("Outside a call, give the principal whose account it is")
+    return work.store_for(principal), partial(work.send_webhook, principal=principal)
+
+
+def _status_changed(previous: str, status: str) -> Json:
+    reason = _REASONS.get(status, "manual_update")
+    if previous == "pending_approval":
+        reason = "seller_approved" if status == "active" else "seller_rejected"
+    return {
+        "notification_type": _STATUS_CHANGED,
+        "previous_status": previous,
+        "status": status,
+        "observed_at": now(),
+        "reason_code": reason,
+    }
 
 
 def _require_as_expected(entry: Json, stored: Json | None) -> None:
@@ -265,22 +344,22 @@ def _small(account: Json) -> Json:
     return account
 
 
-async def _save(ctx: Context, account: Json) -> None:
+async def _save(store: Documents, account: Json) -> None:
     index = {"status": account["status"], "sandbox": account["sandbox"]}
-    await ctx.store.put(
+    await store.put(
         _ACCOUNTS, account["account_id"], account, index=index, sandbox=account["sandbox"]
     )
 
 
 def _shown(account: Json, terms: AccountTerms) -> Json:
-    shown = account | {
+    result = account | {
         "revision": _revision(account),
         "payment_terms": terms.payment_terms_of(account),
     }
     if entity := account.get("billing_entity"):  # Bank details are write-only.
-        shown["billing_entity"] = {k: v for k, v in entity.items() if k != "bank"}
+        result["billing_entity"] = {k: v for k, v in entity.items() if k != "bank"}
     currency = account.get("currency") or next(iter(terms.credit_limits), "")
     if currency in terms.credit_limits and not account["sandbox"]:
         limit = float(terms.credit_limits[currency])
-        shown["credit_limit"] = {"amount": limit, "currency": currency}
-    return shown
+        result["credit_limit"] = {"amount": limit, "currency": currency}
+    return result

@@ -96,9 +96,9 @@ class Webhooks:
         except (Unreachable, ValueError) as error:
             log.info("A challenge to %s failed: %s", delivery.receiver, error)
             return False
-        with suppress(ValueError, RecursionError):
+        with suppress(json.InvalidJson):
             echoes = ({"challenge": value}, {"token": value})
-            if 200 <= reply.status < 300 and json.decode(reply.body) in echoes:
+            if 200 <= reply.status < 300 and json.parse(reply.body, max_nesting=2) in echoes:
                 return True
         log.info("%s did not echo a challenge: HTTP %d", delivery.receiver, reply.status)
         return False

@@ -15,6 +15,7 @@ from adcp_http import (
 )
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.commands import (
+    accounts,
     catalogue,
     creatives,
     delivery,
@@ -33,6 +34,7 @@ _AREAS = (
     invoices,
     stock,
     terms,
+    accounts,
     notices,
 )
 

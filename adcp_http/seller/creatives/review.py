@@ -13,7 +13,19 @@ from adcp_http.seller.creatives.library import Creative
 from adcp_http.seller.creatives.policy import LibraryPolicy
 
 EVERY_BUYER = "*"
+STATUS_CHANGED = "creative.status_changed"
 
+_EVENT_REASONS = {
+    ("processing", "rejected"): "processing_failure",
+    ("pending_review", "approved"): "review_passed",
+    ("pending_review", "rejected"): "review_failure",
+    ("approved", "pending_review"): "seller_rereview",
+    ("approved", "suspended"): "policy_revocation",
+    ("approved", "rejected"): "policy_revocation",
+    ("approved", "archived"): "seller_archive",
+    ("suspended", "approved"): "review_passed",
+    ("suspended", "rejected"): "policy_revocation",
+}
 _KEPT = (
     "creative_id", "name", "format_id", "format_kind", "format_option_ref", "assets", "tags",
     "provenance", "industry_identifiers",
@@ -129,6 +141,22 @@ async def decide(batch: Batch, creative: Creative, status: str, reason: str | No
             await content.note_verdict(batch.store, creative.given, status)
         await batch.save(creative)
     return states
+
+
+def status_changed(creative: Creative, previous: str) -> Json | None:
+    """The event for the account's subscribers, where AdCP has one for this change."""
+    if (reason := _EVENT_REASONS.get((previous, creative.status))) is None:
+        return None
+    transition = {"from": previous, "to": creative.status, "observed_at": creative.updated_date}
+    detail = creative.rejection_reason
+    return {
+        "notification_type": STATUS_CHANGED,
+        "creative_id": creative.creative_id,
+        "transition": transition,
+        "reason_code": reason,
+        "initiator": "seller",
+        **({"reason_detail": detail[:500]} if detail else {}),
+    }
 
 
 def _require_small(fields: Json, field: str) -> None:

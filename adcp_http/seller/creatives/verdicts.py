@@ -2,7 +2,7 @@
 
 import asyncio
 
-from adcp_http import AdcpServer, Json, Page
+from adcp_http import AccountBook, AdcpServer, Json, Page
 from adcp_http.seller.creatives import content, library, queue, review, uses
 from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.creatives.library import Creative
@@ -119,7 +119,10 @@ async def judge(
             creative.replaced_unseen = False
         elif creative.replaced_unseen and status == "approved" != creative.status:
             raise ValueError(_UNSEEN)
+        previous = creative.status
         await review.decide(batch, creative, status, reason if status == "rejected" else None)
+        if creative.account_id and (event := review.status_changed(creative, previous)):
+            await AccountBook.notify(work, creative.account_id, event, principal=buyer)
     action = "creatives.approve" if status == "approved" else "creatives.reject"
     await seller.actions.record(
         action, creative_id, buyer=buyer, content=fingerprint, reason=reason
