@@ -69,6 +69,8 @@ def _warnings(app: "AdcpApp") -> Iterator[str]:
 
 
 async def _try_agent(app: "AdcpApp") -> None:
+    from adcp_http.core.protocol.specialisms import shortfalls
+
     server, store = app.server, app.runtime.store
     if store.persistent:
         identity = await store.probe()
@@ -82,13 +84,15 @@ async def _try_agent(app: "AdcpApp") -> None:
     reply = await runtime.invoke("get_adcp_capabilities")
     if reply.is_error:
         raise Failure("The agent cannot answer get_adcp_capabilities: the cause is logged above")
-    if "get_products" in runtime.tools:
-        await _try_products(runtime)
+    products = await _try_products(runtime) if "get_products" in runtime.tools else None
+    for shortfall in shortfalls(reply.structured_content, runtime.tools, products):
+        print(f"Warning: {shortfall}")
     tools = ", ".join(tool["name"] for tool in server.tool_list())
     print(f"{server.name} {server.version} serves AdCP {server.get_adcp_version()}: {tools}")
 
 
-async def _try_products(runtime: "Runtime") -> None:
+async def _try_products(runtime: "Runtime") -> list[Any] | None:
+    """Gives the products, if the reply has them all."""
     from adcp_http.caller import AuthInfo
     from adcp_http.core.protocol import dialects
 
@@ -100,3 +104,4 @@ async def _try_products(runtime: "Runtime") -> None:
     for product in reply.get("products", ()):
         if "format_options" not in product:
             print(f"Warning: {dialects.advice(product['product_id'])}")
+    return None if reply.get("pagination", {}).get("has_more") else reply.get("products")

@@ -107,7 +107,7 @@ class AccountBook:
     async def amend(self, ctx: Context, account: Json, **settings: Any) -> None:
         """Stores an account that `resolve` gave, with these settings."""
         if (amended := account | settings) != account:
-            await _save(ctx, _revised(_small(amended)))
+            await _save(ctx.store, _revised(_small(amended)))
 
     @staticmethod
     async def get(store: Documents, account_id: str) -> Json | None:

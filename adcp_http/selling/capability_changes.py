@@ -83,7 +83,7 @@ class CapabilityChanges:
         return {
             "notification_type": _EVENT,
             "notification_id": new_id("ntf"),
-            "agent_url": url_of(self._agent_url),
+            "agent_url": await url_of(self._agent_url),
             "changed_at": now(),
             "reason": "configuration_changed",
             "capabilities_version": await self._version(),

@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 
 from adcp_http.core.context import Context
 from adcp_http.core.errors import AdcpError
 from adcp_http.json import Json
 
-AgentUrl = str | Callable[[], str]
+AgentUrl = str | Callable[[], Awaitable[str]]
 """The URL at which buyers call the agent, or a function that gives it."""
 
 MOST_CHALLENGES = 64
@@ -22,8 +22,8 @@ _UNPROVEN = (
 )
 
 
-def url_of(agent_url: AgentUrl) -> str:
-    return agent_url if isinstance(agent_url, str) else agent_url()
+async def url_of(agent_url: AgentUrl) -> str:
+    return agent_url if isinstance(agent_url, str) else await agent_url()
 
 
 def is_active(subscriber: Json) -> bool:
@@ -77,7 +77,7 @@ class Registration:
                 f"{SECONDS_FOR_CHALLENGES} seconds: send these in another"
             )
             raise AdcpError("INVALID_REQUEST", message, field="notification_configs")
-        about["seller_agent_url"] = url_of(self._agent_url)
+        about["seller_agent_url"] = await url_of(self._agent_url)
         challenges = (self._ctx.challenge_webhook(each, **about) for each in unproven.values())
         for field, is_proven in zip(unproven, await asyncio.gather(*challenges), strict=True):
             if not is_proven:  # The cause is only logged, or buyers could scan ports with it.

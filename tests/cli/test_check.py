@@ -99,6 +99,26 @@ def test_a_product_that_clients_would_drop_is_named(capsys, monkeypatch):
     assert re.findall("Warning: Product '(.*?)' has no format_options", out) == ["takeover"]
 
 
+def test_what_a_declared_specialism_lacks_is_named(capsys, monkeypatch):
+    declared = {"specialisms": ["sales-guaranteed", "sales-proposal-mode", "signal-owned"]}
+    monkeypatch.setattr(agent, "server", AdcpServer("bold", "1", capabilities=declared))
+
+    @agent.server.tool
+    async def get_products(request):
+        return products_reply(products=[product() | {"delivery_type": "non_guaranteed"}])
+
+    status, out, _ = run_here(capsys, "check", agent.NAME)
+    assert status == 0
+    assert re.findall("Warning: (.*) is declared, but the agent lacks (.*)", out) == [
+        (
+            "sales-guaranteed",
+            "the tool create_media_buy, the tool sync_governance, a guaranteed product",
+        ),
+        ("sales-proposal-mode", "the tool create_media_buy, media_buy.supports_proposals"),
+        ("signal-owned", "signals in supported_protocols, the tool get_signals"),
+    ]
+
+
 def test_a_name_that_the_locale_cannot_show_is_escaped():
     Path("named.py").write_text('import adcp_http; server = adcp_http.AdcpServer("caf\\xe9", "1")')
     command = [sys.executable, "-m", "adcp_http", "check", "named:server"]
