@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from adcp_http.routing import public as public
     from adcp_http.selling.account_book import AccountBook as AccountBook
     from adcp_http.selling.account_book import AccountTerms as AccountTerms
+    from adcp_http.selling.capability_changes import CapabilityChanges as CapabilityChanges
     from adcp_http.selling.governance.service import Governance as Governance
     from adcp_http.selling.lifecycles import ACCOUNT as ACCOUNT
     from adcp_http.selling.lifecycles import CREATIVE as CREATIVE
@@ -76,6 +77,7 @@ _HOMES = {
     "Buyer": "buyers.service",
     "CREATIVE": "selling.lifecycles",
     "CallNext": "core.call_middleware",
+    "CapabilityChanges": "selling.capability_changes",
     "ConfigError": "settings",
     "Context": "core.context",
     "DocumentChanged": "core.documents.transaction",

@@ -6,6 +6,7 @@ from adcp_http import (
     AccountBook,
     AccountTerms,
     AdcpServer,
+    CapabilityChanges,
     Context,
     Governance,
     JobContext,
@@ -21,7 +22,7 @@ from adcp_http.seller.catalogue.discovery import Discovery
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.commitments import Commitments
 from adcp_http.seller.creatives.listing import Listing
-from adcp_http.seller.creatives.review import EVERY_BUYER
+from adcp_http.seller.creatives.review import EVERY_BUYER, STATUS_CHANGED
 from adcp_http.seller.creatives.syncing import Syncing
 from adcp_http.seller.credit import Credit
 from adcp_http.seller.delivery import behind, feedback, reports, webhooks
@@ -63,6 +64,7 @@ class SellerOptions(NoticeOptions):
 
 
 EXAMPLE_CATALOGUE = Path(__file__).with_name("catalogue.toml")
+_SALES = {"guaranteed": "sales-guaranteed", "non_guaranteed": "sales-non-guaranteed"}
 
 
 class Seller(AdcpServer):
@@ -82,7 +84,9 @@ class Seller(AdcpServer):
         catalogue = self.catalogue.latest
         self.stock, self.credit = Stock(self, self.catalogue), Credit(self, self.catalogue)
         self.commitments = Commitments(self.stock, self.credit)
-        self.accounts = AccountBook(terms=self._granted_terms)
+        self.accounts = AccountBook(
+            terms=self._granted_terms, agent_url=self._agent_url, events=[STATUS_CHANGED]
+        )
         self.governance = Governance(self._agent_url, self.accounts)
         self.delivery = reports.Delivery(ad_server, self.catalogue)
         self.booking = Booking(
@@ -134,6 +138,7 @@ class Seller(AdcpServer):
         discovery, booking = Discovery(self.catalogue, self.stock), self.booking
         proposing = ProposalTools(self.proposals)
         accepting = Accepting(self.proposals.book, booking, self.catalogue)
+        changes = CapabilityChanges(self.invoke, agent_url=self._agent_url)
         for tool in (
             Searching(discovery, self.proposals).get_products,
             discovery.list_creative_formats,
@@ -146,6 +151,7 @@ class Seller(AdcpServer):
             feedback.provide_performance_feedback,
             self.accounts.sync_accounts,
             self.accounts.list_accounts,
+            changes.sync_agent_notification_configs,
             self.governance.sync_governance,
             discovery.list_products,
             booking.buy_products,
@@ -162,6 +168,7 @@ class Seller(AdcpServer):
             else:
                 self.tool(rerunnable=True)(tool)
         self.every(seconds=60)(self.keep_orders_current)
+        self.every(seconds=60)(changes.announce_capability_changes)
         self.every(seconds=behind.CHECK_EVERY_SECONDS)(self.find_orders_behind)
 
     async def keep_orders_current(self, ctx: JobContext) -> None:
@@ -196,8 +203,13 @@ class Seller(AdcpServer):
     async def get_adcp_capabilities(self, request: Json, ctx: Context) -> Json:
         catalogue = await self.catalogue.current()
         return self.governance.capabilities(ctx, oversight.TOOLS) | {
+            "specialisms": [
+                *(_SALES[each] for each in catalogue.delivery_types),
+                "sales-proposal-mode",
+                "governance-aware-seller",
+            ],
             "account": {
-                "supported_billing": self.accounts.billing,
+                **self.accounts.capabilities,
                 "supported_account_currency_modes": ["per_media_buy"],
                 "sandbox": True,
             },

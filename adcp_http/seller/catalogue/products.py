@@ -38,6 +38,7 @@ class Catalogue:
             for product, entry in zip(self.products.values(), file.products, strict=True)
         )
         self.has_limits = any(each.exclusive or each.daily_impressions for each in file.products)
+        self.delivery_types = sorted({each.delivery_type for each in file.products})
         self.pricing_models = sorted(
             {price.pricing_model for each in file.products for price in each.pricing_options}
         )
