@@ -16,7 +16,7 @@ _ID_LENGTH = 8
 _PUTS = PUT, PUT_UNLISTED
 _REMEMBERED_BYTES = 4 * 2**20
 
-_ALWAYS_SECRET = ("webhooks/keys", "webhooks/letter/")
+_ALWAYS_SECRET = ("webhooks/keys", "webhooks/letter/", "mcp/request-state-key")
 _TOKEN_FIELD = re.compile(rb'oken\\*"')
 """The end of a name such as `token` or `X-A2A-Notification-Token`, also in JSON within JSON."""
 _CLAIM_START = b'{"token":'

@@ -15,6 +15,7 @@ from adcp_http.store import Check, Conflict, Owner, Put, StoreUnavailable, open_
 from adcp_http.store.cipher import encrypted_with, new_key
 from adcp_http.store.maintenance import Maintenance
 from adcp_http.store.retries import Update, update
+from adcp_http.transports.mcp.sdk import _STATE_KEY
 from tests.support.a2a import A2a, serving
 from tests.support.bookings import Faulty, ask, buy
 from tests.support.receiver import Receiver
@@ -145,6 +146,11 @@ async def test_what_was_stored_before_the_key_is_encrypted_once_a_worker_has_it(
             await until(is_complete)
             assert await exposed(sqlite_url) == []
             await deliver(server, tasks, receiver)
+
+
+async def test_the_key_that_seals_mcp_request_state_is_a_secret_too(sqlite_url, worker):
+    await worker(sqlite_url, NEW).commit([Put(_STATE_KEY, bytes(32))])
+    assert encrypted_with((await raw_records(sqlite_url))[_STATE_KEY])
 
 
 async def test_other_records_are_left_as_they_are(sqlite_url):
