@@ -212,7 +212,7 @@ class Caps:
 
     async def refusal(self, call: Call) -> AdcpError | None:
         options = self._options
-        if call.tool.mutating and len(call.text) > options.max_text_length:
+        if call.tool.mutating and _may_hold_long_text(call.text, options.max_text_length):
             for field in _long_texts(call.arguments, options.max_text_length):
                 message = (
                     f"A text is over {options.max_text_length:,} characters (MCP_MAX_TEXT_LENGTH)"
@@ -293,6 +293,15 @@ def _full(call: Call, what: str, setting: str, relief: str) -> AdcpError:
         f"Retries still work, and room returns as {relief}"
     )
     return AdcpError("RATE_LIMITED", message, retry_after=_RETRY_SECONDS)
+
+
+def _may_hold_long_text(text: bytes, limit: int) -> bool:
+    """A text over the limit covers a whole stretch of half that, with no quotation mark in it."""
+    if len(text) <= limit:
+        return False
+    half = max(1, limit // 2)
+    starts = range(0, len(text) - half, half)
+    return b'\\"' in text or any(text.find(b'"', at, at + half) < 0 for at in starts)
 
 
 def _long_texts(value: Any, limit: int) -> Iterator[str]:

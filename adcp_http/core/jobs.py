@@ -280,7 +280,7 @@ class Run:
         self.fence = Check(self._key, self._stored)
         """Fails a commit once this run has ended or another has begun."""
         token = self._record.token.encode()
-        self._lease = Lease(agent.store, lease_key, token, agent.options.lease_seconds)
+        self._lease = Lease(agent.store, [lease_key], token, agent.options.lease_seconds)
 
     async def run(self) -> bool:
         """False if another worker was quicker."""
@@ -342,7 +342,7 @@ class Run:
 
     async def _finish(self) -> None:
         record, store = self._record, self.agent.store
-        ending: list[Operation] = [Delete(self._lease.key)]
+        ending: list[Operation] = [*map(Delete, self._lease.keys)]
         if self.outcome == "interrupted":
             if self.job.is_plain:
                 return  # Its thread goes on, so the lease is left to lapse.

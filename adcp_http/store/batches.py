@@ -168,7 +168,7 @@ class Commits(Batch):
         number, size, counters = len(self._counters), self._size, 0
         checks: list[Step] = []
         writes: list[Step] = []
-        values, notices = [], []
+        keys, values, notices = [], [], []
         for operation in operations:
             ttl = None
             if type(operation) is Check:
@@ -189,12 +189,13 @@ class Commits(Batch):
                 notices.append((number, operation))
             else:
                 raise TypeError(f"A {type(operation).__name__} is not a store operation")
-            _require_ascii(key)
+            keys.append(key)
             length = -1 if value is None else len(value)
             (checks if kind == CHECK else writes).append((number, kind, key, size + 1, length, ttl))
             if value is not None:
                 values.append(value)
                 size += length
+        _require_ascii("".join(keys))
 
         self._values.append(b"".join(values))
         self._steps += checks + writes

@@ -13,19 +13,21 @@ log = logging.getLogger(__name__)
 
 
 class Lease:
-    def __init__(self, store: Store, key: str, token: bytes, seconds: float) -> None:
-        self.key = key
+    """Its keys are taken, renewed and given up together, so they also lapse together."""
+
+    def __init__(self, store: Store, keys: list[str], token: bytes, seconds: float) -> None:
+        self.keys = keys
         self._store = store
         self._token = token
         self._seconds = seconds
         self._timer: asyncio.TimerHandle | None = None
 
     def taking(self) -> list[Operation]:
-        return [Check(self.key, None), Put(self.key, self._token, self._seconds)]
+        return self._putting(None)
 
     def releasing(self) -> list[Operation]:
         """Operations that fail their commit if the lease has lapsed or passed on."""
-        return [Check(self.key, self._token), Delete(self.key)]
+        return [each for key in self.keys for each in (Check(key, self._token), Delete(key))]
 
     def keep(self, regain_if: Check | None = None) -> None:
         """Renews the lease until `stop`. If it lapses, `regain_if` lets it be taken again."""
@@ -44,15 +46,20 @@ class Lease:
         with suppress(Conflict, StoreUnavailable):
             await self._store.commit(self.releasing(), durable=False)
 
+    def _putting(self, expected: bytes | None) -> list[Operation]:
+        operations: list[Operation] = []
+        for key in self.keys:
+            operations += Check(key, expected), Put(key, self._token, self._seconds)
+        return operations
+
     def _on_timer(self, regain_if: Check | None) -> None:
         self.keep(regain_if)
         self._renewal = asyncio.create_task(self._renew(regain_if))
 
     async def _renew(self, regain_if: Check | None) -> None:
-        renewed = Put(self.key, self._token, self._seconds)
         try:
             try:
-                await self._store.commit([Check(self.key, self._token), renewed], durable=False)
+                await self._store.commit(self._putting(self._token), durable=False)
             except Conflict:
                 if regain_if and self._timer:
                     await self._store.commit([regain_if, *self.taking()], durable=False)
@@ -67,10 +74,10 @@ _queues: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictio
 
 
 class Lock:
-    """Leases that are waited for. All are taken in one commit, so none is held while waiting."""
+    """A lease that is waited for. One commit takes all its keys, so none is held while waiting."""
 
     def __init__(self, store: Store, token: bytes, seconds: float) -> None:
-        self.leases: list[Lease] = []
+        self._lease: Lease | None = None
         self._store = store
         self._token = token
         self._seconds = seconds
@@ -78,15 +85,16 @@ class Lock:
 
     async def acquire(self, keys: Collection[str]) -> None:
         """Follow it with `release`, however it ends: a commit that fails may have landed."""
+        if not keys:
+            return
         store, loop, keys = self._store, asyncio.get_running_loop(), sorted(keys)
         for key in keys:
             place = _queues.setdefault((loop, store, key), asyncio.Lock())
             await place.acquire()
             self._places.append(place)
-        self.leases = [Lease(store, key, self._token, self._seconds) for key in keys]
-        taking = [operation for lease in self.leases for operation in lease.taking()]
-        busy = None
-        for pause in pauses(longest=0.05) if taking else ():
+        self._lease = lease = Lease(store, keys, self._token, self._seconds)
+        taking, busy = lease.taking(), None
+        for pause in pauses(longest=0.05):
             try:
                 if busy is None or await store.get(busy) == [None]:
                     await store.commit(taking, durable=False)
@@ -95,34 +103,27 @@ class Lock:
                 # Watching the busy key spares a large commit. A small one is as cheap as a read.
                 busy = conflict.key if len(keys) > 1 else None
             await asyncio.sleep(pause)
-        for lease in self.leases:
-            lease.keep()
+        lease.keep()
 
     def release(self) -> asyncio.Task[None]:
         """In a task of its own, so that the next in line gets in even if this is cancelled."""
         return background_tasks.spawn(self._release())
 
     def releasing(self) -> list[Operation]:
-        """Ends the leases in another commit, which `forget` must follow."""
-        return [operation for lease in self.leases for operation in lease.releasing()]
+        """Ends the lease in another commit, which `forget` must follow."""
+        return self._lease.releasing() if self._lease else []
 
     def forget(self) -> None:
-        """Lets the next in line in, once the leases have ended in the store."""
-        leases, places, self.leases, self._places = self.leases, self._places, [], []
-        for lease in leases:
+        """Lets the next in line in, once the lease has ended in the store."""
+        lease, places, self._lease, self._places = self._lease, self._places, None, []
+        if lease:
             lease.stop()
         for place in places:
             place.release()
 
     async def _release(self) -> None:
         try:
-            if len(self.leases) > 1:
-                # Only if one has lapsed does each need a commit of its own.
-                with suppress(Conflict):
-                    await self._store.commit(self.releasing(), durable=False)
-                    return
-            await asyncio.gather(*(lease.release() for lease in self.leases))
-        except StoreUnavailable:
-            pass  # They lapse.
+            if self._lease:
+                await self._lease.release()
         finally:
             self.forget()

@@ -116,10 +116,11 @@ async def test_queued_and_dead_webhooks_are_capped(on_each_store, hand_off, monk
         assert [await is_full(), await is_full()] == [False, True]
 
 
+@pytest.mark.parametrize("piece", ["xx", 'x"'])
 async def test_a_long_text_is_refused_in_a_new_request_and_not_in_a_retry(
-    on_sqlite, hand_off, runs
+    on_sqlite, hand_off, runs, piece
 ):
-    server, long = on_sqlite(hand_off), "x" * 70_000
+    server, long = on_sqlite(hand_off), piece * 35_000
     error = (await buy(server, buy_request(KEY, po_number=long)))["adcp_error"]
     assert (error["code"], error["field"], runs) == ("INVALID_REQUEST", "po_number", [])
     assert "MCP_MAX_TEXT_LENGTH" in error["message"]

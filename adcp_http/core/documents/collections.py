@@ -12,7 +12,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import asynccontextmanager
-from functools import wraps
+from functools import lru_cache, wraps
 from itertools import product
 from typing import Any, TypeVar, cast
 from urllib.parse import unquote
@@ -48,6 +48,8 @@ _BACKFILL_BATCH = 100
 _BACKFILLED = b"done"
 _MOST_SCANS = 100
 _LONGEST_TTL = 100 * 365 * 86_400
+
+_collection_part = lru_cache(maxsize=256)(key_part)
 
 
 class _Digest(str):
@@ -307,7 +309,7 @@ class Documents:
     def _key(self, collection: str, id: str) -> str:
         if not isinstance(id, str):
             raise TypeError(f"A document's id is a string, not {type(id).__name__}")
-        return f"{DOCUMENTS}{self._owner}/{key_part(collection)}/{key_part(id)}"
+        return f"{DOCUMENTS}{self._owner}/{_collection_part(collection)}/{key_part(id)}"
 
     async def _write(self, key: str, write: Write | None) -> None:
         if write and not write.id:

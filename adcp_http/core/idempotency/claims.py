@@ -26,7 +26,6 @@ from adcp_http.core.call_records import recording
 from adcp_http.core.caps import Usage, counting_unknown
 from adcp_http.core.documents.transaction import Write
 from adcp_http.core.errors import AdcpError
-from adcp_http.core.limits import HEAVY_BYTES
 from adcp_http.json import Json
 from adcp_http.store import Check, Delete, Operation, Put
 from adcp_http.store.leases import Lease
@@ -62,6 +61,7 @@ class Claim(msgspec.Struct):
 
 
 read_claim = msgspec.json.Decoder(Claim).decode
+_SMALL_REQUEST_BYTES = 4096
 _read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -70,7 +70,7 @@ def fingerprint_of(tool: str, arguments: bytes, decoded: Json | None = None) -> 
 
     `decoded`, if it is still what `arguments` says, saves a large request a second copy.
     """
-    if decoded is not None and len(arguments) > HEAVY_BYTES:
+    if decoded is not None and len(arguments) > _SMALL_REQUEST_BYTES:
         with suppress(TypeError, ValueError):
             if json.encode(decoded) == arguments:
                 return _digest(tool, dict(decoded))
@@ -130,7 +130,7 @@ class KeySlot:
         self._call = call
         self._token = os.urandom(12).hex()
         token = (fingerprint + self._token).encode()
-        self.lease = Lease(call.store, LEASES + id, token, call.options.lease_seconds)
+        self.lease = Lease(call.store, [LEASES + id], token, call.options.lease_seconds)
 
     @property
     def keys(self) -> tuple[str, str, str, str]:
@@ -172,7 +172,7 @@ class KeySlot:
         if self.claim is None:
             return self.lease.releasing()
         key = CLAIMS + self.id
-        return [Check(key, self.claim), Delete(key), Delete(self.lease.key), *self._uncounting]
+        return [Check(key, self.claim), Delete(key), Delete(LEASES + self.id), *self._uncounting]
 
     def finishing(self, body: bytes) -> list[Operation]:
         call, body = self._call, self._without_context(body)
@@ -204,7 +204,7 @@ class KeySlot:
         return [
             Check(key, self.claim),
             Put(key, json.encode(claim)),
-            Delete(self.lease.key),
+            Delete(LEASES + self.id),
             self.usage.adding_unknown(size),
         ]
 

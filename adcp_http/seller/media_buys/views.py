@@ -1,6 +1,7 @@
 """Media buys as buyers see them, and `get_media_buys`."""
 
 from functools import partial
+from operator import attrgetter
 
 from msgspec import to_builtins
 from msgspec.structs import replace
@@ -12,6 +13,9 @@ from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.refusals import refuse_unsupported, require_short_query
 from adcp_http.seller.visibility import sandbox_mark, where_visible
 
+_UNSHOWN = ("given", "terms", "approvals", "runs", "past_fees")
+_PACKAGE_FIELDS = [name for name in Package.__struct_fields__ if name not in _UNSHOWN]
+_package_values = attrgetter(*_PACKAGE_FIELDS)
 _ECHOED = ("name", "daily_budget_cap", "pacing", "buyer_ref", "buyer_campaign_ref")
 
 
@@ -58,10 +62,11 @@ def _still_catching_up() -> Json:
 
 
 def package_view(package: Package, buy: Buy) -> Json:
-    shown = package.to_json()
-    for name in ("terms", "approvals", "runs", "past_fees"):
-        shown.pop(name, None)
-    return {"start_time": buy.start_time, "end_time": buy.end_time} | shown
+    shown = {"start_time": buy.start_time, "end_time": buy.end_time}
+    for name, value in zip(_PACKAGE_FIELDS, _package_values(package), strict=True):
+        if value is not None:
+            shown[name] = value
+    return shown | package.given
 
 
 def shown_as_given(buy: Buy) -> Json:
@@ -131,9 +136,9 @@ def _listed_package(package: Package, buy: Buy, request: Json) -> Json:
 def _impairments(buy: Buy) -> list[Json]:
     """One for each assigned creative that was approved, and is no longer."""
     found: dict[str, Json] = {}
-    for package in () if buy.has_ended else buy.open_packages:
+    for package in buy.packages:
         for id, approval in package.approvals.items():
-            if withdrawn := approval.withdrawn:
+            if (withdrawn := approval.withdrawn) and not (package.canceled or buy.has_ended):
                 about = {"impairment_id": f"{buy.media_buy_id}:{id}", "resource_id": id}
                 blank = {**about, "resource_type": "creative", **withdrawn, "package_ids": []}
                 found.setdefault(id, blank)["package_ids"].append(package.package_id)
