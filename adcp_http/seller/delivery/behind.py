@@ -28,11 +28,13 @@ def troubles(paces: Sequence[Pace]) -> list[str]:
     return [words for name, words in _TROUBLES.items() if any(getattr(p, name) for p in paces)]
 
 
-async def pace_if_known(seller: Books, media_buy_id: str) -> list[Pace] | None:
+async def pace_if_known(
+    seller: Books, media_buy_id: str, *, every_day: bool = False
+) -> list[Pace] | None:
     """None if the ad server fails or hangs, so that an order can be seen and stopped even then."""
     try:
         async with asyncio.timeout(_WAIT_SECONDS):
-            return await pace(seller, media_buy_id)
+            return await pace(seller, media_buy_id, every_day=every_day)
     except Exception:
         log.exception("The delivery of %s could not be read", media_buy_id)
         return None

@@ -113,19 +113,20 @@ class Pace(Struct, frozen=True, kw_only=True):
     days: list[Day]
 
 
-async def pace(seller: Books, media_buy_id: str) -> list[Pace]:
-    """Each package's delivery by day, against its goal."""
+async def pace(seller: Books, media_buy_id: str, *, every_day: bool = True) -> list[Pace]:
+    """Each package's delivery against its goal, with every day or only the latest."""
     order = await live_order(seller, media_buy_id)
-    return list(map(_pace, order.packages))
+    return [_pace(each, every_day) for each in order.packages]
 
 
-def _pace(delivery: PackageDelivery) -> Pace:
+def _pace(delivery: PackageDelivery, every_day: bool) -> Pace:
     buy, package, zone = delivery.buy, delivery.package, delivery.zone
     metric = "impressions" if package.impressions else "spend"
     goal = to_decimal(package.impressions or fees.fee(buy, package) or package.budget)
     start, end = map(datetime.fromisoformat, buy.flight_of(package))
-    days, delivered = [], Decimal(0)
-    for row in delivery.charged:
+    first = 0 if every_day else -1
+    days, delivered = [], to_decimal(total(delivery.charged[:first])[metric])
+    for row in delivery.charged[first:]:
         metrics = total([row])
         delivered += to_decimal(metrics[metric])
         following = datetime.fromisoformat(row.date).replace(tzinfo=zone) + timedelta(1)

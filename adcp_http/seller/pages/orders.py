@@ -38,7 +38,7 @@ async def falling_behind(visit: Visit[Seller]) -> list[Need]:
         for kind in order["troubles"][:1]:
             detail = f"From {order['buyer']}, {say.flight(order)}"
             url = visit.url("/orders/{id}", id=order["media_buy_id"])
-            needs.append(Need(say.title(order), url, order["start_time"], kind, detail))
+            needs.append(Need(say.title(order), url, order["known_on"], kind, detail))
     return needs
 
 
@@ -77,7 +77,7 @@ async def as_csv(visit: Visit[Seller]) -> Response:
 @pages.page("/orders/{id}")
 async def order(visit: Visit[Seller], id: str) -> Response:
     found = await orders.order(visit.server, id)
-    paces = await behind.pace_if_known(visit.server, id)
+    paces = await behind.pace_if_known(visit.server, id, every_day=True)
     return visit.render(
         "seller/order.html",
         order=found | _standing(found, paces),
@@ -141,7 +141,9 @@ async def _with_pace(visit: Visit[Seller], page: Page[Json]) -> list[Json]:
 
 
 def _standing(order: Json, paces: list[Pace] | None) -> Json:
+    reported = (each.days[-1].date for each in paces or () if each.days)
     return {
         "spend": None if paces is None else sum(each.spend for each in paces),
+        "known_on": max(reported, default=order["start_time"]),
         "troubles": behind.troubles(paces or []) if order["status"] in orders.OPEN else [],
     }

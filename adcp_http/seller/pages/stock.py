@@ -19,7 +19,10 @@ from adcp_http.seller.stock.reservations import today_in
 pages = Pages(TEMPLATES)
 
 _PRODUCTS_SHOWN = 9
-_YEARS = range(2000, 9000)
+_LAST_YEAR = 9000
+_BROWSED_BACK = timedelta(99)
+"""A ledger forgets older days, which would then look free."""
+_BROWSED_AHEAD = timedelta(550)
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,9 @@ class Month:
         try:
             first = date.fromisoformat(f"{visit.query.get('month') or format(today, '%Y-%m')}-01")
         except ValueError:
-            first = date.min
-        if first.year not in _YEARS:
-            raise ValueError(f"There is no such month: write it as {today:%Y-%m}")
+            raise ValueError(f"There is no such month: write it as {today:%Y-%m}") from None
+        if first <= today - _BROWSED_BACK or first.year > _LAST_YEAR:
+            raise LookupError(f"Stock is shown for {_BROWSED_BACK.days} days back at most")
         return cls(first, today)
 
     @property
@@ -43,12 +46,14 @@ class Month:
         return self.first.replace(day=monthrange(self.first.year, self.first.month)[1])
 
     @property
-    def earlier(self) -> str:
-        return f"{self.first - timedelta(1):%Y-%m}"
+    def earlier(self) -> str | None:
+        first = (self.first - timedelta(1)).replace(day=1)
+        return f"{first:%Y-%m}" if first > self.today - _BROWSED_BACK else None
 
     @property
-    def later(self) -> str:
-        return f"{self.last + timedelta(1):%Y-%m}"
+    def later(self) -> str | None:
+        first = self.last + timedelta(1)
+        return f"{first:%Y-%m}" if first < self.today + _BROWSED_AHEAD else None
 
 
 @pages.page("/stock", nav="Stock", icon="calendar")
@@ -74,6 +79,7 @@ async def product(visit: Visit[Seller], id: str) -> Response:
         month=month,
         taken=taken,
         titles={each["media_buy_id"]: say.title(each) for each in booked},
+        tasks={e.id for e in taken if e.kind == "hold" and await visit.server.tasks.get(e.id)},
         shown=await calendar.block_ids(visit.server, id),
     )
 
@@ -93,12 +99,15 @@ async def block(visit: Visit[Seller], id: str) -> Response:
         daily_impressions=int(count) if count else None,
         note=visit.field("note") or None,
     )
-    to = visit.url("/stock/{id}", id=id, month=f"{first:%Y-%m}")
+    today = today_in(await visit.server.catalogue.current())
+    to = visit.url("/stock/{id}", id=id, month=f"{max(first, today):%Y-%m}")
     return visit.done(f"Blocked: {visit.formats.until(first, last)}", to)
 
 
 @pages.action("/stock/{id}/blocks/{block_id}/remove")
 async def unblock(visit: Visit[Seller], id: str, block_id: str) -> Response:
+    if block_id not in await calendar.block_ids(visit.server, id):
+        raise LookupError("That block has already been removed")
     detail = f"What is blocked on {visit.shown} goes on sale at once, and any buyer can take it."
     visit.confirm("Remove this block?", detail, button="Yes, unblock", danger=False)
     await calendar.unblock(visit.server, id, block_id)

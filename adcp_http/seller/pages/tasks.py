@@ -25,7 +25,8 @@ async def title(visit: Visit[Seller], task: Task) -> str | None:
     name = (await Wording.of(visit)).title(request.get("before", request))
     if request["kind"] == "change":
         return f"Change to {name}"
-    return f"New order: {name}, {visit.formats.money(request['total_budget'], request['currency'])}"
+    value = visit.formats.money(request["total_budget"], request["currency"])
+    return f"New order for {name}, {value}"
 
 
 @pages.task_view

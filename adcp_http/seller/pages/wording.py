@@ -1,6 +1,7 @@
 """An order's fields in plain words."""
 
 from collections.abc import Iterator
+from datetime import time
 from typing import Any, Self
 
 import pycountry
@@ -44,6 +45,10 @@ _OF_PACKAGE = (
     "optimization_goals", "measurement_terms",
 )  # fmt: skip
 _MONEY = ("budget", "total_budget", "fee", "daily_budget_cap")
+_DEVICES = {
+    "ctv": "Connected TV", "dooh": "Out of home", "ios": "iOS", "macos": "macOS", "tvos": "tvOS",
+    "chromeos": "ChromeOS", "webos": "webOS", "fire_os": "Fire OS", "roku_os": "Roku OS",
+}  # fmt: skip
 _PER = {
     "cpm": "per 1,000 impressions",
     "cpc": "per click",
@@ -136,7 +141,7 @@ class Wording:
             case "price" | "bid_price":
                 return formats.price(value, currency)
             case "start_time" | "end_time":
-                return formats.time(value)
+                return self._moment(value, is_end=name == "end_time")
             case "product_id":
                 return self.product(value)
             case "geo_countries" | "geo_countries_exclude":
@@ -148,9 +153,18 @@ class Wording:
                 return str(_ENGLISH.languages.get(value, value))
             case "daypart_targets":
                 return _daypart(value)
+            case "device_type" | "device_type_exclude" | "device_platform":
+                return _DEVICES.get(value) or _spaced(value)
             case "status" | "pacing" | "payment_terms":
                 return _spaced(value)
         return self._plain(value)
+
+    def _moment(self, moment: str, *, is_end: bool) -> str:
+        if self._formats.local(moment).time() != time.min:
+            return self._formats.time(moment)
+        if is_end:
+            return f"{self._formats.date(clock.later(moment, seconds=-1))}, end of day"
+        return self._formats.date(moment)
 
     def _facts(self, fields: Json, names: tuple[str, ...], currency: str) -> dict[str, str]:
         given = (name for name in names if fields.get(name) not in (None, []))
