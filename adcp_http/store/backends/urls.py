@@ -40,7 +40,7 @@ WRONG_LOGIN = "check the user and the password, and percent-encode any % + & @ /
 
 
 def bad_url(url: str, fix: str) -> ConfigError:
-    return ConfigError(f"Bad store URL {hide_password(url)!r} (MCP_STORE_URL): {fix}")
+    return ConfigError(f"Bad store URL {hide_password(url)!r} (as in MCP_STORE_URL): {fix}")
 
 
 def take_namespace(url: str, parameters: dict[str, str]) -> str:
