@@ -125,8 +125,8 @@ async def test_an_old_price_covers_only_what_was_booked(package, old, new):
     await after.close()
 
 
-async def test_the_reply_echoes_the_name_and_the_governance_context(seller, buyer):
-    buyer.release = "3.1"
+async def test_the_reply_echoes_the_name_and_the_governance_context(seller, any_buyer):
+    buyer = any_buyer
     given = {"name": "Spring sale", "governance_context": "gov-token-1"}
     buy = await buyer.buy(**given)
     assert given.items() <= buy.items()

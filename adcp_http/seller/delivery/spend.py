@@ -68,10 +68,11 @@ class PackageDelivery:
         for row in rows:
             if row.date[:7] != month:
                 month, exact, earlier = row.date[:7], Decimal(0), spent
-            exact += to_decimal(row.given.get("spend", 0))
+            cost = to_decimal(row.given.get("spend", 0))
             if not self.buy.sandbox:
                 most = payable(min(budget, row.final_budget or budget), currency)
-                exact = max(min(exact, most - earlier), spent - earlier)
+                cost = max(min(cost, most - earlier - exact), Decimal(0))
+            exact += cost
             amount = earlier + round_money(exact, currency) - spent
             spent += amount
             priced.append(replace(row, given=row.given | {"spend": float(amount)}))

@@ -158,7 +158,9 @@ class Governance:
     async def _check(self, ctx: Context, account_id: str | None, action: _Action) -> bool:
         call = ctx._call
         if (agent := await self._agent_of(ctx, account_id)) is None:
-            if "governance_context" in call.arguments and ctx.adcp_version >= "3.2":
+            # With a signed one, the buyer takes it to be governed. Any other is only passed on.
+            is_signed = str(call.arguments.get("governance_context")).count(".") == 2
+            if is_signed and ctx.adcp_version >= "3.2":
                 problem = "the account has no governance agent: register it with sync_governance"
                 raise Untrusted("issuer_not_authorized", problem)
             return False

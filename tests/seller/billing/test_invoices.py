@@ -50,6 +50,15 @@ async def test_a_month_is_its_quantity_times_the_price_as_the_buyers_report_has_
         await publisher.issue(ids=[draft.id])
 
 
+async def test_a_quiet_day_does_not_keep_what_the_day_before_was_rounded_up(publisher):
+    _, id = await publisher.sell()
+    publisher.go_to("03-04")
+    for day, impressions in ("03-01", 10), ("03-02", 0), ("03-03", 10):
+        await publisher.record(id, day, impressions, final=True)
+    [invoice] = await publisher.issue()
+    assert invoice.net == Decimal("0.09")
+
+
 async def test_each_party_currency_and_payment_term_has_its_own_invoice(publisher):
     other = Buyer(publisher.seller, account=OTHER_ACCOUNT)
     account = OTHER_ACCOUNT | {"billing": "operator", "billing_entity": ENTITY}

@@ -91,6 +91,7 @@ class Buy:
     end: date
     packages: list[Package]
     id: str = ""
+    is_asap: bool = False
     is_ready: bool = False
     paused_by: set[str] = field(default_factory=set)
     canceled: bool = False
@@ -136,6 +137,8 @@ class Request:
             self.subject.budget, touched = self.value, [self.subject]
         elif self.subject == "end":
             buy.end = self.value
+        elif buy.is_asap:
+            buy.first = today
         for package in touched:
             package.reserve(buy.flight, today)
             if package is not self.subject:

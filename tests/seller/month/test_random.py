@@ -150,7 +150,8 @@ class Month:
             chosen = {"product_id": product, "pricing_option_id": option}
             chosen["budget"] = float(major(budget, currency))
             asked.append(chosen | {"creative_assignments": [{"creative_id": id}]})
-        start = "asap" if first == self.today else at(first).isoformat()
+        buy.is_asap = first == self.today
+        start = "asap" if buy.is_asap else at(first).isoformat()
         order = self.buyers[buyer].order(*asked, start_time=start, end_time=at(buy.end).isoformat())
         reply = await self.buyers[buyer].send("create_media_buy", **order)
         if any(each.creative.status == "rejected" for each in buy.packages):
@@ -405,5 +406,4 @@ async def test_a_random_month_agrees_with_the_model(monkeypatch, tmp_path, seed,
         await month.play(length)
     finally:
         await month.seller.close()
-    print(month.seen)
     assert month.seen["approved"] and month.seen["invoice"], "The month was too quiet to tell"
