@@ -14,10 +14,12 @@ _WORD = re.compile(r"[^\W_]+(?:-[^\W_]+)*")
 
 def words_in(text: str) -> list[str]:
     """Each once, in the singular. "Pre-roll" gives "pre", "roll" and "preroll"."""
-    found = _WORD.findall(text.casefold())
-    words = (word for each in found for word in (*each.split("-"), each.replace("-", "")))
-    telling = (word for word in words if word not in _STOP_WORDS)
-    return list(dict.fromkeys(w.removesuffix("s") if len(w) > 3 else w for w in telling))
+    words: dict[str, None] = {}
+    for each in _WORD.findall(text.casefold()):
+        for word in (*each.split("-"), each.replace("-", "")) if "-" in each else (each,):
+            if word not in _STOP_WORDS:
+                words[word.removesuffix("s") if len(word) > 3 else word] = None
+    return list(words)
 
 
 class Budget(NamedTuple):
@@ -60,6 +62,7 @@ _AMOUNT = re.compile(
     r"(?:[.,](?P<cents>\d\d?))?(?!\d)(?: ?(?P<times>(?i:k|mm?|thousand|million))\b)?"
     rf"(?: ?(?P<after>{_SIGN}|(?i:dollars|euros|pounds)))?"
 )
+_DIGIT = re.compile(r"\d")
 _NAMED = {"dollars": "$", "euros": "€", "pounds": "£"}
 _IS_BUDGET = re.compile(r"(?:budget|spend)(?:\W+(?:is|of|max\w*|up to|about|around))*\W*$")
 _IS_OTHER = re.compile(
@@ -91,7 +94,7 @@ def _head(text: str) -> str:
 def _budget_in(text: str) -> Budget | None:
     """The largest sum that is neither a rate nor a minimum: "$1,000 to $5,000" allows 5,000."""
     sums = []
-    for found in _AMOUNT.finditer(text) if re.search(r"\d", text) else ():
+    for found in _AMOUNT.finditer(text) if _DIGIT.search(text) else ():
         lead = text[max(found.start() - 30, 0) : found.start()].lower()
         sign = found["before"] or found["after"]
         is_other = _IS_OTHER.search(lead) or _IS_RATE.match(text[found.end() :][:20].lower())

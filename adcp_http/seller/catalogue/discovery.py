@@ -70,12 +70,13 @@ class Discovery:
         if ctx.adcp_version < "3.2" and (too_new := _warnings(request, _SINCE_3_2)):
             search.criteria = {k: v for k, v in request.items() if k not in _SINCE_3_2}
             warnings += too_new
-        matching.check_targeting(search.criteria.get("targeting_overlay", {}), "")
+        if overlay := search.criteria.get("targeting_overlay"):
+            matching.check_targeting(overlay, "")
 
         reply: Json = {"cache_scope": _cache_scope(on_sale, ctx)}
-        reply |= {
-            f"{name}_applied": False for name in ("catalog", "property_list") if name in request
-        }
+        for name in "catalog", "property_list":
+            if name in request:
+                reply[f"{name}_applied"] = False
         if request.get("buying_mode") == "wholesale":
             reply["wholesale_feed_version"] = on_sale.version
             if _is_unchanged(request.get("if_wholesale_feed_version"), on_sale, search):

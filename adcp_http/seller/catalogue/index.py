@@ -54,7 +54,7 @@ class Index:
     def rank(self, members: int, terms: Iterable[Term]) -> list["Tier"]:
         """Splits a set by how many of the terms each item has."""
         by_score = [members]
-        known = (term for term in terms if term in self._positions)
+        known = filter(self._positions.__contains__, terms)
         for having in map(self._having, islice(known, _MOST_RANKING_TERMS)):
             by_score = [
                 (same & ~having) | (lower & having)
@@ -85,7 +85,7 @@ class Index:
         return int.from_bytes(bits, "little")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Tier:
     """The items that have one score, in the index's order."""
 
@@ -94,10 +94,13 @@ class Tier:
     members: int
 
     def after(self, skipped: int) -> Iterator[Json]:
-        members = self.members
-        position = bisect_right(
-            range(len(self.items)), skipped, key=lambda n: (members & ((2 << n) - 1)).bit_count()
-        )
+        members, position = self.members, 0
+        if skipped:
+            position = bisect_right(
+                range(len(self.items)),
+                skipped,
+                key=lambda n: (self.members & ((2 << n) - 1)).bit_count(),
+            )
         members >>= position
         while members:
             # A word at a time, so that the long integer is not copied for every item.
@@ -113,12 +116,13 @@ class Results(Sequence[Json]):
 
     def __init__(self, tiers: Iterable[Tier]) -> None:
         self._tiers = sorted(tiers, key=lambda tier: -tier.score)
+        self._size = sum([tier.members.bit_count() for tier in self._tiers])
 
     def __len__(self) -> int:
-        return sum(tier.members.bit_count() for tier in self._tiers)
+        return self._size
 
     def __getitem__(self, wanted: Any) -> Any:
-        positions = range(len(self))[wanted]
+        positions = range(self._size)[wanted]
         if isinstance(positions, int):
             return next(self._after(positions))
         return list(islice(self._after(positions.start), len(positions)))

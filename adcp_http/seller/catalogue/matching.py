@@ -100,7 +100,7 @@ def terms_of(
 def passing(index: Index, filters: Json, criteria: Json) -> int:
     """Leaves the filters on prices to `with_a_passing_price`."""
     # No product shares a frequency cap with the rest of a buy.
-    shared = _without_ext(criteria.get("required_media_buy_support", {}))
+    shared = (asked := criteria.get("required_media_buy_support")) and _without_ext(asked)
     if shared or "media_buy_frequency_cap" in criteria or overlay_support(criteria) is None:
         return 0
     members = index.everything

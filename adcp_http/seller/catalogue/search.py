@@ -35,7 +35,9 @@ class Search:
         ranked: list[tuple[Index, Tier]] = []
         for index, hidden in sources:
             members = matching.passing(index, self.filters, self.criteria)
-            members &= _priced_to_suit(index, on_sale, self.filters) & ~index.having_any(hidden)
+            if self.filters:
+                members &= _priced_to_suit(index, on_sale, self.filters)
+            members &= ~index.having_any(hidden)
             if self.only is not None:
                 members &= index.having_any(_ids(self.only))
             for words in brief.unwanted:
@@ -49,7 +51,7 @@ class Search:
         for kind in self.preferred_delivery_types[:1]:  # There are only two.
             sets = {index: index.having_any([("delivery_type", kind)]) for index, _ in sources}
             ranked = _split(ranked, sets, bonus=0.5)
-        return Results(tier for _, tier in ranked)
+        return Results([tier for _, tier in ranked])
 
 
 def _split(
