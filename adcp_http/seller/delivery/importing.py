@@ -62,6 +62,7 @@ class DayChange(Struct, frozen=True):
 class PackageChange(Struct, frozen=True, kw_only=True):
     package_id: str
     buyer: str
+    order_name: str | None
     product_id: str | None
     currency: str
     impressions_before: int
@@ -254,6 +255,7 @@ def _change(order: Order, entry: Entry) -> PackageChange:
     return PackageChange(
         package_id=before.package.package_id,
         buyer=order.principal,
+        order_name=order.buy.given.get("name"),
         product_id=before.package.product_id,
         currency=currency,
         impressions_before=figures.total(before.rows)["impressions"],

@@ -81,7 +81,7 @@ class Entry:
         for name, value in metrics.items():
             if name not in COUNTS:
                 raise ValueError(f"{name} is not a figure: give any of {', '.join(COUNTS)}")
-            if not (math.isfinite(value) and 0 <= value < _LARGEST_FIGURE):
+            if not 0 <= value < _LARGEST_FIGURE:
                 raise ValueError(f"{name} cannot be {value}")
         package = self.before.package
         if self.before.has_fee:
@@ -163,6 +163,7 @@ class Provisional(Struct, frozen=True, kw_only=True):
 
     package_id: str
     buyer: str
+    order_name: str | None
     product_id: str | None
     first: str
     last: str
@@ -190,6 +191,7 @@ def _provisional(buyer: str, delivery: PackageDelivery, through: str) -> Provisi
     return Provisional(
         package_id=delivery.package.package_id,
         buyer=buyer,
+        order_name=delivery.buy.given.get("name"),
         product_id=delivery.package.product_id,
         first=days[0],
         last=days[-1],

@@ -20,6 +20,7 @@ from adcp_http.seller.stock import calendar
 _COLLEAGUE = "maria"
 _HOUR, _DAY = 3600, 86_400
 _FATE_STRIKES = -3
+_TAKEOVER_CPM = 9
 _BRIEFS = ("sports fans", "video before the news", "podcast listeners", "a home page takeover")
 
 
@@ -36,6 +37,7 @@ class _Sold:
     campaign: Campaign
     media_buy_id: str
     package_id: str
+    cpm: float
 
 
 class _Player:
@@ -119,9 +121,10 @@ class _Player:
             reply = await orders.approve(seller, reply["task_id"])
         for creative in await verdicts.waiting(seller):
             await verdicts.decide(seller, creative["review_id"], "approved")
-        self._sold.append(
-            _Sold(campaign, reply["media_buy_id"], reply["packages"][0]["package_id"])
-        )
+        id = reply["media_buy_id"]
+        [sold] = (await orders.order(seller, id))["packages"]
+        cpm = sold["price"] if sold["pricing_model"] == "cpm" else _TAKEOVER_CPM
+        self._sold.append(_Sold(campaign, id, sold["package_id"], cpm))
 
     async def _interrupt(self) -> None:
         for sold in self._sold:
@@ -140,11 +143,11 @@ class _Player:
         await self._call(sold.campaign.buyer, "update_media_buy", may_fail=False, **about)
 
     async def _browse(self, calls: int) -> None:
-        """Searches, of which a few lack their brief and fail."""
+        """Searches, of which a few are in a mode that does not exist, and fail."""
         for _ in range(calls):
-            asked = {"brief": self._random.choice(_BRIEFS)} if self._random.random() > 0.06 else {}
-            buyer = self._random.choice(list(story.BUYERS))
-            await self._call(buyer, "get_products", may_fail=True, buying_mode="brief", **asked)
+            mode = "auction" if self._random.random() < 0.07 else "brief"
+            buyer, brief = self._random.choice(list(story.BUYERS)), self._random.choice(_BRIEFS)
+            await self._call(buyer, "get_products", may_fail=True, buying_mode=mode, brief=brief)
 
     async def _report_delivery(self, day: date) -> None:
         """As the ad server's report. The import leaves out an order that stood still."""
@@ -152,9 +155,7 @@ class _Player:
         for sold in self._sold:
             campaign = sold.campaign
             if campaign.start <= (day - self._today).days < campaign.end:
-                price = self._seller.catalogue.latest.entry(campaign.product_id).pricing_options[0]
-                cpm = price.fixed_price if price.pricing_model == "cpm" else None
-                even = campaign.budget / (campaign.end - campaign.start) / (cpm or 9) * 1000
+                even = campaign.budget / (campaign.end - campaign.start) / sold.cpm * 1000
                 impressions = round(even * campaign.pace * self._random.uniform(0.85, 1.15))
                 rows.append([sold.package_id, day, impressions, impressions // 420])
         if rows:

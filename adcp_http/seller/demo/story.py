@@ -78,14 +78,14 @@ class Campaign:
 
 CAMPAIGNS = [Campaign(*row) for row in (
     ("northstar", "Alder Bank", "Save for what matters", "run_of_site", 18_000, -64, -63, 20),
-    ("brightwave", "Juniper Air", "Fly somewhere warm", "preroll", 24_000, -64, -63, 12,
-     "extended"),
+    ("brightwave", "Juniper Air", "Fly somewhere warm", "preroll", 24_000, -64, -63, 12),
     ("kestrel", "Tidewater Coffee", "Wake up by the sea", "podcast", 9_000, -64, -63, 30),
     ("northstar", "Summit Outdoors", "Made for the climb", "sports", 9_600, -44, -40, -12),
     ("brightwave", "Lumen Motors", "The quiet drive", "takeover", 7_200, -26, -20, -17),
     ("kestrel", "Quill Books", "Read something new", "run_of_site", 3_500, -25, -24, 10,
      "canceled"),
-    ("northstar", "Fernway Grocers", "Fresh by noon", "sports", 14_400, -21, -18, 18, "runs", 0.68),
+    ("northstar", "Fernway Grocers", "Fresh by noon", "sports", 14_400, -21, -18, 18,
+     "extended", 0.68),
     ("brightwave", "Orchard Health", "Care close to home", "run_of_site", 6_000, -15, -14, 24,
      "paused"),
     ("kestrel", "Lucky Seven", "Bet on tonight", "sports", 5_000, -9, 2, 16, "rejected"),

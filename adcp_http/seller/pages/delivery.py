@@ -118,7 +118,8 @@ async def enter(visit: Visit[Seller], id: str, package_id: str) -> Response:
     if old and old.finalized_at and not correction:
         raise ValueError(f"The figures for {when} are final: give the reason for correcting them")
     if old or final or correction:
-        change = {"before": old.given if old else {}, "after": metrics, "final": final}
+        change: Json = {"before": old.given if old else {}, "after": metrics, "final": final}
+        change["title"] = order.buy.given.get("name") or package_id
         visit.confirm(
             f"{'Replace' if old else 'Record'} the figures for {when}?",
             visit.fragment("seller/delivery_day.html", currency=order.buy.currency, **change),

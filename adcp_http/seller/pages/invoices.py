@@ -140,6 +140,7 @@ async def overdue(visit: Visit[Seller]) -> list[Need]:
             _url(visit, each),
             str(each.due_on),
             kind="Overdue invoice",
+            tone="danger",
             detail=f"{each.number} was due on {formats.date(each.due_on)}",
         )
         for each in unpaid

@@ -76,6 +76,7 @@ async def put_format(visit: Visit[Seller]) -> Response:
 @pages.action("/settings/formats/{id}/remove")
 async def remove_format(visit: Visit[Seller], id: str) -> Response:
     status = await _as_shown(visit)
+    editing.require_removable(await visit.server.catalogue.current(), id)
     visit.confirm(f"Remove the format {id}?", button="Yes, remove it")
     await editing.remove_format(visit.server, id, revision=status.revision)
     return visit.done(f"{id} is removed", visit.url("/settings/formats"))

@@ -11,6 +11,7 @@ from adcp_http.console import Pages, Visit
 from adcp_http.seller import agreements, terms
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue.edits import fingerprint
+from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.media_buys import orders
 from adcp_http.seller.pages import TEMPLATES
 
@@ -46,11 +47,7 @@ async def agreement(visit: Visit[Seller], name: str) -> Response:
             {catalogue.publisher.currency, *filter(None, sold_in), *agreed.credit_limits}
         ),
         rates=paginate(rates, **visit.paging),
-        prices={
-            json.dumps([each.product_id, id]): f"{each.name} ({id})"
-            for each in catalogue.file.products
-            for id in (price.pricing_option_id for price in each.pricing_options)
-        },
+        prices={key: label for key, (label, _, _) in _prices(catalogue).items()},
         payment_terms=agreements.PAYMENT_TERMS,
     )
 
@@ -72,7 +69,9 @@ async def change(visit: Visit[Seller], name: str) -> Response:
 
 @pages.action("/buyers/{name}/rates")
 async def set_rate(visit: Visit[Seller], name: str) -> Response:
-    product_id, option_id = json.loads(visit.field("product", required=True))
+    if not (price := _prices(await visit.server.catalogue.current()).get(visit.field("product"))):
+        raise ValueError("Choose a product that is on the rate card")
+    _, product_id, option_id = price
     await _agree(visit, name, rates={product_id: {option_id: visit.field("rate", required=True)}})
     return visit.done("The rate is agreed, for new orders")
 
@@ -87,3 +86,12 @@ async def _agree(visit: Visit[Seller], name: str, **changes: Any) -> None:
     was = await terms.read(visit.server.shared, name)
     visit.require_unchanged(fingerprint(was))
     await agreements.agree(visit.server, name, was=was, **changes)
+
+
+def _prices(catalogue: Catalogue) -> dict[str, tuple[str, str, str]]:
+    """Each price's label, product and pricing option, by its value in a form."""
+    return {
+        json.dumps([each.product_id, id]): (f"{each.name} ({id})", each.product_id, id)
+        for each in catalogue.file.products
+        for id in (price.pricing_option_id for price in each.pricing_options)
+    }

@@ -19,13 +19,19 @@ def count(visit: Visit[Seller], name: str) -> int | None:
 
 
 def amount(visit: Visit[Seller], name: str) -> Decimal | None:
-    return _read(visit.field(name), Decimal, "an amount, such as 5000 or 4.50")
+    return _read(visit.field(name), _finite, "an amount, such as 5000 or 4.50")
 
 
 def day(visit: Visit[Seller], name: str) -> date:
     found = _read(visit.field(name, required=True), date.fromisoformat, "a day, such as 2030-01-31")
     assert found is not None
     return found
+
+
+def _finite(text: str) -> Decimal:
+    if not (number := Decimal(text)).is_finite():
+        raise ValueError(text)
+    return number
 
 
 def _read(text: str, convert: Callable[[str], Value], wanted: str) -> Value | None:
