@@ -9,10 +9,8 @@ from contextlib import chdir
 from importlib import import_module
 from tempfile import TemporaryDirectory
 
-from adcp_http.applications import create_app
 from adcp_http.cli.common import read_options, with_store
 from adcp_http.cli.workers import serve
-from adcp_http.options import HttpTransportOptions
 from adcp_http.server import AdcpServer
 
 _SELLER, _DEMO = "adcp_http.seller", "adcp_http.seller.demo"
@@ -29,7 +27,6 @@ def serve_demo(chosen: Namespace) -> int:
         options = read_options(chosen)
         print("Making up a publisher's last two months…", file=sys.stderr)
         seller = import_module(_SELLER).Seller()
-        create_app(seller, HttpTransportOptions(call_log=False))  # An app counts calls for Home.
         password = asyncio.run(with_store(seller, _fill(seller)))
         note = (
             f"\nThis is a demo: all of it is invented, and is deleted when you stop it.\n"

@@ -79,14 +79,18 @@ async def put_format(
 async def remove_format(seller: Seller, id: str, *, revision: str | None = None) -> Status:
     saved = await _unchanged_since(seller, revision)
     file = seller.catalogue.latest.file
-    if id not in seller.catalogue.latest.format_options:
-        raise LookupError(f"There is no format {id}")
-    if users := [each.product_id for each in file.products if id in each.formats]:
-        raise ValueError(f"First take {id} out of these products: {', '.join(users[:10])}")
+    require_removable(seller.catalogue.latest, id)
     formats = [each for each in part_of(file, "formats") if each["id"] != id]
     await save(seller, replace(saved, formats=formats), "formats")
     await seller.actions.record("catalogue.remove_format", id)
     return await status(seller)
+
+
+def require_removable(catalogue: Catalogue, id: str) -> None:
+    if id not in catalogue.format_options:
+        raise LookupError(f"There is no format {id}")
+    if users := [each.product_id for each in catalogue.file.products if id in each.formats]:
+        raise ValueError(f"First take {id} out of these products: {', '.join(users[:10])}")
 
 
 async def revert(seller: Seller, part: str) -> Json:

@@ -1,6 +1,5 @@
 """The publisher's side of delivery: recording what has run, and making it final."""
 
-import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import date

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from unittest.mock import patch
 
-from adcp_http import AuthInfo, Json, acting_as, new_id
+from httpx2 import ASGITransport, AsyncClient
+
+from adcp_http import AuthInfo, HttpTransportOptions, Json, acting_as, create_app, new_id
 from adcp_http.seller import agreements, spreadsheets
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.creatives import verdicts
@@ -26,10 +28,16 @@ _BRIEFS = ("sports fans", "video before the news", "podcast listeners", "a home 
 
 async def fill(seller: Seller) -> None:
     """For an empty store, in a process that does nothing else meanwhile."""
+    app = create_app(seller, HttpTransportOptions(call_log=False))  # It counts calls, for Home.
     player, real_time = _Player(seller), time.time
     with patch("time.time", lambda: real_time() + player.offset), acting_as(_COLLEAGUE):
         await player.play()
     await behind.find(seller)
+    # A buyer's "last call" is noted where its token is checked.
+    async with AsyncClient(transport=ASGITransport(app), base_url="http://localhost") as http:
+        for token in player.tokens:
+            ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
+            await http.post("/mcp", json=ping, headers={"authorization": f"Bearer {token}"})
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,7 @@ class _Player:
     def __init__(self, seller: Seller) -> None:
         self.offset: float = 0
         """How far the clock is from the real one, in seconds."""
+        self.tokens: list[str | None] = []
         self._seller, self._publisher = seller, seller.catalogue.latest.publisher
         self._today = self._date()
         self._sold: list[_Sold] = []
@@ -52,7 +61,7 @@ class _Player:
     async def play(self) -> None:
         self.offset = (story.FIRST_DAY - 1) * _DAY
         for buyer, terms in story.BUYERS.items():
-            await self._seller.buyers.add(buyer)
+            self.tokens.append((await self._seller.buyers.add(buyer)).token)
             await agreements.agree(self._seller, buyer, **terms)
         for day in range(story.FIRST_DAY, 1):
             before, self.offset = self._date(), day * _DAY - 2 * _HOUR

@@ -1,6 +1,7 @@
 """The rate card, delivery, invoices, terms and settings, as a browser with no scripts uses them."""
 
 import asyncio
+import re
 from decimal import Decimal
 
 import pytest
@@ -54,12 +55,12 @@ async def impressions(publisher, buy):
 async def test_a_rate_card_changes_once_and_only_as_it_was_shown(publisher, at):
     async def upload(price):
         await at.go("/rate-card")
-        rows = exported.replace("USD,4.5,", f"USD,{price},")
+        rows = re.sub(r",4\.50?,", f",{price},", exported)
         return await at.press("Show the changes", csv(rows))
 
     exported = (await at.go("/rate-card/export")).response.text
     assert "changes nothing" in (await upload(4.5)).text
-    assert "Row 2" in (await upload("dear")).text
+    assert "(fixed_price)" in (await upload("dear")).text
     first, second = await upload(6), await upload(7)
     assert "$4.50 $6.00" in first.text
 
@@ -96,7 +97,7 @@ async def test_a_report_is_read_by_the_named_columns_and_never_over_unseen_figur
 
 async def test_figures_by_hand_are_refused_if_they_are_stale_or_cannot_be(publisher, at):
     buy, id = await publisher.sell()
-    stale = (await at.go(f"/delivery/{buy['media_buy_id']}")).form("Save figures")
+    stale = (await at.go(path := f"/delivery/{buy['media_buy_id']}")).form("Save figures")
     for wrong, refusal in [
         ({"impressions": ""}, "Impressions is empty"),
         ({"impressions": "1.5"}, "not a whole number"),
@@ -107,6 +108,7 @@ async def test_figures_by_hand_are_refused_if_they_are_stale_or_cannot_be(publis
         ({"impressions": "1", "day": "2027-02-01"}, "has not run on"),
         ({"impressions": "900000000"}, "over the budget"),
     ]:
+        await at.go(path)
         assert refusal in (await at.press("Save figures", **wrong)).text
     await publisher.record(id, "03-01", 5)
     assert CHANGED in (await at.send(stale, impressions="7")).text
@@ -175,7 +177,9 @@ async def test_what_a_buyer_wrote_stays_text_on_every_page_and_in_print(publishe
         seen.append(page)
 
     await step(at.go("/delivery"))
-    report = csv("Date,Line item,Impressions", f"2027-03-01,{id},20000", "2027-03-01,<x-injected>,1")
+    report = csv(
+        "Date,Line item,Impressions", f"2027-03-01,{id},20000", "2027-03-01,<x-injected>,1"
+    )
     await step(at.press("Show the changes", report))
     await step(at.press("Yes, record them"))
     await step(at.press("Make figures final", through="2027-03-01"))

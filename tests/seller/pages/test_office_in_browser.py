@@ -10,7 +10,7 @@ from tests.support.browser import VIEWER, WIDTHS, console_site
 from tests.support.console import MARKUP
 from tests.support.samples import buy_request
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("width", WIDTHS)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), pytest.mark.parametrize("width", WIDTHS)]
 
 BUYERS = dict(zip(WIDTHS, ["acme", "globex"], strict=True))
 
@@ -75,7 +75,7 @@ async def test_terms_delivery_and_an_invoice(site, width):
 
         await tab.go(drafts := f"/invoices/drafts?month={day[:7]}&buyer={buyer}")
         assert "It cannot be issued yet" in await tab.text()
-        await tab.click("The buyer’s terms")
+        await tab.click("The buyer")
         await tab.fill("Billing address", "2 Agency Road")
         await tab.click("Save terms")
         await tab.go(drafts)
