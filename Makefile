@@ -5,10 +5,13 @@ READY := $(VENV)/.installed
 # Without bytecode, each process of the tests would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow lint format docs storyboards bench clean
+.PHONY: run demo test test-slow lint format docs storyboards bench clean
 
 run: $(READY)
 	$(BIN)/adcp-http serve
+
+demo: $(READY)
+	$(BIN)/adcp-http serve --demo
 
 test: $(READY)
 	$(BIN)/pytest -n 3 --dist worksteal -m "not slow"
