@@ -76,6 +76,7 @@ def rows_of(file):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 async def test_a_month_from_a_rate_card_to_an_invoice():
     office = Office()
     async with office.open_on("2031-02-27") as call:
