@@ -1,5 +1,6 @@
 """What a buyer can set on a buy, and what it is told."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,18 @@ async def test_an_old_price_covers_only_what_was_booked(package, old, new):
     for more in change(buy, budget=100_000), {"total_budget": usd(100_000)}:
         assert refusal(await buyer.update(buy, **more))[0] == "REQUOTE_REQUIRED"
     assert (await buyer.update(buy, **change(buy, budget=900)))["total_budget"] == 900
+    await after.close()
+
+
+async def test_a_bid_that_bought_more_cannot_go_back_to_the_old_floor():
+    Path("later.toml").write_text(EXAMPLE_CATALOGUE.read_text().replace("= 2.0", "= 5.0"))
+    before, after = Seller(), Seller(SellerOptions(catalogue="later.toml"))
+    buy = await Buyer(before).buy(AUCTION | {"budget": 0.01})
+    await before.close()
+    update = partial(Buyer(after).update, buy)
+    assert (await update(**change(buy, budget=100_000, bid_price=6)))["total_budget"] == 100_000
+    assert refusal(await update(**change(buy, bid_price=2)))[0] == "REQUOTE_REQUIRED"
+    assert (await update(**change(buy, bid_price=5)))["affected_packages"][0]["bid_price"] == 5
     await after.close()
 
 

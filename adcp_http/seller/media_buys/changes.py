@@ -158,7 +158,7 @@ class Changes:
                 self._take("increase_budget" if now > was else "decrease_budget", [new])
         if new.budget < old.budget:
             self.reduced.append(new)
-        buys_more = new.budget > old.budget
+        buys_more = new.budget > old.budget or (new.bid_price or 0) < (old.bid_price or 0)
         if fees.has_fee(new) and before.flight_of(old) != self.buy.flight_of(new):
             packages.check_dates(new, self.buy)
             new.past_fees = fees.past_shares(before, old)

@@ -26,6 +26,7 @@ _GONE = {
     "brand_manifest": "brand",
     "budget": "total_budget or packages[].budget",
     "campaign_name": "name",
+    "campaign_ref": "buyer_campaign_ref",
     "creative_assignments": "packages[].creative_assignments",
     "creatives": "packages[].creatives",
     "currency": "a pricing_option_id in that currency",

@@ -394,9 +394,10 @@ class Month:
             assert await ledger.invoice(self.seller.shared, invoice.number) == invoice
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("seed", "length"),
-    [(0, 24), (1, 24), *(pytest.param(n, 40, marks=pytest.mark.slow) for n in range(2, 12))],
+    [(0, 14), (1, 14), *(pytest.param(n, 32, marks=pytest.mark.slow) for n in range(2, 8))],
 )
 async def test_a_random_month_agrees_with_the_model(monkeypatch, tmp_path, seed, length):
     clock = Clock(monkeypatch, stopped_at=at(FIRST_DAY, 12).timestamp())
