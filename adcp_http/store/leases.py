@@ -27,7 +27,8 @@ class Lease:
 
     def releasing(self) -> list[Operation]:
         """Operations that fail their commit if the lease has lapsed or passed on."""
-        return [each for key in self.keys for each in (Check(key, self._token), Delete(key))]
+        # The first key is always written first, so no other lapses before it.
+        return [Check(self.keys[0], self._token), *map(Delete, self.keys)]
 
     def keep(self, regain_if: Check | None = None) -> None:
         """Renews the lease until `stop`. If it lapses, `regain_if` lets it be taken again."""
