@@ -17,8 +17,9 @@ from starlette.types import Receive, Scope, Send
 from adcp_http.actions import acting_as
 from adcp_http.concurrency import background_tasks
 from adcp_http.console import browsers
-from adcp_http.console.forms import Outcome, SentForms, Submission, Ticket, digest
+from adcp_http.console.forms import Outcome, SentForms, Submission, Ticket
 from adcp_http.console.pages import FIRST, LAST, SYSTEM
+from adcp_http.console.pages.password import PASSWORD
 from adcp_http.console.registry import Endpoint, Pages
 from adcp_http.console.site import Site
 from adcp_http.console.visit import CHANGED, Done, Question, Visit
@@ -52,7 +53,8 @@ class Console:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         token = request.cookies.get(COOKIE, "")
-        visit = Visit(self._server, self.site, scope[EXCHANGE], scope[OPERATOR], token)
+        client = client_of(scope[EXCHANGE].ip, self._ipv6_prefix)
+        visit = Visit(self._server, self.site, scope[EXCHANGE], scope[OPERATOR], token, client)
         try:
             response = await self._answer(visit, request, token)
         except HTTPException as error:
@@ -100,11 +102,10 @@ class Console:
         status = 200
         if request.method == "POST":
             visit.submission, _ = await Submission.of(request)
-            password = visit.submission.form.get("password", "")
-            client = client_of(visit.http.ip, self._ipv6_prefix)
+            name, password = visit.field("name"), visit.submission.form.get("password", "")
             try:
                 operators = self._server.operators
-                if token := await operators.sign_in(visit.field("name"), password, client=client):
+                if token := await operators.sign_in(name, password, client=visit.client):
                     return browsers.set_cookie(onward, visit, COOKIE, token)
                 status, visit.problem = 403, "That name and password do not match"
             except TooManyGuesses as error:
@@ -114,6 +115,8 @@ class Console:
             return onward
         elif "ended" in visit.query:
             visit.problem = "Your sign-in has ended, so nothing was done"
+        elif "changed" in visit.query:
+            visit.notice = "Sign in with your new password"
         return _with_status(visit.render("console/sign_in.html"), status)
 
     async def _show_with_notice(self, visit: Visit[Any], nonce: str | None) -> Response:
@@ -139,7 +142,7 @@ class Console:
         raise HTTPException(404, "There is no such page")
 
     async def _take_form(self, visit: Visit[Any], request: Request, token: str) -> Response:
-        if visit.operator.view_only and visit.path != SIGN_OUT:
+        if visit.operator.view_only and visit.path not in (SIGN_OUT, PASSWORD):
             raise HTTPException(403, "Your sign-in is view-only, so nothing was done")
         visit.submission, signed = await Submission.of(request)
         visit.ticket = ticket = Ticket.read(signed, token)
@@ -169,7 +172,8 @@ class Console:
 
     async def _act_once(self, visit: Visit[Any], ticket: Ticket) -> Response | Outcome:
         endpoint, parts = self._find(visit, posted=True)
-        forms, nonce, sent = SentForms(self._server.store), ticket.nonce, digest(visit.submission)
+        forms, nonce = SentForms(self._server.store), ticket.nonce
+        sent = visit.digest_of_form()
         if earlier := await forms.claim(nonce, Outcome(sent, UNFINISHED)):
             return earlier if earlier.sent == sent else Outcome(sent, ALREADY_SENT)
         try:

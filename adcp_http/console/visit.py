@@ -44,9 +44,17 @@ class Visit(Generic[Server]):
     """`Visit[MyServer]` gives `server` its type."""
 
     def __init__(
-        self, server: Server, site: Site, http: Exchange, operator: Operator | None, token: str
+        self,
+        server: Server,
+        site: Site,
+        http: Exchange,
+        operator: Operator | None,
+        token: str,
+        client: str,
     ) -> None:
         self.server, self.site, self.http = server, site, http
+        self.client = client
+        """The address that wrong passwords are counted against."""
         self.formats = Formats()
         self.path = http.path.removeprefix(CONSOLE) or "/"
         self.query = QueryParams(http.query)
@@ -174,6 +182,10 @@ class Visit(Generic[Server]):
     def was_stale(self) -> bool:
         """What was typed would then hide the change that the operator is to look at."""
         return self.problem == CHANGED
+
+    def digest_of_form(self) -> str:
+        """With the sign-in's token, so that no password can be guessed from the stored digest."""
+        return digest([self._token, self.submission])
 
     def _hidden(self, ticket: Ticket) -> Markup:
         return Markup('<input type="hidden" name="{}" value="{}">').format(

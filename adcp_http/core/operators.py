@@ -76,16 +76,13 @@ class Operators:
             )
         if password is None:
             password = "-".join(secrets.token_hex(3) for _ in range(4))
-        elif len(password) < SHORTEST_PASSWORD:
-            raise ValueError(f"A password needs {SHORTEST_PASSWORD} characters or more")
-        hashed = await _in_thread(lambda: _hasher().hash(_bytes(password)))
-        person = _Person(Operator(name, view_only, datetime.now(UTC)), hashed)
+        person = _Person(Operator(name, view_only, datetime.now(UTC)), await _hashed(password))
         key, noted = _key(name), recording("operators.add", name, view_only=view_only)
         try:
             await self._store.commit([Check(key, None), Put(key, json.encode(person)), *noted])
         except Conflict:
             raise ValueError(
-                f"{name} is already an operator. For a new password, remove and add them again"
+                f"{name} is already an operator. If the password is lost, remove and add them again"
             ) from None
         return password
 
@@ -106,12 +103,31 @@ class Operators:
         noted = recording("operators.remove", _read(stored).operator.name)
         await self._store.commit([Delete(key), *noted])
 
+    async def change_password(self, name: str, old: str, new: str, *, client: str) -> None:
+        """Ends their sign-ins. A wrong `old` counts as a guess from `client`."""
+        if (stored := await self._guess(key := _key(name), old, client)) is None:
+            raise ValueError("That is not your current password")
+        person = _Person(operator := _read(stored).operator, await _hashed(new))
+        noted = recording("operators.change_password", operator.name)
+        try:
+            await self._store.commit([Check(key, stored), Put(key, json.encode(person)), *noted])
+        except Conflict:
+            raise ValueError(f"{name} was removed or given another password just now") from None
+
     async def exist(self) -> bool:
         return bool(await self._store.scan(PEOPLE, limit=1))
 
     async def sign_in(self, name: str, password: str, *, client: str) -> str | None:
         """The token of a new sign-in, or None if the name or the password is wrong."""
-        key = _key(name)
+        if (stored := await self._guess(key := _key(name), password, client)) is None:
+            return None
+        token, sign_in = secrets.token_urlsafe(32), _SignIn(key, _digest(stored.decode()))
+        kept = Put(SIGN_INS + _digest(token), json.encode(sign_in), SIGN_IN_SECONDS)
+        await self._store.commit([kept])
+        return token
+
+    async def _guess(self, key: str, password: str, client: str) -> bytes | None:
+        """The operator's record, if that is their password."""
         # Counted before the check, so that guesses sent at once count too.
         counters = []
         for counted, most in (client, GUESSES_BY_ADDRESS), (key, GUESSES_BY_NAME):
@@ -119,12 +135,10 @@ class Operators:
             if (await self._store.commit([guess], durable=False))[0] > most:
                 raise TooManyGuesses
         [stored] = await self._store.get(key)
-        if not await _in_thread(lambda: _matches(stored, password)) or stored is None:
+        if not await _in_thread(lambda: _matches(stored, password)):
             return None
-        token, sign_in = secrets.token_urlsafe(32), _SignIn(key, _digest(stored.decode()))
-        kept = Put(SIGN_INS + _digest(token), json.encode(sign_in), SIGN_IN_SECONDS)
-        await self._store.commit([kept, *(guess._replace(amount=-1) for guess in counters)])
-        return token
+        await self._store.commit([guess._replace(amount=-1) for guess in counters], durable=False)
+        return stored
 
     async def signed_in(self, token: str) -> Operator | None:
         [found] = await self._store.get(SIGN_INS + _digest(token))
@@ -165,6 +179,12 @@ def _hasher() -> "PasswordHasher":
 
     # OWASP's Argon2id settings. The library's own take 64 MiB for each guess.
     return PasswordHasher(time_cost=2, memory_cost=19 * 1024, parallelism=1)
+
+
+async def _hashed(password: str) -> str:
+    if len(password) < SHORTEST_PASSWORD:
+        raise ValueError(f"A password needs {SHORTEST_PASSWORD} characters or more")
+    return await _in_thread(lambda: _hasher().hash(_bytes(password)))
 
 
 def _matches(stored: bytes | None, password: str) -> bool:

@@ -23,6 +23,7 @@ from adcp_http.middleware.auth.metadata import challenge
 from adcp_http.middleware.auth.operators import CONSOLE, is_console
 from adcp_http.middleware.options import SecurityOptions
 from adcp_http.middleware.rate_limit import SharedCounts, with_reply_headers
+from adcp_http.middleware.refusal_page import send_page, wants_page
 from adcp_http.middleware.shares import HAD_TURN, Shares
 from adcp_http.store import StoreUnavailable
 
@@ -124,8 +125,9 @@ class MiddlewareStack:
             if self._on_refusal is not None:
                 await self._on_refusal(exchange, refusal, self.auth.recognise(exchange))
             reply = send_with_headers if is_http else as_denial(scope, send_with_headers)
+            as_page = layers is self._console and wants_page(exchange, refusal)
             with suppress(OSError):  # how a server may say that the client has gone
-                await self._refuse(exchange, refusal, reply)
+                await self._refuse(exchange, refusal, reply, as_page=as_page)
 
     async def _send_in_turn(self, exchange: Exchange, head: Message, send: Send) -> None:
         await self._shares.hold_reply(exchange, is_probe=exchange.path in self._probes)
@@ -133,7 +135,9 @@ class MiddlewareStack:
             head["headers"].append(_CLOSE)
         await send(head)
 
-    def _refuse(self, exchange: Exchange, refusal: Refusal, send: Send) -> Awaitable[None]:
+    def _refuse(
+        self, exchange: Exchange, refusal: Refusal, send: Send, *, as_page: bool
+    ) -> Awaitable[None]:
         headers = [(b"cache-control", b"no-store"), *refusal.headers]
         given = {name.lower() for name, _ in headers}
         if refusal.status == 401 and b"www-authenticate" not in given:
@@ -141,7 +145,10 @@ class MiddlewareStack:
             headers.append(challenge(exchange, self._options, error))
         if refusal.retry_after is not None and b"retry-after" not in given:
             headers.append((b"retry-after", b"%d" % refusal.retry_after))
-        return send_json(send, refusal.status, self._render_refusal(refusal), headers)
+        body = self._render_refusal(refusal)  # For a page too, since this counts it.
+        if as_page:
+            return send_page(send, refusal, headers)
+        return send_json(send, refusal.status, body, headers)
 
     async def close(self) -> None:
         """Ends the layers' background work. The store is its owner's to close."""

@@ -35,7 +35,7 @@ async def test_each_route_refuses_a_stranger_and_a_buyer_and_each_action_a_viewe
                 )
                 assert reply.headers["location"].startswith("/console/sign-in"), path
                 assert reply.content == b""
-            if method == "POST":
+            if method == "POST" and path != "/password":
                 reply = await viewer.http.post(f"/console{path}", data=ticket)
                 assert reply.status_code == 403 and "is view-only" in reply.text, path
 
@@ -114,6 +114,51 @@ async def test_guesses_from_many_addresses_are_counted_by_name_and_right_ones_no
     with pytest.raises(operators.TooManyGuesses):
         await sign_in(OPERATOR, PASSWORD, client="c")
     assert await sign_in(VIEWER, PASSWORD, client="c")
+
+
+@pytest.mark.parametrize("name", [OPERATOR, VIEWER])
+async def test_an_operator_changes_their_own_password_which_ends_their_sign_ins(app, name):
+    new = " a much longer one "
+    async with desk(app, name) as at, desk(app, name) as elsewhere:
+        for old, typed, again, problem in [
+            ("wrong", new, new, "not your current password"),
+            (PASSWORD, new, new.strip(), "differ"),
+            (PASSWORD, "short", "short", "12 characters"),
+        ]:
+            await at.go("/password")
+            refused = await at.press("Change password", old=old, new=typed, again=again)
+            assert refused.status == 422 and problem in refused.text
+            assert PASSWORD not in refused.response.text
+        done = await at.press("Change password", old=PASSWORD, new=new, again=new)
+        assert "Sign in with your new password" in done.text
+        assert (await elsewhere.go("")).response.url.path == "/console/sign-in"
+        assert (await at.sign_in(name, PASSWORD)).status == 403
+        home = await at.sign_in(name, new)
+        assert "has been changed" in home.text and ("View only" in home.text) == (name == VIEWER)
+    [action] = await app.server.actions.list(action="operators.change_password")
+    assert action.operator == action.target == name
+
+
+async def test_a_wrong_current_password_counts_as_a_guess(app, monkeypatch):
+    monkeypatch.setattr(operators, "GUESSES_BY_ADDRESS", 1)
+    new = {"new": "a much longer one", "again": "a much longer one"}
+    async with desk(app) as at:
+        await at.go("/password")
+        await at.press("Change password", old="wrong", **new)
+        assert "Too many" in (await at.press("Change password", old=PASSWORD, **new)).text
+
+
+async def test_a_guard_refuses_a_browser_with_a_page_and_only_at_the_console(make_app):
+    app = await make_app(body_size_limit=100_000, rate_limit_max=8)
+    async with desk(app, headers={"accept": "text/html,*/*"}) as at:
+        await at.go("/notes")
+        large = await at.press("Import", {"file": ("notes.txt", b"x" * 100_001)})
+        assert large.status == 413 and "That file is too large" in large.text
+        for _ in range(8):
+            limited = await at.go("/notes")
+        assert limited.status == 429 and "Too many requests" in limited.text
+        assert "retry-after" in limited.response.headers
+        assert (await at.http.get("/mcp")).headers["content-type"] == "application/json"
 
 
 async def test_the_store_holds_no_password_and_no_token(app):
