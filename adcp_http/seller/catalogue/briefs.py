@@ -49,7 +49,8 @@ _TURNS = (
 _PLAIN = rf"(?!(?:{_TURNS})\b)[^\W\d][\w-]*+"
 _THING = rf"{_PLAIN}(?: {_PLAIN}){{0,2}}"
 _OTHERS = rf"(?:, {_THING}){{0,8}},? n?or {_THING}|(?:/| and ){_PLAIN}(?! \w)"
-_UNWANTED = re.compile(
+# Left for `re` to compile on first use, which would otherwise be a tenth of start-up.
+_UNWANTED = (
     rf"\b{_NOT}:? ({_THING}(?:{_OTHERS}){{0,8}})|\bnon-(\w++)"
     rf"|\b({_PLAIN}) (?:is|are) (?:not (?:wanted|needed|an option|of interest)|excluded)"
 )
@@ -78,9 +79,9 @@ def read(text: str) -> Brief:
     budget, head = _budget_in(head), head.casefold()
     if not _MAY_TURN_DOWN.search(head):
         return Brief(words_in(text), [], budget)
-    lists = (found[found.lastindex or 0] for found in _UNWANTED.finditer(head))
+    lists = (found[found.lastindex or 0] for found in re.finditer(_UNWANTED, head))
     things = (words_in(thing) for each in lists for thing in _BETWEEN_THINGS.split(each))
-    return Brief(words_in(_UNWANTED.sub(" ", head) + tail), list(filter(None, things)), budget)
+    return Brief(words_in(re.sub(_UNWANTED, " ", head) + tail), list(filter(None, things)), budget)
 
 
 def budget_of(text: str) -> Budget | None:
