@@ -48,6 +48,8 @@ if TYPE_CHECKING:
     from adcp_http.selling.lifecycles import MEDIA_BUY as MEDIA_BUY
     from adcp_http.selling.lifecycles import Lifecycle as Lifecycle
     from adcp_http.selling.lifecycles import require_changeable as require_changeable
+    from adcp_http.selling.lists import InventoryList as InventoryList
+    from adcp_http.selling.lists import InventoryLists as InventoryLists
     from adcp_http.selling.money import round_money as round_money
     from adcp_http.selling.money import to_decimal as to_decimal
     from adcp_http.selling.proposal_book import ProposalBook as ProposalBook
@@ -85,6 +87,8 @@ _HOMES = {
     "Erasure": "buyers.service",
     "Governance": "selling.governance.service",
     "HttpTransportOptions": "options",
+    "InventoryList": "selling.lists",
+    "InventoryLists": "selling.lists",
     "JobContext": "core.jobs",
     "Json": "json",
     "Lifecycle": "selling.lifecycles",

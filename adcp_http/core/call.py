@@ -206,6 +206,9 @@ def snapshot_of(call: Call, arguments: bytes | None = None) -> Snapshot:
     )
 
 
+_SECRET_FIELDS = ("auth_token", "credentials", "token")
+
+
 def fit_to_show(request: Json) -> Any:
     private = ("idempotency_key", "governance_context")
     return without_secrets({name: each for name, each in request.items() if name not in private})
@@ -214,7 +217,7 @@ def fit_to_show(request: Json) -> Any:
 def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
         return {
-            name: "***" if name in ("credentials", "token") else without_secrets(member)
+            name: "***" if name in _SECRET_FIELDS else without_secrets(member)
             for name, member in value.items()
         }
     return [without_secrets(member) for member in value] if isinstance(value, list) else value

@@ -45,8 +45,8 @@ _IDS = frozenset({
     *_ID_IN_LIST.values(), "list_id", "media_buy_id", "rights_id", "standards_id", "task_id",
 })  # fmt: skip
 _SECRET_OR_PERSONAL = frozenset({
-    "add", "credentials", "governance_context", "idempotency_key", "identity", "remove", "token",
-    "user_match",
+    "add", "auth_token", "credentials", "governance_context", "idempotency_key", "identity",
+    "remove", "token", "user_match",
 })  # fmt: skip
 
 

@@ -9,6 +9,7 @@ from adcp_http import (
     CapabilityChanges,
     Context,
     Governance,
+    InventoryLists,
     JobContext,
     Json,
     TextList,
@@ -88,6 +89,7 @@ class Seller(AdcpServer):
             terms=self._granted_terms, agent_url=self._agent_url, events=[STATUS_CHANGED]
         )
         self.governance = Governance(self._agent_url, self.accounts)
+        self.lists = InventoryLists()
         self.delivery = reports.Delivery(ad_server, self.catalogue)
         self.booking = Booking(
             self.catalogue,
@@ -96,6 +98,7 @@ class Seller(AdcpServer):
             self.commitments,
             self._trusted,
             self.governance,
+            self.lists,
         )
         self.proposals = Negotiation(
             self.catalogue, self.stock, self.commitments, options.proposal_hold_hours
@@ -135,7 +138,7 @@ class Seller(AdcpServer):
         return agreed.granted((await self.catalogue.current()).publisher)
 
     def _register_tools(self) -> None:
-        discovery, booking = Discovery(self.catalogue, self.stock), self.booking
+        discovery, booking = Discovery(self.catalogue, self.lists, self.stock), self.booking
         proposing = ProposalTools(self.proposals)
         accepting = Accepting(self.proposals.book, booking, self.catalogue)
         changes = CapabilityChanges(self.invoke, agent_url=self._agent_url)
@@ -198,7 +201,7 @@ class Seller(AdcpServer):
             self.compliance.scenario(scenario)
 
     async def _adagents(self) -> Json:
-        return adagents.document((await self.catalogue.current()).publisher)
+        return adagents.document(await self.catalogue.current())
 
     async def get_adcp_capabilities(self, request: Json, ctx: Context) -> Json:
         catalogue = await self.catalogue.current()
@@ -229,7 +232,9 @@ class Seller(AdcpServer):
                 "governance_aware": True,
                 "propagation_surfaces": ["snapshot"],
                 "features": matching.FEATURES,
-                "execution": {"targeting": {"geo_countries": True, "geo_regions": True}},
+                "execution": {
+                    "targeting": matching.declared_targeting(catalogue.index, ctx.adcp_version)
+                },
                 "portfolio": {"publisher_domains": [catalogue.publisher.domain]},
             },
             "creative": {"has_creative_library": True},

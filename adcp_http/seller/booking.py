@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
-from adcp_http import AccountBook, AdcpError, Context, Documents, Governance, Json
+from adcp_http import AccountBook, AdcpError, Context, Documents, Governance, InventoryLists, Json
 from adcp_http.seller import clock, refusals
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import CatalogueView
@@ -13,7 +13,7 @@ from adcp_http.seller.creatives import assignments
 from adcp_http.seller.creatives.inline import Inline, entries
 from adcp_http.seller.delivery import webhooks
 from adcp_http.seller.delivery.reports import Delivery
-from adcp_http.seller.media_buys import buys, oversight, replies, waiting
+from adcp_http.seller.media_buys import buys, oversight, placing, replies, waiting
 from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.media_buys.changes import Changes, packages_field
 from adcp_http.seller.media_buys.waiting import Waiting
@@ -53,7 +53,9 @@ class Booking:
         commitments: Commitments,
         trusted_buyers: Collection[str],
         governance: Governance,
+        lists: InventoryLists,
     ) -> None:
+        self._lists = lists
         self._governance = governance
         self._commitments = commitments
         self._trusted = trusted_buyers
@@ -113,6 +115,7 @@ class Booking:
         changes.create(order)
         if proposal:
             proposal.apply_to(changes)
+        await placing.apply(self._lists, ctx, on_sale, changes.added, order, packages_field(order))
         webhooks.check(order, buy, on_sale, ctx)
         naming = entries(changes.added, order, packages_field(order))
         await (creatives := Inline(ctx, naming, on_sale, self._trusted)).attach_to(buy)
@@ -147,6 +150,8 @@ class Booking:
         ended = buy.packages if buy.has_ended else [p for p in changes.touched if p.canceled]
         await assignments.release(ctx.store, buy, ended)
         if not buy.has_ended:
+            await placing.apply(self._lists, ctx, on_sale, changes.touched, request, "packages")
+            await placing.apply(self._lists, ctx, on_sale, changes.added, request, "new_packages")
             webhooks.check(request, buy, on_sale, ctx)
             naming = entries(changes.touched, request, "packages")
             naming += entries(changes.added, request, "new_packages")

@@ -213,12 +213,11 @@ async def test_both_tools_declare_the_targeting_support_that_was_required(buyer)
 
 
 async def test_a_search_says_what_it_did_not_apply(seller):
-    listed = {"agent_url": "https://lists.example", "list_id": "1"}
-    asked = {"property_list": listed, "targeting_overlay": {"geo_countries": ["US"]}}
+    asked = {"catalog": {"type": "product"}, "targeting_overlay": {"geo_countries": ["US"]}}
     reply = await Buyer(seller, release="3.1").call(
-        "get_products", buying_mode="wholesale", **asked
+        "get_products", buying_mode="wholesale", brand={"domain": "a.example"}, **asked
     )
-    assert reply["property_list_applied"] is False
+    assert reply["catalog_applied"] is False
     assert [each["field"] for each in reply["errors"]] == list(asked)
 
 

@@ -1,27 +1,25 @@
-"""`adagents.json`, in which a publisher tells buyers who may sell its site."""
+"""`adagents.json`, in which a publisher tells buyers who may sell its properties."""
 
 from adcp_http import Json
-from adcp_http.seller.catalogue.file import Publisher
-from adcp_http.seller.catalogue.formats import PROPERTY_ID
+from adcp_http.seller.catalogue.products import Catalogue
 
 NAME = "adagents.json"
 
 
-def document(publisher: Publisher) -> Json:
+def document(catalogue: Catalogue) -> Json:
     """It counts only at the publisher's own domain, so it holds nothing that often changes."""
-    contact = {"name": publisher.name[:255], "domain": publisher.domain}
-    site = {
-        "property_id": PROPERTY_ID,
-        "property_type": "website",
-        "name": publisher.name,
-        "identifiers": [{"type": "domain", "value": publisher.domain}],
-        "publisher_domain": publisher.domain,
-    }
+    publisher, inventory = catalogue.publisher, catalogue.inventory
     agent = {
-        "url": str(publisher.agent_url),
+        "url": catalogue.agent_url,
         "authorized_for": f"All advertising on {publisher.domain}",
         "authorization_type": "property_ids",
-        "property_ids": [PROPERTY_ID],
+        "property_ids": list(inventory.properties),
         "delegation_type": "direct",
     }
-    return {"contact": contact, "properties": [site], "authorized_agents": [agent]}
+    collections = list(inventory.collections.values())
+    return {
+        "contact": {"name": publisher.name[:255], "domain": publisher.domain},
+        "properties": list(inventory.properties.values()),
+        **({"collections": collections} if collections else {}),
+        "authorized_agents": [agent],
+    }

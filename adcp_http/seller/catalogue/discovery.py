@@ -1,7 +1,9 @@
 """Finding products and creative formats."""
 
-from adcp_http import Context, Json, paginate, paging
-from adcp_http.seller.catalogue import formats, matching
+from functools import partial
+
+from adcp_http import Context, InventoryLists, Json, paginate, paging
+from adcp_http.seller.catalogue import formats, inventory, matching
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import SEEDED_FORMATS, CatalogueView
 from adcp_http.seller.catalogue.search import Search
@@ -12,13 +14,13 @@ from adcp_http.seller.stock.reservations import Stock
 _PRODUCT_FIELDS = (
     "product_id", "name", "description", "publisher_properties", "channels", "delivery_type",
     "exclusivity", "pricing_options", "reporting_capabilities", "overlay_support",
-    "allowed_actions", "forecast",
+    "allowed_actions", "forecast", "collections", "collection_targeting_allowed",
+    "list_applications",
 )  # fmt: skip
 
 _NO_SUCH_THING = "this seller does not support it"
 _NOT_APPLIED = {
     "catalog": _NO_SUCH_THING,
-    "property_list": _NO_SUCH_THING,
     "account_id": "AdCP 3 has account in its place",
     "brand_manifest": "AdCP 3 has brand in its place",
     "promoted_offering": "AdCP 3 has brand and brief in its place",
@@ -35,7 +37,7 @@ _FILTERS_NOT_APPLIED = {
     "formats": "use format_ids",
     "min_budget": "use budget_range",
     "max_budget": "use budget_range",
-    "property_list": _NO_SUCH_THING,
+    "property_list": "send it beside filters",
 }
 _FORMAT_FILTERS_NOT_APPLIED = {
     "type": "use asset_types",
@@ -54,8 +56,9 @@ _SINCE_3_2 = dict.fromkeys(
 
 
 class Discovery:
-    def __init__(self, catalogue: LiveCatalogue, stock: Stock) -> None:
+    def __init__(self, catalogue: LiveCatalogue, lists: InventoryLists, stock: Stock) -> None:
         self._catalogue = catalogue
+        self._lists = lists
         self._stock = stock
 
     async def get_products(self, request: Json, ctx: Context) -> Json:
@@ -74,9 +77,10 @@ class Discovery:
             matching.check_targeting(overlay, "")
 
         reply: Json = {"cache_scope": _cache_scope(on_sale, ctx)}
-        for name in "catalog", "property_list":
+        await self._take_lists(search, on_sale, ctx, request, "", "")
+        for name, is_applied in ("catalog", False), ("property_list", True):
             if name in request:
-                reply[f"{name}_applied"] = False
+                reply[f"{name}_applied"] = is_applied
         if request.get("buying_mode") == "wholesale":
             reply["wholesale_feed_version"] = on_sale.version
             if _is_unchanged(request.get("if_wholesale_feed_version"), on_sale, search):
@@ -103,8 +107,10 @@ class Discovery:
             criteria.get("offer_filters", {}), criteria, only=criteria.get("product_ids")
         )
         refuse_unsupported(criteria, ["catalog"], "criteria.")
-        refuse_unsupported(search.filters, ["property_list"], "criteria.offer_filters.")
         matching.check_targeting(criteria.get("targeting_overlay", {}), "criteria.")
+        await self._take_lists(
+            search, on_sale, ctx, search.filters, "criteria.offer_filters.", "criteria."
+        )
         feed = {"feed_version": on_sale.version, "cache_scope": _cache_scope(on_sale, ctx)}
         if _is_unchanged(request.get("if_feed_version"), on_sale, search):
             return feed | {"outcome": "unchanged"}
@@ -119,7 +125,9 @@ class Discovery:
         seeded = [each async for each in ctx.store.each(SEEDED_FORMATS)] if ctx.sandbox else []
         on_sale = await CatalogueView.to_search(self._catalogue, ctx)
         listed, domain = on_sale.formats, on_sale.catalogue.publisher.domain
-        if request.get("publisher_domain", domain) != domain:
+        properties = on_sale.catalogue.inventory.properties
+        is_elsewhere = "property_id" in request and request["property_id"] not in properties
+        if is_elsewhere or request.get("publisher_domain", domain) != domain:
             listed = []
         elif ctx.adcp_version == "3.0":
             listed = [formats.without_zip(each) for each in listed]
@@ -132,10 +140,31 @@ class Discovery:
         reply = {"formats": page.items, "pagination": page.pagination}
         return reply | {"errors": warnings} if warnings else reply
 
+    async def _take_lists(
+        self,
+        search: Search,
+        on_sale: CatalogueView,
+        ctx: Context,
+        filters: Json,
+        filters_at: str,
+        criteria_at: str,
+    ) -> None:
+        named, overlay = filters.get("property_list"), search.criteria.get("targeting_overlay")
+        if named or overlay:
+            fetch = partial(inventory.fetch, self._lists, ctx)
+            picking = await fetch({"property_list": named}, filters_at)
+            targeting = await fetch(overlay or {}, f"{criteria_at}targeting_overlay.")
+            if picking or targeting:
+                search.lists = inventory.Sieve(on_sale.catalogue.inventory, picking, targeting)
+
     async def _shown(
         self, found: list[Json], on_sale: CatalogueView, search: Search, ctx: Context
     ) -> list[Json]:
         products = _as_asked(found, on_sale, search)
+        if search.lists and ctx.adcp_version >= "3.2":
+            products = [
+                each | {"list_applications": search.lists.receipts(each)} for each in products
+            ]
         if not has_dates(search.filters):
             return products
         return await with_what_is_left(
@@ -144,9 +173,9 @@ class Discovery:
 
 
 def _is_unchanged(version: str | None, on_sale: CatalogueView, search: Search) -> bool:
-    """The version does not cover stock."""
+    """The version covers neither stock nor the buyer's lists."""
     with_stock = has_dates(search.filters) and on_sale.catalogue.has_limits
-    return version == on_sale.version and not with_stock
+    return version == on_sale.version and not (with_stock or search.lists)
 
 
 def _warnings(asked: Json, not_applied: dict[str, str], prefix: str = "") -> list[Json]:

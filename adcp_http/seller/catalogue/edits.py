@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from adcp_http import Documents, Json
-from adcp_http.seller.catalogue.file import CatalogueFile, Product, Publisher, checked
+from adcp_http.seller.catalogue.file import PARTS, CatalogueFile, Product, Publisher, checked
 
 _COLLECTION = "catalogue"
 
@@ -38,7 +38,7 @@ async def save(shared: Documents, edits: Edits) -> None:
 
 
 async def read_rate_card(shared: Documents) -> Json | None:
-    """`products`, the `formats` that there were when they were saved, and a `fingerprint`."""
+    """`products`, the `PARTS` that there were when they were saved, and a `fingerprint`."""
     card: Json | None = await shared.get(_COLLECTION, "rate_card")
     return card
 
@@ -55,8 +55,8 @@ def fingerprint(value: Any) -> str:
 
 
 def part_of(file: CatalogueFile, name: str) -> Any:
-    """As JSON: "formats", "products", or one of the publisher's fields."""
-    if name in ("formats", "products"):
+    """As JSON: "products", one of the `PARTS`, or one of the publisher's fields."""
+    if name in (*PARTS, "products"):
         return [each.written() for each in getattr(file, name)]
     return file.publisher.written().get(name)
 
@@ -67,7 +67,7 @@ def overridden(file: CatalogueFile, edits: Edits) -> list[str]:
 
 
 def merged(file: CatalogueFile, edits: Edits, card: Json | None) -> CatalogueFile:
-    """Valid whenever the file is: a format stays for as long as a product has it."""
+    """Valid whenever the file is: a format or the like stays for as long as a product has it."""
     if not edits.file_had:
         return file
     fields = file.publisher.written() | edits.publisher
@@ -76,11 +76,14 @@ def merged(file: CatalogueFile, edits: Edits, card: Json | None) -> CatalogueFil
         "formats": part_of(file, "formats"),
         "products": [in_full(each, file.publisher) for each in file.products],
     }
-    formats = part_of(file, "formats") if edits.formats is None else edits.formats
-    used = {id for product in card["products"] for id in product["formats"]}
-    missing = used - {each["id"] for each in formats}
-    formats = formats + [each for each in card["formats"] if each["id"] in missing]
-    return checked({"publisher": publisher, "formats": formats, "products": card["products"]})
+    parts = {name: part_of(file, name) for name in PARTS}
+    if edits.formats is not None:
+        parts["formats"] = list(edits.formats)
+    for name, entries in parts.items():
+        used = {id for product in card["products"] for id in product.get(name, ())}
+        missing = used - {each["id"] for each in entries}
+        entries.extend(each for each in card.get(name, ()) if each["id"] in missing)
+    return checked({"publisher": publisher, **parts, "products": card["products"]})
 
 
 def in_full(product: Product, publisher: Publisher) -> Json:

@@ -1,6 +1,7 @@
 """The catalogue file that a publisher edits: its fields, and how a wrong one is refused."""
 
 import json
+import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable
@@ -168,6 +169,49 @@ class Format(Table):
         return self
 
 
+def _known_identifiers(types: tuple[str, ...]) -> AfterValidator:
+    def check(identifiers: dict[str, str]) -> dict[str, str]:
+        for type, value in identifiers.items():
+            if type not in types:
+                raise ValueError(f"AdCP has no {type}: did you mean {nearest(type, types, 0)}?")
+            if type.endswith("domain") and not re.match(_DOMAIN, value):
+                raise ValueError(f"write a {type} like trail.example, not {value!r}")
+        return identifiers
+
+    return AfterValidator(check)
+
+
+_OF_BOTH = ("domain", "rss_url", "apple_podcast_id", "spotify_collection_id", "podcast_guid")
+_OF_PROPERTY = (
+    *_OF_BOTH, "subdomain", "network_id", "ios_bundle", "android_package", "apple_app_store_id",
+    "google_play_id", "roku_store_id", "fire_tv_asin", "samsung_app_id", "apple_tv_bundle",
+    "bundle_id", "venue_id", "screen_id", "openooh_venue_type", "station_id", "facility_id",
+)  # fmt: skip
+_OF_COLLECTION = (
+    *_OF_BOTH, "amazon_music_id", "iheart_id", "podcast_index_id", "youtube_channel_id",
+    "youtube_channel_handle", "youtube_channel_url", "youtube_playlist_id", "amazon_title_id",
+    "roku_channel_id", "pluto_channel_id", "tubi_id", "peacock_id", "tiktok_id", "twitch_channel",
+    "imdb_id", "gracenote_id", "eidr_id", "substack_id",
+)  # fmt: skip
+PropertyType = Literal[
+    "website", "mobile_app", "ctv_app", "desktop_app", "dooh", "podcast", "radio", "linear_tv",
+    "streaming_audio", "ai_assistant",
+]  # fmt: skip
+
+
+class Property(Table):
+    id: str = Field(pattern="^[a-z0-9_]+$")
+    name: str
+    type: Annotated[PropertyType, Lower] = "website"
+    identifiers: Annotated[dict[str, str], _known_identifiers(_OF_PROPERTY)] = Field(min_length=1)
+
+
+class Collection(Table):
+    id: str
+    name: str
+    identifiers: Annotated[dict[str, str], _known_identifiers(_OF_COLLECTION)] = {}
+
+
 class Price(Table):
     pricing_option_id: str
     pricing_model: Annotated[Literal["cpm", "cpc", "cpcv", "flat_rate", "time"], Lower] = "cpm"
@@ -240,6 +284,11 @@ class Product(Table):
     daily_impressions: Count | None = None
     countries: list[Annotated[str, Upper, AfterValidator(_known_country)]] = []
     keywords: list[str] = []
+    properties: list[str] = []
+    """Unset: all of the publisher's."""
+    property_targeting_allowed: bool = False
+    collections: list[str] = []
+    collection_targeting_allowed: bool = False
     creative_policy: CreativePolicy | None = None
     allowed_actions: list[Annotated[str, Lower, AfterValidator(_known_action)]] | None = Field(
         None, min_length=1
@@ -250,6 +299,12 @@ class CatalogueFile(Table):
     publisher: Publisher
     formats: list[Format] = Field(min_length=1)
     products: list[Product] = Field(min_length=1)
+    properties: list[Property] = []
+    collections: list[Collection] = []
+
+
+PARTS = {"formats": "format", "properties": "property", "collections": "collection"}
+"""The lists whose entries a product names by id."""
 
 
 def _fields_of(*tables: type[Table]) -> set[str]:
@@ -272,7 +327,7 @@ class Mistake(ValueError):
 
 _LISTS = {
     "products": ("product", "product_id"),
-    "formats": ("format", "id"),
+    **{name: (noun, "id") for name, noun in PARTS.items()},
     "pricing_options": ("pricing option", "pricing_option_id"),
 }
 
@@ -314,20 +369,25 @@ def _object(pairs: list[tuple[str, Any]]) -> Json:
 
 
 def _check_references(file: CatalogueFile) -> None:
-    formats = [each.id for each in file.formats]
-    _require_distinct("format", formats)
+    known = {}
+    for name, noun in PARTS.items():
+        _require_distinct(noun, ids := [each.id for each in getattr(file, name)])
+        known[name] = set(ids)
     _require_distinct("product", (product.product_id for product in file.products))
-    known = set(formats)
     for product in file.products:
         where = f"product {product.product_id}"
         prices = (price.pricing_option_id for price in product.pricing_options)
         _require_distinct(f"{where}, pricing_options:", prices)
-        _require_distinct(f"{where}, formats:", product.formats)
-        for id in set(product.formats) - known:
-            raise ValueError(
-                f"{where}, formats: there is no format {id}. "
-                f"Did you mean {nearest(id, formats, 0)}? If not, add it to the formats"
-            )
+        for name in PARTS:
+            if named := getattr(product, name):
+                _require_distinct(f"{where}, {name}:", named)
+                for id in set(named) - known[name]:
+                    raise ValueError(f"{where}, {name}: {no_such(name, id, known[name])}")
+
+
+def no_such(part: str, id: str, known: set[str]) -> str:
+    fix = f"Did you mean {nearest(id, sorted(known), 0)}? If not, add" if known else "Add"
+    return f"there is no {PARTS[part]} {id}. {fix} it to the {part}"
 
 
 def _require_distinct(noun: str, names: Iterable[str]) -> None:

@@ -82,9 +82,6 @@ def option(entry: Format, agent_url: str) -> Json:
     }
 
 
-PROPERTY_ID = "site"
-"""The publisher's one property, in `adagents.json`."""
-
 _canonical = lru_cache(8)(canonical_url)  # Every product names the same agent.
 _SIZE = ("width", "height", "duration_ms", "pixel_ratio")
 _STANDARD_SIZES = {
@@ -145,7 +142,6 @@ def _passes(listed: Json, request: Json) -> bool:
         and asset_types.issuperset(request.get("asset_types", ()))
         and all(_within(size.get(side), side, request) for side in ("width", "height"))
         and request.get("is_responsive", is_responsive) == is_responsive
-        and request.get("property_id", PROPERTY_ID) == PROPERTY_ID
         and not any(map(request.get, _NEVER_MET))
     )
 

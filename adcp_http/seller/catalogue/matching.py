@@ -8,6 +8,7 @@ from adcp_http import Json, to_decimal
 from adcp_http.seller.catalogue import formats
 from adcp_http.seller.catalogue.briefs import words_in
 from adcp_http.seller.catalogue.index import Index, Term
+from adcp_http.seller.catalogue.inventory import LISTS, Reach
 from adcp_http.seller.refusals import refuse_unsupported
 
 # What buyers call a channel, besides its name in AdCP.
@@ -30,11 +31,19 @@ EVERYWHERE = "*"
 _TARGETING = (
     "geo_countries", "geo_countries_exclude", "geo_regions", "geo_regions_exclude", "device_type",
     "device_type_exclude", "device_platform", "language", "daypart_targets", "frequency_cap",
+    *LISTS,
 )  # fmt: skip
 
 
 def check_targeting(overlay: Json, prefix: str) -> None:
     refuse_unsupported(overlay, overlay.keys() - {*_TARGETING}, f"{prefix}targeting_overlay.")
+
+
+def declared_targeting(index: Index, release: str) -> Json:
+    lists = {name for reach in index.values("reach") for name in reach.divisible}
+    return dict.fromkeys(
+        ["geo_countries", "geo_regions", *sorted(lists if release >= "3.2" else ())], True
+    )
 
 
 def reached(overlay: Json, countries: Iterable[str]) -> set[str]:
@@ -47,7 +56,7 @@ def reached(overlay: Json, countries: Iterable[str]) -> set[str]:
     return (allowed | {EVERYWHERE}).intersection(countries) if allowed else set()
 
 
-FEATURES = {"inline_creative_management": True}
+FEATURES = {"inline_creative_management": True, "property_list_filtering": True}
 
 _ANY_OF = ("channels", "format_kinds")
 _ON_PRICES = ("is_fixed_price", "pricing_structures", "pricing_currencies", "budget_range")
@@ -72,6 +81,7 @@ def terms_of(
     yield from (("topic", word) for word in words_in(" ".join(topics)))
     yield from (("word", word) for word in words_in(" ".join([*topics, product["description"]])))
     yield "product_id", product["product_id"]
+    yield "reach", Reach.of(product)
     yield "delivery_type", product["delivery_type"]
     yield "exclusivity", product.get("exclusivity", "none")
     yield from (("channels", channel) for channel in channels)
@@ -107,6 +117,9 @@ def passing(index: Index, filters: Json, criteria: Json) -> int:
     if overlay := criteria.get("targeting_overlay"):
         countries = reached(overlay, index.values("countries"))
         members = index.having_any(("countries", each) for each in countries)
+    if lists := LISTS.keys() & criteria.get("required_overlay_support", ()):
+        able = (reach for reach in index.values("reach") if lists <= reach.divisible)
+        members &= index.having_any(("reach", reach) for reach in able)
     for id in (*criteria.get("required_policies", ()), *criteria.get("policy_ids", ())):
         members &= index.having_any([("policy", id)])
     for alternatives in _conditions(filters):
@@ -115,7 +128,7 @@ def passing(index: Index, filters: Json, criteria: Json) -> int:
 
 
 def overlay_support(criteria: Json) -> Json | None:
-    """What every product declares of the targeting that is required, or None if it falls short."""
+    """What the products found declare of the required targeting, or None if it falls short."""
     if "required_overlay_support" not in criteria:
         return {}
     required = _without_ext(criteria["required_overlay_support"])

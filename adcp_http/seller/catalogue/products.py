@@ -9,6 +9,7 @@ from adcp_http.seller.catalogue import formats
 from adcp_http.seller.catalogue.edits import fingerprint
 from adcp_http.seller.catalogue.file import CatalogueFile, Channel, Price, Product
 from adcp_http.seller.catalogue.index import Index
+from adcp_http.seller.catalogue.inventory import Inventory
 from adcp_http.seller.catalogue.matching import terms_of
 
 CHANNELS = get_args(Channel)
@@ -28,6 +29,7 @@ class Catalogue:
         self.format_options = {
             each.id: formats.option(each, self.agent_url) for each in file.formats
         }
+        self.inventory = Inventory(file)
         self.properties = [{"publisher_domain": file.publisher.domain, "selection_type": "all"}]
         self.products = {each.product_id: self._product(each) for each in file.products}
         self.countries = {each.product_id: each.countries for each in file.products}
@@ -52,7 +54,7 @@ class Catalogue:
 
     def _product(self, entry: Product) -> Json:
         options = [self.format_options[id] for id in entry.formats]
-        product = {
+        product: Json = {
             "product_id": entry.product_id,
             "name": entry.name,
             "description": entry.description,
@@ -64,6 +66,15 @@ class Catalogue:
             "pricing_options": [self._price(each) for each in entry.pricing_options],
             "reporting_capabilities": self.reporting_for(options),
         }
+        domain = {"publisher_domain": self.publisher.domain}
+        if entry.properties:
+            selector = {"selection_type": "by_id", "property_ids": entry.properties}
+            product["publisher_properties"] = [domain | selector]
+        if entry.collections:
+            product["collections"] = [domain | {"collection_ids": entry.collections}]
+        for name in ("property_targeting_allowed", "collection_targeting_allowed"):
+            if getattr(entry, name):
+                product[name] = True
         if entry.exclusive:
             product["exclusivity"] = "exclusive"
         if entry.creative_policy:

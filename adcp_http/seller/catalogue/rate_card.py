@@ -16,12 +16,18 @@ from adcp_http.seller import spreadsheets, terms
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue import editing
 from adcp_http.seller.catalogue.edits import fingerprint, in_full, part_of
-from adcp_http.seller.catalogue.file import Mistake, Price, Product, validated
+from adcp_http.seller.catalogue.file import PARTS, Mistake, Price, Product, no_such, validated
 from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.spreadsheets import Column, DecimalMark, Row, SheetError
 
 SAMPLE = Path(__file__).parent.with_name("rate-card.csv")
 
+_INVENTORY_COLUMNS = (
+    Column("properties"),
+    Column("property_targeting_allowed", "flag"),
+    Column("collections"),
+    Column("collection_targeting_allowed", "flag"),
+)
 _PRODUCT_COLUMNS = (
     Column("product_id", also=["id", "product code"], required=True),
     Column("name", also=["product name", "product"]),
@@ -34,6 +40,7 @@ _PRODUCT_COLUMNS = (
     Column("countries", also=["country"]),
     Column("keywords"),
     Column("allowed_actions"),
+    *_INVENTORY_COLUMNS,
 )
 _PRICE_COLUMNS = (
     Column("pricing_option_id", also=["price id"]),
@@ -47,7 +54,7 @@ _PRICE_COLUMNS = (
     Column("max_duration", "count"),
 )
 _COLUMNS = _PRODUCT_COLUMNS + _PRICE_COLUMNS
-_LISTS = ("channels", "formats", "countries", "keywords", "allowed_actions")
+_LISTS = (*PARTS, "channels", "countries", "keywords", "allowed_actions")
 _ADCP_NAMES = ("channels", "delivery_type", "allowed_actions", "pricing_model")
 
 
@@ -113,7 +120,7 @@ async def apply(
             "These are not the changes that were shown: the file or the catalogue has changed. "
             "Nothing was imported. Look at the changes again"
         )
-    card: Json = {"products": products, "formats": part_of(catalogue.file, "formats")}
+    card: Json = {"products": products, **{name: part_of(catalogue.file, name) for name in PARTS}}
     card["fingerprint"] = fingerprint(card)
     await editing.save(seller, replace(saved, products=card["fingerprint"]), "products", card=card)
     counts = {name: len(getattr(plan, name)) for name in ("added", "changed", "removed")}
@@ -124,11 +131,13 @@ async def apply(
 async def export(seller: Seller) -> str:
     """The products on sale, as a file that imports with no change."""
     catalogue, _ = await seller.catalogue.refresh()
-    rows: list[list[Any]] = [[column.name for column in _COLUMNS]]
+    has_inventory = catalogue.file.properties or catalogue.file.collections
+    columns = [each for each in _COLUMNS if has_inventory or each not in _INVENTORY_COLUMNS]
+    rows: list[list[Any]] = [[column.name for column in columns]]
     for product in _products_of(catalogue).values():
         for price in product["pricing_options"]:
             fields = _DEFAULTS | product | price
-            rows.append([_cell(column, fields.get(column.name)) for column in _COLUMNS])
+            rows.append([_cell(column, fields.get(column.name)) for column in columns])
     return spreadsheets.write(rows)
 
 
@@ -220,6 +229,7 @@ class _Reader:
         self._format_ids = {each.name.casefold(): each.id for each in formats}
         self._format_ids |= {each.id.casefold(): each.id for each in formats}
         self._exact_ids = catalogue.format_options.keys()
+        self._ids = {name: {each.id for each in getattr(catalogue.file, name)} for name in PARTS}
 
     def product(self, rows: list[Row], old: Json) -> Json:
         """A product's own cells may be filled in on any of its rows, or on all."""
@@ -274,6 +284,10 @@ class _Reader:
         items = [item for each in re.split(r"[,;|\n]", value) if (item := each.strip())]
         if name == "formats":
             return list(dict.fromkeys(self._format_id(row, each) for each in items))
+        if name in PARTS:
+            for id in set(items) - self._ids[name]:
+                raise row.problem(name, no_such(name, id, self._ids[name]))
+            return list(dict.fromkeys(items))
         return list(map(_adcp_name, items)) if name in _ADCP_NAMES else items
 
     def _format_id(self, row: Row, text: str) -> str:

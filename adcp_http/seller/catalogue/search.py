@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from adcp_http import Json
 from adcp_http.seller.catalogue import briefs, matching
 from adcp_http.seller.catalogue.index import Index, Results, Term, Tier
+from adcp_http.seller.catalogue.inventory import Sieve
 from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.spreadsheets import is_sign_of
 
@@ -22,6 +23,7 @@ class Search:
     only: list[str] | None = None
     omit: list[str] = field(default_factory=list)
     preferred_delivery_types: Sequence[str] = ()
+    lists: Sieve | None = None
 
     def run(self, on_sale: CatalogueView) -> Results:
         """The products that pass the filters and criteria, and match the brief if any does."""
@@ -38,6 +40,9 @@ class Search:
             if self.filters:
                 members &= _priced_to_suit(index, on_sale, self.filters)
             members &= ~index.having_any(hidden)
+            if self.lists:
+                admitted = filter(self.lists.admits, index.values("reach"))
+                members &= index.having_any(("reach", reach) for reach in admitted)
             if self.only is not None:
                 members &= index.having_any(_ids(self.only))
             for words in brief.unwanted:

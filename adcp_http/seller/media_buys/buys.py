@@ -83,6 +83,8 @@ class Package(Record, kw_only=True):
     """From when until when it really ran. While it runs, the last ends with its flight."""
     past_fees: dict[str, str] | None = None
     """The fee's share of each day that had passed when its dates last changed."""
+    listed: dict[str, list[str]] | None = None
+    """For each list in its targeting, the properties or collections that it left, by id."""
 
     @property
     def can_run(self) -> bool:

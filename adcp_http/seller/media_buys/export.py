@@ -16,7 +16,7 @@ COLUMNS = (
     "payment_terms", "po_number", "status", "product_id", "start", "end", "timezone",
     "pricing_model", "price", "time_unit", "fee", "currency", "budget", "daily_budget_cap",
     "buy_daily_budget_cap", "impressions", "pacing", "targeting", "optimization_goals",
-    "creative_ids", "creatives",
+    "creative_ids", "creatives", "properties", "collections",
 )  # fmt: skip
 _AMOUNTS = ("price", "fee", "budget", "daily_budget_cap", "buy_daily_budget_cap", "impressions")
 
@@ -54,6 +54,7 @@ def _rows(order: Json, zone: ZoneInfo) -> Iterator[Json]:
             "targeting": package.get("targeting_overlay"),
             "creative_ids": " ".join(each["creative_id"] for each in approved),
             "creatives": approved,
+            **{name: " ".join(package.get(name, ())) for name in ("properties", "collections")},
         }
 
 

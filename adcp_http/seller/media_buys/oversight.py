@@ -75,6 +75,8 @@ def _widenings(before: Buy, after: Buy) -> Iterator[str]:
             for name in ("budget", "impressions", "bid_price"):
                 if (getattr(new, name) or 0) > (getattr(old, name) or 0):
                     how.append(f"has its {name} raised to {getattr(new, name)}")
+            if new.listed != old.listed:
+                how.append("runs on other properties or collections")
             yield from (f"{new.package_id} {each}" for each in how)
     yield from (f"{each.package_id} is added" for each in after.packages[len(before.packages) :])
 

@@ -6,12 +6,13 @@ from typing import Any
 from adcp_http import Json
 from adcp_http.seller import terms
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.media_buys import fees, views
+from adcp_http.seller.media_buys import fees, placing, views
 from adcp_http.seller.media_buys.buys import Buy, Package
 
 _INTERNAL = ("due", "history", "waiting", "packages", "reporting_webhook", "proposal")
 _NO_CHANGE = (
     "packages", "package_id", "updated_at", "governance_context", "runs", "past_fees", "terms",
+    "listed",
 )  # fmt: skip
 
 
@@ -58,6 +59,7 @@ def _package(package: Package, buy: Buy) -> Json:
         **({} if fee is None else {"fee": float(fee)}),
         **views.package_view(package, buy),
         **package.to_json(),
+        **placing.runs_on(package),
     }
 
 

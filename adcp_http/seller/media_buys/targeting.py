@@ -5,6 +5,7 @@ from zoneinfo import ZoneInfo
 from adcp_http import AdcpError, Json
 from adcp_http.seller.catalogue.matching import EVERYWHERE, check_targeting, reached
 from adcp_http.seller.media_buys.buys import Package
+from adcp_http.seller.media_buys.placing import without_tokens
 
 _OPPOSED = ("geo_countries", "geo_regions", "device_type")
 
@@ -22,7 +23,7 @@ def apply(package: Package, asked: Json, field: str, release: str) -> None:
     if not reached(overlay, countries or [EVERYWHERE]):
         where = f": the product runs only in {', '.join(countries)}" if countries else ""
         raise AdcpError("INVALID_REQUEST", f"That targeting leaves no place{where}", field=field)
-    package.given["targeting_overlay"] = overlay
+    package.given["targeting_overlay"] = without_tokens(overlay)
 
 
 def _check_places(asked: Json, field: str) -> None:

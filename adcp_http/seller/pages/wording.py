@@ -19,6 +19,7 @@ _LABELS = {
     "agency_estimate_number": "Estimate number",
     "advertiser_industry": "Industry",
     "bid_price": "Bid",
+    "collections": "Only in",
     "daily_budget_cap": "Most in a day",
     "daypart_targets": "Hours",
     "device_platform": "Platforms",
@@ -33,6 +34,7 @@ _LABELS = {
     "optimization_goals": "Optimise for",
     "po_number": "PO number",
     "product_id": "Product",
+    "properties": "Only on",
     "start_time": "Starts",
     "total_budget": "Value",
 }
@@ -42,7 +44,7 @@ _OF_ORDER = (
 )  # fmt: skip
 _OF_PACKAGE = (
     "fee", "budget", "impressions", "daily_budget_cap", "pacing", "agency_estimate_number",
-    "optimization_goals", "measurement_terms",
+    "optimization_goals", "measurement_terms", "properties", "collections",
 )  # fmt: skip
 _MONEY = ("budget", "total_budget", "fee", "daily_budget_cap")
 _DEVICES = {
