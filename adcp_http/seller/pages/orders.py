@@ -28,6 +28,8 @@ _TABS = {
     "all": ("All", ()),
 }
 _FEW = 5
+_ROWS = 15
+"""Fewer than in other lists, since each row works out its delivery."""
 _PACKAGES_SHOWN = 8
 
 
@@ -52,13 +54,16 @@ async def latest_of_buyer(visit: Visit[Seller], buyer: str) -> Markup | None:
 
 @pages.page("/orders", nav="Orders", icon="orders")
 async def listed(visit: Visit[Seller]) -> Response:
+    cursor = visit.paging["cursor"]
     if id := visit.query.get("id", "").strip():
         found = Page(await orders.named(visit.server, [id]), None)
     elif visit.query.get("status") == _BEHIND:
-        found = await _behind(visit, **visit.paging)
+        found = await _behind(visit, limit=_ROWS, cursor=cursor)
     else:
         statuses, buyer = _wanted(visit)
-        found = await orders.search(visit.server, statuses=statuses, buyer=buyer, **visit.paging)
+        found = await orders.search(
+            visit.server, statuses=statuses, buyer=buyer, limit=_ROWS, cursor=cursor
+        )
     return visit.render(
         "seller/orders.html",
         page=found,

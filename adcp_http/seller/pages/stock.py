@@ -19,6 +19,7 @@ from adcp_http.seller.stock.reservations import today_in
 pages = Pages(TEMPLATES)
 
 _PRODUCTS_SHOWN = 9
+_ROWS = 15
 _LAST_YEAR = 9000
 _BROWSED_BACK = timedelta(99)
 """A ledger forgets older days, which would then look free."""
@@ -70,7 +71,7 @@ async def product(visit: Visit[Seller], id: str) -> Response:
     month = await Month.asked_for(visit)
     [found] = await calendar.calendar(visit.server, month.first, month.last, product_id=id)
     blocks_first = sorted(found.taken, key=lambda each: (each.kind != "block", each.first))
-    taken = paginate(blocks_first, **visit.paging)
+    taken = paginate(blocks_first, limit=_ROWS, cursor=visit.paging["cursor"])
     booked = await orders.named(visit.server, {each.id for each in taken if each.kind == "order"})
     say = await Wording.of(visit)
     return visit.render(

@@ -133,7 +133,7 @@ class Wording:
         if isinstance(value, bool) or name in ("paused", "canceled"):
             return "Yes" if value else "No"
         if value is None:
-            return "None"
+            return "Not set"
         if isinstance(value, list):
             between = "; " if value and isinstance(value[0], dict) else ", "
             return between.join(self.value(name, each, currency) for each in value)

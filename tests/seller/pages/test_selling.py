@@ -84,7 +84,7 @@ async def test_a_change_is_approved_only_against_the_buy_that_was_shown(at, buye
     assert_says(
         await at.go(f"/tasks/{task['task_id']}"),
         "Value $7,000.00 $9,000.00",
-        "Languages Home page takeover None French",
+        "Languages Home page takeover Not set French",
     )
     await at.press("Approve")
     approve = orders.approve
@@ -147,7 +147,7 @@ async def test_an_order_can_be_stopped_while_the_ad_server_is_down(at, buyer):
 
 
 async def test_the_list_and_its_export_go_by_status_and_buyer(at, buyer, monkeypatch):
-    monkeypatch.setattr("adcp_http.console.visit.PAGE_SIZE", 2)
+    monkeypatch.setattr("adcp_http.seller.pages.orders._ROWS", 2)
     ids = [(await buyer.buy(**MARCH))["media_buy_id"] for _ in range(4)]
     other = (await Buyer(buyer.seller, "bob").buy(**MARCH))["media_buy_id"]
     await orders.cancel(buyer.seller, canceled := ids.pop(), "No")
