@@ -42,7 +42,7 @@ class Accepting:
 
     async def _accept(self, request: Json, ctx: Context, proposal: Proposal, tool: str) -> Json:
         on_sale = CatalogueView(await self._catalogue.current(), proposal.state["products"])
-        is_approved = "approved_by" in proposal.state and "invoice_recipient" not in request
+        is_approved = "approved_at" in proposal.state and "invoice_recipient" not in request
         agreed = Agreed(proposal.to_json(), on_sale, is_approved)
         order = order_for(request, proposal)
         if proposal.media_buy_id:
@@ -92,4 +92,4 @@ def _take_dates(proposal: Proposal, request: Json) -> None:
     purchases = [each | asked for each in terms["purchases"]]
     proposal.commercial_terms = terms | flight | {"purchases": purchases}
     proposal.description = "The buyer chose the dates on acceptance."
-    proposal.state.pop("approved_by", None)
+    proposal.state.pop("approved_at", None)

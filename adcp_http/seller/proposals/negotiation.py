@@ -24,7 +24,7 @@ class Negotiation:
     """A proposal's state has its `plan`, or the `update` that it would make to a buy.
 
     `replaces` is the held proposal that it was revised from. Once it is held itself, `products`
-    has them as they were priced, and `approved_by` is the operator who has said yes in advance.
+    has them as they were priced, and `approved_at` is when the publisher said yes in advance.
     """
 
     def __init__(
