@@ -368,11 +368,14 @@ def _require_same_terms(request: Json, proposal: Proposal, ctx: Context) -> None
             f"The proposal is for {total['amount']} {total['currency']}: refine it for another"
         )
         raise AdcpError("TERMS_REJECTED", message, field="total_budget")
-    account = ctx.account if isinstance(ctx.account, dict) else {}
-    for field, named in ("brand", request), ("account", {} if proposal.account_id else account):
-        if _brand(named.get("brand") or terms["brand"]) != _brand(terms["brand"]):
-            message = f"The proposal is for the brand {terms['brand']['domain']}"
-            raise AdcpError("TERMS_REJECTED", message, field=field)
+    # An account may buy its own proposal under its own brand, whichever one its search named.
+    agreed = _brand(terms["brand"])
+    account = ctx.account if isinstance(ctx.account, dict) else request.get("account", {})
+    own = _brand(account.get("brand") or terms["brand"])
+    is_other_account = not proposal.account_id and own != agreed
+    if is_other_account or _brand(request.get("brand") or terms["brand"]) not in (agreed, own):
+        message = f"The proposal is for the brand {terms['brand']['domain']}"
+        raise AdcpError("TERMS_REJECTED", message, field="account" if is_other_account else "brand")
 
 
 def _money(given: Json) -> tuple[object, ...]:

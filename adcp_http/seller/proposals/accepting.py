@@ -8,7 +8,7 @@ from adcp_http.seller.booking import Agreed, Booking
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.media_buys import replies
-from adcp_http.seller.proposals.planning import order_of
+from adcp_http.seller.proposals.planning import brand_key, order_of
 from adcp_http.seller.refusals import refuse_unsupported
 
 _CHECKED = ("proposal_id", "proposal_terms_digest", "io_acceptance", "total_budget")
@@ -30,6 +30,8 @@ class Accepting:
             message = "That proposal changes a media buy: use accept_proposal"
             raise AdcpError("INVALID_REQUEST", message, field="proposal_id")
         _take_dates(proposal, request)
+        if (brand := brand_key(request["brand"])) != proposal.commercial_terms["brand"]:
+            _change(proposal, {"brand": brand})
         return await self._accept(request, ctx, proposal, "create_media_buy")
 
     async def accept_proposal(self, request: Json, ctx: Context) -> Json:
@@ -90,6 +92,11 @@ def _take_dates(proposal: Proposal, request: Json) -> None:
         message = f"The proposal is for {terms['start_time']} to {terms['end_time']}: send those"
         raise AdcpError("TERMS_REJECTED", message, field=field)
     purchases = [each | asked for each in terms["purchases"]]
-    proposal.commercial_terms = terms | flight | {"purchases": purchases}
+    _change(proposal, flight | {"purchases": purchases})
     proposal.description = "The buyer chose the dates on acceptance."
+
+
+def _change(proposal: Proposal, left_open: Json) -> None:
+    """The publisher has not seen these terms, so an approval in advance does not cover them."""
+    proposal.commercial_terms = proposal.commercial_terms | left_open
     proposal.state.pop("approved_at", None)

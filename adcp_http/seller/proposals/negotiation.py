@@ -12,7 +12,7 @@ from adcp_http.seller.commitments import Commitments
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import Buy
 from adcp_http.seller.proposals import amending, revising
-from adcp_http.seller.proposals.planning import NoPlan, Plan, Planner, order_of
+from adcp_http.seller.proposals.planning import NoPlan, Plan, Planner, brand_key, order_of
 from adcp_http.seller.proposals.revising import Reviser, Revision
 from adcp_http.seller.stock.reservations import Stock
 
@@ -68,8 +68,7 @@ class Negotiation:
     ) -> list[Proposal]:
         """A plan across the best matches, and one with only the very best. Raises `NoPlan`."""
         planner = Planner(await self.on_sale(ctx), self._stock, sandbox=ctx.sandbox)
-        key: Json = {n: brand[n] for n in ("domain", "brand_id", "countries") if n in brand}
-        plan = Plan(brand=key, brief=brief[:_BRIEF_KEPT], criteria=criteria)
+        plan = Plan(brand=brand_key(brand), brief=brief[:_BRIEF_KEPT], criteria=criteria)
         if among is None:
             among = planner.search(plan, brief, criteria.get("product_ids"))
         planner.take_dates(plan)

@@ -31,6 +31,10 @@ _PRODUCTS_AT_FIRST = 4
 _LEAD_TIME, _LENGTH = 3 * DAY, 30 * DAY
 _PER_THOUSAND = ("cpm", "vcpm")
 _ORDERED = ("product_id", "pricing_option_id", "budget", "targeting_overlay")
+_TRIAL = 100_000
+"""Impressions of each product, when no budget is named."""
+_SMALLEST_SHARE = 10_000
+"""Impressions. A budget is not split finer, since each package takes creatives and trafficking."""
 _NO_LIMIT = to_decimal(packages.LARGEST_BUDGET)
 
 
@@ -66,6 +70,11 @@ class Line(NamedTuple):
     @property
     def rate(self) -> float:
         return float(self.price.get("fixed_price") or self.price.get("floor_price", 0))
+
+    def budget_for(self, impressions: int) -> Decimal:
+        """As far as it can take that. A hundred impressions count as one of anything else."""
+        units = impressions / (1000 if self.price["pricing_model"] in _PER_THOUSAND else 100)
+        return min(max(Decimal(math.ceil(self.rate * units)), self.least), self.most)
 
 
 class NoPlan(Exception):
@@ -126,8 +135,9 @@ class Planner:
         left, plan.weights = to_decimal(plan.budget) if plan.budget is not None else _NO_LIMIT, {}
         most = MOST_PRODUCTS if "product_ids" in plan.criteria else _PRODUCTS_AT_FIRST
         for id, line in lines.items():
-            if line.least <= left and len(plan.weights) < most:
-                plan.weights[id], left = 1, left - line.least
+            share = line.budget_for(_SMALLEST_SHARE)
+            if (share if plan.weights else line.least) <= left and len(plan.weights) < most:
+                plan.weights[id], left = 1, left - share
         if lines and not plan.weights:
             least = min(line.least for line in lines.values())
             raise NoPlan(f"The least budget for these products is {least:,} {plan.currency}")
@@ -227,6 +237,10 @@ def is_cpm_within(price: Json, most: float) -> bool:
     return price["pricing_model"] in _PER_THOUSAND and price.get("fixed_price", math.inf) <= most
 
 
+def brand_key(brand: Json) -> Json:
+    return {name: brand[name] for name in ("domain", "brand_id", "countries") if name in brand}
+
+
 def order_of(terms: Json) -> Json:
     """What `create_media_buy` would be sent for these terms."""
     asked = [{n: each[n] for n in _ORDERED if n in each} for each in terms["purchases"]]
@@ -244,15 +258,12 @@ def _package(plan: Plan, product_id: str, price: Json, budget: float) -> Json:
     return asked | {"budget": budget} | ({"targeting_overlay": overlay} if overlay else {})
 
 
-def _trial_budget(line: Line) -> Decimal:
-    """With no budget named: 100,000 impressions, or 1,000 of anything else."""
-    units = 100 if line.price["pricing_model"] in _PER_THOUSAND else 1000
-    return min(max(Decimal(math.ceil(line.rate * units)), line.least), line.most)
-
-
 def _split(plan: Plan, lines: dict[str, Line]) -> dict[str, Decimal]:
     """By weight, as far as each product's least and most allow. The shares add up exactly."""
-    wanted = sum(map(_trial_budget, lines.values())) if plan.budget is None else plan.budget
+    if len(lines) > 1:
+        lines = {id: e._replace(least=e.budget_for(_SMALLEST_SHARE)) for id, e in lines.items()}
+    trial = sum(each.budget_for(_TRIAL) for each in lines.values())
+    wanted = trial if plan.budget is None else plan.budget
     total = round_money(min(wanted, sum(each.most for each in lines.values())), plan.currency)
     if total < (least := sum(each.least for each in lines.values())):
         raise NoPlan(f"Together these products take {least:,} {plan.currency} at least: omit one")

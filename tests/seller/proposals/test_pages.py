@@ -3,7 +3,7 @@ import pytest
 from adcp_http import create_app
 from adcp_http.seller.media_buys import orders
 from adcp_http.seller.proposals import publishing
-from tests.seller.proposals.negotiator import Negotiator
+from tests.seller.proposals.negotiator import APRIL, Negotiator
 from tests.support.console import MARKUP, add_operators, assert_only_text, desk
 
 
@@ -54,8 +54,9 @@ async def test_one_that_is_approved_in_advance_is_booked_at_once(ann, ana):
         await publishing.approve(ann.seller, held["proposal_id"])
 
 
-async def test_an_approval_does_not_cover_other_dates(ann):
-    [draft] = (await ann.search("Takeover for $2,400"))["proposals"]
+@pytest.mark.parametrize("asked", [{}, {"filters": APRIL, "brand": {"domain": "sub.example"}}])
+async def test_an_approval_does_not_cover_other_dates_or_another_brand(ann, asked):
+    [draft] = (await ann.search("Takeover for $2,400", **asked))["proposals"]
     await ann.search_again(draft, action="finalize")
     await publishing.approve(ann.seller, draft["proposal_id"])
     assert (await ann.execute(draft, 2400))["status"] == "submitted"

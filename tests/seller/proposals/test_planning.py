@@ -27,6 +27,10 @@ async def test_a_brief_and_a_budget_give_a_wide_plan_and_a_narrow_one(ann):
     assert {each["product_id"] for each in reply["products"]} == {AUDIO, VIDEO}
 
 
+async def test_a_small_budget_is_not_split(ann):
+    assert budgets(await ann.draft("$100", VIDEO, DISPLAY)) == {VIDEO: 100}
+
+
 async def test_what_the_buyer_left_open_is_filled_in_and_said(ann):
     plan = await ann.draft("Video", VIDEO, dates=None)
     terms = plan["commercial_terms"]
@@ -56,11 +60,11 @@ async def test_shares_add_up_and_respect_each_least_spend(ann):
     chance = random.Random(1)
     plan = await ann.draft("$20,000", VIDEO, DISPLAY, TAKEOVER)
     for _ in range(20):
-        total = Decimal(chance.randrange(500_200, 3_000_000)) / 100
+        total = Decimal(chance.randrange(522_500, 3_000_000)) / 100
         ask = f"A budget of ${total:.2f}. {chance.randrange(1, 100)}% to video"
         shares = budgets(await ann.revised(plan, ask=ask))
         assert sum(Decimal(str(each)) for each in shares.values()) == total
-        assert shares[TAKEOVER] >= 5000 and min(shares.values()) >= 1
+        assert shares[TAKEOVER] >= 5000 and shares[VIDEO] >= 180 and shares[DISPLAY] >= 45
 
 
 async def test_a_plan_takes_only_the_stock_that_is_left(open_seller):
@@ -86,8 +90,8 @@ async def test_a_plan_takes_only_the_stock_that_is_left(open_seller):
         ({"ask": "Optimise for reach"}, {VIDEO: 1800, DISPLAY: 7200}),
         ({"product_changes": {AUDIO: "include", VIDEO: "omit"}}, {DISPLAY: 4500, AUDIO: 4500}),
         (
-            {"constraints": {"total_budget": {"max": 50, "currency": "USD"}}},
-            {VIDEO: 25, DISPLAY: 25},
+            {"constraints": {"total_budget": {"max": 300, "currency": "USD"}}},
+            {VIDEO: 180, DISPLAY: 120},
         ),
         ({"constraints": {"cpm": {"max": 10, "currency": "USD"}}}, {DISPLAY: 9000}),
         ({"criteria": {"offer_filters": {"channels": ["olv"]}}}, {VIDEO: 9000}),
