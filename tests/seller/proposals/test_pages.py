@@ -31,7 +31,8 @@ async def test_the_console_shows_each_fate_and_buyers_words_as_text(ann, ana, cl
     for status, value in ("declined", "$100.00"), ("accepted", "$200.00"), ("submitted", "$2,400"):
         page = await ana.go(f"/proposals?status={status}")
         [link] = [each for each in page.links if "/proposals/prop_" in each]
-        assert value in (page := await ana.follow(link)).text
+        page = await ana.follow(link)
+        assert value in page.text
         assert_only_text(page)
     assert "No proposals" in (await ana.go("/proposals?buyer=bob")).text
     page = await ana.go("/stock/skin?month=2030-04")
