@@ -14,6 +14,7 @@ def keyed(**request):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # The client takes long to build its models.
 async def test_from_a_brief_through_a_refined_proposal_to_a_buy(tmp_path):
     from adcp.types import RefineProposalsRequest
 
