@@ -70,6 +70,10 @@ def _as_package(purchase: Json) -> Json:
     """With the fields that `Wording` reads of an order's."""
     price: Json = purchase["pricing"]
     rate = price.get("fixed_price", price.get("floor_price", 0))
-    return (
-        purchase | price | price.get("parameters", {}) | {"price": rate, "terms": {"price": price}}
-    )
+    return {
+        **purchase,
+        **price,
+        **price.get("parameters", {}),
+        "price": rate,
+        "terms": {"price": price},
+    }

@@ -12,6 +12,7 @@ from adcp_http.seller.proposals.planning import brand_key, order_of
 from adcp_http.seller.refusals import refuse_unsupported
 
 _CHECKED = ("proposal_id", "proposal_terms_digest", "io_acceptance", "total_budget")
+_NEW_TERMS = ("invoice_recipient", "daily_budget_cap")
 
 
 class Accepting:
@@ -44,7 +45,7 @@ class Accepting:
 
     async def _accept(self, request: Json, ctx: Context, proposal: Proposal, tool: str) -> Json:
         on_sale = CatalogueView(await self._catalogue.current(), proposal.state["products"])
-        is_approved = "approved_at" in proposal.state and "invoice_recipient" not in request
+        is_approved = "approved_at" in proposal.state and request.keys().isdisjoint(_NEW_TERMS)
         agreed = Agreed(proposal.to_json(), on_sale, is_approved)
         order = order_for(request, proposal)
         if proposal.media_buy_id:

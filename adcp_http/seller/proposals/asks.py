@@ -10,7 +10,8 @@ PHRASES = (
     '"optimize for reach" and "extend by 2 weeks"'
 )
 
-_MOST_READ = 2000
+_MOST_STEPS = 10
+_LONGEST_STEP = 200
 _NUMBERS = {"a": 1, "one": 1, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6}
 _CLAUSES = re.compile(r"[.;!?](?:\s|$)|, |\n| and | but ", re.IGNORECASE)
 _THING = r"(?:the |any |all )?(?P<thing>[\w-]+)"
@@ -41,14 +42,13 @@ class Step(NamedTuple):
 
 
 def read(ask: str) -> list[Step]:
-    clauses = filter(None, map(str.strip, _CLAUSES.split(ask[:_MOST_READ])))
-    unread = [Step(ask[_MOST_READ:][:50], "")] if ask[_MOST_READ:].strip() else []
-    return [*map(_step, clauses), *unread]
+    clauses = list(filter(None, map(str.strip, _CLAUSES.split(ask, _MOST_STEPS))))
+    return [*map(_step, clauses[:_MOST_STEPS]), *(Step(rest, "") for rest in clauses[_MOST_STEPS:])]
 
 
 def _step(words: str) -> Step:
     text = words.casefold()
-    if _NEGATED.search(text):
+    if len(text) > _LONGEST_STEP or _NEGATED.search(text):
         return Step(words, "")
     if budget := briefs.budget_of(words):
         # "Move $500 to video" names a sum that is not the whole.

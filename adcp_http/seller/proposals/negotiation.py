@@ -12,9 +12,10 @@ from adcp_http.seller.commitments import Commitments
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import Buy
 from adcp_http.seller.proposals import amending, revising
-from adcp_http.seller.proposals.planning import NoPlan, Plan, Planner, brand_key, order_of
+from adcp_http.seller.proposals.planning import NoPlan, Plan, Planner, brand_key, midnight, order_of
 from adcp_http.seller.proposals.revising import Reviser, Revision
-from adcp_http.seller.stock.reservations import Stock
+from adcp_http.seller.stock.reservations import Stock, capacity_in, today_in
+from adcp_http.seller.stock.spans import DAY
 
 _BRIEF_KEPT = 4000
 _LONGEST_NAME = 200
@@ -161,6 +162,11 @@ class Negotiation:
         on_sale = await self.on_sale(ctx, proposal)
         before, after = await self._as_it_would_be(ctx, proposal, on_sale)
         proposal.state["products"] = _products(proposal, on_sale)
+        catalogue, starts_now = on_sale.catalogue, proposal.commercial_terms["start_time"] == "asap"
+        if starts_now and any(capacity_in(catalogue, p.product_id or "") for p in after.packages):
+            # Tomorrow the same impressions would have to fit into fewer days than are held.
+            tonight = midnight(today_in(catalogue) + DAY, catalogue)
+            proposal.expires_at = min(proposal.expires_at, tonight)
         held = ctx.shared, proposal.principal, proposal.proposal_id, before, after
         try:
             await self._commitments.begin_waiting(*held, proposal.expires_at)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from adcp_http import AdcpError, Json, round_money, to_decimal
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue import briefs, matching
-from adcp_http.seller.catalogue.products import CatalogueView
+from adcp_http.seller.catalogue.products import Catalogue, CatalogueView
 from adcp_http.seller.catalogue.search import Search
 from adcp_http.seller.media_buys import fees, packages, replies
 from adcp_http.seller.media_buys.buys import Buy
@@ -108,7 +108,7 @@ class Planner:
         else:
             first = today_in(catalogue) + _LEAD_TIME
             last = first + _LENGTH - DAY
-        plan.start_time, plan.end_time = self._midnight(first), self._midnight(last + DAY)
+        plan.start_time, plan.end_time = (midnight(day, catalogue) for day in (first, last + DAY))
 
     def take_budget(self, plan: Plan, product_ids: list[str], account: Json) -> None:
         """The brief's sum, within the filters' range, in a currency that suits them all."""
@@ -228,9 +228,10 @@ class Planner:
         can_take_all = capacity.exclusive or model in ("flat_rate", "time")
         return _NO_LIMIT if can_take_all and daily >= capacity.whole else Decimal(0)
 
-    def _midnight(self, day: date) -> str:
-        moment = datetime.combine(day, time(), self.on_sale.catalogue.publisher.zone)
-        return clock.in_utc(moment.isoformat(), "start_date")
+
+def midnight(day: date, catalogue: Catalogue) -> str:
+    moment = datetime.combine(day, time(), catalogue.publisher.zone)
+    return clock.in_utc(moment.isoformat(), "start_date")
 
 
 def is_cpm_within(price: Json, most: float) -> bool:

@@ -15,7 +15,7 @@ from adcp_http.seller.spreadsheets import is_sign_of
 
 DIMENSIONS = ["total_budget", "cpm", "flight", "product_changes", "alternatives", "criteria"]
 MOST_ALTERNATIVES = 4
-CRITERIA_BYTES = 16 * 1024
+CRITERIA_BYTES = 4 * 1024
 
 _LISTS = ("property_list", "property_list_exclude", "collection_list", "collection_list_exclude")
 _LIGHTEST = 1e-6

@@ -69,6 +69,7 @@ async def test_a_hold_ends_no_later_than_its_flight_begins(ann):
     held = await ann.held("$100", "box", dates={"start_date": "2030-03-02"})
     assert held["expires_at"] == "2030-03-02T00:00:00Z"
     held = await ann.held("$100", "box", dates={"start_date": "2030-03-01"})
+    assert held["expires_at"] == "2030-03-02T00:00:00Z"
     assert (await ann.read(await ann.accept(held)))["start_time"] == "2030-03-01T12:00:00Z"
 
 
