@@ -42,12 +42,28 @@ _LIMITING_FIELDS = frozenset(
 
 def repair(arguments: Json, text: bytes, contract: Contract, decode: Decode) -> Json:
     """The arguments themselves if nothing can be repaired, and otherwise a repaired copy."""
+    if contract.tool == "refine_proposals":
+        arguments = _without_default_kind(arguments)
     if not _WORTH_A_LOOK.search(text):
         return arguments
     try:
         return _Repair(contract, decode).object(arguments, request_shape(contract), (), 0)
     except _TooManyRepairs:
         return arguments
+
+
+def _without_default_kind(arguments: Json) -> Json:
+    """The official Python client sends this default with `finalize`, which may not have it."""
+
+    def has_it(each: Any) -> bool:
+        is_final = type(each) is dict and each.get("action") == "finalize"
+        return is_final and each.get("change_kind") == "amendment"
+
+    entries = arguments.get("refinements")
+    if type(entries) is not list or len(entries) > _RUN or not all(map(has_it, entries)):
+        return arguments
+    bare = [{name: each[name] for name in each if name != "change_kind"} for each in entries]
+    return arguments | {"refinements": bare}
 
 
 class _TooManyRepairs(Exception):

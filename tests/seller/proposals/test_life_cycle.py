@@ -73,6 +73,13 @@ async def test_a_hold_ends_no_later_than_its_flight_begins(ann):
     assert (await ann.read(await ann.accept(held)))["start_time"] == "2030-03-01T12:00:00Z"
 
 
+async def test_finalising_bears_the_default_kind_of_change_and_no_other(ann):
+    draft = await ann.draft("$100", "box")
+    refused = await ann.refine(draft, action="finalize", change_kind="cancellation")
+    result = await ann.refine(draft, action="finalize", change_kind="amendment")
+    assert (refused["code"], result["outcome"]) == ("VALIDATION_ERROR", "finalized")
+
+
 async def test_declining_frees_the_stock_and_is_final(ann):
     held = await ann.held("$2,400", "skin")
     for _ in range(2):
