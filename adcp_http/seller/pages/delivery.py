@@ -1,12 +1,14 @@
 """Delivery: the ad server's report, figures by hand, and making them final."""
 
 from datetime import timedelta
+from functools import partial
 
 from starlette.responses import Response
 
 from adcp_http import Json, paginate
 from adcp_http.console import Pages, Visit
 from adcp_http.seller.agent import Seller
+from adcp_http.seller.allowance import read_all
 from adcp_http.seller.catalogue.edits import fingerprint
 from adcp_http.seller.delivery import importing, periods, recording
 from adcp_http.seller.delivery.orders import Order, live_order
@@ -24,12 +26,15 @@ _DAY_FIRST = {"day": True, "month": False}
 @pages.page("/delivery", nav="Delivery", icon="chart")
 async def overview(visit: Visit[Seller]) -> Response:
     seller, statuses = visit.server, _TABS.get(visit.query.get("orders", ""), _TABS[""])
+    if seller.delivery.ad_server:
+        return visit.render("seller/delivery_elsewhere.html")
     found = await orders.search(seller, statuses=statuses, **visit.paging)
+    ids = [each["media_buy_id"] for each in found]
     today = periods.today((await seller.catalogue.current()).publisher.zone)
     return visit.render(
         "seller/delivery.html",
         orders=found,
-        delivered={id: await live_order(seller, id) for id in (o["media_buy_id"] for o in found)},
+        delivered=await read_all(partial(live_order, seller), ids),
         columns=importing.COLUMNS,
         layout=await importing.remembered_layout(seller.shared),
         today=today,

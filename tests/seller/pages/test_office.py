@@ -206,3 +206,9 @@ async def test_what_a_buyer_wrote_stays_text_on_every_page_and_in_print(publishe
     assert "Overdue invoice" in at.page.text
     for page in seen:
         assert_only_text(page)
+
+
+async def test_with_an_ad_server_no_figures_are_asked_for(publisher, at):
+    publisher.seller.delivery.ad_server = object()
+    page = await at.go("/delivery")
+    assert "straight from your ad server" in page.text and "CSV file" not in page.text
