@@ -47,8 +47,11 @@ async def test_its_story_holds_at_either_end_of_a_month(monkeypatch, now):
     Clock(monkeypatch).advance(
         (datetime.fromisoformat(now) - datetime.now().astimezone()).total_seconds()
     )
+    looked_up = []
     seller = Seller(SellerOptions(catalogue=demo.SETTINGS["MCP_CATALOGUE"]), store="memory://")
+    monkeypatch.setattr("socket.getaddrinfo", lambda *asked, **_: looked_up.append(asked))
     await demo.fill(seller)
+    assert looked_up == []
     assert {each["status"] for each in await orders.search(seller)} == {
         "pending_creatives", "pending_start", "active", "paused", "completed", "canceled",
     }  # fmt: skip

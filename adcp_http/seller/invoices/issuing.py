@@ -18,12 +18,15 @@ from adcp_http.seller.invoices.ledger import Balance, Billed, Invoice, Line, Num
 _CHANGED = "has been issued, or has changed since it was shown: look at the drafts again"
 
 
-async def issue(seller: Seller, month: str, draft_ids: Sequence[str] | None) -> list[Invoice]:
+async def issue(
+    seller: Seller, month: str, draft_ids: Sequence[str] | None, buyer: str | None = None
+) -> list[Invoice]:
     """Issues these drafts, exactly as they were shown, or else every draft that has a line.
 
-    All are checked first. Each then lands with its number, or not at all.
+    All are checked first. Each then lands with its number, or not at all. With a `buyer`, only its
+    buys are read.
     """
-    ready = {each.id: each for each in await drafts(seller, month) if each.invoice.lines}
+    ready = {each.id: each for each in await drafts(seller, month, buyer) if each.invoice.lines}
     for id in set(draft_ids or ()) - ready.keys():
         raise LookupError(f"Draft {id} has nothing to bill, {_CHANGED}")
     chosen = [each for each in ready.values() if draft_ids is None or each.id in draft_ids]

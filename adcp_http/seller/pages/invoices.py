@@ -65,7 +65,8 @@ async def issue(visit: Visit[Seller], month: str) -> Response:
         visit.fragment("seller/drafts_chosen.html", chosen=shown),
         button="Yes, issue",
     )
-    issued = await issuing.issue(visit.server, month, [each["id"] for each in shown])
+    buyer = shown[0]["buyer"] if len({each["buyer"] for each in shown}) == 1 else None
+    issued = await issuing.issue(visit.server, month, [each["id"] for each in shown], buyer)
     numbers = ", ".join(each.number or "" for each in issued)
     to = _url(visit, issued[0]) if len(issued) == 1 else visit.url("/invoices")
     return visit.done(f"Issued {numbers}. Nothing is sent for you: print it, or export it", to)

@@ -212,3 +212,12 @@ async def test_with_an_ad_server_no_figures_are_asked_for(publisher, at):
     publisher.seller.delivery.ad_server = object()
     page = await at.go("/delivery")
     assert "straight from your ad server" in page.text and "CSV file" not in page.text
+
+
+async def test_every_buyers_draft_is_issued_together(publisher, at):
+    for name in "ann", "bob":
+        _, id = await publisher.sell(buyer=Buyer(publisher.seller, name))
+        await publisher.record(id, "03-01", 1000, final=True)
+    await at.go("/invoices/drafts?month=2027-03")
+    await at.press("Issue all 2")
+    assert "Issued INV-000001, INV-000002" in (await at.press("Yes, issue")).text
