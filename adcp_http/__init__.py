@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from adcp_http.core.execution import NO_EFFECT as NO_EFFECT
     from adcp_http.core.jobs import JobContext as JobContext
     from adcp_http.core.paging import Page as Page
+    from adcp_http.core.paging import each_item as each_item
     from adcp_http.core.paging import paginate as paginate
     from adcp_http.core.paging import paging as paging
     from adcp_http.core.registry import rerunnable as rerunnable
@@ -111,6 +112,7 @@ _HOMES = {
     "beside_file": "settings",
     "canonical_url": "outbound.urls",
     "create_app": "applications",
+    "each_item": "core.paging",
     "nearest": "settings",
     "new_id": "core.documents.records",
     "option": "settings",

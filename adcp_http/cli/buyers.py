@@ -89,10 +89,9 @@ async def _add(server: "AdcpServer", chosen: Namespace) -> None:
 
 async def _list(server: "AdcpServer", chosen: Namespace) -> None:
     """Show the stored buyers, and when each last called."""
-    page = await server.buyers.list(limit=500)
-    buyers = [*page]
-    while page.cursor:
-        buyers += (page := await server.buyers.list(limit=500, cursor=page.cursor))
+    from adcp_http.core.paging import each_item
+
+    buyers = [buyer async for buyer in each_item(server.buyers.list)]
     shown = _as_json if chosen.json else _for_people
     print_records([*map(shown, buyers)], chosen, f"No buyer is stored in {server.store!r}")
 

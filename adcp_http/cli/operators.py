@@ -49,9 +49,9 @@ async def _list(server: "AdcpServer", chosen: Namespace) -> None:
     """Show the operators."""
     from msgspec import to_builtins
 
-    found = list(page := await server.operators.list())
-    while page.cursor:
-        found += (page := await server.operators.list(cursor=page.cursor))
+    from adcp_http.core.paging import each_item
+
+    found = [operator async for operator in each_item(server.operators.list)]
     print_records(to_builtins(found), chosen, "There is no operator, so the console is off")
 
 

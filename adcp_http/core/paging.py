@@ -1,7 +1,7 @@
 """AdCP's cursor pagination."""
 
 import base64
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar
@@ -119,6 +119,16 @@ def paginate(
     end = start + len(page)
     following = cursor_at(str(end)) if end < len(items) else None
     return Slice(page, following, len(items), start, max_bytes)
+
+
+async def each_item(read: Callable[..., Awaitable[Page[Item]]]) -> AsyncIterator[Item]:
+    """The items of every page of `read(cursor=…)`. A page is read only when it is needed."""
+    cursor = None
+    while True:
+        for item in (page := await read(cursor=cursor)):
+            yield item
+        if (cursor := page.cursor) is None:
+            return
 
 
 def _size_of(value: Any) -> int:

@@ -1,4 +1,4 @@
-"""Times as UTC text of one width, which therefore sorts and compares as time does."""
+"""Times as UTC text of one width, which sorts as time does, and the days that they fall on."""
 
 import time
 from datetime import UTC, date, datetime, timedelta
@@ -31,10 +31,22 @@ def later(moment: str, **span: float) -> str:
     return _text(start + min(timedelta(**span), datetime.max.replace(tzinfo=UTC) - start))
 
 
+def day_of(moment: str, zone: ZoneInfo) -> date:
+    return datetime.fromisoformat(moment).astimezone(zone).date()
+
+
+def today(zone: ZoneInfo) -> date:
+    return day_of(now(), zone)
+
+
+def start_of(day: date, zone: ZoneInfo) -> str:
+    return in_utc(datetime.combine(day, datetime.min.time(), zone).isoformat(), "date")
+
+
 def days(start: str, end: str, zone: ZoneInfo, *, up_to: str | None = None) -> list[date]:
     """The days in this zone that a span touches. One that ends at midnight ends the day before."""
     last_moment = max(start, min(later(end, seconds=-1), up_to or end))
-    first, last = (datetime.fromisoformat(each).astimezone(zone) for each in (start, last_moment))
+    first, last = day_of(start, zone), day_of(last_moment, zone)
     return [date.fromordinal(n) for n in range(first.toordinal(), last.toordinal() + 1)]
 
 

@@ -21,7 +21,7 @@ from adcp_http.seller.creatives.library import (
     Creative,
 )
 from adcp_http.seller.creatives.policy import SEEDED_POLICY
-from adcp_http.seller.delivery import figures, periods
+from adcp_http.seller.delivery import figures
 from adcp_http.seller.delivery.figures import Figures
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import Buy, Terms
@@ -102,7 +102,7 @@ async def _with_packages(ctx: Context, params: Json) -> Buy:
 
 
 def _today(buy: Buy) -> str:
-    return periods.today(ZoneInfo(buy.open_packages[0].terms.timezone)).isoformat()
+    return clock.today(ZoneInfo(buy.open_packages[0].terms.timezone)).isoformat()
 
 
 # A product with one of these would promise something that this seller does not do.

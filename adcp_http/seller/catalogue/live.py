@@ -4,11 +4,12 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from adcp_http import AdcpServer, ConfigError, Json, StoreUnavailable
-from adcp_http.seller import terms
+from adcp_http.seller import clock, terms
 from adcp_http.seller.catalogue import edits
 from adcp_http.seller.catalogue.edits import Edits
 from adcp_http.seller.catalogue.file import CatalogueFile, read_catalogue
@@ -50,6 +51,10 @@ class LiveCatalogue:
 
     async def current(self) -> Catalogue:
         return (await self._fresh()).catalogue
+
+    async def today(self) -> date:
+        """In the publisher's time zone."""
+        return clock.today((await self.current()).publisher.zone)
 
     async def refresh(self) -> tuple[Catalogue, Edits]:
         """Reads the store now. Call it after saving the catalogue or a buyer's rates."""

@@ -1,8 +1,9 @@
 """Commands for the accounts that buyers have opened."""
 
 from argparse import Namespace
+from functools import partial
 
-from adcp_http import Json
+from adcp_http import Json, each_item
 from adcp_http.seller import accounts
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.commands.arguments import AddParser
@@ -21,10 +22,7 @@ def add_commands(add: AddParser) -> None:
 
 
 async def _list(seller: Seller, given: Namespace) -> list[Json]:
-    found = list(page := await accounts.of_buyer(seller, given.buyer))
-    while page.cursor:
-        found += (page := await accounts.of_buyer(seller, given.buyer, cursor=page.cursor))
-    return found
+    return [each async for each in each_item(partial(accounts.of_buyer, seller, given.buyer))]
 
 
 async def _set(seller: Seller, given: Namespace) -> list[Json]:

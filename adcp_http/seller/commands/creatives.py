@@ -1,8 +1,9 @@
 """Commands for reviewing creatives."""
 
 from argparse import Namespace
+from functools import partial
 
-from adcp_http import Json
+from adcp_http import Json, each_item
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.commands.arguments import AddParser
 from adcp_http.seller.creatives import verdicts
@@ -32,13 +33,7 @@ def add_commands(add: AddParser) -> None:
 
 
 async def waiting(seller: Seller, given: Namespace) -> list[Json]:
-    found: list[Json] = []
-    cursor = None
-    while True:
-        page = await verdicts.waiting(seller, limit=200, cursor=cursor)
-        found += page
-        if (cursor := page.cursor) is None:
-            return found
+    return [each async for each in each_item(partial(verdicts.waiting, seller, limit=200))]
 
 
 async def _decide(seller: Seller, given: Namespace) -> list[Json]:

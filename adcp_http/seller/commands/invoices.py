@@ -2,15 +2,15 @@
 
 from argparse import Namespace
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
 from msgspec import to_builtins
 
-from adcp_http import Json
+from adcp_http import Json, each_item
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.commands.arguments import AddParser, amount, day
-from adcp_http.seller.delivery import periods
 from adcp_http.seller.invoices import drafts, exports, issuing, ledger
 from adcp_http.seller.invoices.ledger import Invoice
 
@@ -62,16 +62,11 @@ async def _issue(seller: Seller, given: Namespace) -> list[Json]:
 
 
 async def _list(seller: Seller, given: Namespace) -> list[Json]:
-    today = periods.today((await seller.catalogue.current()).publisher.zone)
-    found: list[Json] = []
-    cursor = None
-    while True:
-        page = await ledger.balances(
-            seller.shared, buyer=given.buyer, status=given.status, limit=500, cursor=cursor
-        )
-        found += (_standing(each) | {"overdue": each.is_overdue(today)} for each in page)
-        if not (cursor := page.cursor):
-            return found
+    today = await seller.catalogue.today()
+    read = partial(
+        ledger.balances, seller.shared, buyer=given.buyer, status=given.status, limit=500
+    )
+    return [_standing(each) | {"overdue": each.is_overdue(today)} async for each in each_item(read)]
 
 
 async def _export(seller: Seller, given: Namespace) -> list[Json]:

@@ -1,9 +1,10 @@
 """Commands for orders, and for the requests that wait for approval."""
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 
-from adcp_http import Json
+from adcp_http import Json, each_item
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.commands import creatives
 from adcp_http.seller.commands.arguments import AddParser
@@ -53,9 +54,7 @@ def _add_revision(parser: ArgumentParser) -> None:
 
 
 async def _pending(seller: Seller, given: Namespace) -> list[Json]:
-    found = list(page := await orders.pending(seller, buyer=given.buyer))
-    while page.cursor:
-        found += (page := await orders.pending(seller, buyer=given.buyer, cursor=page.cursor))
+    found = [each async for each in each_item(partial(orders.pending, seller, buyer=given.buyer))]
     unreviewed = await creatives.waiting(seller, given)
     return found + [each for each in unreviewed if given.buyer in (None, each["buyer"])]
 

@@ -2,14 +2,14 @@
 
 from argparse import Namespace
 from datetime import date, timedelta
+from functools import partial
 
 from msgspec import to_builtins
 
-from adcp_http import Json
+from adcp_http import Json, each_item
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.commands.arguments import AddParser, count, day
 from adcp_http.seller.stock import calendar
-from adcp_http.seller.stock.reservations import today_in
 
 
 def add_commands(add: AddParser) -> None:
@@ -34,15 +34,11 @@ def add_commands(add: AddParser) -> None:
 
 
 async def _stock(seller: Seller, given: Namespace) -> list[Json]:
-    today = today_in(await seller.catalogue.current())
+    today = await seller.catalogue.today()
     first = date.fromisoformat(given.first) if given.first else today
     last = date.fromisoformat(given.last) if given.last else first + timedelta(30)
-    page = await calendar.calendar(seller, first, last, product_id=given.product_id, limit=100)
-    shown = page.items
-    while page.cursor:
-        page = await calendar.calendar(seller, first, last, limit=100, cursor=page.cursor)
-        shown += page.items
-    return [to_builtins(each) for each in shown]
+    read = partial(calendar.calendar, seller, first, last, product_id=given.product_id, limit=100)
+    return [to_builtins(each) async for each in each_item(read)]
 
 
 async def _block(seller: Seller, given: Namespace) -> list[Json]:

@@ -1,9 +1,10 @@
 """A creative's record, and how it is stored."""
 
 from collections.abc import AsyncIterator, Iterable
+from functools import partial
 from typing import Self
 
-from adcp_http import Context, Documents, Json
+from adcp_http import Context, Documents, Json, each_item
 from adcp_http.seller import allowance
 from adcp_http.seller.allowance import Allowance
 from adcp_http.seller.records import Record
@@ -93,16 +94,10 @@ async def list_older_records(store: Documents) -> None:
     await store.backfill(CREATIVES, lambda to, old: put(to, Creative.from_json(old)))
 
 
-async def each(store: Documents, scope: str, where: Json) -> AsyncIterator[Json]:
-    cursor = None
-    while True:
-        page = await store.search(
-            CREATIVES, scope, sort="created_date", where=where, limit=500, cursor=cursor
-        )
-        for stored in page:
-            yield stored
-        if (cursor := page.cursor) is None:
-            return
+def each(store: Documents, scope: str, where: Json) -> AsyncIterator[Json]:
+    return each_item(
+        partial(store.search, CREATIVES, scope, sort="created_date", where=where, limit=500)
+    )
 
 
 async def with_status(store: Documents, status: str) -> AsyncIterator[Creative]:

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from functools import partial
 
-from adcp_http import Documents
+from adcp_http import Documents, each_item
 from adcp_http.seller.delivery.orders import Books, Pace, pace
 from adcp_http.seller.media_buys import buys
 
@@ -42,17 +43,13 @@ async def pace_if_known(
 
 async def find(seller: Books) -> None:
     found: list[str] = []
-    cursor = None
-    while len(found) < MOST_KEPT:
-        page = await seller.shared.search(
-            buys.OWNERS, buys.EVERYONE, sort="created_at", where={"status": _OPEN}, cursor=cursor
-        )
-        for id in (entry["media_buy_id"] for entry in page):
-            if troubles(await pace_if_known(seller, id) or ()):
-                found.append(id)
-        if (cursor := page.cursor) is None:
-            break
-    await seller.shared.put(*_FOUND, found[:MOST_KEPT])
+    search = partial(seller.shared.search, buys.OWNERS, buys.EVERYONE, sort="created_at")
+    async for entry in each_item(partial(search, where={"status": _OPEN})):
+        if troubles(await pace_if_known(seller, entry["media_buy_id"]) or ()):
+            found.append(entry["media_buy_id"])
+            if len(found) == MOST_KEPT:
+                break
+    await seller.shared.put(*_FOUND, found)
 
 
 async def last_found(shared: Documents) -> list[str]:

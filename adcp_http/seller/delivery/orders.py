@@ -12,7 +12,6 @@ from msgspec import Struct
 from adcp_http import AuthInfo, Documents, round_money, to_decimal
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue.live import LiveCatalogue
-from adcp_http.seller.delivery import periods
 from adcp_http.seller.delivery.figures import BuyContext, total
 from adcp_http.seller.delivery.reports import Delivery
 from adcp_http.seller.delivery.spend import PackageDelivery, spend_of
@@ -137,7 +136,7 @@ def _pace(delivery: PackageDelivery, every_day: bool) -> Pace:
         cost = round_money(metrics["spend"], buy.currency)
         days.append(Day(row.date, *counts, cost, bool(row.finalized_at), delivered, expected))
     expected = days[-1].expected if days else Decimal(0)
-    overdue = (periods.today(zone) - timedelta(_DAYS_TO_REPORT)).isoformat()
+    overdue = (clock.today(zone) - timedelta(_DAYS_TO_REPORT)).isoformat()
     reported = delivery.rows[-1].date if delivery.rows else ""
     is_wanted = not (package.canceled or buy.status in ("canceled", "rejected"))
     return Pace(

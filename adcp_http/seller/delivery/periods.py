@@ -1,24 +1,9 @@
-"""Days and months, as they fall in the publisher's time zone."""
+"""The days and months that reports and invoices cover."""
 
 from collections.abc import Iterator
-from datetime import date, datetime, time, timedelta
-from zoneinfo import ZoneInfo
-
-from adcp_http.seller import clock
+from datetime import date, timedelta
 
 FREQUENCIES = ("daily", "monthly")
-
-
-def day_of(moment: str, zone: ZoneInfo) -> date:
-    return datetime.fromisoformat(moment).astimezone(zone).date()
-
-
-def today(zone: ZoneInfo) -> date:
-    return day_of(clock.now(), zone)
-
-
-def start_of(day: date, zone: ZoneInfo) -> str:
-    return clock.in_utc(datetime.combine(day, time(), zone).isoformat(), "date")
 
 
 def around(day: date, frequency: str) -> tuple[date, date]:

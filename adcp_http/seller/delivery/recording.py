@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from adcp_http import Json, round_money
 from adcp_http.seller import clock, credit
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.delivery import figures, periods, spend
+from adcp_http.seller.delivery import figures, spend
 from adcp_http.seller.delivery.figures import COUNTS, Figures
 from adcp_http.seller.delivery.orders import every_order
 from adcp_http.seller.delivery.spend import PackageDelivery, spend_of, within
@@ -114,7 +114,7 @@ async def record_delivery(
     changes a closed day.
     """
     async with _entering(seller, package_id) as entry:
-        day = (date.fromisoformat(day) if day else periods.today(entry.before.zone)).isoformat()
+        day = (date.fromisoformat(day) if day else clock.today(entry.before.zone)).isoformat()
         entry.set(day, metrics, final=final, correct=bool(correction))
         after = entry.after
         if entry.changed and "spend" not in metrics:

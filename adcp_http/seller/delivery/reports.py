@@ -111,15 +111,15 @@ class Report:
 
     def period(self, buys: Iterable[Buy]) -> Json:
         start = min([clock.now(), *(buy.start_time for buy in buys)])
-        start = periods.start_of(self._first, self._zone) if self._first else start
-        end = periods.start_of(self._after, self._zone) if self._after else max(start, clock.now())
+        start = clock.start_of(self._first, self._zone) if self._first else start
+        end = clock.start_of(self._after, self._zone) if self._after else max(start, clock.now())
         return {"start": min(start, end), "end": end, "timezone": self._zone.key}
 
     def windows_of(self, buy: Buy, request: Json) -> Iterable[tuple[date, date]]:
         if not (request.get("include_window_breakdown") and "time_granularity" in request):
             return ()
-        last = periods.day_of(min(buy.end_time, clock.now()), self._zone)
-        first = self._first or periods.day_of(min(buy.start_time, clock.now()), self._zone)
+        last = clock.day_of(min(buy.end_time, clock.now()), self._zone)
+        first = self._first or clock.day_of(min(buy.start_time, clock.now()), self._zone)
         after = self._after or last + timedelta(1)
         return periods.between(first, after, request["time_granularity"])
 
@@ -166,8 +166,8 @@ class Report:
     def _window(self, packages: list[PackageDelivery], first: date, after: date) -> Json:
         part = Report(self._zone, first, after, self._metrics)
         return {
-            "window_start": periods.start_of(first, self._zone),
-            "window_end": periods.start_of(after, self._zone),
+            "window_start": clock.start_of(first, self._zone),
+            "window_end": clock.start_of(after, self._zone),
             "totals": part._total(part._rows(*packages)),
             "by_package": [
                 part._total(part._rows(each)) | {"package_id": each.package.package_id}

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from adcp_http import Documents, Json, round_money, to_decimal
 from adcp_http.seller import clock
-from adcp_http.seller.delivery import figures, periods
+from adcp_http.seller.delivery import figures
 from adcp_http.seller.delivery.figures import Figures
 from adcp_http.seller.media_buys import fees
 from adcp_http.seller.media_buys.buys import Buy, Package
@@ -83,7 +83,7 @@ class PackageDelivery:
         rows = within(self.rows, first, after)
         if not all(row.finalized_at for row in rows):
             return None
-        is_past = after is not None and after <= periods.today(self.zone).isoformat()
+        is_past = after is not None and after <= clock.today(self.zone).isoformat()
         is_closed = is_past or self.is_over
         if not (is_closed or rows):
             return None
@@ -100,7 +100,7 @@ class PackageDelivery:
 
     def _idle_since(self, after: str | None) -> str:
         if after:
-            return periods.start_of(date.fromisoformat(after), self.zone)
+            return clock.start_of(date.fromisoformat(after), self.zone)
         canceled = self.package.cancellation or self.buy.cancellation or {}
         return str(canceled.get("canceled_at", self.buy.flight_of(self.package)[1]))
 

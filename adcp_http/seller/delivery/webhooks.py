@@ -67,7 +67,7 @@ async def subscribe(request: Json, buy: Buy, on_sale: CatalogueView, ctx: Contex
     if stored := await ctx.store.get(_SUBSCRIPTIONS, buy.media_buy_id):
         subscription = msgspec.convert(stored | {"config": config}, Subscription)
     else:
-        today = periods.today(on_sale.catalogue.publisher.zone)
+        today = clock.today(on_sale.catalogue.publisher.zone)
         subscription = Subscription(config, periods.around(today, config["reporting_frequency"])[0])
     stored = msgspec.to_builtins(subscription)
     await ctx.store.put(_SUBSCRIPTIONS, buy.media_buy_id, stored, sandbox=buy.sandbox)
@@ -119,7 +119,7 @@ class _Schedule:
     ) -> None:
         self.state = state
         self._buy, self._packages, self._zone = buy, packages, zone
-        self._today = periods.today(zone)
+        self._today = clock.today(zone)
         self._days_run = sorted({day for each in packages for day in each.days_run})
 
     @property
@@ -214,4 +214,4 @@ class _Schedule:
         if period is None and self._buy.has_ended:
             return clock.now()
         _, after = period or periods.around(self._today, self.state.config["reporting_frequency"])
-        return max(clock.now(), periods.start_of(after + timedelta(_DELAY_DAYS), self._zone))
+        return max(clock.now(), clock.start_of(after + timedelta(_DELAY_DAYS), self._zone))

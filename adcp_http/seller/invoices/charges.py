@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from adcp_http import round_money, to_decimal
 from adcp_http.seller import clock
-from adcp_http.seller.delivery import periods, spend
+from adcp_http.seller.delivery import spend
 from adcp_http.seller.delivery.figures import Figures
 from adcp_http.seller.delivery.spend import PackageDelivery, spend_of
 from adcp_http.seller.invoices.ledger import Billed, Line
@@ -168,7 +168,7 @@ class Charges:
     def _was_to_start(self) -> bool:
         start = self._buy.flight_of(self._package)[0]
         is_past = start <= clock.now()
-        return is_past and f"{periods.day_of(start, self._delivery.zone):%Y-%m}" == self._month
+        return is_past and f"{clock.day_of(start, self._delivery.zone):%Y-%m}" == self._month
 
     def _money(self, amount: Decimal | float) -> str:
         return f"{round_money(amount, self._buy.currency):,} {self._buy.currency}"

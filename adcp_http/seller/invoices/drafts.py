@@ -9,9 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from adcp_http import AccountBook, Documents, Json, round_money, to_decimal
-from adcp_http.seller import terms
+from adcp_http.seller import clock, terms
 from adcp_http.seller.catalogue.products import Catalogue
-from adcp_http.seller.delivery import periods
 from adcp_http.seller.delivery.orders import Books, Order, every_order
 from adcp_http.seller.invoices import ledger
 from adcp_http.seller.invoices.charges import Charges, LeftOut
@@ -51,7 +50,7 @@ async def drafts(seller: Books, month: str, buyer: str | None = None) -> list[Dr
 
 async def unbilled(seller: Books, buyer: str) -> list[str]:
     """A sentence on each thing that the buyer has yet to be billed for, or to pay."""
-    today = periods.today((await seller.catalogue.current()).publisher.zone)
+    today = await seller.catalogue.today()
     found = []
     for draft in await drafts(seller, f"{today:%Y-%m}", buyer):
         if (invoice := draft.invoice).net:
@@ -66,7 +65,7 @@ class Drafting:
     def __init__(self, catalogue: Catalogue, shared: Documents, month: str) -> None:
         if not re.fullmatch(r"\d{4}-(0[1-9]|1[0-2])", month):
             raise ValueError(f"Write the month as 2027-01, not {month}")
-        if month > f"{periods.today(catalogue.publisher.zone):%Y-%m}":
+        if month > f"{clock.today(catalogue.publisher.zone):%Y-%m}":
             raise ValueError(f"{month} has not begun")
         self._catalogue, self._shared, self._month = catalogue, shared, month
         self._lines: dict[_Addressee, list[Line]] = defaultdict(list)

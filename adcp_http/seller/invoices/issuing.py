@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from adcp_http import Documents, round_money, to_decimal
 from adcp_http.seller import credit
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.delivery import periods, spend
+from adcp_http.seller.delivery import spend
 from adcp_http.seller.delivery.orders import read_order
 from adcp_http.seller.invoices import ledger
 from adcp_http.seller.invoices.drafts import Draft, Drafting, credit_note, drafts
@@ -69,7 +69,7 @@ async def credit_invoice(
         else:
             balance.waived += net
         note = credit_note(original, balance, lines, reason.strip())
-        note = await _add(work.shared, note, numbers, await _today(seller))
+        note = await _add(work.shared, note, numbers, await seller.catalogue.today())
         await _apply_credit(work.shared, balance, note)
     await _record(seller, note)
     return note
@@ -97,7 +97,7 @@ async def mark_paid(
     seller: Seller, number: str, *, on: date | None = None, paid: bool = True
 ) -> Balance:
     """Frees that much of the buyer's credit. `paid=False` takes a mistake back."""
-    today = await _today(seller)
+    today = await seller.catalogue.today()
     if on and on > today:
         raise ValueError(f"{on} has not come yet")
     async with seller.transaction() as work:
@@ -127,7 +127,7 @@ async def _issue(seller: Seller, month: str, shown: Draft) -> Invoice:
                     await spend.keep_final_costs(store, order.buy, order.packages)
         if shown.id not in [each.id for each in await drafting.drafts()]:
             raise LookupError(f"Draft {shown.id} {_CHANGED}")
-        invoice = await _add(work.shared, shown.invoice, numbers, await _today(seller))
+        invoice = await _add(work.shared, shown.invoice, numbers, await seller.catalogue.today())
         for line in invoice.lines:
             if line.package_id:
                 await _note_billed(store, invoice, line)
@@ -188,10 +188,6 @@ async def _balance_of_invoice(shared: Documents, number: str) -> Balance:
 
 def _reversed(line: Line) -> Line:
     return replace(line, amount=-line.amount, quantity=line.quantity and -line.quantity)
-
-
-async def _today(seller: Seller) -> date:
-    return periods.today((await seller.catalogue.current()).publisher.zone)
 
 
 async def _record(seller: Seller, invoice: Invoice) -> None:

@@ -37,7 +37,7 @@ def past_shares(buy: Buy, package: Package) -> dict[str, str] | None:
     """What a change of dates must keep, since a day that has passed may have been billed."""
     if not package.days_run(zone := _zone(package)):
         return None  # It owes nothing yet, and takes its whole fee to its new dates.
-    today = datetime.fromisoformat(clock.now()).astimezone(zone).date()
+    today = clock.today(zone)
     return {str(day): str(share) for day, share in _shares(buy, package).items() if day < today}
 
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from adcp_http import AdcpError, DocumentChanged, Json, Page, Task
+from adcp_http import AdcpError, DocumentChanged, Json, Page, Task, each_item
 from adcp_http.seller import clock
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.creatives import assignments, library, verdicts
@@ -112,13 +112,9 @@ async def orders(
     seller: Seller, statuses: Sequence[str] = OPEN, *, buyer: str | None = None
 ) -> AsyncIterator[Json]:
     """Each live buy with one of these statuses, oldest first, with its creatives and feedback."""
-    find, cursor = partial(search, seller, statuses=statuses, buyer=buyer, newest_first=False), None
-    while True:
-        page = await find(cursor=cursor)
-        for described in page:
-            yield await _in_full(seller, described)
-        if (cursor := page.cursor) is None:
-            return
+    find = partial(search, seller, statuses=statuses, buyer=buyer, newest_first=False)
+    async for described in each_item(find):
+        yield await _in_full(seller, described)
 
 
 async def pause(

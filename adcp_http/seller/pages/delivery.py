@@ -10,7 +10,7 @@ from adcp_http.console import Pages, Visit
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.allowance import read_all
 from adcp_http.seller.catalogue.edits import fingerprint
-from adcp_http.seller.delivery import importing, periods, recording
+from adcp_http.seller.delivery import importing, recording
 from adcp_http.seller.delivery.orders import Order, live_order
 from adcp_http.seller.media_buys import orders
 from adcp_http.seller.pages import TEMPLATES, typed
@@ -30,7 +30,7 @@ async def overview(visit: Visit[Seller]) -> Response:
         return visit.render("seller/delivery_elsewhere.html")
     found = await orders.search(seller, statuses=statuses, **visit.paging)
     ids = [each["media_buy_id"] for each in found]
-    today = periods.today((await seller.catalogue.current()).publisher.zone)
+    today = await seller.catalogue.today()
     return visit.render(
         "seller/delivery.html",
         orders=found,

@@ -8,7 +8,6 @@ from starlette.responses import HTMLResponse, Response
 from adcp_http import paginate
 from adcp_http.console import Need, Pages, Visit
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.delivery import periods
 from adcp_http.seller.invoices import drafts, exports, issuing, ledger
 from adcp_http.seller.invoices.ledger import Balance, Invoice
 from adcp_http.seller.pages import TEMPLATES, typed
@@ -24,7 +23,7 @@ _OVERDUE_ON_HOME = 5
 async def invoices(visit: Visit[Seller]) -> Response:
     status, buyer = _STATUSES.get(visit.query.get("status", "")), visit.query.get("buyer")
     found = await ledger.balances(visit.server.shared, buyer=buyer, status=status, **visit.paging)
-    today = await _today(visit)
+    today = await visit.server.catalogue.today()
     return visit.render("seller/invoices.html", balances=found, today=today, months=_months(today))
 
 
@@ -40,7 +39,7 @@ async def export(visit: Visit[Seller]) -> Response:
 
 @pages.page("/invoices/drafts")
 async def month_drafts(visit: Visit[Seller]) -> Response:
-    months = _months(await _today(visit))
+    months = _months(await visit.server.catalogue.today())
     month, buyer = visit.query.get("month") or list(months)[1], visit.query.get("buyer", "").strip()
     found = await drafts.drafts(visit.server, month, buyer or None)
     return visit.render(
@@ -83,7 +82,7 @@ async def invoice(visit: Visit[Seller], number: str) -> Response:
         lines=paginate(issued.lines, **visit.paging),
         balance=balance,
         shown=_state(balance),
-        today=await _today(visit),
+        today=await visit.server.catalogue.today(),
         past=await seller.actions.list(target=balance.number, limit=10),
     )
 
@@ -133,7 +132,7 @@ async def credit(visit: Visit[Seller], number: str) -> Response:
 
 @pages.needs
 async def overdue(visit: Visit[Seller]) -> list[Need]:
-    today, formats = await _today(visit), visit.formats
+    today, formats = await visit.server.catalogue.today(), visit.formats
     unpaid = await ledger.balances(visit.server.shared, status="unpaid", newest_first=False)
     return [
         Need(
@@ -166,10 +165,6 @@ def _printable(invoice: Invoice) -> Response:
 
 def _url(visit: Visit[Seller], document: Invoice | Balance) -> str:
     return visit.url("/invoices/{number}", number=document.number)
-
-
-async def _today(visit: Visit[Seller]) -> date:
-    return periods.today((await visit.server.catalogue.current()).publisher.zone)
 
 
 def _months(day: date) -> dict[str, str]:

@@ -14,7 +14,6 @@ from adcp_http.seller.media_buys import orders
 from adcp_http.seller.pages import TEMPLATES
 from adcp_http.seller.pages.wording import Wording
 from adcp_http.seller.stock import calendar
-from adcp_http.seller.stock.reservations import today_in
 
 pages = Pages(TEMPLATES)
 
@@ -33,7 +32,7 @@ class Month:
 
     @classmethod
     async def asked_for(cls, visit: Visit[Seller]) -> Self:
-        today = today_in(await visit.server.catalogue.current())
+        today = await visit.server.catalogue.today()
         try:
             first = date.fromisoformat(f"{visit.query.get('month') or format(today, '%Y-%m')}-01")
         except ValueError:
@@ -100,7 +99,7 @@ async def block(visit: Visit[Seller], id: str) -> Response:
         daily_impressions=int(count) if count else None,
         note=visit.field("note") or None,
     )
-    today = today_in(await visit.server.catalogue.current())
+    today = await visit.server.catalogue.today()
     to = visit.url("/stock/{id}", id=id, month=f"{max(first, today):%Y-%m}")
     return visit.done(f"Blocked: {visit.formats.until(first, last)}", to)
 

@@ -31,7 +31,7 @@ Holds = dict[str, Reservation]
 
 
 def today_in(catalogue: Catalogue) -> date:
-    return demand.day_of(clock.now(), catalogue.publisher.zone)
+    return clock.today(catalogue.publisher.zone)
 
 
 def capacity_in(catalogue: Catalogue, product_id: str) -> Capacity | None:
