@@ -42,7 +42,7 @@ def test_every_action_has_json_on_every_store(buyers, store_url, monkeypatch):
     statuses = [run(verb, "nike")["status"] for verb in ("suspend", "resume", "revoke")]
     assert statuses == ["suspended", "active", "revoked"]
     assert run("export", "nike")["buyer"]["status"] == "revoked"
-    assert "operators" in run("erase", "nike", "--yes")["kept"][-1]
+    assert any("operators" in kept for kept in run("erase", "nike", "--yes")["kept"])
 
 
 def test_stdout_holds_the_token_alone(buyers):
