@@ -11,7 +11,7 @@ from adcp_http import paginate
 from adcp_http.console import Pages, Visit
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.media_buys import orders
-from adcp_http.seller.pages import TEMPLATES
+from adcp_http.seller.pages import TEMPLATES, typed
 from adcp_http.seller.pages.wording import Wording
 from adcp_http.seller.stock import calendar
 
@@ -87,8 +87,8 @@ async def product(visit: Visit[Seller], id: str) -> Response:
 @pages.action("/stock/{id}/block")
 async def block(visit: Visit[Seller], id: str) -> Response:
     visit.require_unchanged(await calendar.block_ids(visit.server, id))
-    first = _day(visit.field("first_day", required=True))
-    last = _day(visit.field("last_day") or str(first))
+    first = typed.day(visit, "first_day")
+    last = typed.day(visit, "last_day") if visit.field("last_day") else first
     if (count := visit.field("impressions")) and not (count.isdecimal() and len(count) < 14):
         raise ValueError("Give the impressions as a whole number, or leave them out")
     await calendar.block(
@@ -112,10 +112,3 @@ async def unblock(visit: Visit[Seller], id: str, block_id: str) -> Response:
     visit.confirm("Remove this block?", detail, button="Yes, unblock", danger=False)
     await calendar.unblock(visit.server, id, block_id)
     return visit.done(f"On sale again: {visit.shown}")
-
-
-def _day(text: str) -> date:
-    try:
-        return date.fromisoformat(text)
-    except ValueError:
-        raise ValueError(f"{text} is not a day: write it as 2030-05-31") from None
