@@ -12,7 +12,7 @@ from adcp_http.exchange import Exchange, Header, Refusal
 
 _ADVICE = {
     408: ("That took too long to send", "Go back, and send it again."),
-    413: ("That file is too large", "Go back, and send it in smaller parts."),
+    413: ("That file is too large", "Go back, and choose a smaller one."),
     429: ("Too many requests", "Wait a little, and then try again."),
     503: ("The agent cannot do this just now", "Try again soon."),
 }
