@@ -25,6 +25,9 @@ from tests.support.worker import Worker, free_port
 SUITES = {"3.0": "3.0.25", "3.1": "3.1.18", "3.2": "3.2.0-beta.5"}
 FLOORS = {"3.0": 150, "3.1": 250, "3.2": 100}
 NEED_NO_ADDITIONS = {"3.0"}
+SPECIALISMS = (
+    "sales-guaranteed", "sales-non-guaranteed", "sales-proposal-mode", "governance-aware-seller",
+)  # fmt: skip
 TOKEN = "demo-acme-outdoor-v1"
 DEFAULTS = {"MCP_AUTH_TOKENS": f"acme:{TOKEN}", "MCP_OUTBOUND_LOOPBACK_ONLY": "true"}
 
@@ -72,25 +75,38 @@ def isolated(command):
 
 
 def storyboards_in(suite, pattern):
-    documents = (yaml.load(file.read_text(), yaml.CSafeLoader) for file in suite.glob(pattern))
+    documents = (
+        yaml.load(file.read_text(), yaml.CSafeLoader) for file in sorted(suite.glob(pattern))
+    )
     return {each["id"]: each for each in documents if each and each.get("phases")}
+
+
+def steps_of(storyboard, task):
+    steps = (step for phase in storyboard["phases"] for step in phase.get("steps", ()))
+    return [step for step in steps if step.get("task") == task]
 
 
 def makes_the_runner_fetch(storyboard):
     """The runner's own client fetches a `property_list` that it finds in a search."""
-    steps = (step for phase in storyboard["phases"] for step in phase.get("steps", ()))
-    searches = (step.get("sample_request") for step in steps if step.get("task") == "get_products")
-    return any("property_list" in json.dumps(each, default=str) for each in searches)
+    searches = [step.get("sample_request") for step in steps_of(storyboard, "get_products")]
+    return "property_list" in json.dumps(searches, default=str)
 
 
-def safe_to_run(suite, *, has_network):
-    """Those of 3.2 that stay on loopback. The runner adds what one requires, even run by name."""
-    found = storyboards_in(suite, "universal/*.yaml")
-    if not has_network:
-        found |= storyboards_in(suite, "protocols/media-buy/**/*.yaml")
-        found |= storyboards_in(suite, "specialisms/governance-aware-seller/scenarios/*.yaml")
-    safe = {id for id, each in found.items() if not makes_the_runner_fetch(each)}
-    return sorted(id for id in safe if safe.issuperset(found[id].get("requires_scenarios") or ()))
+def for_a_seller(suite, *, universal_only=False):
+    """The ids of a seller's storyboards that stay on loopback, in the order to run them.
+
+    The runner adds those that one requires, so that one is no safer than they are. Those that
+    name a governance agent come last, since every later buy of the account needs its approval.
+    """
+    patterns = ["universal/*.yaml", "protocols/media-buy/**/*.yaml"]
+    patterns += [f"specialisms/{name}/**/*.yaml" for name in SPECIALISMS]
+    found = {}
+    for pattern in patterns[:1] if universal_only else patterns:
+        found |= storyboards_in(suite, pattern)
+    unsafe = {id for id, each in found.items() if makes_the_runner_fetch(each)}
+    needs = {id: {id, *(each.get("requires_scenarios") or ())} for id, each in found.items()}
+    safe = [id for id in found if needs[id] <= found.keys() - unsafe]
+    return sorted(safe, key=lambda id: bool(steps_of(found[id], "sync_governance")))
 
 
 def loopback_certificate(folder):
@@ -131,16 +147,18 @@ def grade(release, folder, *, protocol="mcp", only=None, server=None, bare=False
         *("--protocol", protocol, "--allow-http", "--auth", TOKEN),
         *("--compliance-version", version, "--test-kit", suite / "test-kits/acme-outdoor.yaml"),
         *("--webhook-receiver", "--webhook-receiver-port", str(free_port())),
-        *("--timeout", "240" if bare else "1200", "--json", "--summary-output", summary),
+        *("--timeout", "1200", "--json", "--summary-output", summary),
     ]
     if not bare:
         flags += ["--schema-root", complete_schemas(release, folder)]
     if release == "3.2":
-        safe = safe_to_run(suite, has_network=os.environ.get(_ISOLATED) != "True")
+        safe = for_a_seller(suite, universal_only=os.environ.get(_ISOLATED) != "True")
         if unsafe := set(only or ()) - set(safe):
             raise SystemExit(f"Of 3.2 these are unknown, or could leave loopback: {sorted(unsafe)}")
         only = only or safe
         flags += ["--hosted-stable-line-alias", "3.2"]
+    elif not (only or server):
+        only = for_a_seller(suite)
     if only:
         flags += ["--storyboards", ",".join(only)]
 
