@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from adcp_http.selling.money import to_decimal as to_decimal
     from adcp_http.selling.proposal_book import ProposalBook as ProposalBook
     from adcp_http.selling.proposals import Proposal as Proposal
+    from adcp_http.selling.provenance import ask_verifier as ask_verifier
     from adcp_http.selling.terms import terms_digest as terms_digest
     from adcp_http.server import AdcpServer as AdcpServer
     from adcp_http.settings import ConfigError as ConfigError
@@ -109,6 +110,7 @@ _HOMES = {
     "UnknownTool": "core.errors",
     "account_id_of": "core.accounts",
     "acting_as": "actions",
+    "ask_verifier": "selling.provenance",
     "beside_file": "settings",
     "canonical_url": "outbound.urls",
     "create_app": "applications",

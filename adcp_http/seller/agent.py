@@ -189,6 +189,7 @@ class Seller(AdcpServer):
             self.accounts.seed_account,
             scenarios.force_media_buy_status,
             scenarios.force_creative_status,
+            scenarios.query_provenance_audit_observations,
             scenarios.simulate_delivery,
             scenarios.simulate_budget_spend,
             seeding.seed_product,

@@ -54,6 +54,13 @@ async def force_creative_status(params: Json, ctx: Context) -> Json:
     return states
 
 
+async def query_provenance_audit_observations(params: Json, ctx: Context) -> Json:
+    id = params["creative_id"]
+    if (creative := await library.read(ctx.store, library.key_of(ctx, id))) is None:
+        raise AdcpError("CREATIVE_NOT_FOUND", "There is no such creative")
+    return {"creative_id": id, "audit_observations": creative.audit_observations or []}
+
+
 async def simulate_delivery(params: Json, ctx: Context) -> Json:
     """Adds to today's figures of the buy's first package."""
     buy = await _with_packages(ctx, params)

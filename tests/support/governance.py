@@ -50,6 +50,9 @@ class GovernanceAgent:
         self.lists = {}
         """By id: the entries, and the seconds for which they may be cached."""
         self.list_calls = []
+        self.needs_credentials = True
+        self.features = {"results": []}
+        """Its reply as a provenance verifier, or an HTTP status."""
 
     def __enter__(self):
         self._receiver.__enter__()
@@ -105,7 +108,8 @@ class GovernanceAgent:
             header, payload, signature = signed.split(".")
             signatures = [{"protected": header, "signature": signature}]
             return _json({"payload": payload, "signatures": signatures})
-        if received.headers.get("authorization") != f"Bearer {CREDENTIALS}":
+        is_known = received.headers.get("authorization") == f"Bearer {CREDENTIALS}"
+        if self.needs_credentials and not is_known:
             return 401
         message = received.json
         if "id" not in message:
@@ -116,9 +120,12 @@ class GovernanceAgent:
         tool, arguments = message["params"]["name"], message["params"]["arguments"]
         release = arguments.get("adcp_version", "3.0")
         assert schemas.contracts(tool)[release].request.is_valid(arguments), arguments
-        reply = (
-            self._check(arguments) if tool == "check_governance" else self._list(tool, arguments)
-        )
+        if tool == "get_creative_features":
+            reply = self.features
+        elif tool == "check_governance":
+            reply = self._check(arguments)
+        else:
+            reply = self._list(tool, arguments)
         if isinstance(reply, int):
             return reply
         result = {"content": [], "structuredContent": reply, "isError": "adcp_error" in reply}

@@ -253,6 +253,7 @@ class ProvenanceRequirements(Table):
 
 class Verifier(Table):
     agent_url: str = Field(pattern=r"^https://[^\s/?#]+\S*$")
+    feature_id: str | None = Field(None, min_length=1)
 
 
 class CreativePolicy(Table):

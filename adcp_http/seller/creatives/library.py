@@ -31,6 +31,8 @@ class Creative(Record, kw_only=True):
     """Its entry in the queue, while it waits for review."""
     replaced_unseen: bool = False
     """Whether its content has changed since it came, or since a verdict last named it."""
+    audit_observations: list[Json] | None = None
+    """What a provenance verifier has noted, for the publisher."""
 
     @classmethod
     def new(cls, content: Json, ctx: Context, now: str) -> Self:

@@ -18,7 +18,10 @@ from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import buy_id_of
 from adcp_http.seller.visibility import is_visible, sandbox_mark, scope_of
 
-_PRIVATE = ("key", "account_id", "sandbox", "provenance", "review_id", "replaced_unseen")
+_PRIVATE = (
+    "key", "account_id", "sandbox", "provenance", "review_id", "replaced_unseen",
+    "audit_observations",
+)  # fmt: skip
 _ALWAYS_LISTED = (
     "creative_id", "name", "status", "created_date", "updated_date", "format_id", "format_kind",
 )  # fmt: skip

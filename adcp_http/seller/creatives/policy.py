@@ -12,6 +12,7 @@ SEEDED_POLICY = ("seeded_policy", "latest")
 """That of the product which a caller's tests seeded last."""
 
 _Policies = dict[str, list[Json]]
+_verifiers_of = WeakKeyDictionary[Catalogue, dict[str, Json]]()
 _of_catalogue = WeakKeyDictionary[Catalogue, _Policies]()
 
 # For each requirement, the field that meets it, and the word in the error if that is missing.
@@ -31,15 +32,24 @@ class Breach(AdcpError):
 class LibraryPolicy:
     """The library is for all products, so it refuses only what none of them would run."""
 
-    def __init__(self, by_format: _Policies, seeded: Json | None) -> None:
-        self._by_format, self._seeded = by_format, seeded
+    def __init__(
+        self, by_format: _Policies, seeded: Json | None, verifiers: dict[str, Json]
+    ) -> None:
+        self._by_format, self._seeded, self._verifiers = by_format, seeded, verifiers
 
     @classmethod
     async def of(cls, catalogue: Catalogue, ctx: Context) -> "LibraryPolicy":
         if catalogue not in _of_catalogue:
             _of_catalogue[catalogue] = _by_format(catalogue)
+            _verifiers_of[catalogue] = _verifiers_by_format(catalogue)
         seeded = await ctx.store.get(*SEEDED_POLICY) if ctx.sandbox else None
-        return cls(_of_catalogue[catalogue], seeded)
+        verifiers = {} if ctx.sandbox else _verifiers_of[catalogue]  # They may charge.
+        return cls(_of_catalogue[catalogue], seeded, verifiers)
+
+    def verifier_for(self, format: Json) -> Json | None:
+        if self._seeded:
+            return _verifier_to_ask(self._seeded)
+        return self._verifiers.get(format.get("format_option_id", ""))
 
     def enforce(self, creative: Json, format: Json, field: str) -> None:
         id = format.get("format_option_id", "")
@@ -75,6 +85,28 @@ def breach(creative: Json, policy: Json | None, field: str) -> Breach | None:
                     message += ", with `required`, and with `jurisdictions` if that is true"
                 return Breach(f"PROVENANCE_{word}_MISSING", message, field=f"{place}.{name}")
     return None
+
+
+def source_types(creative: Json, field: str) -> dict[str, str]:
+    """Each `digital_source_type` that the creative declares, by its field."""
+    return {
+        f"{place}.digital_source_type": provenance["digital_source_type"]
+        for provenance, place in _resolved(creative, field)
+        if provenance and "digital_source_type" in provenance
+    }
+
+
+def _verifier_to_ask(policy: Json) -> Json | None:
+    named = (each for each in _objects(policy.get("accepted_verifiers")) if "feature_id" in each)
+    return next(named, None)
+
+
+def _verifiers_by_format(catalogue: Catalogue) -> dict[str, Json]:
+    found: dict[str, Json] = {}
+    for id, entry in catalogue.entries.items():
+        if verifier := _verifier_to_ask(catalogue.products[id].get("creative_policy", {})):
+            found = dict.fromkeys(entry.formats, verifier) | found
+    return found
 
 
 def _resolved(creative: Json, field: str) -> Iterator[tuple[Json | None, str]]:

@@ -11,6 +11,7 @@ from adcp_http.seller.creatives import content, fit, library
 from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.creatives.library import Creative
 from adcp_http.seller.creatives.policy import LibraryPolicy
+from adcp_http.seller.creatives.verifying import Verifying
 
 EVERY_BUYER = "*"
 STATUS_CHANGED = "creative.status_changed"
@@ -52,6 +53,7 @@ class Intake:
         self._options, self._catalogue = on_sale.format_options, on_sale.catalogue
         self._rejected = rejected
         """The media that a trusted buyer cannot run unreviewed. None: the buyer is not trusted."""
+        self._verifying = Verifying(ctx)
         self._now = clock.now()
 
     @classmethod
@@ -86,6 +88,11 @@ class Intake:
             not is_same and self._needs_review(fields, option)
         ):
             creative.status = "pending_review"
+        if verifier := self._policy.verifier_for(option):
+            if old and is_same and old.given.get("provenance") == fields.get("provenance"):
+                creative.audit_observations = old.audit_observations
+            elif not (await self._verifying.clears(creative, verifier, field) or self._ctx.sandbox):
+                creative.status = "pending_review"
         self._batch.put(creative)
         return "updated" if old else "created", creative
 
