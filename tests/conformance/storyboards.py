@@ -31,18 +31,28 @@ SPECIALISMS = (
 TOKEN = "demo-acme-outdoor-v1"
 DEFAULTS = {"MCP_AUTH_TOKENS": f"acme:{TOKEN}", "MCP_OUTBOUND_LOOPBACK_ONLY": "true"}
 
-# Steps of the 3.2 beta that an agent which follows the released specification must, or may, fail.
-CONTRARY_TO_SPEC = {
-    "3.2": {
-        "agent_notification_configs/get_capabilities_declares_agent_notifications",
-        "notification_config_event_scope/sync_accounts_rejects_scheduled_account_notification",
-    }
+# The steps that may fail, by their cause. docs/conformance.md explains each.
+EXCUSED = {
+    "needs a provenance verifier on an outside host": {
+        "media_buy_seller/provenance_audit_observation/query_directed_audit_observation",
+        "media_buy_seller/provenance_truth_of_claim/sync_creatives_contradicted",
+    },
+    "needs the approval of a governance agent on an outside host": {
+        "media_buy_seller/create_media_buy",
+        "sales_guaranteed/create_media_buy",
+        "sales_non_guaranteed/create_media_buy",
+        "media_buy_seller/governance_approved/create_media_buy",
+        "media_buy_seller/governance_conditions/create_media_buy_conditions",
+        "media_buy_seller/governance_denied/create_media_buy_denied",
+        "media_buy_seller/governance_denied_recovery/create_media_buy_denied",
+        "media_buy_seller/governance_denied_recovery/create_media_buy_retry",
+    },
+    "needs a list on an outside host": {
+        "media_buy_seller/inventory_list_targeting/create_buy_with_lists",
+    },
 }
-
-# Steps that need the answer of a provenance verifier on an outside host. The seller calls none.
-NEED_AN_OUTSIDE_HOST = {
-    "media_buy_seller/provenance_audit_observation/query_directed_audit_observation",
-    "media_buy_seller/provenance_truth_of_claim/sync_creatives_contradicted",
+CONTRARY_TO_RELEASED_3_2 = {
+    "notification_config_event_scope/sync_accounts_rejects_scheduled_account_notification",
 }
 
 _ISOLATED = "STORYBOARDS_ISOLATED"
@@ -242,10 +252,9 @@ def report(release, score):
 
 
 def excuses(release):
-    contrary = dict.fromkeys(
-        CONTRARY_TO_SPEC.get(release, ()), "contradicts the released specification"
-    )
-    return contrary | dict.fromkeys(NEED_AN_OUTSIDE_HOST, "needs a verifier on an outside host")
+    contrary = CONTRARY_TO_RELEASED_3_2 if release == "3.2" else ()
+    causes = EXCUSED | {"contradicts the released specification": contrary}
+    return {step: cause for cause, steps in causes.items() for step in steps}
 
 
 if __name__ == "__main__":
