@@ -116,7 +116,9 @@ def for_a_seller(suite, *, universal_only=False):
     unsafe = {id for id, each in found.items() if makes_the_runner_fetch(each)}
     needs = {id: {id, *(each.get("requires_scenarios") or ())} for id, each in found.items()}
     safe = [id for id in found if needs[id] <= found.keys() - unsafe]
-    return sorted(safe, key=lambda id: bool(steps_of(found[id], "sync_governance")))
+    governed = {id for id in safe if steps_of(found[id], "sync_governance")}
+    # The baseline seeds a product that would outrank those of sales_non_guaranteed.
+    return sorted(safe, key=lambda each: (each in governed, each == "media_buy_seller"))
 
 
 def loopback_certificate(folder):
