@@ -65,6 +65,8 @@ _AMOUNT = re.compile(
 )
 _DIGIT = re.compile(r"\d")
 _NAMED = {"dollars": "$", "euros": "€", "pounds": "£"}
+_MAY_BE_A_SIGN = re.compile(r"[$£¥€₹]|[A-Z]{3}")
+_MONEY_WORDS = re.compile("|".join(["budget", "spend", *_NAMED]))
 _IS_BUDGET = re.compile(r"(?:budget|spend)(?:\W+(?:is|of|max\w*|up to|about|around))*\W*$")
 _IS_OTHER = re.compile(
     r"(?:\b(?:e?cp[macv]+|income|hhi|earning|at least|over|above|minimum|daily)\b[^.,;\d]*|>\s*)$"
