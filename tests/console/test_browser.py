@@ -73,6 +73,22 @@ async def test_signing_in_leads_to_the_page_that_was_asked_for_and_out_again(sit
 
 
 @both_widths
+async def test_changing_a_password(site, width):
+    await site.server.operators.add(width, PASSWORD)
+    async with site.tab(width, width) as tab:
+        await tab.go("/password")
+        for old, status in ("not the password", 422), (PASSWORD, 200):
+            await tab.fill("Current password", old)
+            await tab.fill("New password", "a much longer one")
+            await tab.fill("New password, again", "a much longer one")
+            await tab.click("Change password", status)
+        await tab.fill("Name", width)
+        await tab.fill("Password", "a much longer one")
+        await tab.click("Sign in")
+        assert "Your password has been changed" in await tab.text()
+
+
+@both_widths
 async def test_approving_and_rejecting(site, width):
     _, approved = await order(site, f"yes-{width}.example")
     rejected, _ = await order(site, f"no-{width}.example", ext={"refuse": "May is sold out"})
