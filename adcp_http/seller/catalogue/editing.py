@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from adcp_http import DocumentChanged, Json, nearest
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue import edits
-from adcp_http.seller.catalogue.edits import Edits, fingerprint, part_of
+from adcp_http.seller.catalogue.edits import Edits, part_of
 from adcp_http.seller.catalogue.file import PUBLISHER_FIELDS, Format, Publisher, validated
 from adcp_http.seller.catalogue.products import Catalogue
+from adcp_http.seller.fingerprints import fingerprint
 
 _OVERTAKEN = "Somebody else has changed the catalogue meanwhile: look at it again"
 

@@ -1,12 +1,12 @@
 """The parts of the catalogue that are saved in the store, and how they lie over the file's."""
 
-import hashlib
 from typing import Any
 
 import msgspec
 
 from adcp_http import Documents, Json
 from adcp_http.seller.catalogue.file import PARTS, CatalogueFile, Product, Publisher, checked
+from adcp_http.seller.fingerprints import fingerprint
 
 _COLLECTION = "catalogue"
 
@@ -48,10 +48,6 @@ async def save_rate_card(shared: Documents, card: Json | None) -> None:
         await shared.delete(_COLLECTION, "rate_card")
     else:
         await shared.put(_COLLECTION, "rate_card", card)
-
-
-def fingerprint(value: Any) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:24]
 
 
 def part_of(file: CatalogueFile, name: str) -> Any:

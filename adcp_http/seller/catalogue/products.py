@@ -6,11 +6,11 @@ from typing import Protocol, Self, get_args
 from adcp_http import Context, Json, nearest
 from adcp_http.seller import terms
 from adcp_http.seller.catalogue import formats
-from adcp_http.seller.catalogue.edits import fingerprint
 from adcp_http.seller.catalogue.file import CatalogueFile, Channel, Price, Product
 from adcp_http.seller.catalogue.index import Index
 from adcp_http.seller.catalogue.inventory import Inventory
 from adcp_http.seller.catalogue.matching import terms_of
+from adcp_http.seller.fingerprints import fingerprint
 
 CHANNELS = get_args(Channel)
 _TIME_PARAMETERS = ("time_unit", "min_duration", "max_duration")

@@ -15,9 +15,10 @@ from adcp_http import Json, nearest, to_decimal
 from adcp_http.seller import spreadsheets, terms
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue import editing
-from adcp_http.seller.catalogue.edits import fingerprint, in_full, part_of
+from adcp_http.seller.catalogue.edits import in_full, part_of
 from adcp_http.seller.catalogue.file import PARTS, Mistake, Price, Product, no_such, validated
 from adcp_http.seller.catalogue.products import Catalogue
+from adcp_http.seller.fingerprints import fingerprint
 from adcp_http.seller.spreadsheets import Column, DecimalMark, Row, SheetError
 
 SAMPLE = Path(__file__).parent.with_name("rate-card.csv")

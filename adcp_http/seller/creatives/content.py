@@ -1,10 +1,7 @@
 """A creative's content, which is what the publisher approves or rejects."""
 
-import hashlib
-
-import msgspec
-
 from adcp_http import Documents, Json
+from adcp_http.seller import fingerprints
 from adcp_http.seller.creatives import library
 from adcp_http.seller.creatives.fit import assets_of
 
@@ -13,11 +10,9 @@ _REJECTED = ("creative_rejections", "media")
 _SEEN = ("assets", "provenance")
 _NOT_MEDIA = ("text", "url", "pixel_tracker", "vast_tracker", "daast_tracker")
 
-_encode = msgspec.json.Encoder(order="sorted").encode
-
 
 def digest(*values: object) -> str:
-    return hashlib.sha256(_encode(values)).hexdigest()[:24]
+    return fingerprints.fingerprint(values)
 
 
 def fingerprint(fields: Json) -> str:

@@ -1,7 +1,6 @@
 """Delivery from the CSV report that an ad server exports: shown first, then applied whole."""
 
 import asyncio
-import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -21,6 +20,7 @@ from adcp_http.seller.delivery import figures
 from adcp_http.seller.delivery.orders import Order, read_order
 from adcp_http.seller.delivery.recording import Entry, require_own_figures, rows_with
 from adcp_http.seller.delivery.spend import spend_of
+from adcp_http.seller.fingerprints import fingerprint
 from adcp_http.seller.spreadsheets import Column, DecimalMark, Row, Sheet, SheetError
 
 COLUMNS = (
@@ -117,7 +117,7 @@ async def import_report(
             changes += (_change(order, entry) for entry in entries)
             entered.append((order, entries))
             await asyncio.sleep(0)
-        id = hashlib.sha256(msgspec.json.encode(changes)).hexdigest()[:12]
+        id = fingerprint(changes)[:12]
         if apply is not None:
             if changes and apply != id:
                 raise ValueError(

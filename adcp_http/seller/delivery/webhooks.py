@@ -1,6 +1,5 @@
 """`reporting_webhook`: a report for each day or month that a buy runs, and one at its end."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from datetime import date, timedelta
@@ -16,6 +15,7 @@ from adcp_http.seller.delivery import periods
 from adcp_http.seller.delivery.figures import BuyContext
 from adcp_http.seller.delivery.reports import Delivery, Report
 from adcp_http.seller.delivery.spend import PackageDelivery, within
+from adcp_http.seller.fingerprints import fingerprint
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import Buy
 
@@ -177,7 +177,7 @@ class _Schedule:
             for each in self._packages
             if within(each.charged, *days) or any(days[0] <= d < days[1] for d in each.days_run)
         ]
-        return hashlib.sha256(msgspec.json.encode(shown, order="sorted")).hexdigest()[:16]
+        return fingerprint(shown)[:16]
 
     def _send(self, kind: str, first: date | None, after: date | None) -> Iterator[Json]:
         state, buy = self.state, self._buy

@@ -1,10 +1,8 @@
 """Drafts: what would be issued for a month, what is left out of it, and what stands in the way."""
 
-import hashlib
 import re
 from collections import defaultdict
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -12,6 +10,7 @@ from adcp_http import AccountBook, Documents, Json, round_money, to_decimal
 from adcp_http.seller import clock, terms
 from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.delivery.orders import Books, Order, every_order
+from adcp_http.seller.fingerprints import fingerprint
 from adcp_http.seller.invoices import ledger
 from adcp_http.seller.invoices.charges import Charges, LeftOut
 from adcp_http.seller.invoices.ledger import Balance, Invoice, Line, Party
@@ -166,7 +165,7 @@ def _less_what_was_waived(credits: list[Line], balance: Balance) -> list[Line]:
 
 
 def _draft(invoice: Invoice, left_out: list[LeftOut], obstacles: list[str]) -> Draft:
-    id = hashlib.sha256(msgspec.json.encode(invoice)).hexdigest()[:12]
+    id = fingerprint(invoice)[:12]
     return Draft(id, invoice, left_out, obstacles)
 
 

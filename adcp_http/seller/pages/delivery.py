@@ -9,9 +9,9 @@ from adcp_http import Json, paginate
 from adcp_http.console import Pages, Visit
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.allowance import read_all
-from adcp_http.seller.catalogue.edits import fingerprint
 from adcp_http.seller.delivery import importing, recording
 from adcp_http.seller.delivery.orders import Order, live_order
+from adcp_http.seller.fingerprints import fingerprint
 from adcp_http.seller.media_buys import orders
 from adcp_http.seller.pages import TEMPLATES, typed
 from adcp_http.seller.pages.wording import Wording

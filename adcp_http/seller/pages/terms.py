@@ -10,8 +10,8 @@ from adcp_http import paginate
 from adcp_http.console import Pages, Visit
 from adcp_http.seller import agreements, terms
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.catalogue.edits import fingerprint
 from adcp_http.seller.catalogue.products import Catalogue
+from adcp_http.seller.fingerprints import fingerprint
 from adcp_http.seller.media_buys import orders
 from adcp_http.seller.pages import TEMPLATES
 
