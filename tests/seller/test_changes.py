@@ -9,6 +9,7 @@ from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
 from adcp_http.seller.media_buys import orders
 from tests.seller.buyer import AUCTION, DISPLAY, Buyer, in_days
+from tests.support.clock import Clock
 
 
 def change(buy, number=0, **fields):
@@ -198,3 +199,13 @@ async def test_a_later_releases_field_is_checked_in_an_earlier_one(seller, field
     buyer = Buyer(seller, release="3.1")
     reply = await buyer.update(await buyer.buy(), **{field: [5]})
     assert refusal(reply) == ("INVALID_REQUEST", field)
+
+
+async def test_a_cut_leaves_room_for_the_days_that_ran_with_no_figures(buyer, monkeypatch):
+    clock = Clock(monkeypatch, stopped_at=1_893_456_000)  # 2030-01-01, at midnight
+    buy = await buyer.running_buy(end_time="2030-01-11T00:00:00Z")
+    clock.advance(5.5 * 86_400)
+    assert "adcp_error" not in await buyer.update(buy, **change(buy, budget=600))
+    assert "adcp_error" not in await buyer.update(buy, end_time="2031-01-01T00:00:00Z")
+    error = (await buyer.update(buy, **change(buy, budget=599)))["adcp_error"]
+    assert (error["code"], "600.00 USD" in error["message"]) == ("BUDGET_TOO_LOW", True)

@@ -93,6 +93,14 @@ class Delivery:
                 amount = f"{round_money(spent, buy.currency)} {buy.currency}"
                 message = f"{each.package.package_id} has already spent {amount}"
                 raise AdcpError("BUDGET_TOO_LOW", message, field="packages")
+            # Or a buyer could run for a month, and cut the budget before the figures are in.
+            least = round_money(spent + each.unrecorded_spend, buy.currency)
+            if to_decimal(each.package.budget) < least and not buy.sandbox:
+                message = (
+                    f"{each.package.package_id} may have spent {least} {buy.currency}, with the "
+                    "days that have no figures yet: keep that much, or pause or cancel it"
+                )
+                raise AdcpError("BUDGET_TOO_LOW", message, field="packages")
 
 
 class Report:

@@ -53,6 +53,13 @@ class PackageDelivery:
         return Decimal(0) if self.has_fee else max(spend_of(self.rows) - most, Decimal(0))
 
     @property
+    def unrecorded_spend(self) -> Decimal:
+        """An even share of the budget for each open day on which it ran with no figures yet."""
+        recorded, closed = {row.date for row in self.rows}, self.final_through
+        days = sum(day > closed and day not in recorded for day in self.days_run)
+        return to_decimal(self.package.highest_daily_budget or 0) * days
+
+    @property
     def final_through(self) -> str:
         """The last day that is final, or an empty text."""
         return next((row.date for row in reversed(self.rows) if row.finalized_at), "")

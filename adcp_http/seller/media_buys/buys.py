@@ -81,6 +81,8 @@ class Package(Record, kw_only=True):
     creative_assignments: list[Json] | None = None
     runs: list[tuple[str, str]] | None = None
     """From when until when it really ran. While it runs, the last ends with its flight."""
+    highest_daily_budget: float | None = None
+    """The most that its budget came to for a day, before any change since it began to run."""
     past_fees: dict[str, str] | None = None
     """The fee's share of each day that had passed when its dates last changed."""
     listed: dict[str, list[str]] | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from copy import copy
+from datetime import datetime, timedelta
 from decimal import Decimal
 
 from adcp_http import AdcpError, Json, round_money, to_decimal
@@ -156,6 +157,10 @@ class Changes:
         for was, now in (old.budget, new.budget), (old.impressions or 0, new.impressions or 0):
             if now != was:
                 self._take("increase_budget" if now > was else "decrease_budget", [new])
+        if old.runs:
+            start, end = map(datetime.fromisoformat, before.flight_of(old))
+            daily = old.budget / max((end - start) / timedelta(days=1), 1)
+            new.highest_daily_budget = max(daily, old.highest_daily_budget or 0)
         if new.budget < old.budget:
             self.reduced.append(new)
         buys_more = new.budget > old.budget or (new.bid_price or 0) < (old.bid_price or 0)

@@ -13,7 +13,7 @@ from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.refusals import refuse_unsupported, require_short_query
 from adcp_http.seller.visibility import sandbox_mark, where_visible
 
-_UNSHOWN = ("given", "terms", "approvals", "runs", "past_fees", "listed")
+_UNSHOWN = ("given", "terms", "approvals", "runs", "past_fees", "listed", "highest_daily_budget")
 _PACKAGE_FIELDS = [name for name in Package.__struct_fields__ if name not in _UNSHOWN]
 _package_values = attrgetter(*_PACKAGE_FIELDS)
 _ECHOED = ("name", "daily_budget_cap", "pacing", "buyer_ref", "buyer_campaign_ref")
