@@ -12,6 +12,7 @@ from adcp_http import json
 from adcp_http.json import Json
 from adcp_http.outbound.client import OutboundClient, Reply
 from adcp_http.outbound.guard import Blocked, Unreachable
+from adcp_http.outbound.urls import parse_url
 
 _HANDSHAKE, _NO_HANDSHAKE = "2025-11-25", "2026-07-28"
 _HAS_NO_HANDSHAKE = (-32022, -32601)
@@ -89,6 +90,10 @@ class RemoteAgent:
     async def _ask(self, method: str, params: Json) -> tuple[Json, Reply]:
         id = next(self._ids)
         reply = await self._post({"id": id, "method": method, "params": params})
+        url = parse_url(self._url.strip())
+        if id == 1 and reply.status in (404, 405) and url.target == "/":
+            self._url = f"{url.origin}/mcp"  # Agents are often named by their origin alone.
+            return await self._ask(method, params)
         if reply.status >= 500 or reply.status in (408, 429):
             raise Unreachable(f"HTTP {reply.status}")
         if reply.status in (401, 403):

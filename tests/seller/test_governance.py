@@ -8,8 +8,10 @@ import uuid
 import pytest
 
 from adcp_http import AdcpError, DocumentChanged, HttpTransportOptions
+from adcp_http.seller import Seller
 from adcp_http.seller.media_buys import orders
 from adcp_http.signing.keys import generate_key
+from adcp_http.store.cipher import new_key
 from tests.seller.buyer import DISPLAY, GUARANTEED, OTHER_ACCOUNT, Buyer, in_days
 from tests.support.governance import CREDENTIALS, SELLER_URL, moment
 from tests.support.samples import ACCOUNT
@@ -285,3 +287,14 @@ async def test_an_agent_that_cannot_be_called_is_not_registered(seller, governan
     reply = await buyer.call("sync_governance", account=None, accounts=entries)
     assert [each["status"] for each in reply["accounts"]] == ["failed"] * 5
     assert await buyer.buy()
+
+
+async def test_the_credentials_are_encrypted_at_rest(tmp_path, trusted_agent):
+    seller = Seller(store=f"sqlite:///{tmp_path}/store.db")
+    seller.bind(HttpTransportOptions(outbound_loopback_only=True, encryption_keys=[new_key()]))
+    await (buyer := Governed(seller)).register(trusted_agent)
+    assert code(await buyer.purchase()) is None
+    await seller.close()
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob("store.db*"))
+    assert trusted_agent.url.encode() in stored
+    assert CREDENTIALS.encode() not in stored
