@@ -96,8 +96,12 @@ def _head(text: str) -> str:
 
 def _budget_in(text: str) -> Budget | None:
     """The largest sum that is neither a rate nor a minimum: "$1,000 to $5,000" allows 5,000."""
+    if not _DIGIT.search(text):
+        return None
+    if not (_MAY_BE_A_SIGN.search(text) or _MONEY_WORDS.search(text.lower())):
+        return None
     sums = []
-    for found in _AMOUNT.finditer(text) if _DIGIT.search(text) else ():
+    for found in _AMOUNT.finditer(text):
         lead = text[max(found.start() - 30, 0) : found.start()].lower()
         sign = found["before"] or found["after"]
         is_other = _IS_OTHER.search(lead) or _IS_RATE.match(text[found.end() :][:20].lower())
