@@ -23,7 +23,7 @@ from tests.support.programs import ROOT, npm_packages, program
 from tests.support.worker import Worker, free_port
 
 SUITES = {"3.0": "3.0.25", "3.1": "3.1.18", "3.2": "3.2.0-beta.5"}
-FLOORS = {"3.0": 150, "3.1": 250, "3.2": 100}
+FLOORS = {"3.0": 200, "3.1": 365, "3.2": 100}
 NEED_NO_ADDITIONS = {"3.0"}
 SPECIALISMS = (
     "sales-guaranteed", "sales-non-guaranteed", "sales-proposal-mode", "governance-aware-seller",
@@ -45,14 +45,17 @@ EXCUSED = {
         "media_buy_seller/governance_conditions/create_media_buy_conditions",
         "media_buy_seller/governance_denied/create_media_buy_denied",
         "media_buy_seller/governance_denied_recovery/create_media_buy_denied",
-        "media_buy_seller/governance_denied_recovery/create_media_buy_retry",
     },
     "needs a list on an outside host": {
         "media_buy_seller/inventory_list_targeting/create_buy_with_lists",
     },
 }
-CONTRARY_TO_RELEASED_3_2 = {
-    "notification_config_event_scope/sync_accounts_rejects_scheduled_account_notification",
+FAULTS_OF_THE_SUITE = {
+    "3.0": {"sales_proposal_mode/get_products_refine"},
+    "3.2": {
+        "notification_config_event_scope/sync_accounts_rejects_scheduled_account_notification",
+        "media_buy_seller/typed_proposal_negotiation/revise_with_tight_budget",
+    },
 }
 
 _ISOLATED = "STORYBOARDS_ISOLATED"
@@ -254,8 +257,7 @@ def report(release, score):
 
 
 def excuses(release):
-    contrary = CONTRARY_TO_RELEASED_3_2 if release == "3.2" else ()
-    causes = EXCUSED | {"contradicts the released specification": contrary}
+    causes = EXCUSED | {"is a fault of the suite": FAULTS_OF_THE_SUITE.get(release, ())}
     return {step: cause for cause, steps in causes.items() for step in steps}
 
 

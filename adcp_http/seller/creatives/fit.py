@@ -28,7 +28,9 @@ def why_unfit(creative: Json, options: list[Json]) -> str:
     if named := list(named_by(creative, options))[:5]:
         faults = dict.fromkeys(_fault(creative, each) or "" for each in named)
         return f"The creative does not fit its format: it needs {', or '.join(faults)}"
-    ids = [each.get("format_option_id") or each["format_kind"] for each in options[:20]]
+    ids = dict.fromkeys(
+        each.get("format_option_id") or each["format_kind"] for each in options[:20]
+    )
     return f"The creative's format is not one of these: {', '.join(ids)}"
 
 
