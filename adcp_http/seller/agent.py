@@ -29,6 +29,7 @@ from adcp_http.seller.credit import Credit
 from adcp_http.seller.delivery import behind, feedback, reports, webhooks
 from adcp_http.seller.delivery.figures import AdServer
 from adcp_http.seller.erasure import BuyerRecords
+from adcp_http.seller.invoices import settling
 from adcp_http.seller.media_buys import directory, oversight, views
 from adcp_http.seller.media_buys.lapsing import Lapsing
 from adcp_http.seller.notices import PERIOD_SECONDS, NoticeOptions, Notices
@@ -173,6 +174,7 @@ class Seller(AdcpServer):
         self.every(seconds=60)(self.keep_orders_current)
         self.every(seconds=60)(changes.announce_capability_changes)
         self.every(seconds=behind.CHECK_EVERY_SECONDS)(self.find_orders_behind)
+        self.every(seconds=settling.CHECK_EVERY_SECONDS)(self.settle_buys)
 
     async def keep_orders_current(self, ctx: JobContext) -> None:
         await self.lapsing.end_lapsed()
@@ -181,6 +183,10 @@ class Seller(AdcpServer):
     async def find_orders_behind(self, ctx: JobContext) -> None:
         if await self.operators.exist():  # Only the console shows them.
             await behind.find(self)
+
+    async def settle_buys(self, ctx: JobContext) -> None:
+        await directory.catch_up(self)
+        await settling.settle_buys(self, self)
 
     def _register_scenarios(self) -> None:
         seeding = Seeding(self.catalogue)

@@ -4,6 +4,7 @@ from adcp_http.seller import Seller, SellerOptions, agreements
 from adcp_http.seller.catalogue import editing
 from adcp_http.seller.delivery import recording
 from adcp_http.seller.invoices import issuing
+from tests.seller.billing.publisher import check_against_every_buy
 from tests.stored.conftest import RELEASE
 
 
@@ -18,3 +19,10 @@ async def test_recorded_delivery_is_billed(upgrade):
     [invoice] = await issuing.issue(seller, "2027-01", None)
     assert (invoice.billed_to.name, invoice.payment_terms) == ("agency.example", "net_30")
     assert [(line.quantity, line.amount) for line in invoice.lines] == [(2000, 9)]
+    await check_against_every_buy(seller, "2027-01")
+
+
+async def test_the_first_draft_after_the_upgrade_has_every_buy(upgrade):
+    stored = await upgrade("seller", Seller(SellerOptions(catalogue=RELEASE / "catalogue.toml")))
+    settled = await check_against_every_buy(stored.server, "2027-01")
+    assert stored.reply("running")["media_buy_id"] not in settled

@@ -11,7 +11,7 @@ from msgspec import to_builtins
 from adcp_http import Json, each_item
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.commands.arguments import AddParser, amount, day
-from adcp_http.seller.invoices import drafts, exports, issuing, ledger
+from adcp_http.seller.invoices import drafts, exports, issuing, ledger, settling
 from adcp_http.seller.invoices.ledger import Invoice
 
 
@@ -52,6 +52,10 @@ def add_commands(add: AddParser) -> None:
     note.add_argument("--bill-again", action="store_true", help="put its lines on the next draft")
     note.set_defaults(run=_credit)
 
+    again = add("reopen-billing", help="have drafts ask the ad server about settled buys again")
+    again.add_argument("media_buy_id", nargs="+")
+    again.set_defaults(run=_reopen)
+
 
 async def _draft(seller: Seller, given: Namespace) -> list[Json]:
     return list(map(to_builtins, await drafts.drafts(seller, given.month, given.buyer)))
@@ -59,6 +63,12 @@ async def _draft(seller: Seller, given: Namespace) -> list[Json]:
 
 async def _issue(seller: Seller, given: Namespace) -> list[Json]:
     return list(map(_brief, await issuing.issue(seller, given.month, given.draft)))
+
+
+async def _reopen(seller: Seller, given: Namespace) -> list[Json]:
+    for id in given.media_buy_id:
+        await settling.reopen(seller, id)
+    return [{"media_buy_id": id, "reopened": True} for id in given.media_buy_id]
 
 
 async def _list(seller: Seller, given: Namespace) -> list[Json]:

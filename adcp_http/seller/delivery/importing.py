@@ -21,6 +21,7 @@ from adcp_http.seller.delivery.orders import Order, read_order
 from adcp_http.seller.delivery.recording import Entry, require_own_figures, rows_with
 from adcp_http.seller.delivery.spend import spend_of
 from adcp_http.seller.fingerprints import fingerprint
+from adcp_http.seller.media_buys import buys
 from adcp_http.seller.spreadsheets import Column, DecimalMark, Row, Sheet, SheetError
 
 COLUMNS = (
@@ -129,6 +130,7 @@ async def import_report(
                 if entries:
                     rows = rows_with([r for each in order.packages for r in each.rows], entries)
                     await figures.replace(work.store_for(order.principal), order.buy, rows)
+                    await buys.unsettle(work.shared, order.buy)
                 if any(each.is_correction for each in entries):
                     await credit.count_again(work.shared, order.principal)
     if apply is not None and changes:

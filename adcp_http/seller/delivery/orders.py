@@ -5,17 +5,18 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Protocol
 
 from msgspec import Struct
 
-from adcp_http import AuthInfo, Documents, round_money, to_decimal
+from adcp_http import AuthInfo, Documents, Json, each_item, round_money, to_decimal
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.delivery.figures import BuyContext, total
 from adcp_http.seller.delivery.reports import Delivery
 from adcp_http.seller.delivery.spend import PackageDelivery, spend_of
-from adcp_http.seller.media_buys import buys, fees
+from adcp_http.seller.media_buys import buys, directory, fees
 from adcp_http.seller.media_buys.buys import Buy
 
 _AT_ONCE = 50
@@ -64,19 +65,38 @@ async def live_order(seller: Books, id: str) -> Order:
     return order
 
 
-async def every_order(seller: Books, principal: str | None = None) -> AsyncIterator[Order]:
-    """Every live buy, or one buyer's, oldest first."""
-    source = seller.store_for(principal) if principal else seller.shared
-    cursor = None
-    while True:
-        collection = buys.BUYS if principal else buys.OWNERS
-        page = await source.list(collection, limit=_AT_ONCE, cursor=cursor)
-        reads = (read_order(seller, id, seller.shared, seller.store_for) for id in page.ids)
-        for order in filter(None, await asyncio.gather(*reads)):
-            if principal in (None, order.principal):
-                yield order
-        if not (cursor := page.cursor):
-            return
+async def basis_of(seller: Books) -> str:
+    """The settings that decide what an ended buy costs. It is settled only while they stay."""
+    zone = (await seller.catalogue.current()).publisher.zone
+    return f"{'ad server' if seller.delivery.ad_server else 'recorded'} {zone.key}"
+
+
+async def unsettled_orders(
+    seller: Books, principal: str | None = None, month: str | None = None
+) -> AsyncIterator[Order]:
+    """Live buys that may have something to bill, or a note in `month`'s drafts, oldest first."""
+    entries = _unsettled(seller, month)
+    ids = sorted({e["media_buy_id"] async for e in entries if principal in (None, e["principal"])})
+    read = partial(read_order, seller, shared=seller.shared, store_for=seller.store_for)
+    for first in range(0, len(ids), _AT_ONCE):
+        for order in filter(None, await asyncio.gather(*map(read, ids[first : first + _AT_ONCE]))):
+            yield order
+
+
+async def _unsettled(seller: Books, month: str | None) -> AsyncIterator[Json]:
+    """The index comes last, since a buy that leaves one of the other lists meanwhile joins it."""
+    shared = seller.shared
+    await directory.add_earlier(shared, seller.store_for)
+    search = partial(shared.search, buys.OWNERS, sort="created_at", limit=500)
+    bases = {each.get("settled_on") for each, _ in await shared.counts(buys.OWNERS, buys.EVERYONE)}
+    if others := bases - {None, await basis_of(seller)}:
+        async for entry in each_item(partial(search, buys.EVERYONE, where={"settled_on": others})):
+            yield entry
+    if month:
+        async for entry in each_item(partial(search, buys.scope_noted_in(month))):
+            yield entry
+    async for entry in shared.each(buys.OWNERS, where=buys.UNSETTLED):
+        yield entry
 
 
 class Day(Struct, frozen=True):

@@ -13,7 +13,7 @@ from adcp_http.seller import clock, credit
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.delivery import figures, spend
 from adcp_http.seller.delivery.figures import COUNTS, Figures
-from adcp_http.seller.delivery.orders import every_order
+from adcp_http.seller.delivery.orders import unsettled_orders
 from adcp_http.seller.delivery.spend import PackageDelivery, spend_of, within
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import buy_id_of
@@ -176,7 +176,7 @@ async def with_provisional(seller: Seller, through: str) -> list[Provisional]:
     require_own_figures(seller)
     return [
         _provisional(order.principal, each, through)
-        async for order in every_order(seller)
+        async for order in unsettled_orders(seller)
         for each in order.packages
         if any(not row.finalized_at and row.date <= through for row in each.rows)
     ]
@@ -229,6 +229,7 @@ async def _entering(seller: Seller, package_id: str) -> AsyncIterator[Entry]:
         yield (entry := Entry(packages[package_id]))
         if entry.changed:
             await figures.replace(store, buy, rows_with(rows, [entry]))
+            await buys.unsettle(work.shared, buy)
         if entry.is_correction:
             await credit.count_again(work.shared, principal)
 

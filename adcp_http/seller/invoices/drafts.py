@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from adcp_http import AccountBook, Documents, Json, round_money, to_decimal
 from adcp_http.seller import clock, terms
 from adcp_http.seller.catalogue.products import Catalogue
-from adcp_http.seller.delivery.orders import Books, Order, every_order
+from adcp_http.seller.delivery.orders import Books, Order, unsettled_orders
 from adcp_http.seller.fingerprints import fingerprint
 from adcp_http.seller.invoices import ledger
 from adcp_http.seller.invoices.charges import Charges, LeftOut
@@ -42,7 +42,7 @@ async def drafts(seller: Books, month: str, buyer: str | None = None) -> list[Dr
     After them come credit notes, for invoices whose figures have since been corrected.
     """
     drafting = Drafting(await seller.catalogue.current(), seller.shared, month)
-    async for order in every_order(seller, buyer):
+    async for order in unsettled_orders(seller, buyer, month):
         await drafting.add(order, seller.store_for(order.principal))
     return await drafting.drafts()
 

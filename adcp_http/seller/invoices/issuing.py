@@ -14,6 +14,7 @@ from adcp_http.seller.delivery.orders import read_order
 from adcp_http.seller.invoices import ledger
 from adcp_http.seller.invoices.drafts import Draft, Drafting, credit_note, drafts
 from adcp_http.seller.invoices.ledger import Balance, Billed, Invoice, Line, Numbers
+from adcp_http.seller.media_buys import buys
 
 _CHANGED = "has been issued, or has changed since it was shown: look at the drafts again"
 
@@ -65,7 +66,7 @@ async def credit_invoice(
             amount = round_money(-net, balance.currency)
             lines = [Line(description=f"Credit on {balance.number}", amount=amount)]
         if bill_again:
-            await _unbill(work.store_for(original.buyer), original)
+            await _unbill(work.store_for(original.buyer), work.shared, original)
         else:
             balance.waived += net
         note = credit_note(original, balance, lines, reason.strip())
@@ -123,6 +124,7 @@ async def _issue(seller: Seller, month: str, shown: Draft) -> Invoice:
         for id in ids:
             if order := await read_order(seller, id, work.shared, work.store_for):
                 await drafting.add(order, store)
+                await buys.unsettle(work.shared, order.buy)
                 if order.from_ad_server:
                     await spend.keep_final_costs(store, order.buy, order.packages)
         if shown.id not in [each.id for each in await drafting.drafts()]:
@@ -157,10 +159,12 @@ async def _note_billed(store: Documents, invoice: Invoice, line: Line) -> None:
     await ledger.save_billed(store, id, list(entries.values()))
 
 
-async def _unbill(store: Documents, invoice: Invoice) -> None:
+async def _unbill(store: Documents, shared: Documents, invoice: Invoice) -> None:
     for id in {line.media_buy_id or "" for line in invoice.lines}:
         if entries := await ledger.billed(store, id):
             await ledger.save_billed(store, id, [e for e in entries if e.invoice != invoice.number])
+        if buy := await buys.read(store, id):
+            await buys.unsettle(shared, buy)
 
 
 async def _apply_credit(shared: Documents, balance: Balance, note: Invoice) -> None:

@@ -1,5 +1,6 @@
 """A media buy's record: how it is stored, and how it moves on as creatives and dates arrive."""
 
+from collections.abc import Iterable
 from datetime import date
 from decimal import Decimal
 from typing import Self
@@ -29,6 +30,8 @@ OWNERS = "media_buy_owners"
 COMING = "media_buys_coming"
 """Shared: when a live buy's place in that list will next change by itself."""
 EVERYONE = "*"
+UNSETTLED = {"settled": False}
+"""Finds those of `OWNERS` that may still have something to bill or correct."""
 
 _DUE = "media_buys_due"
 _HISTORY_KEPT = 100
@@ -301,6 +304,10 @@ def scopes_of(principal: str) -> list[str]:
     return [EVERYONE, scope_of(principal)]
 
 
+def scope_noted_in(month: str) -> str:
+    return f"noted in {month}"
+
+
 def buy_id_of(package_id: str) -> str:
     return package_id.rpartition(".")[0]
 
@@ -362,27 +369,52 @@ async def save_change(
     moment, id, listed = clock.now(), buy.media_buy_id, (buy.status, buy.due)
     buy.settle(moment)
     buy.add_revision(action, moment, by, why)
+    is_changed = buy.revision > 1
+    # One that reached its end with no creatives may be settled, and can still get new dates.
+    is_waiting = is_changed and buy.status == "pending_creatives"
+    has_lapsed = is_waiting and (await store.get(BUYS, id) or {}).get("end_time", "") <= moment
     await save(store, buy)
-    is_as_listed = buy.revision > 1 and not buy.has_ended and listed == (buy.status, buy.due)
-    if not (buy.sandbox or is_as_listed):
+    is_as_listed = is_changed and not buy.has_ended and listed == (buy.status, buy.due)
+    if not buy.sandbox and (has_lapsed or not is_as_listed):
         await enlist(shared, principal or (await shared.get(OWNERS, id))["principal"], buy)
 
 
-async def enlist(shared: Documents, principal: str, buy: Buy) -> None:
-    """Gives a live buy its place in the list of all buyers' buys."""
+async def enlist(
+    shared: Documents,
+    principal: str,
+    buy: Buy,
+    *,
+    settled_on: str | None = None,
+    noted_in: Iterable[str] = (),
+    open_until: str | None = None,
+) -> None:
+    """Gives a live buy its place in the list of all buyers' buys, by default as unsettled.
+
+    `settled_on` is the basis on which it has nothing left to bill. Then only the drafts of the
+    months `noted_in` read it. It is not settled before `open_until`.
+    """
     id = buy.media_buy_id
     await shared.put(
         OWNERS,
         id,
-        {"media_buy_id": id, "principal": principal},
+        {"media_buy_id": id, "principal": principal, "settled_on": settled_on}
+        | ({"open_until": open_until} if open_until else {}),
+        # Not a facet: a search can miss a buy whose status changes while it runs.
+        index={} if settled_on else UNSETTLED,
         listing={
-            "scopes": scopes_of(principal),
-            "facets": {"status": buy.status},
+            "scopes": [*scopes_of(principal), *map(scope_noted_in, noted_in)],
+            "facets": {"status": buy.status} | ({"settled_on": settled_on} if settled_on else {}),
             "sort": {"created_at": buy.created_at},
         },
     )
     if due := buy.next_due:
         await shared.put(COMING, f"{due} {id}", [due, id])
+
+
+async def unsettle(shared: Documents, buy: Buy) -> None:
+    """Belongs in each commit that changes a live buy's figures, or what it has been billed."""
+    if (entry := await shared.get(OWNERS, buy.media_buy_id)) and entry.get("settled_on"):
+        await enlist(shared, entry["principal"], buy)
 
 
 async def catch_up(store: Documents) -> bool:

@@ -1,5 +1,6 @@
 """Keeps the list of all buyers' buys true as they start and end, and adds the first release's."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from adcp_http import AdcpServer, DocumentChanged, Documents, Json
@@ -9,14 +10,17 @@ from adcp_http.seller.media_buys import buys
 _AT_ONE_GO = 50
 
 
+async def add_earlier(shared: Documents, store_for: Callable[[str], Documents]) -> None:
+    async def add(batch: Documents, entry: Json) -> None:
+        if buy := await buys.read(store_for(entry["principal"]), entry["media_buy_id"]):
+            await buys.enlist(batch, entry["principal"], buy)
+
+    await shared.backfill(buys.OWNERS, add)
+
+
 async def catch_up(server: AdcpServer) -> None:
     """Costs two reads unless a buy has started or ended since the last time."""
-
-    async def list_earlier(shared: Documents, entry: Json) -> None:
-        if buy := await buys.read(server.store_for(entry["principal"]), entry["media_buy_id"]):
-            await buys.enlist(shared, entry["principal"], buy)
-
-    await server.shared.backfill(buys.OWNERS, list_earlier)
+    await add_earlier(server.shared, server.store_for)
     limit = 1
     while due := [
         each

@@ -9,7 +9,9 @@ from zoneinfo import ZoneInfo
 from adcp_http import HttpTransportOptions
 from adcp_http.seller import Seller, SellerOptions, agreements
 from adcp_http.seller.delivery import recording
+from adcp_http.seller.delivery.orders import live_order, unsettled_orders
 from adcp_http.seller.invoices import drafts, issuing
+from adcp_http.seller.media_buys import buys
 from tests.seller.buyer import Buyer, banner
 from tests.support.clock import Clock
 
@@ -58,6 +60,26 @@ def at(moment):
 def package(option="cpm", budget=1000, **more):
     chosen = {"product_id": "display", "pricing_option_id": option, "budget": budget}
     return chosen | {"creatives": [banner()]} | more
+
+
+async def check_against_every_buy(seller, *months):
+    """Drafts are just as if no buy were settled, before the job and after. Gives those that are."""
+    every = [await live_order(seller, id) async for id, _ in seller.shared.items(buys.OWNERS)]
+    full = {}
+    for month in months:
+        drafting = drafts.Drafting(await seller.catalogue.current(), seller.shared, month)
+        for order in every:
+            await drafting.add(order, seller.store_for(order.principal))
+        full[month] = await drafting.drafts()
+    assert {month: await drafts.drafts(seller, month) for month in months} == full
+    await seller.jobs.run("settle_buys")
+    assert {month: await drafts.drafts(seller, month) for month in months} == full
+    if not seller.delivery.ad_server:
+        rows = (row for order in every for each in order.packages for row in each.rows)
+        open_ones = {row.package_id for row in rows if not row.finalized_at}
+        assert set(await recording.provisional(seller, "9999-12-31")) == open_ones
+    unsettled = {order.buy.media_buy_id async for order in unsettled_orders(seller)}
+    return {order.buy.media_buy_id for order in every} - unsettled
 
 
 class Publisher:

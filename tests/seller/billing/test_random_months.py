@@ -3,11 +3,12 @@
 import random
 from collections import Counter
 from datetime import date, timedelta
+from functools import partial
 
 import pytest
 
 from adcp_http.seller.invoices import issuing
-from tests.seller.billing.publisher import package
+from tests.seller.billing.publisher import check_against_every_buy, package
 
 
 def cents_by_month(impressions, final_through, budget):
@@ -31,7 +32,7 @@ async def test_what_is_billed_is_what_is_final_to_the_cent(publisher, seed):
     budget = dict(zip((each["package_id"] for each in buy["packages"]), budgets, strict=True))
     impressions, closed = {id: {} for id in budget}, dict.fromkeys(budget, "")
     publisher.go_to("04-09")
-    issued = []
+    issued, check = [], partial(check_against_every_buy, publisher.seller, "2027-03", "2027-04")
     for _ in range(40):
         id, count = dice.choice(list(budget)), dice.randrange(4000)
         day, final = f"{first + timedelta(dice.randrange(8)):%m-%d}", dice.random() < 0.3
@@ -42,13 +43,16 @@ async def test_what_is_billed_is_what_is_final_to_the_cent(publisher, seed):
         closed[id] = max(closed[id], day * final)
         if dice.random() < 0.4:
             issued += await publisher.issue(dice.choice(["03", "04"]))
+            await check()
         if issued and dice.random() < 0.1 and (last := issued[-1]).kind == "invoice":
             again = issuing.credit_invoice(publisher.seller, last.number, "Redo", bill_again=True)
             issued.append(await again)
+            await check()
         for id, most in budget.items():
             lines = (line for each in issued for line in each.lines if line.package_id == id)
             assert 0 <= sum(line.amount for line in lines) <= most
     issued += await publisher.issue("04") + await publisher.issue("04")
+    assert bool(await check()) == all(day == "04-04" for day in closed.values())
 
     billed, due = Counter(), Counter()
     for line in (line for each in issued for line in each.lines):

@@ -19,7 +19,7 @@ from adcp_http.seller.creatives import verdicts
 from adcp_http.seller.delivery import importing, recording
 from adcp_http.seller.invoices import issuing, ledger
 from adcp_http.seller.media_buys import export, orders
-from tests.seller.billing.publisher import CATALOGUE, ZONE
+from tests.seller.billing.publisher import CATALOGUE, ZONE, check_against_every_buy
 from tests.seller.buyer import Buyer, banner
 from tests.seller.month import model
 from tests.seller.month.model import Buy, Creative, Package, Request, days, rounded
@@ -87,6 +87,7 @@ class Month:
                 self.note_what_runs()
                 assert not model.oversold(self.buys, self.today)
             await self.check_the_export()
+            await self.settled_buys()
             self.next_day()
         await self.close_the_books()
 
@@ -335,6 +336,10 @@ class Month:
             )
             await load(apply=(await load()).id)
 
+    async def settled_buys(self):
+        months = {f"{day:%Y-%m}" for day in (FIRST_DAY, self.today)}
+        return await check_against_every_buy(self.seller, *months)
+
     async def invoice(self):
         await self.issue(f"{self.pick([FIRST_DAY, self.today]):%Y-%m}")
 
@@ -382,6 +387,10 @@ class Month:
             for package in buy.packages:
                 await recording.finalize(self.seller, package.id, str(self.today))
                 package.close(buy.first, self.today)
+        await self.issue(f"{self.today:%Y-%m}")
+        assert await self.settled_buys() == {buy.id for buy in self.buys}
+        await self.import_delivery()
+        await self.settled_buys()
         await self.issue(f"{self.today:%Y-%m}")
         for unpaid in await ledger.balances(self.seller.shared, status="unpaid", limit=500):
             await issuing.mark_paid(self.seller, unpaid.number)
