@@ -23,7 +23,7 @@ from tests.support.programs import ROOT, npm_packages, program
 from tests.support.worker import Worker, free_port
 
 SUITES = {"3.0": "3.0.25", "3.1": "3.1.18", "3.2": "3.2.0-beta.5"}
-FLOORS = {"3.0": 200, "3.1": 365, "3.2": 100}
+FLOORS = {"3.0": 200, "3.1": 380, "3.2": 100}
 NEED_NO_ADDITIONS = {"3.0"}
 SPECIALISMS = (
     "sales-guaranteed", "sales-non-guaranteed", "sales-proposal-mode", "governance-aware-seller",
@@ -40,7 +40,6 @@ EXCUSED = {
     "needs the approval of a governance agent on an outside host": {
         "media_buy_seller/create_media_buy",
         "sales_guaranteed/create_media_buy",
-        "sales_non_guaranteed/create_media_buy",
         "media_buy_seller/governance_approved/create_media_buy",
         "media_buy_seller/governance_conditions/create_media_buy_conditions",
         "media_buy_seller/governance_denied/create_media_buy_denied",
