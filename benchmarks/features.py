@@ -1,6 +1,6 @@
 """The CPU time and heap of the reference seller's features, at one size and at ten times that.
 
-python -m benchmarks.features [--size 50] [--rounds 5] [--stores SQLite Redis] [--only TEXT]
+python -m benchmarks.features [--size 20] [--rounds 3] [--stores SQLite Redis] [--only TEXT]
 """
 
 import argparse
@@ -291,8 +291,8 @@ async def measure(name, server, chosen, *stand_ins):
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=50)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--size", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--stores", nargs="+", choices=SERVERS, default=SERVERS)
     parser.add_argument("--only", default="", help="the features with this in their name")
     chosen, growth = parser.parse_args(), []

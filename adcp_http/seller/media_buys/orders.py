@@ -1,5 +1,6 @@
 """The publisher's side of orders: deciding requests, listing what is to run, and stopping it."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,13 +12,14 @@ from adcp_http.seller.creatives import assignments, library, verdicts
 from adcp_http.seller.delivery.feedback import FEEDBACK
 from adcp_http.seller.media_buys import buys, directory, waiting
 from adcp_http.seller.media_buys.buys import Buy, Pause
-from adcp_http.seller.media_buys.summaries import describe, differences
+from adcp_http.seller.media_buys.summaries import Parties, describe, differences
 
 OPEN = ("pending_creatives", "pending_start", "active", "paused")
 STATUSES = (*OPEN, "completed", "canceled")
 LONGEST_REASON = 500
 
 _MOST_TRIES = 8
+_READ_AT_ONCE = 25
 _DONE = {"pause": "paused", "resume": "resumed", "cancel": "canceled"}
 
 
@@ -26,11 +28,12 @@ async def pending(
 ) -> Page[Json]:
     """The requests that wait for approval, oldest first."""
     await seller.lapsing.end_lapsed()
+    known: Parties = {}
     return await seller.shared.search(
         waiting.WAITING,
         buys.scope_of(buyer),
         sort="since",
-        show=lambda stored: _describe_request(seller, waiting.as_waiting(stored)),
+        show=lambda stored: _describe_request(seller, waiting.as_waiting(stored), known),
         limit=limit,
         cursor=cursor,
     )
@@ -38,7 +41,7 @@ async def pending(
 
 async def request(seller: Seller, task_id: str) -> Json:
     """One of `pending`. If it has ended, the `LookupError` says why."""
-    return await _describe_request(seller, await _still_waiting(seller, task_id))
+    return await _describe_request(seller, await _still_waiting(seller, task_id), {})
 
 
 async def approve(seller: Seller, task_id: str, *, revision: int | None = None) -> Json:
@@ -72,9 +75,11 @@ async def search(
     if unknown := set(statuses).difference(STATUSES):
         raise ValueError(f"There is no status {min(unknown)}: give one of {', '.join(STATUSES)}")
 
+    known: Parties = {}
+
     async def show(entry: Json) -> Json | None:
         buy = await buys.read(seller.store_for(entry["principal"]), entry["media_buy_id"])
-        return await describe(seller, entry["principal"], buy) if buy else None
+        return await describe(seller, entry["principal"], buy, known) if buy else None
 
     await directory.catch_up(seller)
     page = await seller.shared.search(
@@ -113,8 +118,13 @@ async def orders(
 ) -> AsyncIterator[Json]:
     """Each live buy with one of these statuses, oldest first, with its creatives and feedback."""
     find = partial(search, seller, statuses=statuses, buyer=buyer, newest_first=False)
-    async for described in each_item(find):
-        yield await _in_full(seller, described)
+
+    async def in_full(cursor: str | None) -> Page[Json]:
+        page = await find(limit=_READ_AT_ONCE, cursor=cursor)
+        return Page(await asyncio.gather(*(_in_full(seller, each) for each in page)), page.cursor)
+
+    async for each in each_item(in_full):
+        yield each
 
 
 async def pause(
@@ -219,7 +229,7 @@ async def _task(seller: Seller, task_id: str) -> Task:
     return task
 
 
-async def _describe_request(seller: Seller, record: waiting.Waiting) -> Json:
+async def _describe_request(seller: Seller, record: waiting.Waiting, known: Parties) -> Json:
     """The buy as it would be, and for a change the buy `before` and the `changes` between."""
     principal = record.principal
     shown: Json = {
@@ -231,7 +241,7 @@ async def _describe_request(seller: Seller, record: waiting.Waiting) -> Json:
         "buyer": principal,
     }
     if record.order:
-        new = await describe(seller, principal, Buy.from_json(record.order))
+        new = await describe(seller, principal, Buy.from_json(record.order), known)
         for package in new["packages"]:
             del package["package_id"]  # Like the buy's, it is given on approval.
         unknown = ("media_buy_id", "status", "revision", "confirmed_at", "updated_at")
@@ -239,13 +249,13 @@ async def _describe_request(seller: Seller, record: waiting.Waiting) -> Json:
     try:
         store = seller.store_for(principal)
         _, buy = await owned(seller, record.media_buy_id or "")
-        before = await describe(seller, principal, buy)
+        before = await describe(seller, principal, buy, known)
         shown |= before | {"before": before, "changes": []}
         task = await _task(seller, record.task_id)
         drafted = await seller.lapsing.draft(store, seller.shared, task, record.release)
     except (AdcpError, LookupError) as error:
         return shown | {"problem": str(error)}
-    after = await describe(seller, principal, drafted)
+    after = await describe(seller, principal, drafted, known)
     return shown | after | {"changes": differences(before, after)}
 
 

@@ -16,10 +16,16 @@ _NO_CHANGE = (
     "listed",
 )  # fmt: skip
 
+Parties = dict[tuple[str, str | None], tuple[Json, terms.BuyerTerms]]
+"""The accounts and terms that one page has read, by buyer and account id."""
 
-async def describe(seller: Seller, principal: str, buy: Buy) -> Json:
-    account = await seller.accounts.get(seller.store_for(principal), buy.account_id or "") or {}
-    agreed = await terms.read(seller.shared, principal)
+
+async def describe(seller: Seller, principal: str, buy: Buy, known: Parties | None = None) -> Json:
+    known = {} if known is None else known
+    if (key := (principal, buy.account_id)) not in known:
+        stored = await seller.accounts.get(seller.store_for(principal), buy.account_id or "")
+        known[key] = stored or {}, await terms.read(seller.shared, principal)
+    account, agreed = known[key]
     granted = agreed.granted(seller.catalogue.latest.publisher)
     return {
         "media_buy_id": buy.media_buy_id,
