@@ -183,6 +183,12 @@ class Buyers:
 
         return await self._save(name := name.strip(), "revoke", revoked)
 
+    async def is_known(self, name: str) -> bool:
+        """Whether it is a stored buyer, has a token in the settings, or has left any data."""
+        if name in self._static_names() or await self._read(name):
+            return True
+        return await Holdings(self._runtime(), name).exist()
+
     async def export(self, name: str) -> Json:
         """All that is held for a caller, stored buyer or not, without credentials."""
         runtime, buyer = self._runtime(), await self.get(name := name.strip())
@@ -202,7 +208,7 @@ class Buyers:
         """Why a caller cannot be erased yet. Empty if it can."""
         runtime, name = self._runtime(), name.strip()
         holdings, is_static = Holdings(runtime, name), name in self._static_names()
-        if not (is_static or await self._read(name) or await holdings.exist()):
+        if not await self.is_known(name):
             raise _nothing_held(name)
         await runtime.start()
         found = await holdings.obstacles()

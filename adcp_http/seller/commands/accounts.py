@@ -22,6 +22,8 @@ def add_commands(add: AddParser) -> None:
 
 
 async def _list(seller: Seller, given: Namespace) -> list[Json]:
+    if not await seller.buyers.is_known(given.buyer):
+        raise LookupError(f"No buyer is known as {given.buyer!r}: see `adcp-http buyers list`")
     return [each async for each in each_item(partial(accounts.of_buyer, seller, given.buyer))]
 
 

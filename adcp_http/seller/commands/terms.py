@@ -8,6 +8,7 @@ from adcp_http import Json
 from adcp_http.seller import agreements
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.commands.arguments import AddParser
+from adcp_http.seller.terms import TERMS
 
 _TEXTS = ("payment_terms", "billing_name", "billing_address")
 
@@ -27,10 +28,17 @@ def add_commands(add: AddParser) -> None:
     terms.add_argument("--creatives", choices=["trust", "review"])
     terms.add_argument("--billing-name", metavar="TEXT")
     terms.add_argument("--billing-address", metavar="TEXT")
+    terms.add_argument("--new", action="store_true", help="for a buyer that is not known here yet")
     terms.set_defaults(run=_terms)
 
 
 async def _terms(seller: Seller, given: Namespace) -> list[Json]:
+    is_known = await seller.buyers.is_known(given.buyer)
+    if not (is_known or given.new or await seller.shared.get(TERMS, given.buyer) is not None):
+        raise LookupError(
+            f"No buyer is known as {given.buyer!r}: see `adcp-http buyers list` for the spelling, "
+            "or add --new for one that is still to come"
+        )
     changes: Json = {name: _set(text) for name in _TEXTS if (text := getattr(given, name))}
     if given.credit_limit:
         currency = given.currency or (await seller.catalogue.current()).publisher.currency
