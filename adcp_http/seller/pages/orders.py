@@ -107,7 +107,7 @@ async def pause(visit: Visit[Seller], id: str) -> Response:
 async def resume(visit: Visit[Seller], id: str) -> Response:
     await _as_shown(visit, id)
     await orders.resume(visit.server, id, revision=visit.shown)
-    return visit.done("Your pause is lifted")
+    return visit.done("The pause is lifted")
 
 
 @pages.action("/orders/{id}/cancel")

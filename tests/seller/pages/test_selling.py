@@ -143,7 +143,7 @@ async def test_an_order_can_be_stopped_while_the_ad_server_is_down(at, buyer):
     buyer.seller.delivery.ad_server = Down()
     assert (await at.go("/orders")).status == 200
     assert_says(await at.go(f"/orders/{buy['media_buy_id']}"), "gave no figures")
-    assert_says(await at.press("Pause", reason="Down"), "Paused by you")
+    assert_says(await at.press("Pause", reason="Down"), "Paused by your team")
 
 
 async def test_the_list_and_its_export_go_by_status_and_buyer(at, buyer, monkeypatch):
