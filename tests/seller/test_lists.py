@@ -217,3 +217,11 @@ async def test_the_manuals_agent_filters_by_a_list(seller, listing):
     assert await buyer.found(property_list=listing(SITE)) == ["home_page"]
     assert await buyer.found(property_list=listing(APP)) == []
     await page["server"].close()
+
+
+async def test_no_plan_is_made_that_would_run_off_the_list(buyer, listing):
+    asked = {"buying_mode": "brief", "brief": "A banner in the app, for €1,000"}
+    assert (await buyer.call("get_products", **asked))["proposals"]
+    reply = await buyer.call("get_products", **asked, property_list=listing(SITE))
+    assert reply["products"] and "proposals" not in reply
+    assert "property_list" in reply["incomplete"][0]["description"]

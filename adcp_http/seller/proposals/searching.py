@@ -11,6 +11,7 @@ from adcp_http.seller.refusals import require_few, require_short_query
 
 _MOST_NAMED = 25
 _CRITERIA_SINCE_3_2 = ("targeting_overlay", "required_overlay_support")
+_AS_SENT = {"offer_filters": "filters", "policy_ids": "required_policies"}
 
 
 class Searching:
@@ -29,11 +30,9 @@ class Searching:
     async def _plans(self, request: Json, products: list[Json], ctx: Context) -> Json:
         if not (brand := request.get("brand") or ctx.account.get("brand")):
             return {}
-        criteria = {"offer_filters": request.get("filters", {})}
-        if ctx.adcp_version >= "3.2":
-            criteria |= {name: request[name] for name in _CRITERIA_SINCE_3_2 if name in request}
-        if "required_policies" in request:
-            criteria["policy_ids"] = request["required_policies"]
+        if "property_list" in request:
+            return _no_plan("a plan takes no property_list: order packages that target the list")
+        criteria = _criteria(request, ctx)
         among = [each["product_id"] for each in products[:CANDIDATES]]
         try:
             revising.check_criteria(criteria, "criteria")
@@ -65,6 +64,10 @@ class Searching:
                 message = f"That proposal is {source.status}, and cannot be refined here"
                 raise AdcpError("INVALID_STATE", message, field=field)
             result, outcome = await self._change(ctx, source, change, others, field)
+            if result and (unread := _not_planned_for(request, result, ctx)):
+                note = f"It does not follow this call's {unread}: send a brief for a new plan"
+                outcome["notes"] = ". ".join(filter(None, [outcome.get("notes"), note]))
+                outcome["status"] = "unable" if outcome["status"] == "unable" else "partial"
             outcomes[number] = {"scope": "proposal", "proposal_id": source.proposal_id} | outcome
             if result:
                 proposals[result.proposal_id] = result
@@ -117,6 +120,23 @@ def _asks_for_a_plan(request: Json) -> bool:
         return False
     has_limit = "max" in request.get("filters", {}).get("budget_range", ())
     return has_limit or briefs.budget_of(request["brief"]) is not None
+
+
+def _criteria(request: Json, ctx: Context) -> Json:
+    criteria = {"offer_filters": request.get("filters", {})}
+    if ctx.adcp_version >= "3.2":
+        criteria |= {name: request[name] for name in _CRITERIA_SINCE_3_2 if name in request}
+    if "required_policies" in request:
+        criteria["policy_ids"] = request["required_policies"]
+    return criteria
+
+
+def _not_planned_for(request: Json, proposal: Proposal, ctx: Context) -> str:
+    """The fields of a refining call that ask for other criteria than the plan has."""
+    planned = proposal.state["plan"].get("criteria", {})
+    asked = _criteria(request, ctx) | {"property_list": request.get("property_list")}
+    names = (name for name, value in asked.items() if value and value != planned.get(name))
+    return " and ".join(_AS_SENT.get(name, name) for name in names)
 
 
 def _no_plan(why: str) -> Json:
