@@ -10,6 +10,7 @@ from adcp_http.cli import main
 from adcp_http.seller import Seller, SellerOptions, demo
 from adcp_http.seller.invoices import drafts, ledger
 from adcp_http.seller.media_buys import orders
+from adcp_http.seller.proposals import publishing
 from tests.support.clock import Clock
 from tests.support.console import Desk
 from tests.support.worker import Worker
@@ -58,6 +59,7 @@ async def test_its_story_holds_at_either_end_of_a_month(monkeypatch, now):
     assert {each["kind"] for each in await orders.pending(seller)} == {"order", "change"}
     assert {each.status for each in await ledger.balances(seller.shared)} == {"paid", "unpaid"}
     assert any(each.invoice.lines for each in await drafts.drafts(seller, now[:7]))
+    assert {each.status for each in await publishing.search(seller)} == {"committed", "declined"}
     assert await seller.calls.search(failed=True)
     await seller.close()
 

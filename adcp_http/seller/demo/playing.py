@@ -4,6 +4,7 @@ import random
 import time
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
+from functools import partial
 from unittest.mock import patch
 
 from httpx2 import ASGITransport, AsyncClient
@@ -76,6 +77,8 @@ class _Player:
             if day > -30:
                 await self._browse(self._random.randint(9, 16) if day < -1 else 1)
         await self._ask_for_more_time()
+        for negotiated in story.PROPOSALS:
+            await self._negotiate(*negotiated)
         for hours_ago in range(24, 0, -1):
             self.offset = -hours_ago * _HOUR + self._random.uniform(0, _HOUR)
             await self._browse(self._random.randint(0, 2))
@@ -134,6 +137,19 @@ class _Player:
         [sold] = (await orders.order(seller, id))["packages"]
         cpm = sold["price"] if sold["pricing_model"] == "cpm" else _TAKEOVER_CPM
         self._sold.append(_Sold(campaign, id, sold["package_id"], cpm))
+
+    async def _negotiate(self, buyer: str, advertiser: str, brief: str, fault: str | None) -> None:
+        call = partial(self._call, buyer, may_fail=False, adcp_version="3.2")
+        days = {"start_date": 35, "end_date": 62}
+        dates = {name: str(self._today + timedelta(day)) for name, day in days.items()}
+        asked = {"brief": brief, "criteria": {"offer_filters": dates}}
+        brand = {"domain": story.domain_of(advertiser)}
+        id = (await call("request_proposals", brand=brand, **asked))["proposals"][0]["proposal_id"]
+        if fault:
+            declined = {"proposal_id": id, "reason": "price", "detail": fault}
+            await call("decline_proposals", declines=[declined])
+        else:
+            await call("refine_proposals", refinements=[{"proposal_id": id, "action": "finalize"}])
 
     async def _interrupt(self) -> None:
         for sold in self._sold:

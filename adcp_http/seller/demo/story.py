@@ -49,7 +49,7 @@ class Campaign:
 
     @property
     def domain(self) -> str:
-        return f"{self.advertiser.lower().replace(' ', '')}.example"
+        return domain_of(self.advertiser)
 
     def creative(self, agent_url: str) -> Json:
         """A banner is markup, so that its preview loads nothing."""
@@ -74,6 +74,17 @@ class Campaign:
             f'font-family:sans-serif;background:linear-gradient(hsl({hue} 60% 38%),#14182b)">'
             f"<b>{escape(self.advertiser)}</b><h1>{escape(self.slogan)}</h1></div>"
         )
+
+
+PROPOSALS = (
+    ("kestrel", "Tidewater Coffee", "Podcasts and video for our spring blend, $12,000", None),
+    ("brightwave", "Juniper Air", "Sports fans who travel, for $8,000", "Over our CPM target"),
+)
+"""Each one's buyer, advertiser and brief, and why it was declined, if it is not still held."""
+
+
+def domain_of(advertiser: str) -> str:
+    return f"{advertiser.lower().replace(' ', '')}.example"
 
 
 CAMPAIGNS = [Campaign(*row) for row in (
