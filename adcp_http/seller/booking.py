@@ -4,7 +4,16 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
-from adcp_http import AccountBook, AdcpError, Context, Documents, Governance, InventoryLists, Json
+from adcp_http import (
+    AccountBook,
+    AdcpError,
+    Context,
+    Documents,
+    Governance,
+    InventoryLists,
+    Json,
+    ProposalBook,
+)
 from adcp_http.seller import clock, refusals
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import CatalogueView
@@ -113,6 +122,7 @@ class Booking:
         buy = Buy.new(order, ctx.account_id, sandbox=ctx.sandbox)
         changes = Changes(buy, on_sale, ctx.adcp_version, waited=bool(ctx.task_id))
         changes.create(order)
+        await _require_standing(ctx, changes)
         if proposal:
             proposal.apply_to(changes)
         await placing.apply(self._lists, ctx, on_sale, changes.added, order, packages_field(order))
@@ -145,6 +155,7 @@ class Booking:
         before, on_sale = buy.copy(), proposal.on_sale if proposal else await self.on_sale(ctx)
         changes = Changes(buy, on_sale, ctx.adcp_version, waited=bool(ctx.task_id))
         changes.update(request)
+        await _require_standing(ctx, changes)
         if proposal:
             proposal.apply_to(changes)
         ended = buy.packages if buy.has_ended else [p for p in changes.touched if p.canceled]
@@ -201,6 +212,8 @@ class Booking:
             since=clock.now(),
             lapses_at=lapses_at,
         )
+        if before and changes.buy.proposal and changes.buy.proposal != before.proposal:
+            record.proposal_id = changes.buy.proposal["proposal_id"]
         await note_waiting(ctx.store, ctx.shared, record, request, before, changes.buy)
         await self._commitments.begin_waiting(
             ctx.shared, record.principal, record.task_id, before, changes.buy, lapses_at
@@ -219,6 +232,8 @@ class Booking:
             if why := waiting.overtaking(request, buy, earlier):
                 await ctx.reject_task(earlier.task_id, why)
                 await self.stop_waiting(ctx.shared, earlier.principal, earlier.task_id)
+                accepted = {"proposal_id": earlier.proposal_id}
+                await ProposalBook.rejected(accepted, ctx, task_id=earlier.task_id)
             else:
                 left.append(earlier.task_id)
         return left
@@ -273,6 +288,20 @@ async def _approved(ctx: Context) -> Waiting | None:
     if record and record.has_lapsed:
         raise record.lapse
     return record
+
+
+async def _require_standing(ctx: Context, changes: Changes) -> None:
+    """The framework saw the account's status when the request came, and only the tool's name."""
+    account = ctx.account
+    if ctx.task_id:
+        account = await AccountBook.get(ctx.store, changes.buy.account_id or "")
+    status = (account or {}).get("status")
+    if status == "payment_required" and changes.added:
+        message = "The account has a payment outstanding, so it can buy no new package"
+        raise AdcpError("ACCOUNT_PAYMENT_REQUIRED", message)
+    if status in ("suspended", "closed"):
+        code = "ACCOUNT_SUSPENDED" if status == "suspended" else "PERMISSION_DENIED"
+        raise AdcpError(code, f"The account is {status}, so nothing can be booked on it")
 
 
 def _must_wait(changes: Changes, ctx: Context) -> bool:

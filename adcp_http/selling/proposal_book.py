@@ -33,6 +33,7 @@ _CLOSED = {
     "accepted": "has been accepted already",
     "declined": "has been declined",
     "rejected": "was not approved by the seller",
+    "withdrawn": "was withdrawn by the seller",
 }
 
 
@@ -125,7 +126,7 @@ class ProposalBook:
                 return same
         proposal.proposal_id, proposal.created_at = new_id("prop"), in_seconds()
         proposal.expires_at = _deadline(terms, self._draft_seconds)
-        await self._keep(ctx, proposal, fingerprint)
+        await self._keep(ctx.store, ctx.shared, proposal, fingerprint)
         return proposal
 
     async def finalize(
@@ -139,7 +140,7 @@ class ProposalBook:
             earlier = await self.get(ctx.store, draft.successor_id)
             if earlier and earlier.is_held:
                 return earlier
-            if earlier and earlier.status in ("submitted", "accepted"):
+            if earlier and earlier.status in ("submitted", "accepted", "withdrawn"):
                 raise _closed(earlier, field)
         _require_open(draft, field)
         if draft.status == "committed":
@@ -161,9 +162,9 @@ class ProposalBook:
         else:
             firm.proposal_id, firm.parent_id = new_id("prop"), draft.proposal_id
             firm.created_at, draft.successor_id = now, firm.proposal_id
-            await self._keep(ctx, draft)
+            await self._keep(ctx.store, ctx.shared, draft)
         await self._hold(firm, ctx)
-        await self._keep(ctx, firm)
+        await self._keep(ctx.store, ctx.shared, firm)
         return firm
 
     async def to_accept(self, request: Fields, ctx: Context) -> Proposal:
@@ -198,15 +199,17 @@ class ProposalBook:
         else:
             proposal.status, proposal.media_buy_id = "accepted", reply["media_buy_id"]
             proposal.accepted_at = proposal.accepted_at or in_seconds()
-        await self._keep(ctx, proposal)
+        await self._keep(ctx.store, ctx.shared, proposal)
 
-    async def rejected(self, request: Fields, ctx: Context) -> None:
-        """For the `release` of a tool that accepts proposals."""
+    @classmethod
+    async def rejected(cls, request: Fields, ctx: Context, *, task_id: str | None = None) -> None:
+        """For the `release` of a tool that accepts proposals, or after `ctx.reject_task`."""
         id = fields_of(request).get("proposal_id")
-        proposal = await self.get(ctx.store, id) if isinstance(id, str) else None
-        if proposal and proposal.status == "submitted" and proposal.task_id == ctx.task_id:
+        proposal = await cls.get(ctx.store, id) if isinstance(id, str) else None
+        task_id = task_id or ctx.task_id
+        if proposal and proposal.status == "submitted" and proposal.task_id == task_id:
             proposal.status = "rejected"
-            await self.save(ctx.store, ctx.shared, proposal)
+            await cls.save(ctx.store, ctx.shared, proposal)
 
     async def decline_proposals(self, request: Fields, ctx: Context) -> Json:
         request = dict(fields_of(request))
@@ -234,7 +237,16 @@ class ProposalBook:
             await self._release(proposal, ctx)
         if proposal.status in ("draft", "committed"):
             proposal.status, proposal.decline = "declined", {"reason": reason, "detail": detail}
-            await self._keep(ctx, proposal)
+            await self._keep(ctx.store, ctx.shared, proposal)
+
+    async def withdraw(
+        self, store: Documents, shared: Documents, proposal: Proposal, reason: str
+    ) -> None:
+        """The seller ends a hold for good. Its stock is yours to release in that commit."""
+        if not proposal.is_held:
+            raise ValueError("This proposal is no longer held")
+        proposal.status, proposal.withdrawn_for = "withdrawn", reason
+        await self._keep(store, shared, proposal)
 
     async def expire(self, ctx: Context, proposal: Proposal) -> None:
         """Has a draft or a hold run out now, as a test may ask."""
@@ -242,7 +254,7 @@ class ProposalBook:
         if proposal.is_held:
             await self._release(proposal, ctx)
         proposal.expires_at = in_seconds()
-        await self._keep(ctx, proposal)
+        await self._keep(ctx.store, ctx.shared, proposal)
 
     @staticmethod
     async def save(store: Documents, shared: Documents, proposal: Proposal) -> None:
@@ -302,21 +314,23 @@ class ProposalBook:
             for entry in left:
                 await shared.delete(_PROPOSALS, entry["proposal_id"])
 
-    async def _keep(self, ctx: Context, proposal: Proposal, fingerprint: str = "") -> None:
+    async def _keep(
+        self, store: Documents, shared: Documents, proposal: Proposal, fingerprint: str = ""
+    ) -> None:
         """Saves it, and makes room by dropping the caller's oldest that is not held."""
-        roll, now = await _roll(ctx.store, proposal), in_seconds()
+        roll, now = await _roll(store, proposal), in_seconds()
         roll.pop(proposal.proposal_id, None)
         if proposal.status not in ("submitted", "accepted"):
             spare = [id for id, entry in roll.items() if entry.held_until <= now]
             for id in spare[: max(len(roll) + 1 - self._most_kept, 0)]:
                 del roll[id]
-                await ctx.store.delete(_PROPOSALS, id)
-                await ctx.shared.delete(_PROPOSALS, id)
+                await store.delete(_PROPOSALS, id)
+                await shared.delete(_PROPOSALS, id)
             held_until = proposal.expires_at if proposal.is_held else ""
             roll[proposal.proposal_id] = _Entry(fingerprint, held_until)
         lines = [[id, *entry] for id, entry in roll.items()]
-        await ctx.store.put(_ROLLS, _mode(proposal), lines, sandbox=proposal.sandbox)
-        await self.save(ctx.store, ctx.shared, proposal)
+        await store.put(_ROLLS, _mode(proposal), lines, sandbox=proposal.sandbox)
+        await self.save(store, shared, proposal)
 
 
 async def _roll(store: Documents, proposal: Proposal) -> dict[str, _Entry]:
@@ -343,6 +357,8 @@ def _closed(proposal: Proposal, field: str) -> AdcpError:
     ids = {"media_buy_id": proposal.media_buy_id, "task_id": proposal.task_id}
     details = {name: id for name, id in ids.items() if id}
     message = f"That proposal {_CLOSED[proposal.status]}"
+    if proposal.withdrawn_for:
+        message += f": {proposal.withdrawn_for}"
     return AdcpError("INVALID_STATE", message, field=field, details=details or None)
 
 

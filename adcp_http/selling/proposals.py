@@ -11,7 +11,7 @@ from adcp_http.json import Json
 from adcp_http.selling.money import to_decimal
 from adcp_http.selling.terms import terms_digest
 
-Status = Literal["draft", "committed", "submitted", "accepted", "declined", "rejected"]
+Status = Literal["draft", "committed", "submitted", "accepted", "declined", "rejected", "withdrawn"]
 
 
 def in_seconds(seconds: float = 0) -> str:
@@ -48,6 +48,7 @@ class Proposal(Struct, kw_only=True, omit_defaults=True):
     accepted_at: str | None = None
     decline: Json | None = None
     """The buyer's `reason` and `detail`."""
+    withdrawn_for: str | None = None
 
     @property
     def has_expired(self) -> bool:

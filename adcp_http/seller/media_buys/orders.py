@@ -59,7 +59,7 @@ async def approve(seller: Seller, task_id: str, *, revision: int | None = None) 
 
 async def reject(seller: Seller, task_id: str, reason: str) -> None:
     await _still_waiting(seller, task_id)
-    await seller.tasks.reject(task_id, AdcpError("TERMS_REJECTED", _checked(reason)))
+    await seller.tasks.reject(task_id, AdcpError("TERMS_REJECTED", checked_reason(reason)))
 
 
 async def search(
@@ -135,7 +135,7 @@ async def pause(
     def change(buy: Buy) -> None:
         buy.publisher_pause = Pause(clock.now(), reason)
 
-    return await _act(seller, media_buy_id, revision, "pause", _checked(reason), change)
+    return await _act(seller, media_buy_id, revision, "pause", checked_reason(reason), change)
 
 
 async def resume(seller: Seller, media_buy_id: str, *, revision: int | None = None) -> Json:
@@ -158,7 +158,7 @@ async def cancel(
     def change(buy: Buy) -> None:
         buy.cancel("seller", reason)
 
-    canceled = await _act(seller, media_buy_id, revision, "cancel", _checked(reason), change)
+    canceled = await _act(seller, media_buy_id, revision, "cancel", checked_reason(reason), change)
     await seller.lapsing.end_lapsed()
     return canceled
 
@@ -278,7 +278,7 @@ def _require_revision(buy: Buy, revision: int | None) -> None:
         )
 
 
-def _checked(reason: str) -> str:
+def checked_reason(reason: str) -> str:
     if not reason.strip() or len(reason) > LONGEST_REASON:
         raise ValueError(f"Give the buyer a reason, in {LONGEST_REASON} characters at most")
     return reason

@@ -37,6 +37,8 @@ class Waiting(Struct, kw_only=True, omit_defaults=True):
     media_buy_id: str | None = None
     subjects: list[str] = []
     """What it would set in that buy."""
+    proposal_id: str | None = None
+    """The amendment that it accepts."""
     ending: tuple[str, str] | None = None
     """The error's code and message, if it is to end for another reason than time."""
 

@@ -5,6 +5,7 @@ from starlette.responses import Response
 from adcp_http import Json, Proposal
 from adcp_http.console import Pages, Visit
 from adcp_http.seller.agent import Seller
+from adcp_http.seller.media_buys.orders import LONGEST_REASON
 from adcp_http.seller.pages import TEMPLATES
 from adcp_http.seller.pages.wording import Wording
 from adcp_http.seller.proposals import publishing
@@ -18,6 +19,7 @@ _TABS = {
     "accepted": "Accepted",
     "declined": "Declined",
     "rejected": "Not approved",
+    "withdrawn": "Withdrawn",
 }
 _BADGES = {
     "committed": ("Held", "info"),
@@ -25,6 +27,7 @@ _BADGES = {
     "accepted": ("Accepted", "success"),
     "declined": ("Declined", "neutral"),
     "rejected": ("Not approved", "neutral"),
+    "withdrawn": ("Withdrawn", "neutral"),
 }
 
 
@@ -39,7 +42,8 @@ async def listed(visit: Visit[Seller]) -> Response:
 @pages.page("/proposals/{id}")
 async def one(visit: Visit[Seller], id: str) -> Response:
     shown = _described(await publishing.find(visit.server, id))
-    return visit.render("seller/proposal.html", **shown, say=await Wording.of(visit))
+    say = await Wording.of(visit)
+    return visit.render("seller/proposal.html", **shown, say=say, longest_reason=LONGEST_REASON)
 
 
 @pages.action("/proposals/{id}/approve")
@@ -52,6 +56,18 @@ async def approve(visit: Visit[Seller], id: str) -> Response:
     )
     await publishing.approve(visit.server, id)
     return visit.done("Approved. It is now for the buyer to accept it")
+
+
+@pages.action("/proposals/{id}/withdraw")
+async def withdraw(visit: Visit[Seller], id: str) -> Response:
+    reason = visit.field("reason", required=True)
+    visit.confirm(
+        "Withdraw this proposal?",
+        f"Its stock is on sale again. If the buyer tries to accept it, it is told: “{reason}”",
+        button="Yes, withdraw it",
+    )
+    await publishing.withdraw(visit.server, id, reason)
+    return visit.done("Withdrawn. To keep its days from all buyers, block them under Stock")
 
 
 def _described(proposal: Proposal) -> Json:

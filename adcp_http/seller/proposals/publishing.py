@@ -1,8 +1,12 @@
-"""The publisher's side of proposals: seeing them, and approving one before it is accepted."""
+"""The publisher's side of proposals: seeing them, and approving or withdrawing a held one."""
 
-from adcp_http import DocumentChanged, Page, Proposal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from adcp_http import DocumentChanged, Documents, Page, Proposal
 from adcp_http.seller import clock
 from adcp_http.seller.agent import Seller
+from adcp_http.seller.media_buys.orders import checked_reason
 
 
 async def search(
@@ -37,14 +41,33 @@ def would_wait(proposal: Proposal) -> bool:
 
 async def approve(seller: Seller, proposal_id: str) -> None:
     """Its order is then booked without waiting, if it is accepted just as it is."""
-    book, buyer = seller.proposals.book, (await find(seller, proposal_id)).principal
+    async with _changing(seller, proposal_id) as (proposal, store, shared):
+        if not would_wait(proposal):
+            raise ValueError("This proposal is no longer held, or needs no approval")
+        proposal.state["approved_at"] = clock.now()
+        await seller.proposals.book.save(store, shared, proposal)
+    await seller.actions.record("proposals.approve", proposal_id, buyer=proposal.principal)
+
+
+async def withdraw(seller: Seller, proposal_id: str, reason: str) -> None:
+    """Frees its stock. The buyer is told the reason if it tries to accept."""
+    async with _changing(seller, proposal_id) as (proposal, store, shared):
+        buyer = proposal.principal
+        await seller.proposals.book.withdraw(store, shared, proposal, checked_reason(reason))
+        await seller.commitments.stop_waiting(shared, buyer, proposal_id)
+    await seller.actions.record("proposals.withdraw", proposal_id, buyer=buyer, reason=reason)
+
+
+@asynccontextmanager
+async def _changing(
+    seller: Seller, proposal_id: str
+) -> AsyncIterator[tuple[Proposal, Documents, Documents]]:
+    buyer = (await find(seller, proposal_id)).principal
     try:
         async with seller.transaction() as work:
-            proposal = await book.get(store := work.store_for(buyer), proposal_id)
-            if not proposal or not would_wait(proposal):
-                raise ValueError("This proposal is no longer held, or needs no approval")
-            proposal.state["approved_at"] = clock.now()
-            await book.save(store, work.shared, proposal)
+            store = work.store_for(buyer)
+            if (proposal := await seller.proposals.book.get(store, proposal_id)) is None:
+                raise ValueError("This proposal is no longer held")
+            yield proposal, store, work.shared
     except DocumentChanged:
-        raise ValueError("The buyer has just answered this proposal: look at it again") from None
-    await seller.actions.record("proposals.approve", proposal_id, buyer=buyer)
+        raise ValueError("This proposal or its stock has just changed: look at it again") from None

@@ -88,7 +88,7 @@ class ProposalTools:
     async def _revise(
         self, ctx: Context, source: Proposal, asked: Json, field: str
     ) -> tuple[Json, list[Proposal]]:
-        if source.status in ("declined", "rejected", "submitted"):
+        if source.status in ("declined", "rejected", "submitted", "withdrawn"):
             message = f"That proposal is {source.status}, and cannot be revised"
             raise AdcpError("INVALID_STATE", message, field=field)
         if asked.get("change_kind") == "cancellation" and source.status != "accepted":

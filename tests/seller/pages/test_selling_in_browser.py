@@ -15,6 +15,7 @@ from adcp_http.seller.stock import calendar
 from adcp_http.seller.stock.reservations import today_in
 from tests.seller.buyer import DISPLAY, GUARANTEED, Buyer, banner, in_days
 from tests.seller.pages.selling import CATALOGUE, approve_creatives, asset, build, creative
+from tests.seller.proposals.negotiator import Negotiator
 from tests.support.browser import VIEWER, WIDTHS, console_site
 from tests.support.console import MARKUP
 
@@ -261,3 +262,28 @@ async def test_blocking_and_unblocking(site, width):
             await tab.click("Unblock")
             await tab.click("Yes, unblock")
         assert await left() == 80_000
+
+
+async def test_approving_withdrawing_and_deciding_proposals(site):
+    buyer, brief = Negotiator(site.seller, "acme"), f"$7,000 {MARKUP}"
+    first, second = [await buyer.held(brief, "homepage_takeover", dates=None) for _ in range(2)]
+    async with site.tab("phone") as tab:
+        await tab.go("/proposals")
+        await tab.go(f"/proposals/{first['proposal_id']}")
+        assert " ".join(brief.split()) in await tab.text()
+        await tab.click("Approve in advance")
+        await tab.click("Yes, approve it")
+        await tab.fill("Reason for withdrawing", "Sold by hand")
+        await tab.click("Withdraw")
+        await tab.click("Yes, withdraw it")
+        assert "Sold by hand" in (await buyer.accept(first))["adcp_error"]["message"]
+
+        await buyer.accept(second)
+        await tab.go(f"/proposals/{second['proposal_id']}")
+        await tab.click("Decide")
+        assert "$7,000.00" in await tab.text()
+        await tab.click("Approve")
+        await tab.click("Yes, approve")
+        await tab.go(f"/proposals/{second['proposal_id']}")
+        await tab.click("See the order")
+        assert await tab.text("h1") == "Home page takeover"

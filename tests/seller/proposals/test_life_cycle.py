@@ -3,9 +3,11 @@ import json
 
 import pytest
 
+from adcp_http import AdcpError
 from adcp_http.middleware.buyers import roster
-from adcp_http.seller import agreements
+from adcp_http.seller import accounts, agreements
 from adcp_http.seller.media_buys import orders
+from adcp_http.seller.proposals import publishing
 from adcp_http.store import scan_all
 from tests.seller.buyer import OTHER_ACCOUNT, SANDBOX_ACCOUNT
 from tests.seller.proposals.negotiator import APRIL, APRIL_TIMES, Negotiator, budgets, usd
@@ -268,3 +270,46 @@ async def test_proposals_are_exported_and_erased_with_their_buyer(open_seller, m
     assert held["proposal_id"] in json.dumps((await seller.buyers.export("zebra"))["documents"])
     await seller.buyers.erase("zebra")
     assert await naming(seller, "zebra") <= {"buyers", "actions"} and await is_free(seller)
+
+
+async def test_a_withdrawn_hold_frees_its_stock_and_cannot_be_had(ann):
+    held = await ann.finalized(draft := await ann.draft("$2,400", "skin"))
+    await publishing.withdraw(ann.seller, held["proposal_id"], "Sold by hand")
+    assert await is_free(ann.seller)
+    assert (await ann.accept(held))["adcp_error"]["message"].endswith("seller: Sold by hand")
+    assert (await ann.refine(draft, action="finalize"))["code"] == "INVALID_STATE"
+    assert (await ann.refine(held, ask="Extend by a day"))["code"] == "INVALID_STATE"
+    await ann.accept(again := await ann.held("$2,400", "skin"))
+    with pytest.raises(ValueError, match="no longer held"):
+        await publishing.withdraw(ann.seller, again["proposal_id"], "Too late")
+    assert not await is_free(ann.seller)
+
+
+async def test_an_amendment_that_is_overtaken_no_longer_waits(ann):
+    held = await ann.held("$2,400", "takeover")
+    buy = await orders.approve(ann.seller, (await ann.accept(held))["task_id"])
+    await ann.accept(more := await ann.finalized(await ann.revised(held, ask="Extend by a week")))
+    await ann.update(buy, canceled=True)
+    assert (await publishing.find(ann.seller, more["proposal_id"])).status == "rejected"
+
+
+@pytest.mark.parametrize("status", ["payment_required", "suspended", "closed"])
+async def test_nothing_new_is_booked_on_an_account_that_has_been_stopped(ann, status):
+    buy = await ann.accept(await ann.held("$200", "box"))
+    task = await ann.accept(await ann.held("$2,400", "takeover"))
+    [account] = await accounts.of_buyer(ann.seller, "ann")
+    await accounts.set_status(ann.seller, "ann", account["account_id"], status)
+    with pytest.raises(AdcpError, match="The account"):
+        await orders.approve(ann.seller, task["task_id"])
+    assert "The account" in (await ann.update(buy, new_packages=[SKIN]))["adcp_error"]["message"]
+    if status != "closed":
+        await accounts.set_status(ann.seller, "ann", account["account_id"], "active")
+        assert "media_buy_id" in await orders.approve(ann.seller, task["task_id"])
+
+
+async def test_refining_says_when_it_does_not_follow_the_calls_filters(ann):
+    draft = (await ann.search("box for $200", filters=APRIL))["proposals"][0]
+    refine = [{"scope": "proposal", "proposal_id": draft["proposal_id"]}]
+    for filters, status in (APRIL, "applied"), (APRIL | {"end_date": "2030-04-05"}, "partial"):
+        reply = await ann.call("get_products", buying_mode="refine", refine=refine, filters=filters)
+        assert reply["refinement_applied"][0]["status"] == status

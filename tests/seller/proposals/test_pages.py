@@ -49,7 +49,7 @@ async def test_one_that_is_approved_in_advance_is_booked_at_once(ann, ana):
     held = await ann.held("$2,400", "takeover")
     await ana.go(f"/proposals/{held['proposal_id']}")
     await ana.press("Approve in advance")
-    assert "approved it in advance" in (await ana.press("Yes, approve it")).text
+    assert "is approved in advance" in (await ana.press("Yes, approve it")).text
     assert "media_buy_id" in await ann.accept(held) and not await orders.pending(ann.seller)
     with pytest.raises(ValueError, match="no longer held"):
         await publishing.approve(ann.seller, held["proposal_id"])
