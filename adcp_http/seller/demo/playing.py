@@ -142,7 +142,7 @@ class _Player:
         call = partial(self._call, buyer, may_fail=False, adcp_version="3.2")
         days = {"start_date": 35, "end_date": 62}
         dates = {name: str(self._today + timedelta(day)) for name, day in days.items()}
-        asked = {"brief": brief, "criteria": {"offer_filters": dates}}
+        asked: Json = {"brief": brief, "criteria": {"offer_filters": dates}}
         brand = {"domain": story.domain_of(advertiser)}
         id = (await call("request_proposals", brand=brand, **asked))["proposals"][0]["proposal_id"]
         if fault:
