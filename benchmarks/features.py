@@ -1,6 +1,6 @@
 """The CPU time and heap of the reference seller's features, at one size and at ten times that.
 
-python -m benchmarks.features [--size 20] [--rounds 3] [--stores SQLite Redis] [--only TEXT]
+python -m benchmarks.features [--size 20] [--rounds 3] [--stores SQLite Redis] [--only REGEX]
 """
 
 import argparse
@@ -10,6 +10,7 @@ import io
 import itertools
 import json
 import os
+import re
 import sys
 import tempfile
 import time
@@ -117,11 +118,15 @@ class Shop:
             patch.dict(os.environ, settings),
             patch.object(sys, "argv", ["", *map(str, words)]),
             redirect_stdout(out),
-            redirect_stderr(io.StringIO()),
+            redirect_stderr(io.StringIO()) as errors,
             meter,
         ):
             globals()["served"] = Seller()
-            assert not await asyncio.to_thread(main), words
+            try:
+                status = await asyncio.to_thread(main)
+            except SystemExit as stopped:
+                status = stopped.code
+        assert not status, (words, status, errors.getvalue())
         self.printed = out.buffer.getvalue().decode()
         return [json.loads(line) for line in self.printed.splitlines() if line.startswith("{")]
 
@@ -146,7 +151,7 @@ class Shop:
 
     async def issue_invoice(self):
         for unpaid in await self.command("invoices", "--status", "unpaid"):
-            await self.command("credit-note", unpaid["number"], "Again", "--bill-again")
+            await self.command("credit-invoice", unpaid["number"], "Again", "--bill-again")
         assert await self.command("issue-invoices", MONTH, "--all")
 
     async def approve(self):
@@ -281,7 +286,7 @@ async def measure(name, server, chosen, *stand_ins):
             groups = {"Operator": [shop.office() for shop in shops]} | groups
         gc.freeze()
         for way, (small, large) in groups.items():
-            for feature in filter(lambda each: chosen.only in each, small):
+            for feature in filter(re.compile(chosen.only).search, small):
                 with_heap = not server and way != "A2A"
                 a, b, heap = await compare(small[feature], large[feature], chosen.rounds, with_heap)
                 figures = f"{a:.2f} | {b:.2f} | {b / a:.1f} | {f'{heap:.1f}' if heap else '-'}"
@@ -294,7 +299,7 @@ async def main():
     parser.add_argument("--size", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--stores", nargs="+", choices=SERVERS, default=SERVERS)
-    parser.add_argument("--only", default="", help="the features with this in their name")
+    parser.add_argument("--only", default="", help="the features whose names match this")
     chosen, growth = parser.parse_args(), []
     gc.set_threshold(50_000)  # As `adcp-http serve` does.
     print("| Feature | By | Store | Small, ms | Large, ms | Time | Heap |\n" + "|---" * 7 + "|")
