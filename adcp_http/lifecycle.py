@@ -50,6 +50,8 @@ class Shutdown:
         self.loop = asyncio.get_running_loop()
         self.requests: set[asyncio.Task[Any] | None] = set()
         self.begun = self.overdue = self._signalled = False
+        self.heard = False
+        """Set by the signal itself. A request may end between that and `begun`."""
         self.owns_server = False
         """False inside another app, whose own requests are not ours to cut short."""
         self._seconds = seconds
@@ -79,6 +81,7 @@ class Shutdown:
                 signal.signal(number, theirs)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self.heard = True
         pass_on = partial(self._theirs[number], number, frame)
         if not self.loop.is_closed():
             self.loop.call_soon_threadsafe(self._begin, context=Context())
@@ -169,7 +172,7 @@ class AppLifecycle:
         finally:
             serving.reset(outer)
             shutdown.requests.discard(task)
-            if shutdown.begun and (work := self._last_chance()):
+            if shutdown.heard and (work := self._last_chance()):
                 await work  # The server waits for a request, so the last one does it.
 
     async def close(self) -> None:
