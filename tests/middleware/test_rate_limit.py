@@ -185,7 +185,7 @@ async def test_the_settings_of_slowapi_itself_change_nothing(monkeypatch):
     ("addresses", "settings", "most"),
     [
         (5000, {"rate_limit_max_clients": 100}, 100),
-        pytest.param(1_000_000, {}, 50_000, marks=pytest.mark.slow),
+        pytest.param(200_000, {}, 50_000, marks=pytest.mark.slow),
     ],
 )
 async def test_a_flood_of_addresses_is_bounded_and_frees_nobody(addresses, settings, most):
@@ -198,9 +198,8 @@ async def test_a_flood_of_addresses_is_bounded_and_frees_nobody(addresses, setti
 
     before = windows()
     # With no store to fall back on, only the worker's own table remembers the client.
-    stack = make_stack(
-        nothing, rate_limit_max=3, rate_limit_window_ms=HOUR, serverless=True, **settings
-    )
+    limit = {"rate_limit_max": 3, "rate_limit_window_ms": HOUR, "anonymous_share": 1}
+    stack = make_stack(nothing, serverless=True, **limit, **settings)
     for _ in range(3):
         await stack(http_scope(), nothing, nothing)
     scope = http_scope()

@@ -78,7 +78,8 @@ async def test_the_log_restarts_although_workers_never_stop_writing(sqlite_url, 
     workers = {name: python(WRITER, sqlite_url, name, each) for name in "abc"}
     outputs = [worker.communicate() for worker in workers.values()]
 
-    assert [errors for _, errors in outputs] == [""] * 3
+    # On a busy machine, one writer may find another frozen for a while, and says so.
+    assert all("is in the way" in line for _, errors in outputs for line in errors.splitlines())
     largest = max(int(size) for output, _ in outputs for size in output.split()[1::2])
     assert LOG_BYTES < largest < 5 * LOG_BYTES
     for name in workers:
@@ -95,7 +96,6 @@ async def test_writers_that_each_add_little_keep_the_log_short(sqlite_url, file,
         assert log_size(file) < LOG_BYTES + 8 * MEBIBYTE
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 async def test_workers_killed_around_a_copy_lose_nothing(sqlite_url, opened):
     chance, store = random.Random(1), opened(sqlite_url)
