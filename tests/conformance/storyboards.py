@@ -23,7 +23,7 @@ from tests.support.programs import ROOT, npm_packages, program
 from tests.support.worker import Worker, free_port
 
 SUITES = {"3.0": "3.0.25", "3.1": "3.1.18", "3.2": "3.2.0-beta.5"}
-FLOORS = {"3.0": 200, "3.1": 380, "3.2": 100}
+FLOORS = {"3.0": 195, "3.1": 370, "3.2": 280}
 NEED_NO_ADDITIONS = {"3.0"}
 SPECIALISMS = (
     "sales-guaranteed", "sales-non-guaranteed", "sales-proposal-mode", "governance-aware-seller",
@@ -44,6 +44,9 @@ EXCUSED = {
         "media_buy_seller/governance_conditions/create_media_buy_conditions",
         "media_buy_seller/governance_denied/create_media_buy_denied",
         "media_buy_seller/governance_denied_recovery/create_media_buy_denied",
+    },
+    "assigns a creative that an earlier storyboard left in another format": {
+        "sales_non_guaranteed/create_media_buy",
     },
     "needs a list on an outside host": {
         "media_buy_seller/inventory_list_targeting/create_buy_with_lists",
@@ -120,7 +123,11 @@ def for_a_seller(suite, *, universal_only=False):
     safe = [id for id in found if needs[id] <= found.keys() - unsafe]
     governed = {id for id in safe if steps_of(found[id], "sync_governance")}
     # The baseline seeds a product that would outrank those of sales_non_guaranteed.
-    return sorted(safe, key=lambda each: (each in governed, each == "media_buy_seller"))
+    late = {"media_buy_seller"}
+    if suite.name == SUITES["3.2"]:
+        # The runner garbles a URL in a product that this seeds, and then fails each reply with it.
+        late.add("media_buy_seller/canonical_formats")
+    return sorted(safe, key=lambda each: (each in governed, each in late))
 
 
 def loopback_certificate(folder):

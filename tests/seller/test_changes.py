@@ -209,3 +209,9 @@ async def test_a_cut_leaves_room_for_the_days_that_ran_with_no_figures(buyer, mo
     assert "adcp_error" not in await buyer.update(buy, end_time="2031-01-01T00:00:00Z")
     error = (await buyer.update(buy, **change(buy, budget=599)))["adcp_error"]
     assert (error["code"], "600.00 USD" in error["message"]) == ("BUDGET_TOO_LOW", True)
+
+
+async def test_a_buy_with_a_daily_cap_says_whose_days_they_are(buyer):
+    assert "budget_cap_timezone" not in await buyer.buy()
+    buy = await buyer.buy(DISPLAY | {"daily_budget_cap": 80})
+    assert buy["budget_cap_timezone"] == (await buyer.read(buy))["budget_cap_timezone"] == "UTC"

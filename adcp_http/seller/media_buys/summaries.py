@@ -12,8 +12,7 @@ from adcp_http.seller.media_buys.buys import Buy, Package
 _INTERNAL = ("due", "history", "waiting", "packages", "reporting_webhook", "proposal")
 _NO_CHANGE = (
     "packages", "package_id", "updated_at", "governance_context", "runs", "past_fees", "terms",
-    "highest_daily_budget",
-    "listed",
+    "highest_daily_budget", "listed", "budget_cap_timezone",
 )  # fmt: skip
 
 Parties = dict[tuple[str, str | None], tuple[Json, terms.BuyerTerms]]

@@ -72,6 +72,8 @@ def package_view(package: Package, buy: Buy) -> Json:
 def shown_as_given(buy: Buy) -> Json:
     """What the buyer set for the whole buy. Bank details are write-only."""
     shown = {name: buy.given[name] for name in _ECHOED if name in buy.given}
+    if "daily_budget_cap" in shown or any("daily_budget_cap" in p.given for p in buy.packages):
+        shown["budget_cap_timezone"] = buy.packages[0].terms.timezone if buy.packages else "UTC"
     if entity := buy.given.get("invoice_recipient"):
         shown["invoice_recipient"] = {k: v for k, v in entity.items() if k != "bank"}
     return shown
