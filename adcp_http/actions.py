@@ -66,7 +66,7 @@ def recording(action: str, target: str, /, **details: Any) -> list[Put]:
     """The writes that record an action, for the commit that carries it out."""
     now = time.time()
     done = Action(datetime.fromtimestamp(now, UTC), current_operator(), action, target, details)
-    position, value = position_at(now), json.encode(done)
+    position, value = position_at(done.at.timestamp()), json.encode(done)
     return [Put(ALL + position, value), Put(prefix_of(target) + position, value)]
 
 

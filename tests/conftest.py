@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,6 +27,8 @@ def anyio_backend():
 def clean_surroundings(tmp_path, monkeypatch):
     """No test sees the developer's settings or writes into the checkout."""
     monkeypatch.chdir(tmp_path)
+    if seller := sys.modules.get("adcp_http.seller"):
+        vars(seller).pop("server", None)  # It would still be bound to an earlier test's store.
     for name in list(os.environ):
         if name.upper().startswith("MCP_"):
             monkeypatch.delenv(name)
