@@ -42,7 +42,8 @@ async def test_each_memory_store_is_its_own(opened):
         ("redis://127.0.0.1", True, True),
         ("rediss://127.0.0.1/2?ssl_ca_certs=ca.pem", True, True),
         ("postgres://127.0.0.1/adcp", True, True),
-        ("postgresql://127.0.0.1:5432,[::1]:5433/adcp?sslmode=require", True, True),
+        ("postgresql://127.0.0.1:5432,127.0.0.2:5433/adcp?sslmode=require", True, True),
+        ("postgresql://[::1]:5433/adcp", True, True),
     ],
 )
 def test_a_store_says_how_far_it_reaches(url, persistent, shared):
@@ -216,5 +217,5 @@ async def test_rediss_trusts_only_the_given_authority(opened, tmp_path):
 
 
 def test_a_host_outside_ascii_reaches_the_driver_as_browsers_encode_it():
-    url = ServerUrl("postgresql://me:ß@straße.invalid:5432,[::1]/adcp", [])
-    assert url.for_driver() == "postgresql://me:ß@xn--strae-oqa.invalid:5432,[::1]/adcp"
+    url = ServerUrl("postgresql://me:ß@straße.invalid:5432,127.0.0.1/adcp", [])
+    assert url.for_driver() == "postgresql://me:ß@xn--strae-oqa.invalid:5432,127.0.0.1/adcp"

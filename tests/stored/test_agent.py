@@ -9,6 +9,7 @@ import pytest
 from adcp_http import NO_EFFECT, account_id_of
 from tests.stored.agent import book, build
 from tests.support.a2a import A2a
+from tests.support.programs import require_official_sdk
 from tests.support.rpc import EventParser, Rpc, tool_call
 from tests.support.samples import ACCOUNT, buy_reply, products_request
 from tests.support.signing import verify_webhook
@@ -23,6 +24,7 @@ async def agent(upgrade):
 @pytest.fixture
 def verify():
     """Asked for before `agent`, since the package keeps the clock that it is imported with."""
+    require_official_sdk()
     import_module("adcp.signing.webhook_verifier")
     return verify_webhook
 
