@@ -23,7 +23,7 @@ from tests.support.programs import ROOT, npm_packages, program
 from tests.support.worker import Worker, free_port
 
 SUITES = {"3.0": "3.0.25", "3.1": "3.1.18", "3.2": "3.2.0-beta.5"}
-FLOORS = {"3.0": 195, "3.1": 370, "3.2": 280}
+FLOORS = {"3.0": 195, "3.1": 370, "3.2": 375}
 NEED_NO_ADDITIONS = {"3.0"}
 SPECIALISMS = (
     "sales-guaranteed", "sales-non-guaranteed", "sales-proposal-mode", "governance-aware-seller",

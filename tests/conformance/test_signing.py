@@ -146,7 +146,12 @@ NEED_A_DIGEST = (
 )
 def test_the_official_grader_finds_no_fault(sdk, tmp_path, policy, flags, floor):
     config = ROOT / "config/sandbox-signing.toml"
-    with Worker(tmp_path, MCP_CONFIG_FILE=config, MCP_SIGNING_CONTENT_DIGEST=policy) as seller:
+    with Worker(
+        tmp_path,
+        flags=["--timeout-keep-alive", "600"],
+        MCP_CONFIG_FILE=config,
+        MCP_SIGNING_CONTENT_DIGEST=policy,
+    ) as seller:
         command = [program("node"), sdk / "bin/adcp.js", "grade", "request-signing"]
         graded = subprocess.run(
             [*command, f"{seller.url}/mcp", "--allow-http", "--json", *flags],

@@ -36,7 +36,9 @@ def served_from_elsewhere(folder, products=None, **settings):
     if products:
         (folder / "app/products.json").write_text(json.dumps(products), encoding="utf-8-sig")
     paths = {"PYTHONPATH": str(folder / "app"), "MCP_SERVER": "seller:server"}
-    return Worker(folder, MCP_AUTH_TOKENS="ann:ann-token", **paths, **settings)
+    # The SDKs block for seconds on their schemas, and then miss that an idle connection was closed.
+    patient = ["--timeout-keep-alive", "600"]
+    return Worker(folder, flags=patient, MCP_AUTH_TOKENS="ann:ann-token", **paths, **settings)
 
 
 async def test_the_short_seller_is_served_and_called_as_shown(tmp_path):

@@ -98,7 +98,12 @@ async def test_the_official_client_buys_uploads_and_is_sent_a_report(tmp_path, a
         "MCP_AUTH_TOKENS": "ann:ann-token",
         "MCP_OUTBOUND_LOOPBACK_ONLY": "true",
     }
-    with Receiver() as receiver, Worker(tmp_path, **settings, **proxy.settings) as worker:
+    with (
+        Receiver() as receiver,
+        Worker(
+            tmp_path, flags=["--timeout-keep-alive", "600"], **settings, **proxy.settings
+        ) as worker,
+    ):
 
         def operator(*arguments):
             command = [sys.executable, "-m", "adcp_http", *arguments, "--server", "agent:server"]
