@@ -14,13 +14,14 @@ from adcp_http.seller.media_buys import orders
 from adcp_http.seller.pages import TEMPLATES, typed
 from adcp_http.seller.pages.wording import Wording
 from adcp_http.seller.stock import calendar
+from adcp_http.seller.stock.reservations import PAST_KEPT
 
 pages = Pages(TEMPLATES)
 
 _PRODUCTS_SHOWN = 9
 _ROWS = 15
 _LAST_YEAR = 9000
-_BROWSED_BACK = timedelta(99)
+_BROWSED_BACK = PAST_KEPT - timedelta(1)
 """A ledger forgets older days, which would then look free."""
 _BROWSED_AHEAD = timedelta(550)
 

@@ -1,8 +1,9 @@
 """What a buy takes of each product's stock, day by day."""
 
-from datetime import date, datetime, timedelta
+from datetime import date
 from zoneinfo import ZoneInfo
 
+from adcp_http.seller import clock
 from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.stock.ledger import WHOLE_DAY
 from adcp_http.seller.stock.spans import DAY, Span, within
@@ -13,8 +14,7 @@ _LATEST = "9999-12-01T00:00:00Z"
 
 def day_of(moment: str, zone: ZoneInfo, *, as_end: bool = False) -> date:
     """A flight that ends at midnight does not take the day that then begins."""
-    at = datetime.fromisoformat(min(moment, _LATEST)) - timedelta(seconds=as_end)
-    return at.astimezone(zone).date()
+    return clock.day_of(clock.later(min(moment, _LATEST), seconds=-as_end), zone)
 
 
 def impressions_of(package: Package) -> float | None:

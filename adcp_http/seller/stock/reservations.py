@@ -4,7 +4,6 @@ A product has a ledger from the time when it first has a limit. Other products h
 their orders never wait for each other.
 """
 
-import asyncio
 from collections.abc import Iterable
 from datetime import date, datetime
 
@@ -23,7 +22,7 @@ from adcp_http.seller.stock.spans import DAY
 _LEDGERS = "stock"
 _HOLDS = "stock_holds"
 """What each waiting request asks of each product, whether that has a ledger or not."""
-_PAST_KEPT = 100 * DAY
+PAST_KEPT = 100 * DAY
 _LEDGERS_AT_ONCE = 100
 _CHARGED_BY_RESULT = ("cpc", "cpcv")
 
@@ -52,7 +51,7 @@ async def hold_ledger(shared: Documents, product_id: str) -> Ledger:
 
 
 async def save_ledger(shared: Documents, product_id: str, ledger: Ledger) -> None:
-    ledger.forget_before(date.fromisoformat(clock.now()[:10]) - _PAST_KEPT)
+    ledger.forget_before(date.fromisoformat(clock.now()[:10]) - PAST_KEPT)
     await shared.put(_LEDGERS, product_id, msgspec.to_builtins(ledger))
 
 
@@ -63,7 +62,9 @@ class Stock:
 
     async def book(self, shared: Documents, buyer: str, before: Buy | None, after: Buy) -> None:
         """Raises `PRODUCT_UNAVAILABLE` unless there is room for the buy as it now is."""
-        await self._reserve(shared, after.media_buy_id, before, after, _order_of(buyer))
+        await self._reserve(
+            shared, after.media_buy_id, before, after, Reservation("order", {}, buyer)
+        )
 
     async def hold(
         self, shared: Documents, buyer: str, id: str, before: Buy | None, after: Buy, until: str
@@ -169,7 +170,7 @@ class Stock:
         while some := waiting[-_LEDGERS_AT_ONCE:]:
             try:
                 async with self._server.transaction() as work:
-                    read = await asyncio.gather(*(read_ledger(work.shared, id) for id in some))
+                    read = await _read_ledgers(work.shared, some)
                     for product_id, ledger in zip(some, read, strict=True):
                         if ledger is None or (is_counted and not ledger.is_counted):
                             newer = ledger.reservations if ledger else {}
@@ -178,10 +179,6 @@ class Stock:
             except DocumentChanged:
                 continue
             del waiting[-_LEDGERS_AT_ONCE:]
-
-
-def _order_of(buyer: str) -> Reservation:
-    return Reservation("order", {}, buyer)
 
 
 def _require_known_size(before: Buy | None, buy: Buy, product_id: str, capacity: Capacity) -> None:
