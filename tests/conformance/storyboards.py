@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,8 @@ NEED_NO_ADDITIONS = {"3.0"}
 SPECIALISMS = (
     "sales-guaranteed", "sales-non-guaranteed", "sales-proposal-mode", "governance-aware-seller",
 )  # fmt: skip
+# The runner garbles a URL in a product that this seeds, and then fails each reply with it.
+NEED_A_FRESH_AGENT = {"media_buy_seller/canonical_formats"}
 TOKEN = "demo-acme-outdoor-v1"
 DEFAULTS = {"MCP_AUTH_TOKENS": f"acme:{TOKEN}", "MCP_OUTBOUND_LOOPBACK_ONLY": "true"}
 
@@ -44,9 +47,6 @@ EXCUSED = {
         "media_buy_seller/governance_conditions/create_media_buy_conditions",
         "media_buy_seller/governance_denied/create_media_buy_denied",
         "media_buy_seller/governance_denied_recovery/create_media_buy_denied",
-    },
-    "assigns a creative that an earlier storyboard left in another format": {
-        "sales_non_guaranteed/create_media_buy",
     },
     "needs a list on an outside host": {
         "media_buy_seller/inventory_list_targeting/create_buy_with_lists",
@@ -89,45 +89,65 @@ def isolated(command):
     return [*prefix, *command] if allowed else command
 
 
-def storyboards_in(suite, pattern):
-    documents = (
-        yaml.load(file.read_text(), yaml.CSafeLoader) for file in sorted(suite.glob(pattern))
-    )
-    return {each["id"]: each for each in documents if each and each.get("phases")}
+@dataclass
+class Storyboard:
+    file: Path
+    id: str
+    phases: list
 
+    def steps(self, task):
+        steps = (step for phase in self.phases for step in phase.get("steps", ()))
+        return [step for step in steps if step.get("task") == task]
 
-def steps_of(storyboard, task):
-    steps = (step for phase in storyboard["phases"] for step in phase.get("steps", ()))
-    return [step for step in steps if step.get("task") == task]
+    def makes_the_runner_fetch(self):
+        """The runner's own client fetches a `property_list` that it finds in a search."""
+        searches = [step.get("sample_request") for step in self.steps("get_products")]
+        return "property_list" in json.dumps(searches, default=str)
 
-
-def makes_the_runner_fetch(storyboard):
-    """The runner's own client fetches a `property_list` that it finds in a search."""
-    searches = [step.get("sample_request") for step in steps_of(storyboard, "get_products")]
-    return "property_list" in json.dumps(searches, default=str)
+    def group(self):
+        """Those of a group share an agent. The long flows each use the same creative ids."""
+        if self.id in NEED_A_FRESH_AGENT or self.file.name == "index.yaml":
+            return self.id.rpartition("/")[2]
+        return "universal" if self.file.parent.name == "universal" else "scenarios"
 
 
 def for_a_seller(suite, *, universal_only=False):
-    """The ids of a seller's storyboards that stay on loopback, in the order to run them.
+    """A seller's storyboards that stay on loopback, in the order to run them.
 
-    The runner adds those that one requires, so that one is no safer than they are. Those that
-    name a governance agent come last, since every later buy of the account needs its approval.
+    Those that name a governance agent come last, since every later buy needs its approval.
     """
-    patterns = ["universal/*.yaml", "protocols/media-buy/**/*.yaml"]
-    patterns += [f"specialisms/{name}/**/*.yaml" for name in SPECIALISMS]
+    patterns = ["universal/*.yaml"]
+    if not universal_only:
+        patterns += ["protocols/media-buy/**/*.yaml"]
+        patterns += [f"specialisms/{name}/**/*.yaml" for name in SPECIALISMS]
     found = {}
-    for pattern in patterns[:1] if universal_only else patterns:
-        found |= storyboards_in(suite, pattern)
-    unsafe = {id for id, each in found.items() if makes_the_runner_fetch(each)}
-    needs = {id: {id, *(each.get("requires_scenarios") or ())} for id, each in found.items()}
-    safe = [id for id in found if needs[id] <= found.keys() - unsafe]
-    governed = {id for id in safe if steps_of(found[id], "sync_governance")}
-    # The baseline seeds a product that would outrank those of sales_non_guaranteed.
-    late = {"media_buy_seller"}
-    if suite.name == SUITES["3.2"]:
-        # The runner garbles a URL in a product that this seeds, and then fails each reply with it.
-        late.add("media_buy_seller/canonical_formats")
-    return sorted(safe, key=lambda each: (each in governed, each in late))
+    for file in (file for pattern in patterns for file in sorted(suite.glob(pattern))):
+        document = yaml.load(file.read_text(), yaml.CSafeLoader)
+        if document and document.get("phases"):
+            found[document["id"]] = Storyboard(file, document["id"], document["phases"])
+    safe = [each for each in found.values() if not each.makes_the_runner_fetch()]
+    return sorted(safe, key=lambda each: bool(each.steps("sync_governance")))
+
+
+def excerpt(suite, storyboards, folder):
+    """Copies these storyboards to a suite of their own, and returns their names in it.
+
+    Given an id, the runner parses the whole suite again, which takes seconds. Here each is a
+    bundle, which it finds at once. Nor does one bring in those that it requires, which have
+    their own turn, or would leave loopback.
+    """
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "universal").mkdir(parents=True)
+    for name in ("test-kits", "test-vectors"):
+        (folder / name).symlink_to(suite / name)
+    names = [each.id.replace("/", "-") for each in storyboards]
+    for name, each in zip(names, storyboards, strict=True):
+        text = each.file.read_text().replace("\nrequires_scenarios:", "\nsee_also:")
+        (folder / f"universal/{name}.yaml").write_text(text)
+    index = json.loads((suite / "index.json").read_text())
+    index |= {"universal": names, "protocols": [], "specialisms": []}
+    (folder / "index.json").write_text(json.dumps(index))
+    return names
 
 
 def loopback_certificate(folder):
@@ -139,14 +159,20 @@ def loopback_certificate(folder):
     return key, certificate
 
 
+def shipped_schemas(release):
+    version = SUITES[release]
+    return sdk_folder() / "dist/lib/schemas-data" / (version if "-" in version else release)
+
+
 def complete_schemas(release, folder):
     """The runner's own schemas, and the controller's reply, which its package leaves out.
 
     Without that one, a step that checks the controller's reply fails whatever the reply is.
     """
-    version, name = SUITES[release], "compliance/comply-test-controller-response.json"
-    bundled = sdk_folder() / "dist/lib/schemas-data" / (version if "-" in version else release)
-    root = shutil.copytree(bundled, folder / f"schemas-{release}", dirs_exist_ok=True)
+    name = "compliance/comply-test-controller-response.json"
+    root = shutil.copytree(
+        shipped_schemas(release), folder / f"schemas-{release}", dirs_exist_ok=True
+    )
     base = json.loads((root / "core/error.json").read_text())["$id"].removesuffix("core/error.json")
     text = json.dumps({"$id": base + name, **schemas.load(release, name)})
     (root / name).parent.mkdir(exist_ok=True)
@@ -155,61 +181,95 @@ def complete_schemas(release, folder):
 
 
 def grade(release, folder, *, protocol="mcp", only=None, server=None, bare=False, defaults=False):
-    """Runs one release's storyboards against a fresh agent, leaving the reports in `folder`.
+    """Runs one release's storyboards, a fresh agent for each group, and leaves the reports.
 
     A bare run is the runner as it is shipped, over plain http. Others add TLS and a schema.
     """
     bare = bare or release in NEED_NO_ADDITIONS
-    sdk, version = sdk_folder(), SUITES[release]
-    suite = sdk / "compliance/cache" / version
-    summary = folder / f"summary-{release}.json"
+    suite = sdk_folder() / "compliance/cache" / SUITES[release]
+    (folder / f"summary-{release}.json").unlink(missing_ok=True)
+    flags = [
+        *("--protocol", protocol, "--test-kit", suite / "test-kits/acme-outdoor.yaml"),
+        *("--schema-root", shipped_schemas(release) if bare else complete_schemas(release, folder)),
+        *(("--hosted-stable-line-alias", "3.2") if release == "3.2" else ()),
+    ]
+    settings = DEFAULTS if defaults else {"MCP_CONFIG_FILE": ROOT / "config/sandbox.toml"}
+    settings = settings | {"MCP_SERVER": server or ""}
+
+    def run_group(name, storyboards):
+        own = folder / release / name
+        own.mkdir(parents=True, exist_ok=True)
+        if storyboards:
+            names = excerpt(suite, storyboards, own / "suite")
+            chosen = ["--compliance-dir", own / "suite", "--storyboards", ",".join(names)]
+        else:
+            chosen = [
+                "--compliance-dir",
+                suite,
+                *(("--storyboards", ",".join(only)) if only else ()),
+            ]
+        return run(own, [*flags, *chosen], settings, home=folder if server else own, tls=not bare)
+
+    # Another server may be no seller: there the runner chooses, which is safe before 3.2.
+    groups = {"all": None} if server and release != "3.2" else in_groups(release, suite, only)
+    # Three at a time, since one of them spends two minutes waiting for webhooks.
+    with ThreadPoolExecutor(3) as pool:
+        summaries, reports = zip(*pool.map(run_group, groups, groups.values()), strict=True)
+    total = {
+        name: sum(each[name] for each in summaries) for name in ("passed", "failed", "skipped")
+    }
+    total["complete"] = all(each["completeness"] == "complete" for each in summaries)
+    total["failures"] = {
+        f"{failure['storyboard_id']}/{failure['step_id']}": failure["reason"]
+        for each in summaries
+        for failure in each["failures"]
+    }
+    tracks = [track for each in reports for track in each["tracks"]]
+    (folder / f"report-{release}.json").write_text(json.dumps({"tracks": tracks}))
+    (folder / f"summary-{release}.json").write_text(json.dumps(total))
+    return Score(**total)
+
+
+def in_groups(release, suite, only):
+    exposed = release == "3.2" and os.environ.get(_ISOLATED) != "True"
+    storyboards = for_a_seller(suite, universal_only=exposed)
+    if unknown := set(only or ()) - {each.id for each in storyboards}:
+        raise SystemExit(f"Of {release} these are unknown, or could leave loopback: {unknown}")
+    groups = {}
+    for each in storyboards:
+        if not only or each.id in only:
+            groups.setdefault(each.group(), []).append(each)
+    return groups
+
+
+def run(folder, flags, settings, *, home, tls):
+    """Runs the runner once, against a fresh agent in `home`. Returns its summary and report."""
+    summary, report = folder / "summary.json", folder / "report.json"
     summary.unlink(missing_ok=True)
     flags = [
-        *("--protocol", protocol, "--allow-http", "--auth", TOKEN),
-        *("--compliance-version", version, "--test-kit", suite / "test-kits/acme-outdoor.yaml"),
+        *flags,
+        *("--allow-http", "--auth", TOKEN),
         *("--webhook-receiver", "--webhook-receiver-port", str(free_port())),
         *("--timeout", "1200", "--json", "--summary-output", summary),
     ]
-    if not bare:
-        flags += ["--schema-root", complete_schemas(release, folder)]
-    if release == "3.2":
-        safe = for_a_seller(suite, universal_only=os.environ.get(_ISOLATED) != "True")
-        if unsafe := set(only or ()) - set(safe):
-            raise SystemExit(f"Of 3.2 these are unknown, or could leave loopback: {sorted(unsafe)}")
-        only = only or safe
-        flags += ["--hosted-stable-line-alias", "3.2"]
-    elif not (only or server):
-        only = for_a_seller(suite)
-    if only:
-        flags += ["--storyboards", ",".join(only)]
-
-    settings = DEFAULTS if defaults else {"MCP_CONFIG_FILE": ROOT / "config/sandbox.toml"}
     scheme, env = "http", {"HOME": folder, "ADCP_SKIP_VERSION_CHECK": "1"}
     # The runner reuses connections after compiling schemas, which can outlast uvicorn's 5 s.
     serving = ["--timeout-keep-alive", "600"]
-    if not bare:
+    if tls:
         key, certificate = loopback_certificate(folder)
         scheme, env["NODE_EXTRA_CA_CERTS"] = "https", certificate
         serving += ["--ssl-keyfile", key, "--ssl-certfile", certificate]
-    agent = Worker(folder, flags=serving, MCP_SERVER=server or "", **settings)
-    with agent, (folder / f"report-{release}.json").open("w") as out:
+    with Worker(home, flags=serving, **settings) as agent, report.open("w") as out:
         url = f"{scheme}://127.0.0.1:{agent.port}/mcp"  # For A2A too: the card is also there.
         runner = subprocess.run(
-            [program("node"), sdk / "bin/adcp.js", "storyboard", "run", url, *flags],
+            [program("node"), sdk_folder() / "bin/adcp.js", "storyboard", "run", url, *flags],
             env=env,
             stdout=out,
             stderr=subprocess.PIPE,
             text=True,
         )
     assert summary.exists(), runner.stderr
-    return read_score(summary)
-
-
-def read_score(summary):
-    found = json.loads(summary.read_text())
-    complete = found["completeness"] == "complete"
-    failures = {f"{f['storyboard_id']}/{f['step_id']}": f["reason"] for f in found["failures"]}
-    return Score(found["passed"], found["failed"], found["skipped"], complete, failures)
+    return json.loads(summary.read_text()), json.loads(report.read_text())
 
 
 def run_isolated(release, folder, *flags):
@@ -218,7 +278,7 @@ def run_isolated(release, folder, *flags):
     ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     summary = folder / f"summary-{release}.json"
     assert summary.exists(), ran.stderr
-    return read_score(summary)
+    return Score(**json.loads(summary.read_text()))
 
 
 def main():

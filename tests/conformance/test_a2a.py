@@ -151,4 +151,4 @@ def test_storyboards_about_the_envelope_pass_over_a2a(tmp_path):
     score = run_isolated("3.1", tmp_path, "--protocol", "a2a", "--only", only)
     assert score.complete and not score.failures, score.failures
     assert score.passed >= 15
-    assert any("POST /a2a" in log.read_text() for log in tmp_path.glob("worker-*.log"))
+    assert any("POST /a2a" in log.read_text() for log in tmp_path.rglob("worker-*.log"))
