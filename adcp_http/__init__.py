@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from adcp_http.selling.account_book import AccountBook as AccountBook
     from adcp_http.selling.account_book import AccountTerms as AccountTerms
     from adcp_http.selling.capability_changes import CapabilityChanges as CapabilityChanges
+    from adcp_http.selling.governance.brands import BuyerIdentity as BuyerIdentity
     from adcp_http.selling.governance.service import Governance as Governance
     from adcp_http.selling.lifecycles import ACCOUNT as ACCOUNT
     from adcp_http.selling.lifecycles import CREATIVE as CREATIVE
@@ -79,6 +80,7 @@ _HOMES = {
     "AdcpServer": "server",
     "AuthInfo": "caller",
     "Buyer": "buyers.service",
+    "BuyerIdentity": "selling.governance.brands",
     "CREATIVE": "selling.lifecycles",
     "CallNext": "core.call_middleware",
     "CapabilityChanges": "selling.capability_changes",

@@ -89,7 +89,7 @@ class Seller(AdcpServer):
         self.accounts = AccountBook(
             terms=self._granted_terms, agent_url=self._agent_url, events=[STATUS_CHANGED]
         )
-        self.governance = Governance(self._agent_url, self.accounts)
+        self.governance = Governance(self._agent_url, self.accounts, identify=terms.identity_of)
         self.lists = InventoryLists()
         self.delivery = reports.Delivery(ad_server, self.catalogue)
         self.booking = Booking(
@@ -212,7 +212,7 @@ class Seller(AdcpServer):
 
     async def get_adcp_capabilities(self, request: Json, ctx: Context) -> Json:
         catalogue = await self.catalogue.current()
-        return self.governance.capabilities(ctx, oversight.TOOLS) | {
+        return await self.governance.capabilities(ctx, oversight.TOOLS) | {
             "specialisms": [
                 *(_SALES[each] for each in catalogue.delivery_types),
                 "sales-proposal-mode",

@@ -66,6 +66,7 @@ async def agree(
             "rates": _rates(before, changes.get("rates", {}), catalogue),
         }
         after = msgspec.structs.replace(before, **changes | merged)
+        after.identity()  # Refuses half of one, or one that is badly written.
         await terms.save(work.shared, buyer, after)
     if after != before:
         await seller.catalogue.refresh()

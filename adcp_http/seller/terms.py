@@ -2,7 +2,7 @@
 
 import msgspec
 
-from adcp_http import AccountTerms, Documents, Json, to_decimal
+from adcp_http import AccountTerms, BuyerIdentity, Context, Documents, Json, to_decimal
 from adcp_http.seller.catalogue.file import Publisher
 
 TERMS = "buyer_terms"
@@ -20,6 +20,16 @@ class BuyerTerms(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     billing_name: str | None = None
     billing_address: str | None = None
     """For invoices to an account that has no `billing_entity`."""
+    domain: str | None = None
+    agent_url: str | None = None
+    """Who the buyer is, for the checks of its governance agent. Both are set, or neither."""
+
+    def identity(self) -> BuyerIdentity | None:
+        if self.domain and self.agent_url:
+            return BuyerIdentity(self.domain, self.agent_url)
+        if self.domain or self.agent_url:
+            raise ValueError("Give both the buyer's domain and its agent URL, or neither")
+        return None
 
     def billed_party(self, buyer: str, account: Json, order: Json) -> Json:
         """AdCP's business entity that an order's invoices go to."""
@@ -47,6 +57,11 @@ _STANDARD = BuyerTerms()
 async def read(shared: Documents, principal: str) -> BuyerTerms:
     stored = await shared.get(TERMS, principal)
     return msgspec.convert(stored, BuyerTerms) if stored else _STANDARD
+
+
+async def identity_of(ctx: Context) -> BuyerIdentity | None:
+    assert ctx.auth_info
+    return (await read(ctx.shared, ctx.auth_info.principal)).identity()
 
 
 async def save(shared: Documents, principal: str, terms: BuyerTerms) -> None:

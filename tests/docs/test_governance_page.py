@@ -1,7 +1,8 @@
-from adcp_http import HttpTransportOptions
+from adcp_http import BuyerIdentity, HttpTransportOptions
 from tests.seller.conftest import trusted_agent as trusted_agent
 from tests.seller.test_governance import Governed, code
 from tests.support.docs import examples
+from tests.support.governance import BUYER_URL
 
 
 async def test_the_example_buys_only_what_is_approved(trusted_agent):
@@ -9,6 +10,7 @@ async def test_the_example_buys_only_what_is_approved(trusted_agent):
     server = page["server"]
     server.bind(HttpTransportOptions(outbound_loopback_only=True, store_url="memory://"))
     await (buyer := Governed(server)).register(trusted_agent)
+    page["KNOWN"]["ann"] = BuyerIdentity(trusted_agent.domain, BUYER_URL)
     declared = await buyer.call("get_adcp_capabilities", account=None)
     assert declared["adcp"]["governance_enforcement"]["tasks"][0]["task"] == "create_media_buy"
     assert code(await buyer.purchase()) is None

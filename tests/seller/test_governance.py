@@ -8,12 +8,12 @@ import uuid
 import pytest
 
 from adcp_http import AdcpError, DocumentChanged, HttpTransportOptions
-from adcp_http.seller import Seller
+from adcp_http.seller import Seller, agreements
 from adcp_http.seller.media_buys import orders
-from adcp_http.signing.keys import generate_key
+from adcp_http.signing.keys import generate_key, public_jwk
 from adcp_http.store.cipher import new_key
 from tests.seller.buyer import DISPLAY, GUARANTEED, OTHER_ACCOUNT, Buyer, in_days
-from tests.support.governance import CREDENTIALS, SELLER_URL, moment
+from tests.support.governance import BRAND_PATH, BUYER_URL, CREDENTIALS, SELLER_URL, moment
 from tests.support.samples import ACCOUNT
 
 DENIED, UNAVAILABLE = "GOVERNANCE_DENIED", "GOVERNANCE_UNAVAILABLE"
@@ -298,3 +298,88 @@ async def test_the_credentials_are_encrypted_at_rest(tmp_path, trusted_agent):
     stored = b"".join(file.read_bytes() for file in tmp_path.glob("store.db*"))
     assert trusted_agent.url.encode() in stored
     assert CREDENTIALS.encode() not in stored
+
+
+@pytest.fixture
+async def known(seller, governed):
+    await agreements.agree(seller, "ann", domain=governed.agent.domain, agent_url=BUYER_URL)
+    return governed
+
+
+def reason(reply):
+    return reply["adcp_error"]["details"]["reason"].removeprefix("governance_")
+
+
+async def test_enforcement_is_declared_only_to_a_buyer_that_gets_every_check(seller, known):
+    for buyer, is_told in (known, True), (Buyer(seller, "bob"), False):
+        declared = await buyer.call("get_adcp_capabilities", account=None)
+        assert ("governance_enforcement" in declared["adcp"]) == is_told
+
+
+async def test_a_context_must_have_been_asked_for_by_the_buyer_and_an_approval_by_us(known):
+    assert reason(await known.purchase(caller="https://other.example")) == "token_not_applicable"
+    assert not known.agent.checks
+    known.agent.approval_claims = {"caller": "https://other-seller.example"}
+    assert reason(await known.purchase()) == "token_not_applicable"
+    assert await known.has_nothing()
+
+
+async def test_only_an_agent_that_the_buyers_site_names_can_approve(known, monkeypatch):
+    agent, began = known.agent, time.time()
+    others = [agent.entry(url=f"{agent.origin}/other-tenant"), agent.entry(type="buying"), 7]
+    agent.documents[BRAND_PATH] = {"agents": others}
+    assert reason(await known.purchase()) == "issuer_not_authorized"
+    agent.documents[BRAND_PATH] = {"house": {}, "brands": [{"agents": [agent.entry()]}]}
+    assert reason(await known.purchase()) == "issuer_not_authorized"
+    assert not agent.checks
+    monkeypatch.setattr(time, "time", lambda: began + 45)
+    assert code(await known.purchase()) is code(await known.purchase()) is None
+    assert sum(each.url.endswith(BRAND_PATH) for each in agent.requests) == 2
+
+
+async def test_a_waiting_order_is_not_booked_once_the_site_drops_the_agent(seller, known):
+    task = await known.purchase(GUARANTEED)
+    known.agent.documents[BRAND_PATH] = {"agents": []}
+    seller.governance._brands = type(seller.governance._brands)()  # As on another worker.
+    with pytest.raises(AdcpError, match="not a governance agent"):
+        await orders.approve(seller, task["task_id"])
+
+
+async def test_a_tenants_own_keys_are_used_and_not_those_of_its_origin(known):
+    agent, of_origin = known.agent, known.agent.key
+    agent.key = generate_key(of_origin["kid"])
+    entry = agent.entry(jwks_uri=f"{agent.origin}/tenant/keys")
+    agent.documents = {
+        BRAND_PATH: {"authoritative_location": f"{agent.origin}/moved"},
+        "/moved": {"house": {"agents": [entry]}},
+        "/tenant/keys": {"keys": [public_jwk(agent.key, "governance-signing")]},
+        "/.well-known/jwks.json": {"keys": [public_jwk(of_origin, "governance-signing")]},
+    }
+    assert reason(await known.purchase(key=of_origin)) == "token_invalid"
+    assert code(await known.purchase()) is None
+
+
+async def test_a_brand_json_that_cannot_be_read_buys_nothing(known):
+    agent = known.agent
+    for published in 404, ["no object"]:
+        agent.documents[BRAND_PATH] = published
+        error = (await known.purchase())["adcp_error"]
+        assert error["code"] == UNAVAILABLE
+        assert "brand.json" in error["message"]
+    agent.documents[BRAND_PATH] = {"house": agent.domain}  # It points to itself.
+    assert reason(await known.purchase()) == "issuer_not_authorized"
+    assert await known.has_nothing()
+
+
+@pytest.mark.parametrize(
+    ("domain", "agent_url", "fix"),
+    [
+        ("buyer.example", None, "both"),
+        ("https://buyer.example", BUYER_URL, "no https://"),
+        ("ann@buyer.example", BUYER_URL, "no https://"),
+        ("buyer.example", "buyer.example/mcp", "in full"),
+    ],
+)
+async def test_a_badly_written_identity_is_refused(seller, domain, agent_url, fix):
+    with pytest.raises(ValueError, match=fix):
+        await agreements.agree(seller, "ann", domain=domain, agent_url=agent_url)

@@ -11,6 +11,7 @@ import time
 import uuid
 from base64 import urlsafe_b64encode
 from datetime import UTC, datetime
+from urllib.parse import urlsplit
 
 import jwt
 import rfc8785
@@ -21,6 +22,8 @@ from tests.support.certificates import self_signed
 from tests.support.receiver import Receiver
 
 SELLER_URL = "https://sales.news.example/mcp"
+BUYER_URL = "https://buyer.example"
+BRAND_PATH = "/.well-known/brand.json"
 CREDENTIALS = "governance-credentials-" + "x" * 32
 _CRITICAL = ("authorized_commitment", "authorized_task", "authorized_payload_hash")
 
@@ -42,6 +45,9 @@ class GovernanceAgent:
         self.url = f"{self.origin}/mcp"
         self.requests = self._receiver.requests
         self.key = generate_key("gov-1")
+        self.domain = f"localhost:{self._receiver.port}"
+        self.documents = {BRAND_PATH: {"agents": [self.entry()]}}
+        """By path. It stands in for the buyer's own site too."""
         self.verdict = "approved"
         self.approval_claims = {}
         self.revocations = {}
@@ -61,6 +67,10 @@ class GovernanceAgent:
     def __exit__(self, *_):
         self._stopping.set()
         self._receiver.__exit__()
+
+    def entry(self, **more):
+        """As a `brand.json` names it."""
+        return {"type": "governance", "id": "governance", "url": self.url} | more
 
     def registration(self, account):
         login = {"schemes": ["Bearer"], "credentials": CREDENTIALS}
@@ -82,7 +92,7 @@ class GovernanceAgent:
         usual = {
             "iss": self.url, "aud": SELLER_URL, "sub": uuid.uuid4().hex, "jti": uuid.uuid4().hex,
             "iat": int(time.time()), "exp": int(time.time()) + 900, "phase": "intent",
-            "caller": "https://buyer.example", "check_id": "check", "plan_hash": "plan",
+            "caller": BUYER_URL, "check_id": "check", "plan_hash": "plan",
         }  # fmt: skip
         claims = {name: value for name, value in (usual | claims).items() if value is not None}
         critical = [name for name in _CRITICAL if name in claims]
@@ -98,6 +108,9 @@ class GovernanceAgent:
         return (message + b"." + signature.rstrip(b"=")).decode()
 
     def _answer(self, received):
+        if (path := urlsplit(received.url).path) in self.documents:
+            found = self.documents[path]
+            return found if isinstance(found, int) else _json(found)
         if received.url.endswith("/jwks.json"):
             return _json({"keys": [public_jwk(self.key, "governance-signing")]})
         if received.url.endswith("/governance-revocations.json"):

@@ -10,7 +10,7 @@ from adcp_http.seller.agent import Seller
 from adcp_http.seller.commands.arguments import AddParser
 from adcp_http.seller.terms import TERMS
 
-_TEXTS = ("payment_terms", "billing_name", "billing_address")
+_TEXTS = ("payment_terms", "billing_name", "billing_address", "domain", "agent_url")
 
 
 def add_commands(add: AddParser) -> None:
@@ -28,6 +28,8 @@ def add_commands(add: AddParser) -> None:
     terms.add_argument("--creatives", choices=["trust", "review"])
     terms.add_argument("--billing-name", metavar="TEXT")
     terms.add_argument("--billing-address", metavar="TEXT")
+    terms.add_argument("--domain", help="where its brand.json names its governance agents")
+    terms.add_argument("--agent-url", metavar="URL", help="that of its buying agent")
     terms.add_argument("--new", action="store_true", help="for a buyer that is not known here yet")
     terms.set_defaults(run=_terms)
 

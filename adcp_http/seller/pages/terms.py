@@ -54,7 +54,7 @@ async def agreement(visit: Visit[Seller], name: str) -> Response:
 
 @pages.action("/buyers/{name}/terms")
 async def change(visit: Visit[Seller], name: str) -> Response:
-    texts = ("payment_terms", "billing_name", "billing_address")
+    texts = ("payment_terms", "billing_name", "billing_address", "domain", "agent_url")
     await _agree(
         visit,
         name,

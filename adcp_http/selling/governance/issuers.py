@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -37,6 +37,13 @@ class _Revocations(msgspec.Struct):
     revoked_kids: frozenset[str] = frozenset()
 
 
+class _Source(NamedTuple):
+    """Tenants of one origin each have keys of their own."""
+
+    origin: str
+    keys_url: str
+
+
 @dataclass
 class _Issuer:
     keys: list[Json]
@@ -51,36 +58,40 @@ class Issuers:
     def __init__(self) -> None:
         self._known: Cache[_Issuer] = Cache(_CACHED_BYTES)
 
-    async def verify(self, client: OutboundClient, signed: Signed, claims: Claims) -> None:
+    async def verify(
+        self, client: OutboundClient, signed: Signed, claims: Claims, keys_url: str | None
+    ) -> None:
         """The token's issuer has been found to be the account's own agent."""
-        kid = signed.header["kid"]
-        issuer = await self._current(client, parse_url(claims.iss).origin, kid)
+        kid, origin = signed.header["kid"], parse_url(claims.iss).origin
+        issuer = await self._current(client, _Source(origin, keys_url or origin + _KEYS_PATH), kid)
         if claims.jti in issuer.revocations.revoked_jtis or kid in issuer.revocations.revoked_kids:
             raise Untrusted("token_revoked", "it has been revoked")
         _require_signature(signed, issuer.keys)
 
-    async def _current(self, client: OutboundClient, origin: str, kid: str) -> _Issuer:
-        known, now = self._known.get(origin), time.time()
+    async def _current(self, client: OutboundClient, source: _Source, kid: str) -> _Issuer:
+        known, now = self._known.get(source), time.time()
         if known and now < known.poll_at:
             has_key = any(key.get("kid") == kid for key in known.keys)
             if has_key or now < known.fetched_at + _COOLDOWN_SECONDS:
                 return known
         try:
-            return await self._fetch(client, origin, known)
+            return await self._fetch(client, source, known)
         except Unreachable:
             if known is None:  # The cache holds a list until its grace has run out.
                 raise
             known.fetched_at, known.poll_at = now, now + _COOLDOWN_SECONDS
             return known
 
-    async def _fetch(self, client: OutboundClient, origin: str, known: _Issuer | None) -> _Issuer:
-        published = await client.get(origin + _KEYS_PATH)
+    async def _fetch(
+        self, client: OutboundClient, source: _Source, known: _Issuer | None
+    ) -> _Issuer:
+        published = await client.get(source.keys_url)
         listed = object_in(published).get("keys")
         if len(published) > _LARGEST_KEY_SET or not isinstance(listed, list):
-            raise Unreachable(f"{_KEYS_PATH} is not a key set of up to 64 KiB")
+            raise Unreachable("its keys are not a key set of up to 64 KiB")
         keys = [key for key in listed if isinstance(key, dict)]
-        document = await client.get(origin + _REVOCATIONS_PATH)
-        revocations = _read_revocations(document, keys, origin)
+        document = await client.get(source.origin + _REVOCATIONS_PATH)
+        revocations = _read_revocations(document, keys, source.origin)
         if known and revocations.updated < known.revocations.updated:
             raise Unreachable(f"{_REVOCATIONS_PATH} is older than it was")
         now, due = time.time(), revocations.next_update.timestamp()
@@ -90,7 +101,7 @@ class Issuers:
         if stale_at <= now or revocations.updated.timestamp() > now + SKEW_SECONDS:
             raise Unreachable(f"{_REVOCATIONS_PATH} is out of date")
         issuer = _Issuer(keys, revocations, min(max(due, now + least), now + most))
-        self._known.put(origin, issuer, until=stale_at, size=len(published) + len(document))
+        self._known.put(source, issuer, until=stale_at, size=len(published) + len(document))
         return issuer
 
 
@@ -111,7 +122,7 @@ def _require_signature(signed: Signed, keys: list[Json]) -> None:
                 if is_right and key.verifies(signed.message, signed.signature):
                     return
             raise Untrusted("token_invalid", "its signature is wrong")
-    raise Untrusted("key_unknown", f"{_KEYS_PATH} of its issuer has no such governance key")
+    raise Untrusted("key_unknown", "its issuer publishes no such governance key")
 
 
 def _read_revocations(document: bytes, keys: list[Json], origin: str) -> _Revocations:

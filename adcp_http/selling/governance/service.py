@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -25,8 +26,9 @@ from adcp_http.outbound.guard import Blocked, Unreachable, vet
 from adcp_http.outbound.tools import Refused, RemoteAgent, require_bearer
 from adcp_http.outbound.urls import canonical_url, parse_url
 from adcp_http.selling.account_book import AccountBook
+from adcp_http.selling.governance.brands import Brands, BrandUnreadable, BuyerIdentity
 from adcp_http.selling.governance.issuers import Issuers
-from adcp_http.selling.governance.tokens import SKEW_SECONDS, Claims, Untrusted, read_token
+from adcp_http.selling.governance.tokens import SKEW_SECONDS, Claims, Signed, Untrusted, read_token
 from adcp_http.selling.money import to_decimal
 from adcp_http.selling.remote import Cache, client_for
 
@@ -80,26 +82,36 @@ class Governance:
     """Gives a seller `sync_governance`, and the checks to make before it commits.
 
     `agent_url` is the seller's own URL, as its `adagents.json` has it, or a function that gives
-    it. With `accounts`, an account that has no governance agent costs no read.
+    it. With `accounts`, an account that has no governance agent costs no read. `identify` gives
+    what the seller has on record for the caller, which two of AdCP's checks need.
     """
 
     def __init__(
-        self, agent_url: str | Callable[[], Awaitable[str]], accounts: AccountBook | None = None
+        self,
+        agent_url: str | Callable[[], Awaitable[str]],
+        accounts: AccountBook | None = None,
+        *,
+        identify: Callable[[Context], Awaitable[BuyerIdentity | None]] | None = None,
     ) -> None:
+        self._identify = identify
+        self._brands = Brands()
         self._agent_url = agent_url
         self._accounts = accounts
         self._issuers = Issuers()
         self._approvals: WeakKeyDictionary[Call, dict[bytes, _Verdict]] = WeakKeyDictionary()
         self._down: Cache[bool] = Cache(1000)
 
-    @staticmethod
-    def capabilities(ctx: Context, tools: Iterable[str]) -> Json:
-        """For `get_adcp_capabilities`, given the tools that make the checks."""
+    async def capabilities(self, ctx: Context, tools: Iterable[str]) -> Json:
+        """For `get_adcp_capabilities`, given the tools that make the checks.
+
+        Enforcement promises all of AdCP's checks, so only a caller that gets them is told of it.
+        """
+        declared = {"experimental_features": ["governance.campaign"]}
+        if ctx.adcp_version < "3.2" or not await self._identity(ctx):
+            return declared
         modes = ["signed_context", "online_execution_check"]
         tasks = [{"task": tool, "modes": modes} for tool in tools if tool in ctx._call.agent.tools]
-        enforced = {"adcp": {"governance_enforcement": {"tasks": tasks}}}
-        declared = {"experimental_features": ["governance.campaign"]}
-        return declared | enforced if ctx.adcp_version >= "3.2" else declared
+        return declared | {"adcp": {"governance_enforcement": {"tasks": tasks}}}
 
     async def sync_governance(self, request: Fields, ctx: Context) -> "SyncGovernanceResponse":
         results: list[Any] = []
@@ -147,6 +159,9 @@ class Governance:
         await ctx.store.put(_AGENTS, account_id, agent, sandbox=sandbox)
         return shown
 
+    async def _identity(self, ctx: Context) -> BuyerIdentity | None:
+        return await self._identify(ctx) if self._identify and ctx.auth_info else None
+
     async def _agent_of(self, ctx: Context, account_id: str | None) -> Json | None:
         # A task has its account as it was when the request came.
         is_known = self._accounts and account_id == ctx.account_id and not ctx.task_id
@@ -173,16 +188,19 @@ class Governance:
         if intent.binds_request or intent.authorized_commitment:
             intent.require_covers(action.amount, action.planned["currency"])
         id = hashlib.sha256(json.encode([intent.iss, intent.jti])).hexdigest()
+        buyer = await self._identity(ctx)
         if ctx.task_id:
             record = await _record_of_task(ctx, id)
         else:
             _require_intent(intent, request, own_url, call)
+            if buyer:
+                intent.require_caller(buyer.agent_url)
             if await ctx.shared.get(_SPENT, id) or await ctx.store.get(_RECORDS, id):
                 raise Untrusted("token_replayed", "it has been used")
             first = _Accepted(request["governance_context"], intent, _now())
             record = _Record(ctx.downstream_key, None, [first], [])
         question = _question(action, record, request, own_url)
-        verdict = await self._approval(call, agent, record, question)
+        verdict = await self._approval(call, agent, buyer, record, question)
 
         record.media_buy_id = action.planned.get("media_buy_id")
         record.checks.append({"check_id": verdict.check_id, "verdict": "approved", "at": _now()})
@@ -197,7 +215,9 @@ class Governance:
             await ctx.shared.put(_SPENT, id, True, ttl=lasts)
         return True
 
-    async def _approval(self, call: Call, agent: Json, record: _Record, question: Json) -> _Verdict:
+    async def _approval(
+        self, call: Call, agent: Json, buyer: BuyerIdentity | None, record: _Record, question: Json
+    ) -> _Verdict:
         """A handler that is run again does not ask again, unless it plans something else."""
         # A start of "asap" moves on with each run.
         unlike = {"start_time": None} if question["phase"] == "purchase" else {}
@@ -205,31 +225,17 @@ class Governance:
         approvals, key = self._approvals.setdefault(call, {}), json.encode([agent, asked])
         if key not in approvals:
             async with self._reaching(call, agent):
+                client, intent = client_for(call), record.tokens[0].claims
+                keys_url = None
+                if buyer:
+                    keys_url = await self._brands.keys_of(client, buyer.domain, intent.iss)
+                verify = partial(self._issuers.verify, client, keys_url=keys_url)
                 if not call.task_id:
-                    signed, intent = read_token(question["governance_context"])
-                    await self._issuers.verify(client_for(call), signed, intent)
+                    await verify(*read_token(question["governance_context"]))
                 verdict = _approved(await _ask(call, agent, question))
-                await self._verify_approval(call, agent, record.tokens[0].claims, question, verdict)
+                await _verify_approval(agent, intent, question, verdict, verify)
             approvals[key] = verdict
         return approvals[key]
-
-    async def _verify_approval(
-        self, call: Call, agent: Json, intent: Claims, question: Json, verdict: _Verdict
-    ) -> None:
-        if verdict.governance_context is None and not intent.binds_request:
-            return
-        try:
-            signed, claims = read_token(verdict.governance_context)
-            _require_issuer(claims, agent)
-            claims.require_for(question["caller"], question["phase"], time.time())
-            named = question["planned_delivery"].get("media_buy_id")
-            is_other_buy = intent.binds_request and claims.media_buy_id != named
-            if claims.sub != intent.sub or is_other_buy:
-                raise Untrusted("token_not_applicable", "it is for another action")
-            await self._issuers.verify(client_for(call), signed, claims)
-        except Untrusted as error:
-            message = f"The governance agent's approval cannot be accepted: {error.problem}"
-            raise AdcpError("PERMISSION_DENIED", message, details=error.details) from None
 
     @asynccontextmanager
     async def _reaching(self, call: Call, agent: Json) -> AsyncIterator[None]:
@@ -241,6 +247,9 @@ class Governance:
                 async with asyncio.timeout(call.options.outbound_timeout_seconds):
                     yield
                 return
+            except BrandUnreadable as error:
+                log.warning("No governance agent of %s can be trusted: %s", call.principal, error)
+                why = "cannot be looked up in the buyer's /.well-known/brand.json"
             except (TimeoutError, Unreachable, Blocked, Refused) as error:
                 log.warning("The governance agent at %s gave no verdict: %r", origin, error)
                 if isinstance(error, TimeoutError):
@@ -328,6 +337,30 @@ async def _ask(call: Call, agent: Json, question: Json) -> Json:
     except Unreachable:
         await asyncio.sleep(_RETRY_AFTER_SECONDS)
         return await once()
+
+
+async def _verify_approval(
+    agent: Json,
+    intent: Claims,
+    question: Json,
+    verdict: _Verdict,
+    verify: Callable[[Signed, Claims], Awaitable[None]],
+) -> None:
+    if verdict.governance_context is None and not intent.binds_request:
+        return
+    try:
+        signed, claims = read_token(verdict.governance_context)
+        _require_issuer(claims, agent)
+        claims.require_for(question["caller"], question["phase"], time.time())
+        claims.require_caller(question["caller"])
+        named = question["planned_delivery"].get("media_buy_id")
+        is_other_buy = intent.binds_request and claims.media_buy_id != named
+        if claims.sub != intent.sub or is_other_buy:
+            raise Untrusted("token_not_applicable", "it is for another action")
+        await verify(signed, claims)
+    except Untrusted as error:
+        message = f"The governance agent's approval cannot be accepted: {error.problem}"
+        raise AdcpError("PERMISSION_DENIED", message, details=error.details) from None
 
 
 def _approved(reply: Json) -> _Verdict:

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from adcp_http.core.errors import AdcpError
 from adcp_http.json import Json
 from adcp_http.outbound.tools import object_in
+from adcp_http.outbound.urls import canonical_url
 from adcp_http.selling.money import to_decimal
 
 SKEW_SECONDS = 60
@@ -82,6 +83,10 @@ class Claims(Struct, kw_only=True, omit_defaults=True):
             raise Untrusted("token_invalid", "it lasts more than 30 days")
         if self.phase != phase or (phase == "intent" and self.media_buy_id is not None):
             raise Untrusted("token_not_applicable", f"it must be of the phase {phase}")
+
+    def require_caller(self, url: str) -> None:
+        if canonical_url(self.caller) != canonical_url(url):
+            raise Untrusted("token_not_applicable", f"its caller must be {url}")
 
     def require_request(self, tool: str, request: Json) -> None:
         if self.authorized_task != tool:
