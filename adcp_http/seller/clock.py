@@ -7,6 +7,10 @@ from zoneinfo import ZoneInfo
 
 from adcp_http import AdcpError
 
+# "No end" is often written as the last second of 9999, which many zones have no date for.
+_FIRST_DAY, _LAST_DAY = date(1970, 1, 1), date(9999, 12, 1)
+_EARLIEST, _LATEST = f"{_FIRST_DAY}T00:00:00Z", f"{_LAST_DAY}T00:00:00Z"
+
 
 def now(*, minutes_ago: int = 0) -> str:
     return _second(int(time.time()) - 60 * minutes_ago)
@@ -31,8 +35,22 @@ def later(moment: str, **span: float) -> str:
     return _text(start + min(timedelta(**span), datetime.max.replace(tzinfo=UTC) - start))
 
 
+def local(moment: str, zone: ZoneInfo) -> datetime:
+    return datetime.fromisoformat(min(max(moment, _EARLIEST), _LATEST)).astimezone(zone)
+
+
+def clamped(day: date) -> date:
+    """Far enough from the calendar's ends to add a month to, in any zone."""
+    return min(max(day, _FIRST_DAY), _LAST_DAY)
+
+
 def day_of(moment: str, zone: ZoneInfo) -> date:
-    return datetime.fromisoformat(moment).astimezone(zone).date()
+    return local(moment, zone).date()
+
+
+def last_day(end: str, zone: ZoneInfo) -> date:
+    """What ends at midnight does not touch the day that then begins."""
+    return day_of(later(max(end, _EARLIEST), seconds=-1), zone)
 
 
 def today(zone: ZoneInfo) -> date:

@@ -228,7 +228,7 @@ def _about_request(record: Waiting, stage: str, publisher: Publisher) -> str:
     what = f"A change to {record.media_buy_id}" if record.media_buy_id else "An order"
     if name := (record.order or {}).get("name"):
         what += f", {_quoted(name)},"
-    when = datetime.fromisoformat(record.lapses_at).astimezone(publisher.zone)
+    when = clock.local(record.lapses_at, publisher.zone)
     state = "is about to lapse" if stage == "lapsing" else "waits for your approval"
     return (
         f"{what} from {_quoted(record.principal)} {state}. "

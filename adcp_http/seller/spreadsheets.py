@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any, Literal
+
+from adcp_http.seller.currencies import is_sign_of
 
 MOST_BYTES = 64 * 1024 * 1024
 BOM = "\ufeff"
@@ -310,20 +312,6 @@ _LONGEST_NUMBER = 40
 def _sign_in(text: str) -> str | None:
     found = _SIGN_IN_HEADING.search(text) or _SIGN_IN_CELL.search(text)
     return found and found[found.lastindex or 0]
-
-
-@lru_cache(256)
-def is_sign_of(sign: str, currency: str) -> bool:
-    from babel import Locale, UnknownLocaleError
-    from babel.numbers import get_currency_symbol
-
-    try:
-        home = Locale.parse(f"und_{currency[:2]}")
-    except (UnknownLocaleError, ValueError):
-        home = Locale("en")
-    symbols = [get_currency_symbol(currency, where) for where in (home, "en", "en_001")]
-    plain = unicodedata.normalize("NFKC", " ".join([currency, *symbols]))
-    return unicodedata.normalize("NFKC", sign).rstrip(".") in plain
 
 
 def _readings(text: str) -> dict[DecimalMark, Decimal]:

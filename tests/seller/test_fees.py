@@ -8,7 +8,7 @@ import pytest
 
 from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
-from adcp_http.seller.media_buys import fees, orders
+from adcp_http.seller.media_buys import directory, fees, orders
 from tests.seller.buyer import Buyer
 from tests.seller.test_changes import change, refusal
 from tests.support.clock import Clock
@@ -64,7 +64,7 @@ async def book(seller, price, end):
 
 
 async def earned(seller, bought):
-    _, buy = await orders.owned(seller, bought["media_buy_id"])
+    _, buy = await directory.owned(seller, bought["media_buy_id"])
     return {day.day: share for day, share in fees.earned_by_day(buy, buy.packages[0]).items()}
 
 

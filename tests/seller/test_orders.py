@@ -9,7 +9,7 @@ import pytest
 from adcp_http import AdcpError
 from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.creatives import verdicts
-from adcp_http.seller.media_buys import export, orders, waiting
+from adcp_http.seller.media_buys import directory, export, orders, waiting
 from tests.seller.buyer import DISPLAY, GUARANTEED, OTHER_ACCOUNT, Buyer, banner, in_days
 from tests.seller.test_changes import change, usd
 from tests.support.clock import Clock
@@ -178,7 +178,7 @@ async def test_a_pause_before_the_start_holds_when_it_comes(seller, buyer, monke
     await orders.pause(seller, buy["media_buy_id"], "Unpaid invoice")
     Clock(monkeypatch).advance(2 * 86_400)
     assert (await buyer.read(buy))["status"] == "paused"
-    assert (await orders.owned(seller, buy["media_buy_id"]))[1].started_at is None
+    assert (await directory.owned(seller, buy["media_buy_id"]))[1].started_at is None
 
 
 async def test_the_publisher_cancels_with_a_reason(seller, buyer):
@@ -261,3 +261,12 @@ async def test_the_export_has_only_what_may_run_and_no_formula(reviewing):
     row = await exported()
     assert (row["status"], row["creative_ids"]) == ("active", "banner")
     assert "https://a.example/a.png" in row["creatives"]
+
+
+@pytest.mark.parametrize("by", ["buyer", "publisher"])
+async def test_the_export_says_not_to_start_a_buy_that_was_paused_beforehand(seller, buyer, by):
+    buy = await buyer.running_buy(start_time=in_days(3), paused=by == "buyer")
+    if by == "publisher":
+        await orders.pause(seller, buy["media_buy_id"], "Unpaid")
+    [row] = csv.DictReader([line async for line in export.as_csv(seller)])
+    assert ((await buyer.read(buy))["status"], row["status"]) == ("pending_start", "paused")

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from adcp_http.seller import Seller, SellerOptions
-from adcp_http.seller.media_buys import orders
+from adcp_http.seller.delivery.orders import unsettled_orders
+from adcp_http.seller.media_buys import export, orders
 from adcp_http.seller.stock import calendar
 from tests.seller.buyer import Buyer, banner
 from tests.support.clock import Clock
@@ -285,3 +286,18 @@ async def test_fifty_buyers_on_two_workers_get_one_day_once_and_no_more_than_the
             racing = (order((one, two)[n % 2].url, name, package) for n, name in enumerate(names))
             outcomes = Counter(await asyncio.gather(*racing))
             assert outcomes == {"taken": fitting, "PRODUCT_UNAVAILABLE": 50 - fitting}
+
+
+@pytest.mark.parametrize("zone", ["Pacific/Auckland", "America/New_York"])
+async def test_the_ends_of_the_calendar_have_a_day_in_every_zone(open_seller, zone):
+    buyer = Buyer(seller := open_seller(zone))
+    horizon = {"start_time": "0001-01-01T00:00:00Z", "end_time": "9999-12-31T23:59:59Z"}
+    assert len(await buyer.found(filters={"availability_horizon": horizon})) == 3
+    assert len(await buyer.found(filters={"start_date": "9999-12-31"})) == 3
+
+    box = {"product_id": "box", "pricing_option_id": "cpm", "budget": 10}
+    buy = await buyer.buy(box, start_time="9999-12-31T22:00:00Z", end_time=horizon["end_time"])
+    assert "9999-" in "".join([line async for line in export.as_csv(seller)])
+    await buyer.update(buy, canceled=True)
+    await seller.jobs.run("settle_buys")
+    assert [each async for each in unsettled_orders(seller)] == []

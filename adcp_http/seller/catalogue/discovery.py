@@ -155,7 +155,7 @@ class Discovery:
             picking = await fetch({"property_list": named}, filters_at)
             targeting = await fetch(overlay or {}, f"{criteria_at}targeting_overlay.")
             if picking or targeting:
-                search.lists = inventory.Sieve(on_sale.catalogue.inventory, picking, targeting)
+                search.lists = inventory.ListFilter(on_sale.catalogue.inventory, picking, targeting)
 
     async def _shown(
         self, found: list[Json], on_sale: CatalogueView, search: Search, ctx: Context

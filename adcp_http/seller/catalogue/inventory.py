@@ -98,7 +98,7 @@ def left_by_all(left: Mapping[str, Collection[str]], kind: str) -> set[str]:
     return set.intersection(*sets) if sets else set()
 
 
-class Sieve:
+class ListFilter:
     """The lists of one search. Its `filters` pick products, and its `targeting` is to be bought."""
 
     def __init__(

@@ -9,7 +9,7 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from adcp_http import AdcpServer, ConfigError, Json, StoreUnavailable
-from adcp_http.seller import clock, terms
+from adcp_http.seller import terms
 from adcp_http.seller.catalogue import edits
 from adcp_http.seller.catalogue.edits import Edits
 from adcp_http.seller.catalogue.file import CatalogueFile, read_catalogue
@@ -53,8 +53,7 @@ class LiveCatalogue:
         return (await self._fresh()).catalogue
 
     async def today(self) -> date:
-        """In the publisher's time zone."""
-        return clock.today((await self.current()).publisher.zone)
+        return (await self.current()).today
 
     async def refresh(self) -> tuple[Catalogue, Edits]:
         """Reads the store now. Call it after saving the catalogue or a buyer's rates."""

@@ -1,10 +1,11 @@
 """The products in AdCP's shapes, and those that one call can see and buy."""
 
 from collections.abc import Iterable, Mapping
+from datetime import date
 from typing import Protocol, Self, get_args
 
 from adcp_http import Context, Json, nearest
-from adcp_http.seller import terms
+from adcp_http.seller import clock, terms
 from adcp_http.seller.catalogue import formats
 from adcp_http.seller.catalogue.file import CatalogueFile, Channel, Price, Product
 from adcp_http.seller.catalogue.index import Index
@@ -44,6 +45,11 @@ class Catalogue:
         self.pricing_models = sorted(
             {price.pricing_model for each in file.products for price in each.pricing_options}
         )
+
+    @property
+    def today(self) -> date:
+        """In the publisher's time zone."""
+        return clock.today(self.publisher.zone)
 
     def entry(self, product_id: str) -> Product:
         if product_id not in self.entries:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from adcp_http import Json
 from adcp_http.seller.catalogue import briefs, matching
 from adcp_http.seller.catalogue.index import Index, Results, Term, Tier
-from adcp_http.seller.catalogue.inventory import Sieve
+from adcp_http.seller.catalogue.inventory import ListFilter
 from adcp_http.seller.catalogue.products import CatalogueView
-from adcp_http.seller.spreadsheets import is_sign_of
+from adcp_http.seller.currencies import is_sign_of
 
 _LAST = 1000
 """More than any score."""
@@ -23,7 +23,7 @@ class Search:
     only: list[str] | None = None
     omit: list[str] = field(default_factory=list)
     preferred_delivery_types: Sequence[str] = ()
-    lists: Sieve | None = None
+    lists: ListFilter | None = None
 
     def run(self, on_sale: CatalogueView) -> Results:
         """The products that pass the filters and criteria, and match the brief if any does."""

@@ -6,7 +6,7 @@ from adcp_http import AccountBook, AdcpServer, Json, Page
 from adcp_http.seller.creatives import content, library, queue, review, uses
 from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.creatives.library import Creative
-from adcp_http.seller.media_buys import buys
+from adcp_http.seller.media_buys import buys, directory
 
 _QUEUE_IS_WHOLE = ("upgrades", "creatives_waiting")
 _PRIVATE = ("key", "sandbox", "replaced_unseen")
@@ -68,13 +68,10 @@ async def review_creative(
     content: str | None = None,
 ) -> Json:
     """Approves or rejects a creative, in every buy of the account that this buy belongs to."""
-    owner = await seller.shared.get(buys.OWNERS, media_buy_id)
-    buy = owner and await buys.read(seller.store_for(owner["principal"]), media_buy_id)
-    if not buy:
-        raise LookupError(f"There is no live media buy {media_buy_id} in this store")
+    buyer, buy = await directory.owned(seller, media_buy_id)
     await queue_older_records(seller)
     key = library.key_in(buy.account_id, creative_id)
-    return await judge(seller, owner["principal"], key, status, reason, content)
+    return await judge(seller, buyer, key, status, reason, content)
 
 
 async def queue_older_records(seller: AdcpServer) -> None:

@@ -48,12 +48,10 @@ async def read_order(
     seller: Books, id: str, shared: Documents, store_for: Callable[[str], Documents]
 ) -> Order | None:
     """Through these documents, so that a transaction notices if any of it changes."""
-    if not (owner := await shared.get(buys.OWNERS, id)):
+    if not (found := await directory.find(shared, store_for, id)):
         return None
-    store = store_for(principal := owner["principal"])
-    if not (buy := await buys.read(store, id)):
-        return None
-    ctx = BuyContext(AuthInfo(principal), buy.account_id, store, shared)
+    principal, buy = found
+    ctx = BuyContext(AuthInfo(principal), buy.account_id, store_for(principal), shared)
     return Order(
         principal, buy, await seller.delivery.of(buy, ctx), bool(seller.delivery.ad_server)
     )
@@ -61,7 +59,7 @@ async def read_order(
 
 async def live_order(seller: Books, id: str) -> Order:
     if (order := await read_order(seller, id, seller.shared, seller.store_for)) is None:
-        raise LookupError(f"There is no live media buy {id} in this store")
+        raise directory.not_found(id)
     return order
 
 

@@ -17,7 +17,7 @@ from adcp_http.seller.delivery.orders import unsettled_orders
 from adcp_http.seller.delivery.spend import PackageDelivery, spend_of, within
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import buy_id_of
-from adcp_http.seller.media_buys.orders import owned
+from adcp_http.seller.media_buys.directory import owned
 
 _LARGEST_FIGURE = 10**13
 

@@ -67,7 +67,7 @@ async def subscribe(request: Json, buy: Buy, on_sale: CatalogueView, ctx: Contex
     if stored := await ctx.store.get(_SUBSCRIPTIONS, buy.media_buy_id):
         subscription = msgspec.convert(stored | {"config": config}, Subscription)
     else:
-        today = clock.today(on_sale.catalogue.publisher.zone)
+        today = on_sale.catalogue.today
         subscription = Subscription(config, periods.around(today, config["reporting_frequency"])[0])
     stored = msgspec.to_builtins(subscription)
     await ctx.store.put(_SUBSCRIPTIONS, buy.media_buy_id, stored, sandbox=buy.sandbox)

@@ -3,14 +3,14 @@
 import random
 import time
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from datetime import date, timedelta
 from functools import partial
 from unittest.mock import patch
 
 from httpx2 import ASGITransport, AsyncClient
 
 from adcp_http import AuthInfo, HttpTransportOptions, Json, acting_as, create_app, new_id
-from adcp_http.seller import agreements, spreadsheets
+from adcp_http.seller import agreements, clock, spreadsheets
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.creatives import verdicts
 from adcp_http.seller.delivery import behind, importing, recording
@@ -88,11 +88,10 @@ class _Player:
         )
 
     def _date(self) -> date:
-        return datetime.fromtimestamp(time.time(), self._publisher.zone).date()
+        return clock.today(self._publisher.zone)
 
     def _midnight(self, day: int) -> str:
-        at = datetime.combine(self._today + timedelta(day), datetime.min.time())
-        return at.replace(tzinfo=self._publisher.zone).isoformat()
+        return clock.start_of(self._today + timedelta(day), self._publisher.zone)
 
     async def _call(
         self, buyer: str, tool: str, *, may_fail: bool = False, **request: object

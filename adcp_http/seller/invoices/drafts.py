@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from adcp_http import AccountBook, Documents, Json, round_money, to_decimal
-from adcp_http.seller import clock, terms
+from adcp_http.seller import terms
 from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.delivery.orders import Books, Order, unsettled_orders
 from adcp_http.seller.fingerprints import fingerprint
@@ -64,7 +64,7 @@ class Drafting:
     def __init__(self, catalogue: Catalogue, shared: Documents, month: str) -> None:
         if not re.fullmatch(r"\d{4}-(0[1-9]|1[0-2])", month):
             raise ValueError(f"Write the month as 2027-01, not {month}")
-        if month > f"{clock.today(catalogue.publisher.zone):%Y-%m}":
+        if month > f"{catalogue.today:%Y-%m}":
             raise ValueError(f"{month} has not begun")
         self._catalogue, self._shared, self._month = catalogue, shared, month
         self._lines: dict[_Addressee, list[Line]] = defaultdict(list)

@@ -10,7 +10,7 @@ from adcp_http.seller.delivery.orders import Books, Order, basis_of, read_order
 from adcp_http.seller.invoices import ledger
 from adcp_http.seller.invoices.charges import Charges
 from adcp_http.seller.invoices.ledger import Billed
-from adcp_http.seller.media_buys import buys
+from adcp_http.seller.media_buys import buys, directory
 from adcp_http.seller.media_buys.buys import Buy
 
 log = logging.getLogger(__name__)
@@ -39,11 +39,11 @@ async def settle_buys(server: AdcpServer, books: Books) -> None:
 async def reopen(server: AdcpServer, media_buy_id: str) -> None:
     """Has drafts read a buy again, for a week and then until all of it is billed."""
     async with server.transaction() as work:
-        entry = await work.shared.hold(buys.OWNERS, media_buy_id)
-        if not (buy := entry and await buys.read(work.store_for(entry["principal"]), media_buy_id)):
-            raise LookupError(f"There is no live media buy {media_buy_id} in this store")
+        await work.shared.hold(buys.OWNERS, media_buy_id)
+        if not (found := await directory.find(work.shared, work.store_for, media_buy_id)):
+            raise directory.not_found(media_buy_id)
         until = clock.later(clock.now(), days=_DAYS_REOPENED)
-        await buys.enlist(work.shared, entry["principal"], buy, open_until=until)
+        await buys.enlist(work.shared, *found, open_until=until)
 
 
 async def _settle(server: AdcpServer, books: Books, id: str) -> None:

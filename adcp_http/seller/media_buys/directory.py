@@ -1,4 +1,4 @@
-"""Keeps the list of all buyers' buys true as they start and end, and adds the first release's."""
+"""The list of all buyers' live buys: finding one by id, and keeping it true as they move on."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,8 +6,28 @@ from contextlib import suppress
 from adcp_http import AdcpServer, DocumentChanged, Documents, Json
 from adcp_http.seller import clock
 from adcp_http.seller.media_buys import buys
+from adcp_http.seller.media_buys.buys import Buy
 
 _AT_ONE_GO = 50
+
+
+async def find(
+    shared: Documents, store_for: Callable[[str], Documents], media_buy_id: str
+) -> tuple[str, Buy] | None:
+    """Its buyer, and the buy."""
+    owner = await shared.get(buys.OWNERS, media_buy_id)
+    buy = owner and await buys.read(store_for(owner["principal"]), media_buy_id)
+    return (owner["principal"], buy) if buy else None
+
+
+async def owned(server: AdcpServer, media_buy_id: str) -> tuple[str, Buy]:
+    if found := await find(server.shared, server.store_for, media_buy_id):
+        return found
+    raise not_found(media_buy_id)
+
+
+def not_found(media_buy_id: str) -> LookupError:
+    return LookupError(f"There is no live media buy {media_buy_id} in this store")
 
 
 async def add_earlier(shared: Documents, store_for: Callable[[str], Documents]) -> None:
@@ -32,7 +52,5 @@ async def catch_up(server: AdcpServer) -> None:
             async with server.transaction() as work:
                 for moment, id in due:
                     await work.shared.delete(buys.COMING, f"{moment} {id}")
-                    owner = await work.shared.get(buys.OWNERS, id)
-                    buy = owner and await buys.read(work.store_for(owner["principal"]), id)
-                    if buy:
-                        await buys.enlist(work.shared, owner["principal"], buy)
+                    if found := await find(work.shared, work.store_for, id):
+                        await buys.enlist(work.shared, *found)

@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import AsyncIterator, Iterator, Sequence
-from datetime import datetime
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from adcp_http import Json, to_decimal
-from adcp_http.seller import spreadsheets
+from adcp_http.seller import clock, spreadsheets
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.media_buys import orders
 
@@ -47,8 +46,8 @@ def _rows(order: Json, zone: ZoneInfo) -> Iterator[Json]:
             **package,
             "advertiser": (order.get("brand") or {}).get("domain"),
             "status": _status(order, package),
-            "start": _local(package["start_time"], zone),
-            "end": _local(package["end_time"], zone),
+            "start": f"{clock.local(package['start_time'], zone):%Y-%m-%d %H:%M:%S}",
+            "end": f"{clock.local(package['end_time'], zone):%Y-%m-%d %H:%M:%S}",
             "timezone": zone.key,
             "buy_daily_budget_cap": order.get("daily_budget_cap"),
             "targeting": package.get("targeting_overlay"),
@@ -61,13 +60,9 @@ def _rows(order: Json, zone: ZoneInfo) -> Iterator[Json]:
 def _status(order: Json, package: Json) -> str:
     if package.get("canceled"):
         return "canceled"
-    return "paused" if package.get("paused") and order["status"] in orders.OPEN else order["status"]
-
-
-def _local(moment: str, zone: ZoneInfo) -> str:
-    # A zone's offset would take the last day of the calendar beyond its end.
-    local = datetime.fromisoformat(min(moment, "9999-12-30T00:00:00Z")).astimezone(zone)
-    return f"{local:%Y-%m-%d %H:%M:%S}"
+    # A buy that is paused before its start keeps its status, and must not be started.
+    is_paused = package.get("paused") or order["paused"] or "publisher_pause" in order
+    return "paused" if is_paused and order["status"] in orders.OPEN else order["status"]
 
 
 def _cell(name: str, value: Any) -> Any:

@@ -12,6 +12,7 @@ from adcp_http.seller.creatives import assignments, library, verdicts
 from adcp_http.seller.delivery.feedback import FEEDBACK
 from adcp_http.seller.media_buys import buys, directory, waiting
 from adcp_http.seller.media_buys.buys import Buy, Pause
+from adcp_http.seller.media_buys.directory import owned
 from adcp_http.seller.media_buys.summaries import Parties, describe, differences
 
 OPEN = ("pending_creatives", "pending_start", "active", "paused")
@@ -163,14 +164,6 @@ async def cancel(
     return canceled
 
 
-async def owned(seller: Seller, media_buy_id: str) -> tuple[str, Buy]:
-    owner = await seller.shared.get(buys.OWNERS, media_buy_id)
-    buy = owner and await buys.read(seller.store_for(owner["principal"]), media_buy_id)
-    if not buy:
-        raise LookupError(f"There is no live media buy {media_buy_id} in this store")
-    return owner["principal"], buy
-
-
 async def _act(
     seller: Seller,
     media_buy_id: str,
@@ -262,10 +255,10 @@ async def _describe_request(seller: Seller, record: waiting.Waiting, known: Part
 async def _in_full(seller: Seller, described: Json) -> Json:
     store, account_id = seller.store_for(described["buyer"]), described["account_id"]
     ids = sorted({id for package in described["packages"] for id in package["approvals"]})
-    creatives = [await library.read(store, f"{account_id}/{id}") for id in ids]
+    creatives = await library.read_many(store, (library.key_in(account_id, id) for id in ids))
     feedback = store.each(FEEDBACK, where={"media_buy_id": described["media_buy_id"]})
     return described | {
-        "creatives": [verdicts.shown(each) for each in creatives if each],
+        "creatives": [verdicts.shown(each) for each in creatives.values() if each],
         "feedback": [each async for each in feedback],
     }
 

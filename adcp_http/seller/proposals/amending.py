@@ -3,13 +3,13 @@
 from adcp_http import AdcpError, Json, Proposal
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue.products import CatalogueView
+from adcp_http.seller.currencies import is_sign_of
 from adcp_http.seller.media_buys import replies
 from adcp_http.seller.media_buys.buys import Buy
 from adcp_http.seller.media_buys.changes import Changes
 from adcp_http.seller.proposals import asks, revising
 from adcp_http.seller.proposals.planning import RELEASE
 from adcp_http.seller.proposals.revising import Revision
-from adcp_http.seller.spreadsheets import is_sign_of
 
 _LONGEST_REASON = 500
 

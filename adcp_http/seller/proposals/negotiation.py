@@ -6,15 +6,16 @@ from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
 from adcp_http import AccountBook, AdcpError, Context, Json, Proposal, ProposalBook
+from adcp_http.seller import clock
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import SEEDED_PRODUCTS, CatalogueView
 from adcp_http.seller.commitments import Commitments
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import Buy
 from adcp_http.seller.proposals import amending, revising
-from adcp_http.seller.proposals.planning import NoPlan, Plan, Planner, brand_key, midnight, order_of
+from adcp_http.seller.proposals.planning import NoPlan, Plan, Planner, brand_key, order_of
 from adcp_http.seller.proposals.revising import Reviser, Revision
-from adcp_http.seller.stock.reservations import Stock, capacity_in, today_in
+from adcp_http.seller.stock.reservations import Stock, capacity_in
 from adcp_http.seller.stock.spans import DAY
 
 _BRIEF_KEPT = 4000
@@ -165,7 +166,7 @@ class Negotiation:
         catalogue, starts_now = on_sale.catalogue, proposal.commercial_terms["start_time"] == "asap"
         if starts_now and any(capacity_in(catalogue, p.product_id or "") for p in after.packages):
             # Tomorrow the same impressions would have to fit into fewer days than are held.
-            tonight = midnight(today_in(catalogue) + DAY, catalogue)
+            tonight = clock.start_of(catalogue.today + DAY, catalogue.publisher.zone)
             proposal.expires_at = min(proposal.expires_at, tonight)
         held = ctx.shared, proposal.principal, proposal.proposal_id, before, after
         try:

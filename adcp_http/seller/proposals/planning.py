@@ -1,7 +1,6 @@
 """Makes a plan: picks a price of each product, and splits a budget within what each can take."""
 
 import math
-from datetime import date, datetime, time
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -10,16 +9,15 @@ from msgspec import Struct
 from adcp_http import AdcpError, Json, round_money, to_decimal
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue import briefs, matching
-from adcp_http.seller.catalogue.products import Catalogue, CatalogueView
+from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.catalogue.search import Search
+from adcp_http.seller.currencies import is_sign_of
 from adcp_http.seller.media_buys import fees, packages, replies
 from adcp_http.seller.media_buys.buys import Buy
 from adcp_http.seller.media_buys.changes import Changes
-from adcp_http.seller.spreadsheets import is_sign_of
 from adcp_http.seller.stock.availability import days_asked
-from adcp_http.seller.stock.demand import day_of
 from adcp_http.seller.stock.ledger import Ledger
-from adcp_http.seller.stock.reservations import Stock, capacity_in, today_in
+from adcp_http.seller.stock.reservations import Stock, capacity_in
 from adcp_http.seller.stock.spans import DAY
 
 CANDIDATES = 20
@@ -106,9 +104,10 @@ class Planner:
         elif plan.end_time:
             return
         else:
-            first = today_in(catalogue) + _LEAD_TIME
+            first = catalogue.today + _LEAD_TIME
             last = first + _LENGTH - DAY
-        plan.start_time, plan.end_time = (midnight(day, catalogue) for day in (first, last + DAY))
+        zone = catalogue.publisher.zone
+        plan.start_time, plan.end_time = (clock.start_of(day, zone) for day in (first, last + DAY))
 
     def take_budget(self, plan: Plan, product_ids: list[str], account: Json) -> None:
         """The brief's sum, within the filters' range, in a currency that suits them all."""
@@ -220,18 +219,13 @@ class Planner:
         if (capacity := capacity_in(catalogue, product_id)) is None:
             return _NO_LIMIT
         zone = catalogue.publisher.zone
-        first, last = day_of(buy.start_time, zone), day_of(buy.end_time, zone, as_end=True)
+        first, last = clock.day_of(buy.start_time, zone), clock.last_day(buy.end_time, zone)
         left, days = ledger.left(capacity, first, last, but=self._own_hold), (last - first).days + 1
         daily = min(span.amount for span in left) if sum(s.days for s in left) == days else 0
         if model == "cpm" and capacity.impressions and line.rate:
             return Decimal(math.floor(to_decimal(line.rate) * math.floor(daily) * days / 1000))
         can_take_all = capacity.exclusive or model in ("flat_rate", "time")
         return _NO_LIMIT if can_take_all and daily >= capacity.whole else Decimal(0)
-
-
-def midnight(day: date, catalogue: Catalogue) -> str:
-    moment = datetime.combine(day, time(), catalogue.publisher.zone)
-    return clock.in_utc(moment.isoformat(), "start_date")
 
 
 def is_cpm_within(price: Json, most: float) -> bool:

@@ -6,18 +6,17 @@ from msgspec.structs import replace
 
 from adcp_http import AdcpError, Json
 from adcp_http.seller import clock
-from adcp_http.seller.catalogue import briefs, matching
+from adcp_http.seller.catalogue import briefs, inventory, matching
+from adcp_http.seller.currencies import is_sign_of
 from adcp_http.seller.proposals import asks
 from adcp_http.seller.proposals.asks import Step
 from adcp_http.seller.proposals.planning import MOST_PRODUCTS, NoPlan, Plan, Planner, is_cpm_within
 from adcp_http.seller.refusals import refuse_unsupported, require_at_most
-from adcp_http.seller.spreadsheets import is_sign_of
 
 DIMENSIONS = ["total_budget", "cpm", "flight", "product_changes", "alternatives", "criteria"]
 MOST_ALTERNATIVES = 4
 CRITERIA_BYTES = 4 * 1024
 
-_LISTS = ("property_list", "property_list_exclude", "collection_list", "collection_list_exclude")
 _LIGHTEST = 1e-6
 
 
@@ -43,7 +42,7 @@ def check_criteria(criteria: Json, at: str) -> None:
     unplanned = ["property_list", "availability_horizon"]
     refuse_unsupported(criteria.get("offer_filters", {}), unplanned, f"{at}.offer_filters.")
     overlay = criteria.get("targeting_overlay", {})
-    refuse_unsupported(overlay, _LISTS, f"{at}.targeting_overlay.")
+    refuse_unsupported(overlay, inventory.LISTS, f"{at}.targeting_overlay.")
     matching.check_targeting(overlay, f"{at}.")
 
 

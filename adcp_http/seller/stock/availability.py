@@ -6,13 +6,11 @@ from zoneinfo import ZoneInfo
 from adcp_http import AdcpError, Json
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue.products import Catalogue
-from adcp_http.seller.stock.demand import day_of
 from adcp_http.seller.stock.ledger import Capacity
-from adcp_http.seller.stock.reservations import Stock, capacity_in, today_in
+from adcp_http.seller.stock.reservations import Stock, capacity_in
 from adcp_http.seller.stock.spans import DAY, Span, in_words, runs, summed
 
 _WITH_NO_END = 30 * DAY
-_LAST_DAY = date(9999, 12, 1)
 _MOST_WINDOWS = 200
 
 
@@ -32,7 +30,7 @@ async def with_what_is_left(
         if id not in ledgers or not (capacity := capacity_in(catalogue, id)):
             shown.append(product)
             continue
-        left = ledgers[id].left(capacity, max(first, today_in(catalogue)), last)
+        left = ledgers[id].left(capacity, max(first, catalogue.today), last)
         if left or "availability_horizon" in filters:
             windows = _windows(left, first, last)
             zone = catalogue.publisher.zone if release >= "3.2" else None
@@ -51,10 +49,10 @@ def days_asked(filters: Json, catalogue: Catalogue) -> tuple[date, date]:
     if horizon := filters.get("availability_horizon"):
         start, end = (clock.in_utc(horizon[name], name) for name in ("start_time", "end_time"))
         zone = catalogue.publisher.zone
-        first, last = day_of(start, zone), day_of(end, zone, as_end=True)
+        first, last = clock.day_of(start, zone), clock.last_day(end, zone)
     else:
-        first = _date(filters, "start_date") or today_in(catalogue)
-        last = _date(filters, "end_date") or min(first, _LAST_DAY - _WITH_NO_END) + _WITH_NO_END
+        first = _date(filters, "start_date") or catalogue.today
+        last = _date(filters, "end_date") or clock.clamped(first + _WITH_NO_END)
     if last < first:
         message = f"The dates end before they start, which is on {first}"
         raise AdcpError("INVALID_REQUEST", message, field="end_date")
@@ -66,7 +64,7 @@ def _date(filters: Json, name: str) -> date | None:
         day = date.fromisoformat(filters[name]) if name in filters else None
     except ValueError:
         raise AdcpError("INVALID_REQUEST", "There is no such date", field=name) from None
-    return day and min(max(day, date(1970, 1, 1)), _LAST_DAY)
+    return day and clock.clamped(day)
 
 
 def _windows(left: list[Span], first: date, last: date) -> list[Span]:

@@ -8,7 +8,7 @@ from adcp_http import AdcpError, Page, new_id, paginate
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.stock.ledger import WHOLE_DAY, Capacity, Ledger, Reservation
-from adcp_http.seller.stock.reservations import capacity_in, hold_ledger, save_ledger, today_in
+from adcp_http.seller.stock.reservations import capacity_in, hold_ledger, save_ledger
 from adcp_http.seller.stock.spans import DAY, LAST_DAY, Span, within
 
 _MOST_DAYS = 366
@@ -78,7 +78,7 @@ async def block(
 ) -> str:
     """Takes whole days off sale, or so many impressions on each. Gives the block's id."""
     catalogue = await seller.catalogue.current()
-    capacity, today = _capacity(catalogue, product_id), today_in(catalogue)
+    capacity, today = _capacity(catalogue, product_id), catalogue.today
     if not max(first, today) <= last < LAST_DAY:
         raise ValueError("The last day must not be before the first, or before today")
     if daily_impressions is not None and (capacity.exclusive or daily_impressions < 1):

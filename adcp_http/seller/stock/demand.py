@@ -8,14 +8,6 @@ from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.stock.ledger import WHOLE_DAY
 from adcp_http.seller.stock.spans import DAY, Span, within
 
-_LATEST = "9999-12-01T00:00:00Z"
-"""Any later time might have no date in the publisher's zone."""
-
-
-def day_of(moment: str, zone: ZoneInfo, *, as_end: bool = False) -> date:
-    """A flight that ends at midnight does not take the day that then begins."""
-    return clock.day_of(clock.later(min(moment, _LATEST), seconds=-as_end), zone)
-
 
 def impressions_of(package: Package) -> float | None:
     """Its goal, or what its budget buys if that is less. None if neither tells."""
@@ -44,7 +36,7 @@ def spans_of(
             spans[package.package_id] = within(had, date.min, last_run)
             continue
         start, end = buy.flight_of(package)
-        first, last = day_of(start, zone), day_of(end, zone, as_end=True)
+        first, last = clock.day_of(start, zone), clock.last_day(end, zone)
         past = within(had, first, min(last, today - DAY))
         spans[package.package_id] = past + _spread(package, past, max(first, today), last)
     return spans

@@ -29,10 +29,6 @@ _CHARGED_BY_RESULT = ("cpc", "cpcv")
 Holds = dict[str, Reservation]
 
 
-def today_in(catalogue: Catalogue) -> date:
-    return clock.today(catalogue.publisher.zone)
-
-
 def capacity_in(catalogue: Catalogue, product_id: str) -> Capacity | None:
     return Capacity.of(catalogue.entries.get(product_id))
 
@@ -119,7 +115,7 @@ class Stock:
         if catalogue.has_limits:
             await self.ledgers(touched)
         ledgers = await _read_ledgers(shared, touched)
-        zone, today, wanted = catalogue.publisher.zone, today_in(catalogue), {}
+        zone, today, wanted = catalogue.publisher.zone, catalogue.today, {}
         for product_id, ledger in zip(touched, ledgers, strict=True):
             if ledger is None and blank.kind == "order":
                 continue

@@ -12,7 +12,6 @@ from adcp_http.seller.creatives import verdicts
 from adcp_http.seller.delivery import recording
 from adcp_http.seller.media_buys import orders
 from adcp_http.seller.stock import calendar
-from adcp_http.seller.stock.reservations import today_in
 from tests.seller.buyer import DISPLAY, GUARANTEED, Buyer, banner, in_days
 from tests.seller.pages.selling import CATALOGUE, approve_creatives, asset, build, creative
 from tests.seller.proposals.negotiator import Negotiator
@@ -230,7 +229,7 @@ async def test_each_kind_of_creative_is_fetched_only_for_its_preview(site, buyer
 
 @both_widths
 async def test_blocking_and_unblocking(site, width):
-    day = today_in(site.seller.catalogue.latest) + timedelta(40)
+    day = site.seller.catalogue.latest.today + timedelta(40)
 
     async def left():
         [stock] = await calendar.calendar(site.seller, day, day)
