@@ -51,8 +51,9 @@ def app_capabilities(options: HttpTransportOptions, server: Runtime, ctx: Contex
         declared["request_signing"] = capability(options, release, listed)
     if "tasks/get" in server.tools:
         declared["webhook_signing"] = server.webhooks.capability(release)
-    # Since 3.1 the schema allows only https here. 3.0's is open, so a sandbox can do without.
-    may_be_plain = options.sandbox and release == "3.0"
+    # Since 3.1 the schema allows only https here. 3.0's is open, and an agent whose
+    # webhooks stay on loopback has no network between it and those who check them.
+    may_be_plain = options.outbound_loopback_only and release == "3.0"
     if ctx.http and (ctx.http.scheme == "https" or may_be_plain):
         declared["identity"] = {
             "brand_json_url": ctx.http.base_url + BRAND_PATH,

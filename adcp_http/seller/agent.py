@@ -6,6 +6,7 @@ from adcp_http import (
     AccountBook,
     AccountTerms,
     AdcpServer,
+    BuyerIdentity,
     CapabilityChanges,
     Context,
     Governance,
@@ -89,7 +90,7 @@ class Seller(AdcpServer):
         self.accounts = AccountBook(
             terms=self._granted_terms, agent_url=self._agent_url, events=[STATUS_CHANGED]
         )
-        self.governance = Governance(self._agent_url, self.accounts, identify=terms.identity_of)
+        self.governance = Governance(self._agent_url, self.accounts, identify=self._identity)
         self.lists = InventoryLists()
         self.delivery = reports.Delivery(ad_server, self.catalogue)
         self.booking = Booking(
@@ -129,6 +130,10 @@ class Seller(AdcpServer):
 
     async def _agent_url(self) -> str:
         return (await self.catalogue.current()).agent_url
+
+    async def _identity(self, ctx: Context) -> BuyerIdentity | None:
+        assert ctx.auth_info
+        return (await self.catalogue.recent_terms(ctx.auth_info.principal)).identity()
 
     def trusts(self, buyer: str) -> bool:
         """Whether the settings let its creatives run unreviewed, whatever its terms say."""
@@ -227,7 +232,7 @@ class Seller(AdcpServer):
                 "supported_pricing_models": catalogue.pricing_models,
                 "buying_modes": ["brief", "wholesale", "refine"],
                 "creative_approval_mode": "auto_approve"
-                if EVERY_BUYER in self._trusted
+                if EVERY_BUYER in self._trusted or ctx.sandbox_caller
                 else "require_human",
                 "budget_capping": {
                     "supported_scopes": ["media_buy", "package"],

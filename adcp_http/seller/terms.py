@@ -2,7 +2,7 @@
 
 import msgspec
 
-from adcp_http import AccountTerms, BuyerIdentity, Context, Documents, Json, to_decimal
+from adcp_http import AccountTerms, BuyerIdentity, Documents, Json, to_decimal
 from adcp_http.seller.catalogue.file import Publisher
 
 TERMS = "buyer_terms"
@@ -57,11 +57,6 @@ _STANDARD = BuyerTerms()
 async def read(shared: Documents, principal: str) -> BuyerTerms:
     stored = await shared.get(TERMS, principal)
     return msgspec.convert(stored, BuyerTerms) if stored else _STANDARD
-
-
-async def identity_of(ctx: Context) -> BuyerIdentity | None:
-    assert ctx.auth_info
-    return (await read(ctx.shared, ctx.auth_info.principal)).identity()
 
 
 async def save(shared: Documents, principal: str, terms: BuyerTerms) -> None:

@@ -167,13 +167,13 @@ async def test_an_arm_with_no_account_or_with_test_credentials_is_for_any_sandbo
 
 
 @pytest.mark.parametrize(
-    ("is_sandbox", "release", "named"),
+    ("is_local", "release", "named"),
     [(True, "3.0", True), (True, "3.1", False), (False, "3.0", False)],
 )
-async def test_keys_on_plain_http_are_named_only_by_a_sandbox_on_3_0(
-    seller, is_sandbox, release, named
+async def test_keys_on_plain_http_are_named_only_on_loopback_and_in_3_0(
+    seller, is_local, release, named
 ):
-    app = create_app(seller, HttpTransportOptions(sandbox=is_sandbox))
+    app = create_app(seller, HttpTransportOptions(outbound_loopback_only=is_local))
     async with Rpc(app=app) as rpc:
         declared = await rpc.call("get_adcp_capabilities", {"adcp_version": release})
         assert ("identity" in declared) == named

@@ -141,6 +141,12 @@ async def test_capabilities_say_whether_anyone_is_reviewed(trusted, mode, status
     assert (declared["media_buy"]["creative_approval_mode"], got) == (mode, statuses)
 
 
+async def test_only_test_credentials_are_told_that_nobody_reviews(sandbox):
+    for name, mode in ("tester", "auto_approve"), ("ann", "require_human"):
+        declared = await Buyer(sandbox, name).call("get_adcp_capabilities", account=None)
+        assert declared["media_buy"]["creative_approval_mode"] == mode
+
+
 async def test_the_queue_is_paged_over_all_buyers_and_has_nothing_unreal(seller, buyer):
     await sync(buyer, banner("a"), banner("b"))
     await sync(Buyer(seller, "bob"), banner("a"))

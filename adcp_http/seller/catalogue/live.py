@@ -13,7 +13,8 @@ from adcp_http.seller import terms
 from adcp_http.seller.catalogue import edits
 from adcp_http.seller.catalogue.edits import Edits
 from adcp_http.seller.catalogue.file import CatalogueFile, read_catalogue
-from adcp_http.seller.catalogue.products import Catalogue, Rates
+from adcp_http.seller.catalogue.products import Catalogue
+from adcp_http.seller.terms import BuyerTerms
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class _Known:
     built_from: tuple[CatalogueFile, Edits]
     was_read: bool = False
     due: float = 0
-    rates: dict[str, Rates] = field(default_factory=dict)
+    agreed: dict[str, BuyerTerms] = field(default_factory=dict)
     reading: asyncio.Task[None] | None = None
 
 
@@ -56,7 +57,7 @@ class LiveCatalogue:
         return (await self.current()).today
 
     async def refresh(self) -> tuple[Catalogue, Edits]:
-        """Reads the store now. Call it after saving the catalogue or a buyer's rates."""
+        """Reads the store now. Call it after saving the catalogue or a buyer's terms."""
         known = self._known()
         if known.reading and not known.reading.done():  # It may have begun before the saving.
             await asyncio.wait([known.reading])
@@ -64,12 +65,12 @@ class LiveCatalogue:
         await self._fresh()
         return known.catalogue, known.built_from[1]
 
-    async def recent_rates(self, principal: str) -> Rates:
-        """For searches, which so cost no read of their own. A booking reads the terms itself."""
-        rates = self._known().rates
-        if principal not in rates:
-            rates[principal] = (await terms.read(self._server.shared, principal)).rates
-        return rates[principal]
+    async def recent_terms(self, principal: str) -> BuyerTerms:
+        """For searches, which so cost no read of their own. A booking reads its rates itself."""
+        agreed = self._known().agreed
+        if principal not in agreed:
+            agreed[principal] = await terms.read(self._server.shared, principal)
+        return agreed[principal]
 
     def _known(self) -> _Known:
         if (known := self._stores.get(store := self._server.store)) is None:
@@ -119,7 +120,7 @@ class LiveCatalogue:
                 return
             known.catalogue = await asyncio.to_thread(_build, file, saved, card)
             known.built_from = file, saved
-        known.was_read, known.rates = True, {}
+        known.was_read, known.agreed = True, {}
         known.due = time.monotonic() + STALE_SECONDS
 
 

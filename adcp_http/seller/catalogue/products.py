@@ -113,7 +113,7 @@ class Catalogue:
 class CatalogueSource(Protocol):
     async def current(self) -> Catalogue: ...
 
-    async def recent_rates(self, principal: str) -> Rates: ...
+    async def recent_terms(self, principal: str) -> terms.BuyerTerms: ...
 
 
 SEEDED_PRODUCTS = "seeded_products"
@@ -139,7 +139,7 @@ class CatalogueView:
         """AdCP has the reply to a request that names no account be public, so at list prices."""
         catalogue, rates = await source.current(), None
         if ctx.account and ctx.auth_info:
-            rates = await source.recent_rates(ctx.auth_info.principal)
+            rates = (await source.recent_terms(ctx.auth_info.principal)).rates
         return cls(catalogue, await _seeded(ctx), rates)
 
     @property
