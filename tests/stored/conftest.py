@@ -11,13 +11,18 @@ from urllib.parse import unquote_to_bytes
 
 import asyncpg
 import pytest
+from cryptography.fernet import Fernet
 
 from adcp_http import AuthInfo
+from tests.seller.test_notifications import echo
+from tests.stored.office import ENCRYPTION_KEY
 from tests.support.a2a import serving
 from tests.support.clock import Clock
 from tests.support.receiver import Receiver
 
-RELEASE = Path(__file__).with_name("first_release")
+RELEASES = sorted(each.parent for each in Path(__file__).parent.glob("*/sqlite.sql"))
+FIRST, LATER = RELEASES[0], RELEASES[1:]
+_ENCRYPTED = b"\0fernet:"
 
 
 class Record(NamedTuple):
@@ -27,24 +32,43 @@ class Record(NamedTuple):
     listed: bool
 
 
-def read_records(name, old_origin, new_origin):
-    """Each has as long to live as when it was recorded, and its webhooks go to `new_origin`."""
-    for line in (RELEASE / f"{name}.tsv").read_text().replace(old_origin, new_origin).splitlines():
+def only(*releases):
+    """Narrows a test or a module to these folders."""
+    return pytest.mark.parametrize("release", releases, ids=lambda each: each.name)
+
+
+def read_records(release, name, moved):
+    """Each has as long to live as when it was recorded. `moved` has each stand-in's new origin."""
+
+    def readdressed(value):
+        if value.startswith(_ENCRYPTED):
+            cipher, start = Fernet(ENCRYPTION_KEY), len(_ENCRYPTED) + 8  # After the key's id.
+            return value[:start] + cipher.encrypt(readdressed(cipher.decrypt(value[start:])))
+        for old, new in moved.items():
+            value = value.replace(old.encode(), new.encode())
+        return value
+
+    for line in (release / f"{name}.tsv").read_text().splitlines():
         key, seconds, listed, value = line.split("\t")
         expires = None if seconds == "-" else time.time() + int(seconds)
-        yield Record(key, expires, unquote_to_bytes(value), listed == "listed")
+        key = readdressed(key.encode()).decode()
+        yield Record(key, expires, readdressed(unquote_to_bytes(value)), listed == "listed")
 
 
-async def in_sqlite(request, records):
+def read_facts(release, name):
+    return json.loads((release / f"{name}.json").read_text())
+
+
+async def in_sqlite(request, release, records):
     file = request.getfixturevalue("tmp_path") / "adcp.db"
     with closing(sqlite3.connect(file)) as database:
-        database.executescript((RELEASE / "sqlite.sql").read_text())
+        database.executescript((release / "sqlite.sql").read_text())
         database.executemany("INSERT INTO records VALUES (?, ?, ?)", [r[:3] for r in records])
         database.commit()
     return f"sqlite:///{file}"
 
 
-async def in_redis(request, records):
+async def in_redis(request, release, records):
     server, namespace = request.getfixturevalue("redis_server"), f"old{uuid.uuid4().hex}"
     with server.client() as redis, redis.pipeline() as commands:
         commands.set(f"{namespace}:format", 1)
@@ -59,10 +83,10 @@ async def in_redis(request, records):
     return f"{server.url}?namespace={namespace}"
 
 
-async def in_postgresql(request, records):
+async def in_postgresql(request, release, records):
     server, namespace = request.getfixturevalue("postgresql_server"), f"old{uuid.uuid4().hex}"
     database = await asyncpg.connect(server.url)
-    await database.execute((RELEASE / "postgresql.sql").read_text().replace("adcp", namespace))
+    await database.execute((release / "postgresql.sql").read_text().replace("adcp", namespace))
     rows = [record[:3] for record in records]
     await database.executemany(f"INSERT INTO {namespace}.store_records VALUES ($1, $2, $3)", rows)
     await database.close()
@@ -74,6 +98,10 @@ class Upgraded:
 
     def __init__(self, server, http, then, clock):
         self.server, self.http, self.then, self.clock = server, http, then, clock
+
+    def day(self, later=0):
+        """That of the recording, or so many after it."""
+        return time.strftime("%F", time.gmtime(self.then["time"] + later * 86_400))
 
     async def call(self, tool, request):
         return (await self.server.invoke(tool, request, AuthInfo("ann"))).structured_content
@@ -101,22 +129,32 @@ def cut(value, model, but):
 
 @pytest.fixture
 def receiver():
-    with Receiver() as receiver:
+    with Receiver(answer=echo) as receiver:
         yield receiver
 
 
-@pytest.fixture(params=[in_sqlite, in_redis, in_postgresql])
-async def upgrade(request, receiver, monkeypatch):
+@pytest.fixture(params=RELEASES, ids=lambda each: each.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        in_sqlite,
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (in_redis, in_postgresql)),
+    ]
+)
+async def upgrade(request, release, receiver, monkeypatch):
     """`await upgrade(name, server)`. It sets the clock back to just after the recording."""
     async with AsyncExitStack() as stack:
 
-        async def serve(name, server):
-            then = json.loads((RELEASE / f"{name}.json").read_text())
-            records = list(read_records(name, then["receiver"], receiver.origin))
-            url = await request.param(request, records)
+        async def serve(name, server, moved=None, **options):
+            then = read_facts(release, name)
+            moved = {then["receiver"]: receiver.origin} | (moved or {})
+            url = await request.param(request, release, list(read_records(release, name, moved)))
             clock = Clock(monkeypatch)
             clock.advance(then["time"] - time.time())
-            http = await stack.enter_async_context(serving(server, store_url=url))
+            http = await stack.enter_async_context(serving(server, store_url=url, **options))
             return Upgraded(server, http, then, clock)
 
         yield serve

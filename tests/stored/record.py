@@ -1,6 +1,6 @@
 """Pins what this release stores, in a new folder: `python -m tests.stored.record FOLDER`.
 
-For each of two agents it writes the records, and the calls that made and read them. It also
+For each of three agents it writes the records, and the calls that made and read them. It also
 writes how each store lays records out. A folder is never written again.
 """
 
@@ -18,16 +18,22 @@ import tempfile
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from unittest.mock import patch
 from urllib.parse import quote_from_bytes
 
 from adcp_http import AdcpError, AuthInfo
-from adcp_http.seller import Seller
+from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
 from adcp_http.seller.creatives import verdicts
+from adcp_http.seller.delivery.recording import record_delivery
 from adcp_http.seller.media_buys import orders
 from tests.seller.buyer import AUCTION, DISPLAY, GUARANTEED, banner
+from tests.seller.test_notifications import echo
+from tests.stored import office
 from tests.stored.agent import book, build
 from tests.support.a2a import A2a, serving
+from tests.support.governance import GovernanceAgent
+from tests.support.mail import Mailbox
 from tests.support.receiver import Receiver
 from tests.support.rpc import EventParser, Rpc, tool_call
 from tests.support.samples import ACCOUNT, buy_request, products_request
@@ -126,7 +132,8 @@ async def use_the_agent(recording, http, receiver, redis):
         facts["events"] = [[e.id, e.message] for e in EventParser().feed(response.content)]
         await asyncio.sleep(0.5)
         await server.webhooks.close()
-        await server.tasks.complete(await task("task queued"), book)
+        with patch.object(type(server.webhooks), "send_now"):  # As if it died after the commit.
+            await server.tasks.complete(await task("task queued"), book)
         for name in [name for name in facts if name.startswith("task ")]:
             poll = {"task_id": facts[name]["reply"]["task_id"], "include_result": True}
             await recording.call(f"poll of {name}", "get_task_status", poll)
@@ -156,7 +163,7 @@ async def use_the_seller(recording, receiver):
     running = await buy("running", DISPLAY | targeting | {"creatives": [banner()]})
     id, package = running["media_buy_id"], running["packages"][0]["package_id"]
     figures = {"impressions": 2000, "clicks": 7}
-    await recording.record_delivery(seller, package, time.strftime("%F", time.gmtime()), figures)
+    await record_delivery(seller, package, time.strftime("%F", time.gmtime()), figures)
     period = {"start": "2027-01-01T00:00:00Z", "end": "2027-01-02T00:00:00Z"}
     feedback = {"measurement_period": period, "performance_index": 1.2}
     await change("feedback", "provide_performance_feedback", media_buy_id=id, **feedback)
@@ -200,6 +207,21 @@ async def write_layouts(folder, postgresql):
     (folder / "postgresql.sql").write_text(re.sub(noise, "", dump))
 
 
+async def record_the_office(folder, store):
+    """It is saved once it has shut down, and so has written all that it counts in batches."""
+    with Receiver(answer=echo) as receiver, GovernanceAgent(Path.cwd()) as governor:
+        os.environ["SSL_CERT_FILE"] = str(governor.certificate)
+        recording = Recording(office.build(folder, Mailbox()), receiver)
+        key, url = office.new_signer(recording.facts), f"{store.url}?namespace=office"
+        settings = office.settings(recording.facts)
+        with_ad_server = office.build(folder, Mailbox(), office.AdServer())
+        async with serving(with_ad_server, store_url=url, **settings):
+            await office.bill_from_an_ad_server(with_ad_server)
+        async with serving(recording.server, store_url=url, **settings) as http:
+            await office.use_the_office(recording, http, receiver, governor, key)
+        recording.save(folder / "office", store.client(), "office")
+
+
 async def main(folder):
     folder.mkdir()
     shutil.copy(EXAMPLE_CATALOGUE, folder)
@@ -207,7 +229,8 @@ async def main(folder):
     with RedisServer() as store, PostgresServer() as postgresql, Receiver(409, 503) as receiver:
         redis = store.client()
         await write_layouts(folder, postgresql)
-        recording = Recording(Seller(), receiver)
+        await record_the_office(folder, store)
+        recording = Recording(Seller(SellerOptions(trusted_buyers=["ann"])), receiver)
         async with serving(recording.server, store_url=f"{store.url}?namespace=seller"):
             await use_the_seller(recording, receiver)
             recording.save(folder / "seller", redis, "seller")

@@ -1,4 +1,4 @@
-"""What the first release stored for an agent opens, whole, on every store."""
+"""What each release stored for an agent opens, whole, on every store."""
 
 import hashlib
 import hmac
@@ -8,6 +8,7 @@ import pytest
 
 from adcp_http import NO_EFFECT, account_id_of
 from tests.stored.agent import book, build
+from tests.stored.conftest import FIRST
 from tests.support.a2a import A2a
 from tests.support.programs import require_official_sdk
 from tests.support.rpc import EventParser, Rpc, tool_call
@@ -83,7 +84,7 @@ async def test_a_retry_that_is_reconciled_has_its_old_downstream_key(upgrade):
     assert await agent.server.unsettled.list() == []
 
 
-async def test_documents_are_found_by_id_and_index(agent):
+async def test_documents_are_found_by_id_and_index(agent, release):
     shared, stock = agent.server.shared, "stock/é"
     assert await shared.get(stock, "x" * 400) == [1.5, None, "ü"]
     assert (await shared.list(stock, where={"open": True, "tier": 1})).items == [{"left": 3}]
@@ -92,16 +93,19 @@ async def test_documents_are_found_by_id_and_index(agent):
     assert len(await shared.list(stock, where={"tier": 2})) == 2
     buys = agent.server.store_for("ann").each("buys", where={"account": account_id_of(ACCOUNT)})
     names = ["booked", "booked over A2A", "booked with countries", "expired", "task queued"]
+    if release != FIRST:  # Countries have since become part of an account's id.
+        names.remove("booked with countries")
     assert [buy["name"] async for buy in buys] == names
 
 
-async def test_tasks_are_polled_and_listed(agent):
+async def test_tasks_are_polled_and_listed(agent, release):
     polls = [name for name in agent.then if name.startswith("poll of ")]
     assert len(polls) == 8
     for name in polls:
         await agent.read_as_before(name)
     listed = await agent.call("list_tasks", {"account": ACCOUNT})
-    assert len(listed["tasks"]) == listed["query_summary"]["total_matching"] == 9
+    count = 9 if release == FIRST else 8
+    assert len(listed["tasks"]) == listed["query_summary"]["total_matching"] == count
     for status, name in [("working", "task working"), ("rejected", "task retrying")]:
         [task] = (await agent.call("list_tasks", {"filters": {"status": status}}))["tasks"]
         assert task["task_id"] == agent.reply(name)["task_id"]
@@ -128,6 +132,7 @@ async def test_open_tasks_end_and_their_webhooks_are_sent_as_registered(verify, 
     assert pushed.json["task"]["id"] == agent.then["a2a open"]["id"]
 
 
+@pytest.mark.slow
 async def test_the_outbox_dead_letters_and_keys_go_on(verify, agent, receiver):
     webhooks, then = agent.server.webhooks, agent.then
     old_key, new_key = (key["kid"] for key in then["jwks"]["keys"])

@@ -5,12 +5,14 @@ import pytest
 from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.creatives import verdicts
 from tests.seller.buyer import DISPLAY, Buyer, banner
-from tests.stored.conftest import RELEASE
+from tests.stored.conftest import FIRST, only
+
+pytestmark = only(FIRST)
 
 
 @pytest.fixture
 async def seller(upgrade):
-    options = SellerOptions(catalogue=RELEASE / "catalogue.toml", trusted_buyers=["ann"])
+    options = SellerOptions(catalogue=FIRST / "catalogue.toml", trusted_buyers=["ann"])
     return await upgrade("seller", Seller(options))
 
 

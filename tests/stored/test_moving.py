@@ -1,6 +1,5 @@
-"""What the first release stored moves to another kind of store, and can be encrypted there."""
+"""What each release stored moves to another kind of store, and can be encrypted there."""
 
-import json
 import time
 
 import pytest
@@ -10,11 +9,11 @@ from adcp_http.seller import Seller, SellerOptions
 from adcp_http.store import open_store
 from adcp_http.store.cipher import new_key
 from tests.stored.conftest import (
-    RELEASE,
     Upgraded,
     in_postgresql,
     in_redis,
     in_sqlite,
+    read_facts,
     read_records,
 )
 from tests.support.a2a import serving
@@ -26,15 +25,18 @@ from tests.support.clock import Clock
     ("lay_out", "target"),
     [(in_sqlite, "postgresql"), (in_postgresql, "redis"), (in_redis, "sqlite")],
 )
-async def test_a_seller_moves_whole(lay_out, target, request, receiver, monkeypatch):
-    then = json.loads((RELEASE / "seller.json").read_text())
-    records = list(read_records("seller", then["receiver"], receiver.origin))
-    old, url = open_store(await lay_out(request, records)), request.getfixturevalue(f"{target}_url")
+async def test_a_seller_moves_whole(lay_out, target, release, request, receiver, monkeypatch):
+    then = read_facts(release, "seller")
+    records = list(read_records(release, "seller", {then["receiver"]: receiver.origin}))
+    old, url = (
+        open_store(await lay_out(request, release, records)),
+        request.getfixturevalue(f"{target}_url"),
+    )
 
     await Storage(old).copy(url)
     await old.close()
 
-    clock, seller = Clock(monkeypatch), Seller(SellerOptions(catalogue=RELEASE / "catalogue.toml"))
+    clock, seller = Clock(monkeypatch), Seller(SellerOptions(catalogue=release / "catalogue.toml"))
     clock.advance(then["time"] - time.time())
     new = open_store(url)
     kept = [each for each in records if each.expires is None or each.expires > time.time() + 3600]

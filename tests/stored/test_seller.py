@@ -1,4 +1,4 @@
-"""What the first release stored for the reference seller opens, whole, on every store."""
+"""What each release stored for the reference seller opens, whole, on every store."""
 
 import pytest
 
@@ -8,12 +8,12 @@ from adcp_http.seller.creatives import verdicts
 from adcp_http.seller.delivery import recording
 from adcp_http.seller.media_buys import orders
 from tests.seller.buyer import Buyer
-from tests.stored.conftest import RELEASE
+from tests.stored.conftest import FIRST
 
 
 @pytest.fixture
-async def seller(upgrade):
-    return await upgrade("seller", Seller(SellerOptions(catalogue=RELEASE / "catalogue.toml")))
+async def seller(upgrade, release):
+    return await upgrade("seller", Seller(SellerOptions(catalogue=release / "catalogue.toml")))
 
 
 async def test_changes_replay_and_reads_give_what_they_gave(seller):
@@ -45,7 +45,7 @@ async def test_buys_go_on_changing_delivering_and_ending(seller):
     assert await buyer.listed(status_filter=["active"]) == [buy["media_buy_id"]]
     seller.clock.advance(86_400)
     package = buy["packages"][0]["package_id"]
-    await recording.record_delivery(seller.server, package, "2027-01-03", {"impressions": 1000})
+    await recording.record_delivery(seller.server, package, seller.day(1), {"impressions": 1000})
     totals = (await buyer.delivery(buy))["totals"]
     assert (totals["impressions"], totals["spend"]) == (3000, 13.5)
     await verdicts.review_creative(seller.server, buy["media_buy_id"], "bad", "approved", None)
@@ -63,12 +63,15 @@ async def test_an_account_with_countries_keeps_its_id_and_its_buys(seller):
     brand, buy = account["brand"], seller.reply("with countries")
     assert await buyer_in("AT", "DE").read(buy)
     assert await buyer_in("US").read(buy) is None
+    [id] = [
+        x["account_id"] for x in seller.reply("list_accounts")["accounts"] if "de." in x["operator"]
+    ]
     entry = account | {"billing": "operator"}
     [synced] = (await Buyer(seller.server).call("sync_accounts", accounts=[entry]))["accounts"]
-    assert (synced["account_id"], synced["action"]) == ("acc_cc3599832d1a6e60e9d106f2", "unchanged")
+    assert (synced["account_id"], synced["action"]) == (id, "unchanged")
 
 
-async def test_earlier_buys_are_listed_and_a_change_that_waited_can_be_overtaken(seller):
+async def test_earlier_buys_are_listed_and_a_change_that_waited_can_be_overtaken(seller, release):
     listed = {each["media_buy_id"]: each["status"] for each in await orders.search(seller.server)}
     assert listed[seller.reply("running")["media_buy_id"]] == "active"
     assert listed[seller.reply("cancel")["media_buy_id"]] == "canceled"
@@ -77,7 +80,8 @@ async def test_earlier_buys_are_listed_and_a_change_that_waited_can_be_overtaken
     lower = {"package_id": seller.then["waiting change"]["request"]["packages"][0]["package_id"]}
     buy = {"media_buy_id": lower["package_id"].partition(".")[0]}
     await Buyer(seller.server).update(buy, packages=[lower | {"budget": 6000}])
-    with pytest.raises(AdcpError, match="overtaken"):
+    # A request of the first release is found to be overtaken only when it is approved.
+    with pytest.raises(AdcpError if release == FIRST else LookupError, match="overtaken"):
         await seller.server.tasks.approve(task["task_id"])
     with pytest.raises(LookupError, match="overtaken"):
         await orders.approve(seller.server, task["task_id"])
