@@ -40,6 +40,8 @@ async def test_a_seller_moves_whole(lay_out, target, release, request, receiver,
     clock.advance(then["time"] - time.time())
     new = open_store(url)
     kept = [each for each in records if each.expires is None or each.expires > time.time() + 3600]
+    # A store has its own identity and receipts.
+    kept = [each for each in kept if not each.key.startswith(("receipt/", "identity"))]
     assert await new.get(*(each.key for each in kept)) == [each.value for each in kept]
     await new.close()
     async with serving(seller, store_url=url, encryption_keys=new_key()) as http:
