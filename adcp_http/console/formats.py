@@ -16,8 +16,8 @@ Moment = datetime | date | str
 """Text is in ISO 8601."""
 
 NOTHING = "—"
-_DIGITS = 400
-"""Enough for any float that a buyer sends. Babel refuses more than the decimal context holds."""
+_DIGITS = 5000
+"""Enough for any number that a buyer can send. Babel refuses more than the context holds."""
 _CAPITALS = re.compile(r"\b(id|url|po|cpm|cpc|cpv|html|vast)(?=s?\b)", re.IGNORECASE)
 FILTERS = (
     "money",

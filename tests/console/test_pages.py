@@ -144,6 +144,7 @@ async def test_a_long_search_says_how_far_it_got_and_goes_on(app, monkeypatch, p
 async def test_no_number_or_date_of_a_buyers_breaks_a_page_or_is_rounded(app, order):
     ext = {
         "huge": 1e308,
+        "endless": 10**4000,
         "bid": 0.00035,
         "first": "0001-01-01T00:00:00+14:00",
         "deep": [[[[[[1]]]]]],
