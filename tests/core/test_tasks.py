@@ -249,10 +249,16 @@ async def test_history_shows_the_exchange_without_secrets(on_sqlite):
     server = on_sqlite(hand_off)
     authentication = {"schemes": ["Bearer"], "credentials": "s" * 40}
     webhook = {"url": "https://buyer.example/", "authentication": authentication}
-    task_id = await submit(server, reporting_webhook=webhook | {"reporting_frequency": "daily"})
+    payer = {"legal_name": "Payer Ltd"}
+    task_id = await submit(
+        server,
+        reporting_webhook=webhook | {"reporting_frequency": "daily"},
+        invoice_recipient=payer | {"bank": {"account_holder": "s" * 40}},
+    )
     result = await server.tasks.complete(task_id, buy_reply())
     history = (await poll(server, task_id, include_history=True))["history"]
     assert history[0]["data"]["packages"] == buy_request()["packages"]
+    assert history[0]["data"]["invoice_recipient"] == payer
     assert history[1]["data"] == result and "s" * 40 not in str(history)
     listing = await ask(server, "list_tasks", {"include_history": True})
     assert listing["tasks"][0]["history"] == history

@@ -197,7 +197,15 @@ async def _result(documents: Documents, summary: Summary) -> Any:
 
 async def _history(documents: Documents, summary: Summary) -> list[Json]:
     request = (await load_details(documents, summary.task_id)).call.shown_request
-    history = [{"timestamp": summary.created_at, "type": "request", "data": request}]
+    history = [{"timestamp": summary.created_at, "type": "request", "data": _without_bank(request)}]
     if result := await _result(documents, summary):
         history.append({"timestamp": summary.updated_at, "type": "response", "data": result})
     return history
+
+
+def _without_bank(value: Any) -> Any:
+    """AdCP lets no reply repeat a business entity's bank details."""
+    if isinstance(value, dict):
+        names = value.keys() - {"bank"} if "legal_name" in value else value
+        return {name: _without_bank(member) for name, member in value.items() if name in names}
+    return [_without_bank(member) for member in value] if isinstance(value, list) else value
