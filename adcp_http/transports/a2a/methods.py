@@ -132,6 +132,9 @@ class TaskMethods:
         if not self._records.allowance.has_room(owner, len(request.http.body)):
             problem = "Too many tasks are stored for this caller (MCP_A2A_MAX_TASK_BYTES)"
             raise Refusal(429, "rate_limited", problem, retry_after=60)
+        if not await push.has_room(self._runtime, owner):
+            problem = "Too many of your webhooks are undelivered (MCP_MAX_WEBHOOKS_PER_CALLER)"
+            raise Refusal(429, "rate_limited", problem, retry_after=60)
 
         def edit(task: Task) -> list[Operation]:
             if hook in task.hooks:

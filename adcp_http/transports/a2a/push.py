@@ -5,13 +5,14 @@ from typing import Any
 
 from adcp_http.core.tasks.webhooks import blank, registration
 from adcp_http.json import Json
+from adcp_http.runtime import Runtime
 from adcp_http.store import Operation
 from adcp_http.transports.a2a.dialects import DIALECTS, Dialect
 from adcp_http.transports.a2a.requests import read_id
 from adcp_http.transports.a2a.tasks import Hook, Task
 from adcp_http.transports.jsonrpc import INVALID_PARAMS, RpcError
 from adcp_http.webhooks import Webhooks
-from adcp_http.webhooks.outbox import enqueue
+from adcp_http.webhooks.outbox import count_webhooks, enqueue
 
 MAX_HOOKS = 8
 MAX_TOKEN_LENGTH = 4096
@@ -44,6 +45,10 @@ def check(hooks: Iterable[Hook], webhooks: Webhooks) -> None:
             webhooks.check(hook.webhook)
     except ValueError as error:
         raise RpcError(INVALID_PARAMS, str(error)) from None
+
+
+async def has_room(runtime: Runtime, owner: str) -> bool:
+    return await count_webhooks(runtime.store, owner) < runtime.options.max_webhooks_per_caller
 
 
 def announcing(owner: str, task: Task, hooks: Iterable[Hook]) -> list[Operation]:

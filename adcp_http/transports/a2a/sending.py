@@ -29,7 +29,6 @@ from adcp_http.transports.a2a.requests import (
 from adcp_http.transports.a2a.tasks import Task, random_id
 from adcp_http.transports.jsonrpc import INVALID_PARAMS, RpcError
 from adcp_http.transports.sse import EventStream, event
-from adcp_http.webhooks.outbox import count_webhooks
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ class TaskRunner:
         """Stores a task if it can. If not, the caller must be given the result directly."""
         task.alive_until = time.time() + self._runtime.options.lease_seconds
         try:
-            if task.hooks and await self._has_too_many_webhooks(owner):
+            if task.hooks and not await push.has_room(self._runtime, owner):
                 return False
             return await self._records.add(owner, task)
         except (StoreUnavailable, ConfigError) as error:
@@ -72,10 +71,6 @@ class TaskRunner:
             return push.announcing(owner, stored, stored.hooks)
 
         await self._change(owner, task, end, patience=self._runtime.options.lease_seconds)
-
-    async def _has_too_many_webhooks(self, owner: str) -> bool:
-        runtime = self._runtime
-        return await count_webhooks(runtime.store, owner) >= runtime.options.max_webhooks_per_caller
 
     def _refresh(self, stored: Task, task: Task) -> None:
         lease = self._runtime.options.lease_seconds

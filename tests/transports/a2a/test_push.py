@@ -1,7 +1,9 @@
 import pytest
 
 from adcp_http import AdcpError
-from tests.support.a2a import A2a, data_of, state_of
+from adcp_http.webhooks.outbox import count_webhooks
+from tests.support.a2a import A2a, data_of, serving, state_of
+from tests.support.receiver import Receiver
 from tests.support.samples import buy_reply, buy_request, products_request
 from tests.support.signing import verify_webhook
 from tests.support.stores import until
@@ -119,6 +121,17 @@ async def test_a_hook_that_comes_too_late_is_told_at_once_and_once(ann, receiver
     while await server.store.scan("webhooks/letter/", limit=1):
         await server.webhooks.drain()
     assert len(receiver.requests) == 1
+
+
+async def test_late_hooks_stop_at_the_callers_cap_on_webhooks(server, version):
+    with Receiver(409) as receiver:
+        async with serving(server, max_webhooks_per_caller=1) as http:
+            ann = A2a(http, version)
+            task = await ann.send("create_media_buy", buy_request())
+            await ann.result("set_hook", setting(ann, task, url=receiver.url))
+            refused = await ann.post("set_hook", setting(ann, task, url=receiver.url + "/other"))
+            assert refused.status_code == 429 and "MCP_MAX_WEBHOOKS_PER_CALLER" in refused.text
+            assert await count_webhooks(server.store, "ann") == 1
 
 
 async def test_a_task_takes_only_so_many_hooks(ann, receiver, gate):
