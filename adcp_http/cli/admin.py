@@ -183,8 +183,8 @@ async def _settle(settling: Awaitable[None]) -> None:
         raise Failure(f"{error}, with --reply FILE") from None
     except InvalidReply as error:
         raise Failure(f"That reply is not valid: {error}") from None
-    except AdcpError:
-        raise Failure("That reply is an error: release a call that had no effect") from None
+    except AdcpError as error:
+        raise Failure(f"Nothing was settled. {error.message}") from None
 
 
 def _read_reply(path: Path) -> Any:

@@ -91,6 +91,24 @@ def test_a_bad_reply_settles_nothing(command, unknown, reply, problem):
     assert unknown[1] in command("unsettled", "list")[1]
 
 
+def test_a_call_that_must_wait_its_turn_is_not_taken_for_one_to_release(command, monkeypatch):
+    terms = {"proposal_id": "prop_1", "total_budget": {"amount": 1000, "currency": "USD"}}
+    request = buy_request(**terms, ext={"crash_unless": "mended"})
+    buy({name: value for name, value in request.items() if name != "packages"})
+    [outcome] = json.loads(command("unsettled", "list", "--json")[1])
+    Path("reply.json").write_text(json.dumps(buy_reply()))
+
+    async def accept_out_of_turn(server):
+        async with server.turn(BUYER.principal, proposal_id="prop_1"):
+            monkeypatch.setenv("MCP_TURN_WAIT_SECONDS", "0.01")
+            words = "unsettled", "accept", outcome["id"], "--reply", "reply.json"
+            return await asyncio.to_thread(command, *words)
+
+    status, _, err = on_server(accept_out_of_turn)
+    assert status == 1 and "still running" in err and "release" not in err.lower()
+    assert outcome["id"] in command("unsettled", "list")[1]
+
+
 @pytest.mark.parametrize("words", ["unsettled release", "unsettled accept", "webhooks retry"])
 def test_an_unknown_id_fails(command, words):
     buy(buy_request())

@@ -11,6 +11,7 @@ from adcp_http.actions import recording
 from adcp_http.core.call import Agent, Call
 from adcp_http.core.caps import Usage
 from adcp_http.core.documents.transaction import Write
+from adcp_http.core.errors import AdcpError
 from adcp_http.core.idempotency.claims import CLAIMS, LEASES, Claim, KeySlot, read_claim
 from adcp_http.core.replies import build_response
 from adcp_http.core.tasks.records import discard_all_but_the_task, discard_the_task, names_no_task
@@ -60,7 +61,7 @@ class Unsettled:
         """
         async with self._taken(id) as (call, slot, claim):
             if reply is not None:
-                body = build_response(call, reply).body
+                body = _body_of(call, reply)
             elif claim.reply is not None:
                 body = claim.reply.encode()
             else:
@@ -104,6 +105,14 @@ class Unsettled:
         finally:
             await call.transaction.end()
             await slot.lease.release()
+
+
+def _body_of(call: Call, reply: Any) -> bytes:
+    try:
+        return build_response(call, reply).body
+    except AdcpError:
+        problem = "That reply is an error: release a call that had no effect, or give its result"
+        raise ValueError(problem) from None
 
 
 def _about(call: Call) -> Json:
