@@ -20,12 +20,10 @@ from adcp_http.core.tasks import records as tasks
 from adcp_http.history.calls import Calls
 from adcp_http.json import Json
 from adcp_http.runtime import Runtime
-from adcp_http.store import Check, Conflict, Delete, Store, key_of, scan_all
+from adcp_http.store import Check, Conflict, Delete, delete_all, key_of, scan_all
 from adcp_http.transports.mcp.sessions.records import SessionRecords
 from adcp_http.transports.options import TransportOptions
 from adcp_http.webhooks import outbox
-
-_BATCH = 500
 
 
 class Holdings:
@@ -106,9 +104,9 @@ class Holdings:
         counts["sessions"] = await self._erase_sessions()
         for collection in owner, a2a:
             for kind in "idx/", "count/", "backfill/", "backfill/idx/", f"backfill/{DOCUMENTS}":
-                await _delete_all(store, kind + collection)
-        counts["a2a_tasks"] = await _delete_all(store, a2a)
-        counts["documents"] = await _delete_all(store, DOCUMENTS + owner)
+                await delete_all(store, kind + collection)
+        counts["a2a_tasks"] = await delete_all(store, a2a)
+        counts["documents"] = await delete_all(store, DOCUMENTS + owner)
         counts["calls"] = await self._calls.erase(self._principal)
         await store.commit([Delete(near_cap_key(self._principal))])
         return counts
@@ -179,11 +177,3 @@ class Holdings:
         for id in ids:
             await sessions.delete(id)
         return len(ids)
-
-
-async def _delete_all(store: Store, prefix: str) -> int:
-    deleted = 0
-    while rows := await store.scan(prefix, limit=_BATCH):
-        await store.commit([Delete(key) for key, _ in rows])
-        deleted += len(rows)
-    return deleted

@@ -58,7 +58,7 @@ def reconciling_job(agent: Agent) -> Job:
 
 async def _reconcile_all(agent: Agent, ctx: JobContext) -> None:
     """Begins no more after a period, so that a worker that is stopping need not wait for all."""
-    due = iter([each async for each in _unknown_outcomes(agent) if await _is_due(agent, each)])
+    due = iter(await _due(agent))
     stop_at = time.monotonic() + agent.options.lease_seconds
 
     async def work() -> None:
@@ -101,10 +101,11 @@ async def _reconcile_key(agent: Agent, id: str) -> None:
                 raise _StillUnknown from None
 
 
-async def _is_due(agent: Agent, unknown: _Unknown) -> bool:
-    if (tool := agent.tools.get(unknown.tool)) is None or tool.reconcile is None:
-        return False
-    return await agent.store.get(unknown.busy_key, unknown.recheck_key) == [None, None]
+async def _due(agent: Agent) -> list[_Unknown]:
+    tools = {name for name, tool in agent.tools.items() if tool.reconcile}
+    found = [each async for each in _unknown_outcomes(agent) if each.tool in tools]
+    marks = await asyncio.gather(*(agent.store.get(u.busy_key, u.recheck_key) for u in found))
+    return [each for each, mark in zip(found, marks, strict=True) if mark == [None, None]]
 
 
 async def _try(agent: Agent, unknown: _Unknown) -> None:

@@ -23,7 +23,16 @@ from adcp_http.core.call_records import MADE, OTHER, SUCCESSES, Entry
 from adcp_http.core.caps import Allowance
 from adcp_http.core.options import CoreOptions
 from adcp_http.core.replies import ToolResponse
-from adcp_http.store import Add, Conflict, Delete, Operation, Put, Store, StoreUnavailable, scan_all
+from adcp_http.store import (
+    Add,
+    Conflict,
+    Operation,
+    Put,
+    Store,
+    StoreUnavailable,
+    delete_all,
+    scan_all,
+)
 from adcp_http.store.retries import only_once
 from adcp_http.store.timelines import position_at
 
@@ -40,7 +49,6 @@ MOST_WAITING = 10_000
 _RECORD_SECONDS, _COUNT_SECONDS, _SERVERLESS_COUNT_SECONDS = 0.05, 1, 10
 _PATIENCE_SECONDS = 0.5
 _MARKS = 50
-_ROWS_AT_ONCE = 250
 
 
 class Recorder:
@@ -238,8 +246,7 @@ class Recorder:
             if total - int(then) >= options.history_max_records:
                 for prefix in kind, marks:
                     after = prefix + key.removeprefix(marks)
-                    while rows := await store.scan(prefix, after=after, limit=_ROWS_AT_ONCE):
-                        await store.commit([Delete(old) for old, _ in rows], durable=False)
+                    await delete_all(store, prefix, after=after, durable=False)
                 return
 
 

@@ -14,8 +14,10 @@ from adcp_http.store.base import (
     Put,
     Store,
     StoreUnavailable,
+    delete_all,
     key_of,
     scan_all,
+    scan_pages,
 )
 from adcp_http.store.opening import open_store
 
@@ -32,8 +34,10 @@ __all__ = [
     "Put",
     "Store",
     "StoreUnavailable",
+    "delete_all",
     "hide_password",
     "key_of",
     "open_store",
     "scan_all",
+    "scan_pages",
 ]

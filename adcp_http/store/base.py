@@ -193,12 +193,30 @@ class Store(ABC):
         """Releases connections, threads and listeners. A later use opens the store again."""
 
 
-_BATCH = 500
+_PAGE = 500
+
+
+async def scan_pages(store: Store, prefix: str) -> AsyncIterator[list[tuple[str, bytes]]]:
+    after = None
+    while rows := await store.scan(prefix, after=after, limit=_PAGE):
+        yield rows
+        if len(rows) < _PAGE:
+            return
+        after = rows[-1][0]
 
 
 async def scan_all(store: Store, prefix: str) -> AsyncIterator[tuple[str, bytes]]:
-    after = None
-    while rows := await store.scan(prefix, after=after, limit=_BATCH):
+    async for rows in scan_pages(store, prefix):
         for row in rows:
             yield row
-        after = rows[-1][0]
+
+
+async def delete_all(
+    store: Store, prefix: str, *, after: str | None = None, durable: bool = True
+) -> int:
+    """A page at a time. Says how many keys there were."""
+    deleted = 0
+    while rows := await store.scan(prefix, after=after, limit=_PAGE):
+        await store.commit([Delete(key) for key, _ in rows], durable=durable)
+        deleted += len(rows)
+    return deleted

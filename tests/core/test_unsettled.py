@@ -65,9 +65,11 @@ async def test_accepting_answers_retries_with_the_reply_given(on_each_store, kee
     with pytest.raises(InvalidReply, match="packages"):
         await operator.unsettled.accept(outcome.id, {"media_buy_id": "mb_1"})
     assert await operator.unsettled.list() == [outcome]
+    assert await operator.unsettled.get(outcome.id) == outcome
 
     reply = buy_reply()
     await operator.unsettled.accept(outcome.id, reply, keep_writes=keep_writes)
+    assert await operator.unsettled.get(outcome.id) is None
     retry = await buy(operator, buy_request(KEY))
     assert (retry["media_buy_id"], retry["replayed"]) == (reply["media_buy_id"], True)
     assert len(await bookings(operator)) == int(keep_writes)

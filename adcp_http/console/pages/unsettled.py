@@ -62,9 +62,8 @@ async def release(visit: Visit[AdcpServer], id: str) -> Response:
 
 
 async def _find(visit: Visit[AdcpServer], id: str) -> UnknownOutcome:
-    for found in await visit.server.unsettled.list():
-        if found.id == id:
-            return found
+    if found := await visit.server.unsettled.get(id):
+        return found
     raise LookupError("This call has been settled, or is running again")
 
 

@@ -17,7 +17,7 @@ from adcp_http.core.replies import build_response
 from adcp_http.core.tasks.records import discard_all_but_the_task, discard_the_task, names_no_task
 from adcp_http.core.turns import names_in, ready_to_run
 from adcp_http.json import Json
-from adcp_http.store import Conflict, Store, scan_all
+from adcp_http.store import Conflict, Store, key_of, scan_pages
 from adcp_http.webhooks.outbox import DELIVERIES, read_delivery
 
 
@@ -38,10 +38,17 @@ class UnknownOutcome:
 
 
 async def unattended_claims(store: Store) -> AsyncIterator[tuple[str, Claim]]:
-    async for key, stored in scan_all(store, CLAIMS):
-        id = key.removeprefix(CLAIMS)
-        if await store.get(key, LEASES + id) == [stored, None]:
-            yield id, read_claim(stored)
+    """Those that no worker is running."""
+    async for rows in scan_pages(store, CLAIMS):
+        for each in await _unattended(store, [key.removeprefix(CLAIMS) for key, _ in rows]):
+            yield each
+
+
+async def _unattended(store: Store, ids: list[str]) -> list[tuple[str, Claim]]:
+    """A claim and its lease are read at one instant, so a call that has just ended is not one."""
+    stored = await store.get(*(kind + id for id in ids for kind in (CLAIMS, LEASES)))
+    found = zip(ids, stored[::2], stored[1::2], strict=True)
+    return [(id, read_claim(claim)) for id, claim, lease in found if claim and lease is None]
 
 
 class Unsettled:
@@ -53,6 +60,10 @@ class Unsettled:
         """Oldest first. Calls that a worker is still running are not among them."""
         found = [_describe(id, claim) async for id, claim in unattended_claims(self._store)]
         return sorted(found, key=lambda outcome: outcome.started_at)
+
+    async def get(self, id: str) -> UnknownOutcome | None:
+        found = await _unattended(self._store, [key_of(id)])
+        return _describe(*found[0]) if found else None
 
     async def accept(self, id: str, reply: Any = None, *, keep_writes: bool = True) -> None:
         """The call took effect: stores its writes and answers retries with its reply, or this one.
@@ -87,7 +98,7 @@ class Unsettled:
 
     @asynccontextmanager
     async def _taken(self, id: str) -> AsyncIterator[tuple[Call, KeySlot, Claim]]:
-        stored = (await self._store.get(CLAIMS + id))[0] if id.isascii() and id.isalnum() else None
+        [stored] = await self._store.get(CLAIMS + key_of(id))
         if stored is None:
             raise LookupError(f"No call with an unknown outcome has the id {id!r}")
         claim = read_claim(stored)
