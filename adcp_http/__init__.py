@@ -52,6 +52,8 @@ if TYPE_CHECKING:
     from adcp_http.selling.lifecycles import require_changeable as require_changeable
     from adcp_http.selling.lists import InventoryList as InventoryList
     from adcp_http.selling.lists import InventoryLists as InventoryLists
+    from adcp_http.selling.manifests import canonical_slots as canonical_slots
+    from adcp_http.selling.manifests import slot_violations as slot_violations
     from adcp_http.selling.money import round_money as round_money
     from adcp_http.selling.money import to_decimal as to_decimal
     from adcp_http.selling.proposal_book import ProposalBook as ProposalBook
@@ -114,6 +116,7 @@ _HOMES = {
     "acting_as": "actions",
     "ask_verifier": "selling.provenance",
     "beside_file": "settings",
+    "canonical_slots": "selling.manifests",
     "canonical_url": "outbound.urls",
     "create_app": "applications",
     "each_item": "core.paging",
@@ -127,6 +130,7 @@ _HOMES = {
     "require_changeable": "selling.lifecycles",
     "rerunnable": "core.registry",
     "round_money": "selling.money",
+    "slot_violations": "selling.manifests",
     "syntax_problem": "settings",
     "terms_digest": "selling.terms",
     "to_decimal": "selling.money",

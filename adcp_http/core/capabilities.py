@@ -22,7 +22,7 @@ _PROTOCOLS = {
     "sponsored-intelligence": "sponsored_intelligence",
 }
 # Sellers and creative agents both have these, so they tell nothing while other tools do.
-_EITHER_SIDE = ("list_creative_formats", "list_creatives", "sync_creatives")
+_EITHER_SIDE = ("list_creative_formats", "list_creatives", "sync_creatives", "validate_input")
 _LIFECYCLE_TOOLS = (
     "list_products", "request_proposals", "refine_proposals", "decline_proposals", "buy_products",
     "accept_proposal", "control_media_buy",

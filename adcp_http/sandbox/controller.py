@@ -48,6 +48,7 @@ _FORCED_ARMS = "adcp.forced_arms"
 _FIXTURES = "adcp.fixtures"
 _NO_ACCOUNT = accounts.account_id_of({"sandbox": True})
 _TOOLS_WITH_ARMS = ("create_media_buy", "get_products", "get_signals")
+_ARMS = {"submitted": ("task_id",), "rejected": ("reason", "suggestions")}
 
 
 class _TestTasks(Tasks):
@@ -128,7 +129,7 @@ class Controller:
         return {"success": True, **(await scenarios[name](params, ctx) or {})}
 
     async def _run_with_forced_reply(self, run: Run, call: Call) -> ToolResponse:
-        """Runs a call, making it answer `submitted` where a sandbox test needs that.
+        """Runs a call, making it answer `submitted` or `rejected` where a sandbox test needs that.
 
         A forced arm leaves the task open. A buy that registers a signed webhook is made and
         its task completed at once, since only a task lets the buyer see a webhook arrive.
@@ -143,6 +144,8 @@ class Controller:
             if not (ctx.sandbox and ctx.auth_info and call.contract.can_hand_off):
                 return await tool.handler(request, ctx)
             if forced := await _take_forced_arm(tool.name, request, ctx):
+                if forced["arm"] == "rejected":
+                    return {"status": "rejected", **_fields_of_arm(forced)}
                 return await ctx.submit(forced.get("message"), task_id=forced["task_id"])
             result = await tool.handler(request, ctx)
             wants_webhook = tool.mutating and _awaits_signed_webhook(request)
@@ -194,10 +197,15 @@ async def _refuse_another_fixture(scenario: str, params: Json, ctx: Context) -> 
 
 
 async def _force_arm(tool: str, params: Json, ctx: Context) -> Json:
-    if params["arm"] != "submitted":
-        raise AdcpError("INVALID_REQUEST", "Only the submitted arm can be forced here")
+    if params["arm"] not in _ARMS or (params["arm"] == "rejected" and ctx.adcp_version < "3.2"):
+        message = "Only the submitted arm can be forced here, and in 3.2 a search's rejected arm"
+        raise AdcpError("INVALID_REQUEST", message)
     await ctx.store.put(_FORCED_ARMS, f"{tool} {_account_of(ctx)}", params)
-    return {"forced": {"arm": "submitted", "task_id": params["task_id"]}}
+    return {"forced": {"arm": params["arm"], **_fields_of_arm(params)}}
+
+
+def _fields_of_arm(params: Json) -> Json:
+    return {name: params[name] for name in _ARMS[params["arm"]] if name in params}
 
 
 async def _take_forced_arm(tool: str, request: Json, ctx: Context) -> Json | None:
@@ -206,7 +214,8 @@ async def _take_forced_arm(tool: str, request: Json, ctx: Context) -> Json | Non
         return None
     for key in (f"{tool} {_account_of(ctx)}", f"{tool} {_NO_ACCOUNT}"):
         forced: Json | None = await ctx.store.get(_FORCED_ARMS, key)
-        if forced:
+        # Earlier releases have no rejected arm.
+        if forced and (forced["arm"] != "rejected" or ctx.adcp_version >= "3.2"):
             await ctx.store.delete(_FORCED_ARMS, key)
             return forced
     return None

@@ -26,6 +26,7 @@ from adcp_http.seller.commitments import Commitments
 from adcp_http.seller.creatives.listing import Listing
 from adcp_http.seller.creatives.review import EVERY_BUYER, STATUS_CHANGED
 from adcp_http.seller.creatives.syncing import Syncing
+from adcp_http.seller.creatives.validating import Validating
 from adcp_http.seller.credit import Credit
 from adcp_http.seller.delivery import behind, feedback, reports, webhooks
 from adcp_http.seller.delivery.figures import AdServer
@@ -156,6 +157,7 @@ class Seller(AdcpServer):
             views.get_media_buys,
             Syncing(self.catalogue, self._trusted).sync_creatives,
             Listing(self.catalogue).list_creatives,
+            Validating(self.catalogue).validate_input,
             self.delivery.get_media_buy_delivery,
             feedback.provide_performance_feedback,
             self.accounts.sync_accounts,
@@ -208,6 +210,7 @@ class Seller(AdcpServer):
             seeding.seed_creative_format,
             seeding.seed_creative,
             seeding.seed_media_buy,
+            seeding.compact_direct_buy_lifecycle_probe,
             ProposalTools(self.proposals).compact_product_lifecycle_probe,
         ):
             self.compliance.scenario(scenario)
@@ -226,6 +229,10 @@ class Seller(AdcpServer):
             "account": {
                 **self.accounts.capabilities,
                 "supported_account_currency_modes": ["per_media_buy"],
+                "timezone": {
+                    "mode": "seller_fixed",
+                    "fixed_timezone": catalogue.publisher.timezone,
+                },
                 "sandbox": True,
             },
             "media_buy": {
@@ -247,7 +254,7 @@ class Seller(AdcpServer):
                 "execution": {
                     "targeting": matching.declared_targeting(catalogue.index, ctx.adcp_version)
                 },
-                "portfolio": {"publisher_domains": [catalogue.publisher.domain]},
+                "portfolio": catalogue.portfolio,
             },
             "creative": {"has_creative_library": True},
             "wholesale_feed_versioning": {"supported": True},

@@ -86,8 +86,7 @@ class Booking:
             message = "That is not the current feed_version: call list_products with this account"
             raise AdcpError("PRODUCT_EXPIRED", message, field="feed_version")
         order = as_order(request)
-        reply = partial(replies.buy_products, order)
-        return await self.create(order, ctx, on_sale, reply, "buy_products")
+        return await self.create(order, ctx, on_sale, replies.accept_proposal, "buy_products")
 
     async def control_media_buy(self, request: Json, ctx: Context) -> Json:
         ids = [each["package_id"] for each in request.get("packages", ())]
@@ -141,6 +140,8 @@ class Booking:
         planned = await oversight.check(self._governance, ctx, None, buy, on_sale)
         await self._accounts.keep(ctx)
         await webhooks.subscribe(order, buy, on_sale, ctx)
+        if tool == "buy_products":
+            buy.proposal = replies.direct_proposal(order, buy)
         await self._save(ctx, None, buy, "created")
         is_shown = planned and tool == "create_media_buy"
         return reply(buy, changes.added) | ({"planned_delivery": planned} if is_shown else {})

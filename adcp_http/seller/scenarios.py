@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import date
 from zoneinfo import ZoneInfo
 
 from msgspec import ValidationError
@@ -14,6 +15,7 @@ from adcp_http.seller.catalogue.products import (
     SEEDED_FORMATS,
     SEEDED_PRODUCTS,
     Catalogue,
+    CatalogueView,
 )
 from adcp_http.seller.creatives import library, review
 from adcp_http.seller.creatives.assignments import Batch
@@ -62,13 +64,15 @@ async def query_provenance_audit_observations(params: Json, ctx: Context) -> Jso
 
 
 async def simulate_delivery(params: Json, ctx: Context) -> Json:
-    """Adds to today's figures of the buy's first package."""
+    """Adds to the figures of the buy's first package, for today unless a day is given."""
     buy = await _with_packages(ctx, params)
     added = {name: params[name] for name in (*figures.COUNTS, *_LATEST_STANDS) if name in params}
     if "reported_spend" in params:
         added["spend"] = params["reported_spend"]["amount"]
     ctx.require_valid(added, "core/delivery-metrics.json")
-    row = added | {"package_id": buy.open_packages[0].package_id, "date": _today(buy)}
+    with _reading_fixture():
+        day = date.fromisoformat(params.get("delivery_date") or _today(buy))
+    row = added | {"package_id": buy.open_packages[0].package_id, "date": day.isoformat()}
     if params.get("is_final"):
         row["finalized_at"] = clock.in_utc(str(params.get("finalized_at", "asap")), "finalized_at")
     with _reading_fixture():
@@ -110,6 +114,13 @@ async def _with_packages(ctx: Context, params: Json) -> Buy:
 
 def _today(buy: Buy) -> str:
     return clock.today(ZoneInfo(buy.open_packages[0].terms.timezone)).isoformat()
+
+
+def prepared(on_sale: CatalogueView, product_id: str) -> Json:
+    """A life cycle's test needs no more than a product that is on sale."""
+    if on_sale.get(product_id) is None:
+        raise AdcpError("REFERENCE_NOT_FOUND", "Seed the product and its price first")
+    return {"simulated": {"prepared": True, "product_id": product_id}}
 
 
 # A product with one of these would promise something that this seller does not do.
@@ -182,7 +193,7 @@ class Seeding:
             status = fixture.get("status", "active")
             currency = fixture.get("currency", self._currency)
             terms = Terms(self._price({"currency": currency}), [], False, None, [])
-            for package in (packages := fixture.get("packages", ())):
+            for package in (packages := list(map(_package, fixture.get("packages", ())))):
                 ctx.require_valid(package, "core/package.json")
             ctx.require_valid(status, "enums/media-buy-status.json")
             seed = {
@@ -198,6 +209,9 @@ class Seeding:
         buy.add_revision("created", clock.now())
         await buys.save(ctx.store, buy)
         return {}
+
+    async def compact_direct_buy_lifecycle_probe(self, params: Json, ctx: Context) -> Json:
+        return prepared(await CatalogueView.of(self._live, ctx), params["product_id"])
 
     async def _save_product(self, product: Json, ctx: Context) -> None:
         # Prices may follow in calls of their own, and the product is not on sale until they do.
@@ -231,10 +245,19 @@ class Seeding:
         return {"agent_url": self._catalogue.agent_url, **fixture}
 
 
+def _package(fixture: Json) -> Json:
+    """A fixture may give an assignment as the creative's id alone."""
+    if "creative_assignments" not in fixture:
+        return fixture
+    given = fixture["creative_assignments"]
+    assignments = [{"creative_id": each} if type(each) is str else each for each in given]
+    return fixture | {"creative_assignments": assignments}
+
+
 @contextmanager
 def _reading_fixture() -> Iterator[None]:
     """The schema lets a fixture hold anything at all."""
     try:
         yield
-    except (AttributeError, KeyError, TypeError, ValidationError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, ValidationError) as error:
         raise AdcpError("INVALID_REQUEST", f"The fixture has the wrong shape: {error}") from None

@@ -48,6 +48,7 @@ class BuyerTerms(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             payment_terms=[self.payment_terms] if self.payment_terms else choices,
             overrides_choice=self.payment_terms is not None,
             credit_limits=limits,
+            timezone=publisher.timezone,
         )
 
 

@@ -46,6 +46,8 @@ class AccountTerms:
     """Whether the first also replaces what an account has chosen before."""
     credit_limits: Mapping[str, Decimal] = dataclasses.field(default_factory=dict)
     """By currency. They are shown to the buyer; it is for the handlers to enforce them."""
+    timezone: str | None = None
+    """The one in which all accounts' days begin, if there is one. No account may choose another."""
 
     def payment_terms_of(self, account: Json) -> str:
         chosen: str | None = None if self.overrides_choice else account.get("payment_terms")
@@ -256,6 +258,9 @@ class AccountBook:
                 f"The payment terms that this seller accepts are: {', '.join(accepted)}",
                 field="payment_terms",
             )
+        if terms.timezone and entry.get("timezone", terms.timezone) != terms.timezone:
+            message = f"Every account here is in the time zone {terms.timezone}: leave timezone out"
+            raise AdcpError("UNSUPPORTED_FEATURE", message, field="timezone")
         for name in _UNSUPPORTED:
             if entry.get(name):
                 raise AdcpError("UNSUPPORTED_FEATURE", f"{name} is not supported", field=name)
@@ -356,6 +361,8 @@ def _shown(account: Json, terms: AccountTerms) -> Json:
         "revision": _revision(account),
         "payment_terms": terms.payment_terms_of(account),
     }
+    if terms.timezone:
+        result.setdefault("timezone", terms.timezone)
     if entity := account.get("billing_entity"):  # Bank details are write-only.
         result["billing_entity"] = {k: v for k, v in entity.items() if k != "bank"}
     currency = account.get("currency") or next(iter(terms.credit_limits), "")

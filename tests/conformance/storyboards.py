@@ -29,8 +29,13 @@ NEED_NO_ADDITIONS = {"3.0"}
 SPECIALISMS = (
     "sales-guaranteed", "sales-non-guaranteed", "sales-proposal-mode", "governance-aware-seller",
 )  # fmt: skip
-# The runner garbles a URL in a product that this seeds, and then fails each reply with it.
-NEED_A_FRESH_AGENT = {"media_buy_seller/canonical_formats"}
+NEED_A_FRESH_AGENT = {
+    # The runner garbles a URL in a product that this seeds, and then fails each reply with it.
+    "media_buy_seller/canonical_formats",
+    # These take it that a search finds no product which another has seeded.
+    "media_buy_seller/product_filter_behavior",
+    "media_buy_seller/inline_creatives_without_sync",
+}
 TOKEN = "demo-acme-outdoor-v1"
 DEFAULTS = {"MCP_AUTH_TOKENS": f"acme:{TOKEN}", "MCP_OUTBOUND_LOOPBACK_ONLY": "true"}
 

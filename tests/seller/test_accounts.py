@@ -110,3 +110,12 @@ async def test_the_url_of_a_paused_subscriber_is_checked(buyer, url):
     paused = {"subscriber_id": "s", "url": url, "event_types": ["creative.purged"], "active": False}
     [result] = await synced(buyer, ENTRY | {"notification_configs": [paused]})
     assert refusal(result) == ("INVALID_REQUEST", "notification_configs[0].url")
+
+
+async def test_every_account_is_in_the_publishers_time_zone(seller, buyer):
+    zone = seller.catalogue.latest.publisher.timezone
+    declared = await buyer.call("get_adcp_capabilities", account=None)
+    assert declared["account"]["timezone"] == {"mode": "seller_fixed", "fixed_timezone": zone}
+    opened, refused = await synced(buyer, ENTRY, ENTRY | {"timezone": "Asia/Tokyo"})
+    assert (opened["timezone"], refused["errors"][0]["field"]) == (zone, "timezone")
+    assert [each["timezone"] for each in await listed(buyer)] == [zone]

@@ -183,7 +183,8 @@ async def test_the_compact_tools_buy_and_control_the_same_buys(buyer):
     change = {"media_buy_id": bought["media_buy_id"], "revision": 1, "packages": [package]}
     assert (await buyer.call("control_media_buy", **change))["revision"] == 2
     assert await buyer.refusal("control_media_buy", **change) == ("CONFLICT", "revision")
-    assert (await buyer.read(bought))["total_budget"] == 2000
+    read = await buyer.read(bought)
+    assert (read["total_budget"], read["accepted_proposal"]) == (2000, proposal)
 
 
 async def test_an_account_buys_only_in_its_own_currency(seller):

@@ -193,3 +193,37 @@ async def test_an_id_can_be_seeded_again_only_with_the_same_fixture(sandbox):
     assert refused["error"] == "INVALID_PARAMS" and "another name" in refused["error_detail"]
     assert await Buyer(sandbox, "tester").found("alpha") == ["seeded"]
     assert (await seed("Beta", "3.2"))["success"]
+
+
+async def test_a_search_can_be_forced_to_be_rejected_once(sandbox):
+    tester, why = Buyer(sandbox, account=SANDBOX_ACCOUNT), {"reason": "No", "suggestions": ["Ask"]}
+    forced = await tester.control("force_get_products_arm", arm="rejected", **why)
+    assert forced["forced"] == {"arm": "rejected", **why}
+    assert await Buyer(sandbox, account=SANDBOX_ACCOUNT, release="3.1").found("video")
+    reply = await tester.call("get_products", buying_mode="brief", brief="video")
+    assert reply == {"status": "rejected", "adcp_version": "3.2", **why}
+    assert await tester.found("video")
+
+
+async def test_delivery_is_simulated_on_the_day_that_is_given(sandbox):
+    tester, buy = Buyer(sandbox, account=SANDBOX_ACCOUNT), {"media_buy_id": "seeded"}
+    package = {"package_id": "p", "budget": 100, "creative_assignments": ["banner"]}
+    fixture = {"start_time": "2026-01-01T00:00:00Z", "packages": [package]}
+    await tester.control("seed_media_buy", **buy, fixture=fixture)
+    assert (await tester.read(buy))["packages"][0]["creative_assignments"] == [
+        {"creative_id": "banner"}
+    ]
+    for day in (14, 15, 16):
+        date = f"2026-04-{day}"
+        await tester.control("simulate_delivery", **buy, impressions=day, delivery_date=date)
+    report = await tester.delivery(buy, start_date="2026-04-15", end_date="2026-04-16")
+    assert report["totals"]["impressions"] == 15
+
+
+async def test_a_direct_buy_is_prepared_only_for_a_product_on_sale(sandbox):
+    tester, probe = Buyer(sandbox, account=SANDBOX_ACCOUNT), "compact_direct_buy_lifecycle_probe"
+    ready = await tester.control(probe, operation="prepare", product_id="video_preroll")
+    assert ready["simulated"] == {"prepared": True, "product_id": "video_preroll"}
+    assert (await tester.control(probe, operation="prepare", product_id="x"))[
+        "error"
+    ] == "NOT_FOUND"

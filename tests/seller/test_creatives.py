@@ -1,5 +1,7 @@
 import pytest
 
+from adcp_http.seller import Seller, SellerOptions
+from adcp_http.seller.agent import EXAMPLE_CATALOGUE
 from adcp_http.seller.creatives import verdicts
 from tests.seller.buyer import DISPLAY, Buyer, banner
 
@@ -172,3 +174,18 @@ async def test_a_creatives_assignments_are_counted_and_cut_to_the_limit(buyer, p
     shown = (await library(buyer, assignment_limit=1))[0]["assignments"]
     assert (shown["assignment_count"], shown["assignments_truncated"]) == (packages - 1, True)
     assert len(shown["assigned_packages"]) == 1
+
+
+async def test_a_creative_named_by_its_kind_runs_in_any_format_that_it_fits(tmp_path):
+    twin = '[[formats]]\nid = "twin"\nname = "Twin"\nkind = "image"\nwidth = 300\nheight = 250\n'
+    file = tmp_path / "catalogue.toml"
+    file.write_text(EXAMPLE_CATALOGUE.read_text().replace("[[formats]]", f"{twin}[[formats]]", 1))
+    seller = Seller(SellerOptions(catalogue=file, trusted_buyers=["*"]), store="memory://")
+    buyer, by_kind = Buyer(seller), banner(format_kind="image")
+    by_id = banner("other", format_id=by_kind.pop("format_id") | {"id": "twin"})
+    assert await actions(buyer, by_kind, by_id) == ["created", "created"]
+    buy = await buyer.buy(DISPLAY | {"creative_assignments": [{"creative_id": "banner"}]})
+    assert buy["media_buy_status"] == "active"
+    refusal = await buyer.refusal("sync_creatives", assignments=[assigning(buy, "other")])
+    assert refusal == ("CREATIVE_REJECTED", "assignments")
+    await seller.close()

@@ -250,3 +250,10 @@ async def test_a_package_cannot_name_another_agents_format(any_buyer):
     order = any_buyer.order(DISPLAY | {"format_ids": [THEIRS]})
     refused = await any_buyer.refusal("create_media_buy", **order)
     assert refused == ("UNSUPPORTED_FEATURE", "packages[0].format_ids")
+
+
+async def test_the_portfolio_names_every_channel_that_is_on_sale(buyer):
+    portfolio = (await buyer.call("get_adcp_capabilities", account=None))["media_buy"]["portfolio"]
+    products = (await buyer.call("get_products", buying_mode="wholesale"))["products"]
+    assert set(portfolio["primary_channels"]) == {c for each in products for c in each["channels"]}
+    assert "primary_countries" not in portfolio  # Some products run everywhere.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import date
+from functools import cached_property
 from typing import Protocol, Self, get_args
 
 from adcp_http import Context, Json, nearest
@@ -50,6 +51,19 @@ class Catalogue:
     def today(self) -> date:
         """In the publisher's time zone."""
         return clock.today(self.publisher.zone)
+
+    @cached_property
+    def portfolio(self) -> Json:
+        """Buyers send no brief for a channel or country that this leaves out."""
+        products = self.file.products
+        portfolio = {
+            "publisher_domains": [self.publisher.domain],
+            "primary_channels": sorted({name for each in products for name in each.channels}),
+        }
+        if all(each.countries for each in products):
+            countries = {code for each in products for code in each.countries}
+            portfolio["primary_countries"] = sorted(countries)
+        return portfolio
 
     def entry(self, product_id: str) -> Product:
         if product_id not in self.entries:

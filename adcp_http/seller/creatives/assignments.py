@@ -186,8 +186,9 @@ class Batch:
     def _misfit(self, creative: Creative, options: list[Json]) -> str | None:
         """Why it fits none of the formats. Many packages have the same ones."""
         if (pair := (creative.key, json.encode(options))) not in self._misfits:
-            fits = fit.fitting(creative.given, options)
-            self._misfits[pair] = None if fits else fit.why_unfit(creative.given, options)
+            named = fit.as_named_by_buyer(creative.given)
+            fits = fit.fitting(named, options)
+            self._misfits[pair] = None if fits else fit.why_unfit(named, options)
         return self._misfits[pair]
 
 

@@ -107,10 +107,9 @@ class Intake:
             raise AdcpError("CREATIVE_REJECTED", fit.why_unfit(given, self._options), field=field)
         if not self._ctx.sandbox:  # Buyers' test suites name formats with a placeholder agent.
             self._require_own_format(given, option, field)
-        unknown = fit.of_unknown_length(given, option)
-        if unknown and unknown[1]["asset_type"] != "vast":
+        if fault := fit.missing_length(given, option):
             message = "The creative's format has a set length: give the asset's duration_ms"
-            place = f"{field}.assets.{unknown[0][:100]}.duration_ms"
+            place = f"{field}.assets.{fault.slot}.duration_ms"
             raise AdcpError("CREATIVE_REJECTED", message, field=place)
         self._policy.enforce(given, option, field)
         if "v1_format_ref" in option:

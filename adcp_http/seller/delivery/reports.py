@@ -213,8 +213,8 @@ def _check(request: Json) -> None:
     refuse_unsupported(request, ["account_id", "buyer_refs"])  # Those of releases before 3.0.
     first, after = _date(request, "start_date"), _date(request, "end_date")
     if first and after and after <= first:
-        message = "end_date is the first day left out, so it must be after start_date"
-        raise AdcpError("VALIDATION_ERROR", message, field="end_date")
+        message = "start_date must be before end_date, which is the first day left out"
+        raise AdcpError("VALIDATION_ERROR", message, field="start_date")
     if "reporting_revision_id" in request:
         message = "This seller keeps no reporting revisions"
         raise AdcpError("REFERENCE_NOT_FOUND", message, field="reporting_revision_id")

@@ -35,10 +35,11 @@ def update_media_buy(request: Json, ctx: Context, buy: Buy, touched: list[Packag
     }
 
 
-def buy_products(order: Json, buy: Buy, packages: list[Package]) -> Json:
+def direct_proposal(order: Json, buy: Buy) -> Json:
+    """The terms of a buy that `buy_products` makes, as the proposal that it stands for."""
     terms = {"source_feed_version": order["feed_version"]} | commercial_terms(buy, order["brand"])
     terms |= {name: order[name] for name in ["purchase_order_ref"] if name in order}
-    proposal = {
+    return {
         "proposal_id": f"terms_{buy.media_buy_id}",
         "proposal_kind": "new_media_buy",
         "proposal_status": "accepted",
@@ -48,10 +49,10 @@ def buy_products(order: Json, buy: Buy, packages: list[Package]) -> Json:
         "commercial_terms": terms,
         "terms_digest": terms_digest(terms),
     }
-    return _commitment(buy) | {"accepted_proposal": proposal}
 
 
 def accept_proposal(buy: Buy, touched: list[Package]) -> Json:
+    """Also the reply of `buy_products`."""
     return _commitment(buy) | {"accepted_proposal": buy.proposal}
 
 

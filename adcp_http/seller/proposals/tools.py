@@ -6,6 +6,7 @@ from adcp_http.seller.proposals import revising
 from adcp_http.seller.proposals.negotiation import Negotiation
 from adcp_http.seller.proposals.planning import NoPlan
 from adcp_http.seller.refusals import require_short_query
+from adcp_http.seller.scenarios import prepared
 
 PROPOSAL_CAPABILITIES = {
     "supports_proposals": True,
@@ -61,9 +62,7 @@ class ProposalTools:
 
     async def compact_product_lifecycle_probe(self, params: Json, ctx: Context) -> Json:
         if params["operation"] == "prepare":
-            if (await self._negotiation.on_sale(ctx)).get(params["product_id"]) is None:
-                raise AdcpError("REFERENCE_NOT_FOUND", "Seed the product and its price first")
-            return {"simulated": {"prepared": True, "product_id": params["product_id"]}}
+            return prepared(await self._negotiation.on_sale(ctx), params["product_id"])
         if (proposal := await self._book.get(ctx.store, params["proposal_id"])) is None:
             raise AdcpError("REFERENCE_NOT_FOUND", "There is no such proposal")
         due = proposal.expires_at

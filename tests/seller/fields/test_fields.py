@@ -160,6 +160,8 @@ async def plain_request(tool, buyer):
             return {"refinements": [named | {"action": "revise", "ask": "Audio"}]}
         case "sync_creatives":
             return {"creatives": [banner()]}
+        case "validate_input":
+            return {"manifest": {"format_kind": "image", "assets": {}}}
         case "sync_accounts":
             opening = {"accounts": [ACCOUNT | {"billing": "operator"}]}
             if buyer.release < "3.2":
