@@ -118,6 +118,17 @@ def read(
     return sheet
 
 
+def require_no_subtotal(rows: Sequence[Row]) -> None:
+    """Of rows that are to be added up, none may say "Total" where another says something else."""
+    for cells in zip(*(row.cells for row in rows), strict=False):
+        totals = [row for row, cell in zip(rows, cells, strict=True) if _says_total(cell)]
+        if 0 < len(totals) < len(rows):
+            raise SheetError(
+                f"Row {totals[0].number} is a total of other rows, which would count twice: "
+                "delete it, or export the report without subtotals"
+            )
+
+
 def write(rows: Iterable[Iterable[object]]) -> str:
     """A whole file, to be saved as UTF-8."""
     return BOM + "".join(map(line, rows))
@@ -166,11 +177,12 @@ _MOST_ROWS_ABOVE = 50
 _Lines = Iterator[tuple[int, list[str]]]
 
 
-def _lines(text: str, delimiter: str) -> _Lines:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    number = 0
+def _lines(file: io.StringIO, delimiter: str, *, after: int = 0) -> _Lines:
+    """Strict `after` the headings' row, since a stray quote would swallow the rows below it."""
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=after > 0)
+    number = after
     try:
-        for number, cells in enumerate(reader, 1):
+        for number, cells in enumerate(reader, after + 1):
             yield number, [cell.strip() for cell in cells]
     except csv.Error as error:
         raise SheetError(f"Row {number + 1} cannot be read ({error}): check its quotes") from None
@@ -182,11 +194,11 @@ def _find_headings(text: str, columns: Sequence[Column]) -> tuple[Sheet, _Lines]
     found: list[tuple[Sheet, _Lines]] = []
     nearest = Sheet([], {})
     for delimiter in ",;\t|":
-        lines = _lines(text, delimiter)
-        for _, cells in islice(lines, _MOST_ROWS_ABOVE):
+        file = io.StringIO(text, newline="")
+        for number, cells in islice(_lines(file, delimiter), _MOST_ROWS_ABOVE):
             sheet = Sheet(cells, _places(cells, columns))
             if sheet.places and all(column.name in sheet.places for column in needed):
-                found.append((sheet, lines))
+                found.append((sheet, _lines(file, delimiter, after=number)))
                 break
             nearest = max(nearest, sheet, key=lambda each: (len(each.places), len(each.headings)))
         if found and len(found[-1][0].places) > 1:
@@ -252,8 +264,12 @@ def _gather_rows(sheet: Sheet, lines: _Lines, columns: Sequence[Column]) -> None
 def _is_total(first: str, names: list[str]) -> bool:
     """A row that is called "Total", and has nothing else in the cells that say what a row is."""
     return bool(_TOTAL.match(first)) and (
-        all(name in _NOTHING or _TOTAL.fullmatch(name.rstrip(":")) for name in names)
+        all(name in _NOTHING or _says_total(name) for name in names)
     )
+
+
+def _says_total(cell: str) -> bool:
+    return bool(_TOTAL.fullmatch(cell.rstrip(":")))
 
 
 def _letters(place: int) -> str:

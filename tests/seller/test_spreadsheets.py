@@ -61,6 +61,7 @@ def test_a_file_as_spreadsheets_save_it_reads_like_a_clean_one(text, encoding):
         ("1234", "(12)", "Cell C2 .* not negative"),
         ("1200.50", "5k", "Cell D2 .* is not a number"),
         ("1200.50", "1200,50", "Row 2 has more cells"),
+        ("Café", '"Café', "Row 2 cannot be read .* check its quotes"),
         ("date,", "day,", "No column is headed date. The headings are: line, day, impressions"),
         ("spend", "Date", "Two columns are headed"),
         ("line,", "PK\x03\x04", "a workbook"),
@@ -84,6 +85,12 @@ def test_what_is_ambiguous_is_settled_by_other_cells_or_by_the_user():
     assert cell("date", "2027/02/01", "13/02/2027") == first_of_february
     with pytest.raises(SheetError, match="some dates have the day first"):
         cell("date", "13/02/2027", "02/14/2027")
+
+
+def test_a_stray_quote_cannot_swallow_rows_and_does_no_harm_in_a_title():
+    assert values('"Spring" report\n' + CLEAN) == EXPECTED
+    with pytest.raises(SheetError, match="Row 2 cannot be read"):
+        values('line,date,note\na,2027-01-31,"Red\nb,2027-02-01,"Blue, large"\n')
 
 
 def test_a_line_that_is_called_total_is_kept():

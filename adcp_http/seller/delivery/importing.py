@@ -236,6 +236,8 @@ def _enter(
 
 def _metrics(entry: Entry, rows: list[Row]) -> Json:
     """An agreed price is what is billed, whatever the ad server makes of the revenue."""
+    if len(rows) > 1:
+        spreadsheets.require_no_subtotal(rows)
     is_auction = "fixed_price" not in entry.before.package.terms.price
     metrics: Json = {}
     for row in rows:

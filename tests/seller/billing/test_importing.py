@@ -65,6 +65,11 @@ async def test_a_report_as_excel_saves_it_gives_the_same(report):
     assert (await report.show(FROM_EXCEL)).changes == (await report.show()).changes
 
 
+async def test_an_advertiser_that_is_called_total_is_no_subtotal(report):
+    named = REPORT.replace("\n2027", "\nTotal,2027").replace("Date,", "Advertiser,Date,")
+    assert (await report.show(named)).changes == (await report.show()).changes
+
+
 async def test_only_what_was_shown_is_applied(report, publisher):
     id = (await report.show()).id
     with pytest.raises(ValueError, match="Nothing was imported"):
@@ -88,6 +93,8 @@ async def test_only_what_was_shown_is_applied(report, publisher):
         ("2027-03-02,{auction},a,1,0,€1.00", "Cell F8.*must be in USD"),
         ("02/03/2027,{fixed},a,1,0,0", "Cell A8.*day or the month first"),
         ("2027-03-13,{auction},a,1500,0,4.25", "Row 8 repeats row 5"),
+        ("2027-03-01,Spring ({fixed}),Total,1234,3,198.00", "Row 8 is a total of other rows"),
+        ('2027-03-02,{fixed},a,1,0,"0\n2027-03-03,{fixed},a,1,0,0', "Row 8 .* check its quotes"),
     ],
 )
 async def test_one_wrong_row_stops_it_all(report, row, message):
