@@ -241,3 +241,20 @@ async def test_a_preview_warns_of_an_agreed_rate_that_would_change_its_meaning(s
     skipped, warning = (await rate_card.preview(seller, sheet)).notes
     assert skipped.startswith("Row 4 is a total or a note")
     assert warning.startswith("ann has a rate of 15 for cpm of video_preroll")
+
+
+async def test_a_second_import_changes_nothing_whichever_price_comes_first(seller):
+    text = "id,name,channels,formats,model,currency,price\n" + "".join(
+        f"box,Box,display,display_300x250,{price}\n" for price in ("CPC,,1", ",EUR,4", ",,5")
+    )
+    [added] = (await load(seller, text)).added
+    ids = [each["pricing_option_id"] for each in added["pricing_options"]]
+    assert ids == ["cpc", "cpm_eur", "cpm"]
+    assert (await load(seller, text)).is_empty
+
+
+async def test_an_agreed_floor_that_would_become_a_fixed_price_is_pointed_out(seller):
+    await agreements.agree(seller, "ann", rates={"display_run_of_site": {"cpm_auction": 1}})
+    text = b"id,price id,price\ndisplay_run_of_site,cpm_auction,6"
+    [note] = (await rate_card.preview(seller, text)).notes
+    assert note.startswith("ann has a rate of 1 for cpm_auction of display_run_of_site")

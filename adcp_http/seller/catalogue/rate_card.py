@@ -191,10 +191,12 @@ def _plan(
 async def _rates_affected(seller: Seller, changed: list[Change]) -> AsyncIterator[str]:
     """An agreed rate is a bare number, which takes its meaning from the price that it replaces."""
     meaning = (": currency", ": pricing_model", ": time_unit")
+    amounts = (": fixed_price", ": floor_price")  # One in place of the other.
     moved = {
         (each.product_id, each.field.rpartition(": ")[0])
         for each in changed
-        if each.field.endswith(meaning) and each.after is not None
+        if (each.field.endswith(meaning) and each.after is not None)
+        or (each.field.endswith(amounts) and each.before is None)
     }
     if moved:
         async for buyer, agreed in seller.shared.items(terms.TERMS):
@@ -202,7 +204,7 @@ async def _rates_affected(seller: Seller, changed: list[Change]) -> AsyncIterato
                 for option in (each for each in rates if (product, each) in moved):
                     yield (
                         f"{buyer} has a rate of {rates[option]} for {option} of {product}, which "
-                        "will be taken in that price's new currency or unit: agree it again"
+                        "will be taken in that price's new currency, unit or kind: agree it again"
                     )
 
 
@@ -256,7 +258,7 @@ class _Reader:
 
     def _price(self, row: Row, old: list[Json]) -> Json:
         given = {c.name: self._value(row, c.name) for c in _PRICE_COLUMNS if c.name in row.values}
-        known = next((each for each in old if _is_meant(each, given)), {})
+        known = next((each for each in old if _is_meant(each, given, self._currency)), {})
         fields = known | given
         if given.get("fixed_price") is not None or given.get("floor_price") is not None:
             fields |= {name: given.get(name) for name in ("fixed_price", "floor_price")}
@@ -299,15 +301,15 @@ class _Reader:
         raise row.problem("formats", message)
 
 
-def _is_meant(price: Json, given: Json) -> bool:
+def _is_meant(price: Json, given: Json, usual_currency: str) -> bool:
     """Whether a row is about this price: by its id, or else by what kind of price it is."""
     if given.get("pricing_option_id"):
         return bool(price["pricing_option_id"] == given["pricing_option_id"])
-    known = {"pricing_model": "cpm"} | price
+    defaults = {"pricing_model": "cpm", "currency": usual_currency, "time_unit": ""}
     return ("floor_price" in price) == (given.get("floor_price") is not None) and all(
-        given[name].lower() == known.get(name, "").lower()
-        for name in ("pricing_model", "currency", "time_unit")
-        if given.get(name)
+        (given[name] or default).lower() == price.get(name, default).lower()
+        for name, default in defaults.items()
+        if name in given
     )
 
 
