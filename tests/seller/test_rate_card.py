@@ -238,7 +238,7 @@ async def test_a_budget_is_held_against_the_buyers_own_fee(seller, buyer):
 async def test_a_preview_warns_of_an_agreed_rate_that_would_change_its_meaning(seller):
     await agreements.agree(seller, "ann", rates={"video_preroll": {"cpm": "15"}})
     sheet = b"id,price id,currency,price\nvideo_preroll,cpm,JPY,2700\n\nPrices exclude tax"
-    skipped, warning = (await rate_card.preview(seller, sheet)).notes
+    warning, skipped = (await rate_card.preview(seller, sheet)).notes
     assert skipped.startswith("Row 4 is a total or a note")
     assert warning.startswith("ann has a rate of 15 for cpm of video_preroll")
 

@@ -99,7 +99,7 @@ async def preview(
     """
     catalogue, _ = await seller.catalogue.refresh()
     plan, _ = await asyncio.to_thread(_plan, catalogue, data, decimal_mark, keep_others)
-    plan.notes.extend([note async for note in _rates_affected(seller, plan.changed)])
+    plan.notes[:0] = [note async for note in _rates_affected(seller, plan.changed)]
     return plan
 
 

@@ -88,12 +88,10 @@ async def _import(seller: Seller, given: Namespace) -> list[Json]:
     )
     summary = to_builtins(outcome)
     changes = summary.pop("changes")
-    for change in changes:
-        days = change.pop("days")
-        change["days_added"] = sum(each["before"] is None for each in days)
-        change["days_replaced"] = [
-            each for each in days if each["before"] not in (None, each["after"])
-        ]
+    for shown, change in zip(changes, outcome.changes, strict=True):
+        del shown["days"]
+        shown["days_added"] = sum(day.before is None for day in change.days)
+        shown["days_replaced"] = to_builtins([day for day in change.days if day.is_replaced])
     if changes and not outcome.applied:
         print(f"Nothing has changed yet. Run it again with --apply {outcome.id}", file=sys.stderr)
     return [*changes, summary | {"packages_changed": len(changes)}]

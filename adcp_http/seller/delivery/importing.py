@@ -59,6 +59,10 @@ class DayChange(Struct, frozen=True):
     after: Json
     was_final: bool
 
+    @property
+    def is_replaced(self) -> bool:
+        return self.before not in (None, self.after)
+
 
 class PackageChange(Struct, frozen=True, kw_only=True):
     package_id: str

@@ -83,6 +83,7 @@ async def finalize(visit: Visit[Seller]) -> Response:
         f"Make the figures up to {when} final?",
         visit.fragment("seller/delivery_final.html", packages=packages, say=say),
         button="Yes, make them final",
+        about=packages,
     )
     for each in packages:
         await recording.finalize(visit.server, each.package_id, through)

@@ -35,7 +35,7 @@ async def upload(visit: Visit[Seller]) -> Response:
     keep = bool(visit.field("keep_others"))
     plan = await rate_card.preview(seller, file.content, decimal_mark=mark, keep_others=keep)
     if plan.is_empty:
-        return visit.done(". ".join([f"{file.name} changes nothing", *plan.notes]))
+        return visit.done(". ".join([f"{file.name} changes nothing", *plan.notes[:5]]))
     visit.confirm(
         "Change the rate card?",
         visit.fragment(

@@ -221,3 +221,20 @@ async def test_every_buyers_draft_is_issued_together(publisher, at):
     await at.go("/invoices/drafts?month=2027-03")
     await at.press("Issue all 2")
     assert "Issued INV-000001, INV-000002" in (await at.press("Yes, issue")).text
+
+
+async def test_a_long_list_of_changes_is_cut_short_and_all_of_it_is_made(publisher, at):
+    _, id = await publisher.sell()
+    others = [f"2027-03-01,House {n},1" for n in range(130)]
+    report = csv("Date,Line item,Impressions", f"2027-03-01,{id},5", *others)
+    await at.go("/delivery")
+    assert "And 30 more" in (await at.press("Show the changes", report)).text
+
+    for price in 1, 2:
+        rows = [f"p{n},Product {n},display,display_300x250,{price}" for n in range(105)]
+        await at.go("/rate-card")
+        page = await at.press("Show the changes", csv("id,name,channels,formats,price", *rows))
+        assert "And 5 more" in page.text and "Product 104" not in page.text
+        await at.press("Yes, make these changes")
+        last = (await publisher.seller.catalogue.current()).entry("p104")
+        assert last.pricing_options[0].fixed_price == price
