@@ -1,11 +1,12 @@
 """Invoices: drafting and issuing a month's, and what becomes of each."""
 
 from datetime import date, timedelta
+from functools import partial
 from typing import get_args
 
 from starlette.responses import HTMLResponse, Response
 
-from adcp_http import paginate
+from adcp_http import each_item, paginate
 from adcp_http.console import Need, Pages, Visit
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.invoices import drafts, exports, issuing, ledger
@@ -133,7 +134,10 @@ async def credit(visit: Visit[Seller], number: str) -> Response:
 @pages.needs
 async def overdue(visit: Visit[Seller]) -> list[Need]:
     today, formats = await visit.server.catalogue.today(), visit.formats
-    unpaid = await ledger.balances(visit.server.shared, status="unpaid", newest_first=False)
+    unpaid = partial(
+        ledger.balances, visit.server.shared, status="unpaid", newest_first=False, limit=500
+    )
+    late = [each async for each in each_item(unpaid) if each.is_overdue(today)]
     return [
         Need(
             f"{each.billed_to} owes {formats.money(each.owed, each.currency)}",
@@ -143,9 +147,8 @@ async def overdue(visit: Visit[Seller]) -> list[Need]:
             tone="danger",
             detail=f"{each.number} was due on {formats.date(each.due_on)}",
         )
-        for each in unpaid
-        if each.is_overdue(today)
-    ][:_OVERDUE_ON_HOME]
+        for each in sorted(late, key=lambda each: str(each.due_on))[:_OVERDUE_ON_HOME]
+    ]
 
 
 async def _as_shown(visit: Visit[Seller], number: str) -> Balance:

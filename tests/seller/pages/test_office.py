@@ -5,6 +5,7 @@ import re
 from decimal import Decimal
 
 import pytest
+from msgspec.structs import replace
 
 from adcp_http import HttpTransportOptions, create_app
 from adcp_http.seller import agreements, terms
@@ -238,3 +239,16 @@ async def test_a_long_list_of_changes_is_cut_short_and_all_of_it_is_made(publish
         await at.press("Yes, make these changes")
         last = (await publisher.seller.catalogue.current()).entry("p104")
         assert last.pricing_options[0].fixed_price == price
+
+
+async def test_home_finds_an_overdue_invoice_behind_many_that_are_not_due(publisher, at):
+    _, id = await publisher.sell()
+    await publisher.record(id, "03-01", 1000, final=True)
+    [first] = await publisher.issue()
+    numbers = ledger.Numbers(invoice=1)
+    for due_on in [first.due_on] * 50 + [first.issued_on]:
+        later = replace(first, number=numbers.take("invoice"), due_on=due_on)
+        await ledger.add(publisher.seller.shared, later, numbers)
+    publisher.go_to("03-02 09:00")
+    await at.sign_in()
+    assert "INV-000052 was due" in (await at.go("")).text
