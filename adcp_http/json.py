@@ -45,6 +45,23 @@ def is_object_text(value: Any) -> bool:
     return type(value) is str and opens(value) == "object"
 
 
+def as_object(value: Any) -> Json:
+    """Empty unless it is one: what another agent sends may have any shape."""
+    return value if isinstance(value, dict) else {}
+
+
+def as_objects(value: Any) -> list[Json]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
+def object_in(text: str | bytes) -> Json:
+    """Empty if the text is not a JSON object."""
+    try:
+        return as_object(decode(text))
+    except (ValueError, RecursionError):
+        return {}
+
+
 def on_one_line(text: bytes) -> bytes:
     """Escapes the characters that JSON allows raw but that some readers take for a line's end."""
     if text.isascii():

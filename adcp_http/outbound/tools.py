@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
-from typing import Any, Self
+from typing import Self
 
 import httpx2
 
 from adcp_http import json
-from adcp_http.json import Json
+from adcp_http.json import Json, as_object, object_in
 from adcp_http.outbound.client import OutboundClient, Reply
 from adcp_http.outbound.guard import Blocked, Unreachable
 from adcp_http.outbound.urls import parse_url
@@ -79,8 +79,8 @@ class RemoteAgent:
                 "io.modelcontextprotocol/clientInfo": _IDENTITY,
             }
         result, _ = await self._ask("tools/call", params)
-        content = _object(result.get("structuredContent")) or _object_in_text(result)
-        error = _object(content.get("adcp_error"))
+        content = as_object(result.get("structuredContent")) or _object_in_text(result)
+        error = as_object(content.get("adcp_error"))
         if error.get("recovery") == "transient":
             raise Unreachable(str(Refused(error.get("code"))))
         if error or result.get("isError"):
@@ -100,9 +100,9 @@ class RemoteAgent:
             raise Refused(f"HTTP {reply.status}")
         for message in _messages_in(reply):
             if "error" in message:
-                raise Refused(_object(message["error"]).get("code"))
+                raise Refused(as_object(message["error"]).get("code"))
             if message.get("id") == id and "result" in message:
-                return _object(message["result"]), reply
+                return as_object(message["result"]), reply
         raise Unreachable(f"HTTP {reply.status}, with no MCP result")
 
     async def _post(self, message: Json) -> Reply:
@@ -121,17 +121,5 @@ def _messages_in(reply: Reply) -> Iterator[Json]:
 
 def _object_in_text(result: Json) -> Json:
     blocks = result.get("content")
-    text = _object(blocks[0]).get("text") if blocks and isinstance(blocks, list) else None
+    text = as_object(blocks[0]).get("text") if blocks and isinstance(blocks, list) else None
     return object_in(text) if isinstance(text, str) else {}
-
-
-def object_in(text: str | bytes) -> Json:
-    """Empty if the text is not a JSON object."""
-    try:
-        return _object(json.decode(text))
-    except (ValueError, RecursionError):
-        return {}
-
-
-def _object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}

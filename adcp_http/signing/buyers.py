@@ -6,15 +6,14 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from jwt.utils import base64url_decode
 
-from adcp_http import json
 from adcp_http.caller import AuthInfo
 from adcp_http.concurrency import SingleFlight
-from adcp_http.json import Json
+from adcp_http.json import Json, as_objects, object_in
 from adcp_http.outbound.client import OutboundClient
 from adcp_http.outbound.guard import Blocked, Unreachable, vet
 from adcp_http.outbound.urls import parse_url
@@ -252,11 +251,7 @@ class Buyers:
 
 
 def _keys_in(jwks: str | bytes) -> list[Json]:
-    try:
-        document: Any = json.decode(jwks)
-    except RecursionError:
-        document = None
-    keys = document.get("keys") if isinstance(document, dict) else None
+    keys = object_in(jwks).get("keys")
     if not isinstance(keys, list) or len(keys) > MAX_KEYS:
         raise ValueError(f'a JWKS is {{"keys": [...]}}, with at most {MAX_KEYS} keys')
-    return [jwk for jwk in keys if isinstance(jwk, dict)]
+    return as_objects(keys)

@@ -12,12 +12,12 @@ from pathlib import Path
 from adcp_http import json
 from adcp_http.cli.client import output
 from adcp_http.cli.client.connection import Connection, Signer, Token
-from adcp_http.cli.client.output import Answer, Exit, Failure, as_object
+from adcp_http.cli.client.output import Answer, Exit, Failure
 from adcp_http.cli.client.over_a2a import A2aClient, looks_like_a2a
 from adcp_http.cli.client.over_mcp import McpClient
 from adcp_http.cli.common import TOKEN_VARIABLE
 from adcp_http.core.protocol import schemas
-from adcp_http.json import Json
+from adcp_http.json import Json, as_object
 from adcp_http.outbound.guard import is_loopback
 from adcp_http.outbound.urls import BadUrl, Url, parse_url
 

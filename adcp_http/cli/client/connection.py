@@ -3,14 +3,14 @@
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urljoin
 
 import httpx2
 
 from adcp_http import json
-from adcp_http.cli.client.output import Exit, Failure, as_object
-from adcp_http.json import Json
+from adcp_http.cli.client.output import Exit, Failure
+from adcp_http.json import Json, as_object, object_in
 from adcp_http.outbound.guard import is_loopback
 from adcp_http.outbound.urls import BadUrl, Url, parse_url
 
@@ -58,7 +58,7 @@ class Connection:
         with self.send("GET", url, {"Accept": "application/json"}) as response:
             if response.status_code in (401, 403, 429) or response.status_code >= 500:
                 raise self._refusal(response)
-            return _object_in(response.read()) or None if response.is_success else None
+            return object_in(response.read()) or None if response.is_success else None
 
     def notify(self, message: Json, headers: Mapping[str, str]) -> None:
         """Sends a notification, or a response."""
@@ -119,7 +119,7 @@ class Connection:
         return self._client.send(request, stream=True)
 
     def _refusal(self, response: httpx2.Response) -> Failure:
-        return self._failure(response, as_object(_object_in(response.read()).get("error")))
+        return self._failure(response, as_object(object_in(response.read()).get("error")))
 
     def _failure(self, response: httpx2.Response, error: Json) -> Failure:
         status = response.status_code
@@ -159,15 +159,7 @@ def _messages_in(response: httpx2.Response) -> Iterator[Json]:
     else:
         texts = iter([response.read()])
     for text in texts:
-        message = _object_in(text)
+        message = object_in(text)
         if not message.keys() & {"result", "error", "method"}:
             raise Failure(Exit.NO_ANSWER, "The reply is not JSON-RPC: is this the agent's URL?")
         yield message
-
-
-def _object_in(text: str | bytes) -> Json:
-    try:
-        value: Any = json.decode(text)
-    except (ValueError, RecursionError):
-        return {}
-    return as_object(value)

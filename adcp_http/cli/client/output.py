@@ -38,15 +38,6 @@ class Failure(Exception):
         self.error = error or {}
 
 
-def as_object(value: Any) -> Json:
-    """What an agent sends may have any shape."""
-    return value if isinstance(value, dict) else {}
-
-
-def as_objects(value: Any) -> list[Json]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
-
-
 MAX_DEPTH = 40
 _JOINERS = "\u200c\u200d"
 

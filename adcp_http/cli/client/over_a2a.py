@@ -7,8 +7,8 @@ from contextlib import closing
 from typing import Any
 
 from adcp_http.cli.client.connection import Connection
-from adcp_http.cli.client.output import Answer, Exit, Failure, Report, as_object, as_objects
-from adcp_http.json import Json
+from adcp_http.cli.client.output import Answer, Exit, Failure, Report
+from adcp_http.json import Json, as_object, as_objects
 from adcp_http.outbound.urls import Url
 from adcp_http.transports.a2a.names import CARD_FILES, PROFILE
 

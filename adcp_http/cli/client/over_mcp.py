@@ -3,10 +3,9 @@
 from contextlib import closing, suppress
 from importlib.metadata import version
 
-from adcp_http import json
 from adcp_http.cli.client.connection import Connection
-from adcp_http.cli.client.output import Answer, Exit, Failure, Report, as_object, as_objects
-from adcp_http.json import Json
+from adcp_http.cli.client.output import Answer, Exit, Failure, Report
+from adcp_http.json import Json, as_object, as_objects, object_in
 from adcp_http.transports.jsonrpc import METHOD_NOT_FOUND
 from adcp_http.transports.mcp import revisions
 
@@ -91,6 +90,5 @@ def _answer_in(result: Json) -> Answer:
         content = {"content": blocks}
         if blocks and all(block.get("type") == "text" for block in blocks):
             content = "\n".join(str(block.get("text")) for block in blocks)
-            with suppress(ValueError, RecursionError):
-                content = as_object(json.decode(content)) or content
+            content = object_in(content) or content
     return Answer(content, result.get("isError") is True)

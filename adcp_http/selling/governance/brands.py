@@ -2,12 +2,11 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from adcp_http.json import Json
+from adcp_http.json import Json, as_objects, object_in
 from adcp_http.outbound.client import OutboundClient
 from adcp_http.outbound.guard import Blocked, Unreachable
-from adcp_http.outbound.tools import object_in
 from adcp_http.outbound.urls import BadUrl, canonical_url, parse_url
 from adcp_http.selling.governance.tokens import Untrusted
 from adcp_http.selling.remote import Cache
@@ -79,16 +78,12 @@ async def _fetch(client: OutboundClient, domain: str) -> Json:
 
 def _governance_agents(document: Json) -> dict[str, str | None]:
     found: dict[str, str | None] = {}
-    for part in _objects([document, document.get("house")]) + _objects(document.get("brands")):
-        for agent in _objects(part.get("agents")):
+    for part in as_objects([document, document.get("house")]) + as_objects(document.get("brands")):
+        for agent in as_objects(part.get("agents")):
             if agent.get("type") == "governance" and isinstance(url := agent.get("url"), str):
                 keys = agent.get("jwks_uri")
                 found.setdefault(canonical_url(url), None if keys is None else str(keys))
     return found
-
-
-def _objects(listed: Any) -> list[Json]:
-    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
 
 
 def _is_https(text: str) -> bool:

@@ -8,10 +8,9 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from adcp_http.json import Json
+from adcp_http.json import Json, object_in
 from adcp_http.outbound.client import OutboundClient
 from adcp_http.outbound.guard import Unreachable
-from adcp_http.outbound.tools import object_in
 from adcp_http.outbound.urls import canonical_url, parse_url
 from adcp_http.selling.governance.tokens import SKEW_SECONDS, Claims, Signed, Untrusted, read_signed
 from adcp_http.selling.remote import Cache

@@ -9,8 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from adcp_http.core.errors import AdcpError
-from adcp_http.json import Json
-from adcp_http.outbound.tools import object_in
+from adcp_http.json import Json, object_in
 from adcp_http.outbound.urls import canonical_url
 from adcp_http.selling.money import to_decimal
 
