@@ -5,11 +5,6 @@ import logging
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import datetime
-from typing import Annotated
-
-import msgspec
-from jwt.utils import base64url_decode
 
 from adcp_http.caller import AuthInfo
 from adcp_http.concurrency import SingleFlight
@@ -18,99 +13,46 @@ from adcp_http.outbound.client import OutboundClient
 from adcp_http.outbound.guard import Blocked, Unreachable, vet
 from adcp_http.outbound.urls import parse_url
 from adcp_http.settings import ConfigError, read_text
-from adcp_http.signing.keys import Key
-from adcp_http.signing.message import CLOCK_SKEW, SignatureError, failure
+from adcp_http.signing.keys import Key, may_verify
+from adcp_http.signing.message import SignatureError, failure
 from adcp_http.signing.options import Buyer, SigningOptions
+from adcp_http.signing.revocations import Jws, RevocationList, read_revocations
 
 log = logging.getLogger(__name__)
-
-MIN_POLL_SECONDS = 60
-MAX_POLL_SECONDS = 1800
-GRACE_IN_POLLS = 4
-
-Instant = Annotated[datetime, msgspec.Meta(tz=True)]
-
-
-class _Signature(msgspec.Struct):
-    protected: str
-    signature: str
-
-
-class _Jws(msgspec.Struct):
-    payload: str
-    signatures: list[_Signature] = []
-    protected: str = ""
-    signature: str = ""
-
-
-class _Header(msgspec.Struct):
-    kid: str
-    typ: str
-
-
-class _RevocationList(msgspec.Struct):
-    issuer: str
-    updated: Instant
-    next_update: Instant
-    revoked_kids: list[str] = []
-
-
-class Revocations:
-    def __init__(self, uri: str) -> None:
-        self.uri = uri
-        self.revoked: set[str] = set()
-        self.next_poll = 0.0
-        self._updated = self._trusted_until = 0.0
-
-    def is_stale(self) -> bool:
-        return time.time() > self._trusted_until
-
-    async def refresh(self, client: OutboundClient, keys: Mapping[str, Key]) -> None:
-        try:
-            payload = self._verified(await client.get(self.uri), keys)
-            self._adopt(msgspec.json.decode(payload, type=_RevocationList))
-        except (Unreachable, ValueError, RecursionError) as error:
-            origin = parse_url(self.uri).origin
-            log.warning("Cannot use the revocation list at %s: %s", origin, error)
-
-    def _verified(self, document: bytes, keys: Mapping[str, Key]) -> bytes:
-        if document.lstrip().startswith(b"{"):
-            jws = msgspec.json.decode(document, type=_Jws)
-            payload = jws.payload
-            signed_by = (
-                jws.signatures[0] if jws.signatures else _Signature(jws.protected, jws.signature)
-            )
-        else:
-            protected, payload, signature = document.decode().strip().split(".")
-            signed_by = _Signature(protected, signature)
-        header = msgspec.json.decode(base64url_decode(signed_by.protected), type=_Header)
-        key = None if header.kid in self.revoked else keys.get(header.kid)
-        signed = f"{signed_by.protected}.{payload}".encode()
-        if key is None or not key.verifies(signed, base64url_decode(signed_by.signature)):
-            raise ValueError("it is not signed by a live key in the buyer's JWKS")
-        if header.typ != "adcp-gov-revocation+jws":
-            raise ValueError("its typ is not adcp-gov-revocation+jws")
-        return base64url_decode(payload)
-
-    def _adopt(self, listed: _RevocationList) -> None:
-        if parse_url(listed.issuer).origin != parse_url(self.uri).origin:
-            raise ValueError("its issuer is another origin")
-        now, updated = time.time(), listed.updated.timestamp()
-        if not self._updated <= updated <= now + CLOCK_SKEW:
-            raise ValueError("it is older than the last one, or dated in the future")
-        interval = listed.next_update.timestamp() - updated
-        interval = min(max(interval, MIN_POLL_SECONDS), MAX_POLL_SECONDS)
-        due = min(listed.next_update.timestamp(), now + MAX_POLL_SECONDS)
-        self.revoked.update(listed.revoked_kids)
-        self._updated = updated
-        self.next_poll = max(due, now + MIN_POLL_SECONDS)
-        self._trusted_until = due + GRACE_IN_POLLS * interval
-
 
 COOLDOWN_SECONDS = 30
 REFRESH_SECONDS = 300
 MAX_AGE_SECONDS = 1800
 MAX_KEYS = 100
+
+
+class Revocations:
+    """The keys that one buyer has ever revoked."""
+
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+        self.revoked: set[str] = set()
+        self.next_poll = self._trusted_until = 0.0
+        self._last: RevocationList | None = None
+
+    def is_stale(self) -> bool:
+        return time.time() > self._trusted_until
+
+    async def refresh(self, client: OutboundClient, keys: Mapping[str, Key]) -> None:
+        def is_genuine(signed: Jws) -> bool:
+            kid = str(signed.header.get("kid"))
+            key = None if kid in self.revoked else keys.get(kid)
+            return key is not None and key.verifies(signed.message, signed.signature)
+
+        origin = parse_url(self.uri).origin
+        try:
+            listed = read_revocations(await client.get(self.uri), origin, is_genuine, self._last)
+        except (Unreachable, ValueError) as error:
+            log.warning("Cannot use the revocation list at %s: %s", origin, error)
+            return
+        self._last = listed
+        self.revoked |= listed.revoked_kids
+        self.next_poll, self._trusted_until = listed.schedule(time.time())
 
 
 class BuyerKey:
@@ -130,9 +72,7 @@ class BuyerKey:
         except ValueError as error:
             self.flaw = str(error)
             return
-        uses = jwk.get("key_ops")
-        may_verify = jwk.get("use") == "sig" and isinstance(uses, list) and "verify" in uses
-        if not may_verify or jwk.get("adcp_use") != "request-signing":
+        if not may_verify(jwk) or jwk.get("adcp_use") != "request-signing":
             self.flaw = 'it needs use "sig", key_ops ["verify"] and adcp_use "request-signing"'
 
 

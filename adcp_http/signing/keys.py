@@ -49,6 +49,12 @@ def _algorithm_of(jwk: Json) -> str:
     raise ValueError("the key's alg, kty and crv are not those of Ed25519 or ES256")
 
 
+def may_verify(jwk: Json) -> bool:
+    """Whether it is published for checking signatures."""
+    uses = jwk.get("key_ops")
+    return jwk.get("use") == "sig" and isinstance(uses, list) and "verify" in uses
+
+
 def generate_key(kid: str | None = None, algorithm: str = "ed25519") -> Json:
     """A new private JWK."""
     from cryptography.hazmat.primitives.asymmetric import ec, ed25519

@@ -28,9 +28,10 @@ from adcp_http.outbound.urls import canonical_url, parse_url
 from adcp_http.selling.account_book import AccountBook
 from adcp_http.selling.governance.brands import Brands, BrandUnreadable, BuyerIdentity
 from adcp_http.selling.governance.issuers import Issuers
-from adcp_http.selling.governance.tokens import SKEW_SECONDS, Claims, Signed, Untrusted, read_token
+from adcp_http.selling.governance.tokens import SKEW_SECONDS, Claims, Untrusted, read_token
 from adcp_http.selling.money import to_decimal
 from adcp_http.selling.remote import Cache, client_for
+from adcp_http.signing.revocations import Jws
 
 if TYPE_CHECKING:
     from adcp_http.types import SyncGovernanceResponse
@@ -344,7 +345,7 @@ async def _verify_approval(
     intent: Claims,
     question: Json,
     verdict: _Verdict,
-    verify: Callable[[Signed, Claims], Awaitable[None]],
+    verify: Callable[[Jws, Claims], Awaitable[None]],
 ) -> None:
     if verdict.governance_context is None and not intent.binds_request:
         return

@@ -1,17 +1,18 @@
 """A `governance_context`: reading the signed token, and judging its claims. No I/O."""
 
 import hashlib
-from base64 import urlsafe_b64decode, urlsafe_b64encode
+from base64 import urlsafe_b64encode
 from decimal import Decimal
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
 from adcp_http.core.errors import AdcpError
-from adcp_http.json import Json, object_in
+from adcp_http.json import Json
 from adcp_http.outbound.urls import canonical_url
 from adcp_http.selling.money import to_decimal
+from adcp_http.signing.revocations import Jws, read_jws
 
 SKEW_SECONDS = 60
 _TYPE = "adcp-gov+jws"
@@ -34,15 +35,6 @@ class Untrusted(AdcpError):
             details={"reason": f"governance_{reason}"},
         )
         self.problem = problem
-
-
-class Signed(NamedTuple):
-    """A JWS whose signature has yet to be checked."""
-
-    header: Json
-    payload: Json
-    message: bytes
-    signature: bytes
 
 
 class Commitment(Struct, frozen=True):
@@ -100,14 +92,7 @@ class Claims(Struct, kw_only=True, omit_defaults=True):
             raise Untrusted("token_not_applicable", problem)
 
 
-def read_signed(compact: Any, media_type: str) -> Signed:
-    try:
-        header, payload, signature = map(_from_base64, compact.split("."))
-    except (ValueError, AttributeError):
-        raise Untrusted("token_invalid", "it is not a compact JWS") from None
-    signed = Signed(
-        object_in(header), object_in(payload), compact.rpartition(".")[0].encode(), signature
-    )
+def require_known_header(signed: Jws, media_type: str) -> None:
     if signed.header.get("alg") not in ("EdDSA", "ES256"):
         raise Untrusted("token_invalid", "its alg must be EdDSA or ES256")
     if signed.header.get("typ") != media_type or not isinstance(signed.header.get("kid"), str):
@@ -115,13 +100,16 @@ def read_signed(compact: Any, media_type: str) -> Signed:
     critical = signed.header.get("crit", [])
     if not isinstance(critical, list) or any(name not in _CRITICAL for name in critical):
         raise Untrusted("token_invalid", "its crit names an unknown extension")
-    return signed
 
 
-def read_token(token: Any) -> tuple[Signed, Claims]:
+def read_token(token: Any) -> tuple[Jws, Claims]:
     if isinstance(token, str) and len(token) > _LONGEST_TOKEN:
         raise Untrusted("token_invalid", f"it is longer than {_LONGEST_TOKEN} characters")
-    signed = read_signed(token, _TYPE)
+    try:
+        signed = read_jws(token)
+    except (ValueError, AttributeError):
+        raise Untrusted("token_invalid", "it is not a compact JWS") from None
+    require_known_header(signed, _TYPE)
     try:
         claims = msgspec.convert(signed.payload, Claims)
     except msgspec.ValidationError as error:
@@ -144,7 +132,3 @@ def payload_hash(request: Json) -> str:
     except rfc8785.CanonicalizationError:
         raise Untrusted("token_not_applicable", "the request has no RFC 8785 form") from None
     return urlsafe_b64encode(digest).decode().rstrip("=")
-
-
-def _from_base64(text: str) -> bytes:
-    return urlsafe_b64decode(text + "==")
