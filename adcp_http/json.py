@@ -17,6 +17,8 @@ class InvalidJson(ValueError):
 def _model_fields(value: Any) -> Any:
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json", by_alias=True, exclude_none=True)
+    if type(value) is msgspec.Raw:  # which the encoders know, but `to_builtins` does not
+        return decode(value)
     raise TypeError(f"a value of type {type(value).__name__} has no JSON form")
 
 

@@ -22,12 +22,13 @@ _ENDINGS = (
 # Read backwards, every suspect key starts with the same two bytes, which a search finds fastest.
 _TAILS = "|".join(key[::-1] for key in (*_ENDINGS, *(f'"{name}' for name in sorted(_NAMES))))
 _REVERSED_KEY = re.compile(f':"(?:{_TAILS})'.encode())
+_LOWER_CASE = bytes(range(256)).lower()
 _FREE_FORM = {"context", "ext"}
 
 
 def find_credential(arguments: Any, text: bytes, contract: schemas.Contract) -> Path | None:
     """The path of a credential-like key that the schema does not declare, if there is one."""
-    if not _REVERSED_KEY.search(text.lower().translate(None, b"_-")[::-1]):
+    if not _REVERSED_KEY.search(text.translate(_LOWER_CASE, b"_-")[::-1]):
         return None
     return _first_suspect(arguments, _declared_names(contract))
 

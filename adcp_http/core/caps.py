@@ -301,7 +301,8 @@ def _may_hold_long_text(text: bytes, limit: int) -> bool:
         return False
     half = max(1, limit // 2)
     starts = range(0, len(text) - half, half)
-    return b'\\"' in text or any(text.find(b'"', at, at + half) < 0 for at in starts)
+    escapes_one = b"\\" in text and b'\\"' in text  # One byte is found far faster than two.
+    return escapes_one or any(text.find(b'"', at, at + half) < 0 for at in starts)
 
 
 def _long_texts(value: Any, limit: int) -> Iterator[str]:

@@ -3,8 +3,9 @@
 import codecs
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http import json
@@ -51,7 +52,7 @@ class RpcError(Exception):
         self.id = id
 
 
-class Message(NamedTuple):
+class Message(Struct, frozen=True):
     """A notification has no `id`. A response has no `method`, and all of it is in `params`."""
 
     id: Id | None

@@ -104,6 +104,14 @@ async def test_format_options_are_derived_from_the_registry(release):
     assert len((await served(release, every))["format_options"]) > 30
 
 
+async def test_derived_options_do_not_hide_which_number_json_cannot_carry(caplog):
+    sold = product() | {"format_ids": [format_id("video_30s")], "ext": {"score": float("nan")}}
+    server = answering("get_products", products_reply(products=[sold]))
+    reply = await server.invoke("get_products", products_request(adcp_version="3.2"), BUYER)
+    assert reply.outcome == "SERVICE_UNAVAILABLE"
+    assert "products[0].ext.score is nan" in caplog.text
+
+
 @pytest.mark.parametrize("odd", [format_id("takeover"), format_id("video_30s", duration_ms=6000)])
 async def test_options_that_cannot_be_derived_are_asked_for_once(odd, caplog):
     sold = product(str(uuid.uuid4())) | {"format_ids": [format_id("video_15s"), odd]}

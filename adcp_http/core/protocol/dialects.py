@@ -4,6 +4,8 @@ import logging
 from functools import cache, lru_cache
 from typing import Any
 
+from msgspec import Raw
+
 from adcp_http import json
 from adcp_http.core.errors import AdcpError, InvalidTransition
 from adcp_http.core.protocol import schemas
@@ -31,7 +33,7 @@ def with_format_ids(product: Any) -> Any:
 
 
 def with_format_options(products: list[Any]) -> list[Any]:
-    """What is added is valid if the `format_ids` are, and is shared, so must not be changed."""
+    """What is added is JSON already, and is valid if the `format_ids` are."""
     completed, ids, options = [], None, None
     for product in products:
         if type(product) is dict and "format_options" not in product and "format_ids" in product:
@@ -59,13 +61,13 @@ def _warn_once(product_id: str) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _options_for(format_ids: bytes) -> list[Any] | None:
+def _options_for(format_ids: bytes) -> Raw | None:
     """All or none, because the two lists must describe the same formats."""
     try:
         options = list(map(_option_for, json.decode(format_ids)))
     except (KeyError, TypeError):
         return None  # Validation will say what is wrong with them.
-    return options if all(options) else None
+    return Raw(json.encode(options)) if options and all(options) else None
 
 
 def _option_for(format_id: Json) -> Json | None:

@@ -34,7 +34,7 @@ class Request:
     action: str
 
     def __init__(self, message: Message, http: Exchange) -> None:
-        self.id, method, self.params = message
+        self.id, method, self.params = message.id, message.method, message.params
         self.http = http
         if self.id is None or method is None:
             raise RpcError(INVALID_REQUEST, "An A2A request needs an id and a method")

@@ -100,8 +100,7 @@ class McpCall:
         peer: Peer | None = None,
         channel: Channel | None = None,
     ) -> None:
-        self.id, method, self.params = message
-        self.method = method or ""
+        self.id, self.method, self.params = message.id, message.method or "", message.params
         self.version = version
         self.auth_info = auth_info
         self.http = http
