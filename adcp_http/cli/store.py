@@ -85,6 +85,8 @@ def _add_url_action(
 
 async def _copy(storage: "Storage", chosen: Namespace) -> None:
     """Move a store to another, or back it up."""
+    from adcp_http.middleware.auth.tokens import TOKEN_FILE
+
     with closing(_Bars()) as bars:
         copy = await storage.copy(
             chosen.target, backup=chosen.backup, wait_seconds=chosen.wait, progress=bars.show
@@ -98,6 +100,8 @@ async def _copy(storage: "Storage", chosen: Namespace) -> None:
         print(f"{copy.target} is a backup. It serves only after `adcp-http store reopen`")
     else:
         print(f"The store has moved to {copy.target}: set MCP_STORE_URL to that, and restart")
+        if TOKEN_FILE.exists() and not copy.target.startswith("sqlite:"):
+            print(f"To keep the generated token, set MCP_AUTH_TOKENS=default:$(cat {TOKEN_FILE})")
     if copy.cut_short:
         print("Some calls were cut short: then look at `adcp-http unsettled list` and `tasks list`")
 

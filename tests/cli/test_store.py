@@ -53,6 +53,14 @@ def test_a_copy_shows_progress_and_gives_json(old_store, capsys):
     assert "has moved to" in run(capsys, "store", "copy", OLD, NEW)[1]
 
 
+def test_a_move_to_a_server_says_how_to_keep_the_generated_token(old_store, redis_url, capsys):
+    Path(".adcp").mkdir()
+    Path(".adcp/token").write_text("generated")
+    assert "MCP_AUTH_TOKENS" not in run(capsys, "store", "copy", OLD, NEW)[1]
+    said = run(capsys, "store", "copy", NEW, redis_url)[1]
+    assert "MCP_AUTH_TOKENS=default:$(cat .adcp/token)" in said
+
+
 def test_serving_from_a_backup_must_be_asked_for(old_store, capsys):
     assert "is a backup" in run(capsys, "store", "copy", OLD, NEW, "--backup")[1]
     status, _, err = run(capsys, "store", "reopen", NEW)
