@@ -61,13 +61,13 @@ class Row:
         heading = self._sheet.headings[place]
         return SheetError(f"Cell {_letters(place)}{self.number} ({heading}): {message}")
 
-    def require_currency(self, name: str, currency: str) -> None:
+    def require_currency(self, name: str, currency: str, advice: str = "") -> None:
         """Refuses an amount if it, or its heading, has the sign of another currency."""
         if self[name] is None:
             return
         for text in (self.written(name), self._sheet.headings[self._sheet.places[name]]):
             if (sign := _sign_in(text)) and not is_sign_of(sign, currency):
-                raise self.problem(name, f"it is in {sign}, and must be in {currency}")
+                raise self.problem(name, f"it is in {sign}, and must be in {currency}{advice}")
 
 
 @dataclass

@@ -93,13 +93,23 @@ async def test_a_sheet_of_prices_alone_changes_those_alone(seller):
     assert plan.notes == ['The column "Notes" is not read']
 
 
+async def test_everyday_words_stand_for_adcps(seller):
+    channels = '"Video, Connected TV, Audio, Newsletter"'
+    sheet = f"ID,Channels,Delivery,Rate\nhomepage_takeover,{channels},Not guaranteed,35"
+    plan = await load(seller, sheet, keep_others=True)
+    assert {each.field: each.after for each in plan.changed} == {
+        "channels": ["olv", "ctv", "streaming_audio", "email"],
+        "delivery_type": "non_guaranteed",
+    }
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
         ("US, CA", "UK", r"Cell I5 \(Countries\): write GB"),
         ("audio_30s", "audio_30", r"Cell E7 \(Formats\): .*Did you mean audio_30s"),
         ("12.00", "-12", r"Cell M5 \(Price\): .*greater than or equal to 0"),
-        ("12.00", "€12", r"Cell M5 \(Price\): it is in €, and must be in USD"),
+        ("12.00", "€12", r"Cell M5 \(Price\): it is in €, and must be in USD, unless a Currency"),
         ("12.00", "", "Row 5: give either fixed_price"),
         (",day\n", ",\n", "Row 6: give time_unit"),
         ("CPM,EUR", "CPM,", "Row 4, pricing_option_id: .* already has a price called cpm"),

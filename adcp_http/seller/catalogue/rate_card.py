@@ -57,6 +57,14 @@ _PRICE_COLUMNS = (
 _COLUMNS = _PRODUCT_COLUMNS + _PRICE_COLUMNS
 _LISTS = (*PARTS, "channels", "countries", "keywords", "allowed_actions")
 _ADCP_NAMES = ("channels", "delivery_type", "allowed_actions", "pricing_model")
+_EVERYDAY_NAMES = {
+    "video": "olv",
+    "online_video": "olv",
+    "connected_tv": "ctv",
+    "audio": "streaming_audio",
+    "newsletter": "email",
+    "not_guaranteed": "non_guaranteed",  # as the console shows it
+}
 
 
 @dataclass(frozen=True)
@@ -270,7 +278,7 @@ class _Reader:
         except Mistake as mistake:
             raise _at_cell(mistake, row) from None
         for name in ("fixed_price", "floor_price", "min_spend_per_package"):
-            row.require_currency(name, currency)
+            row.require_currency(name, currency, ", unless a Currency column names another")
         return price
 
     def _new_id(self, price: Json) -> str:
@@ -315,7 +323,8 @@ def _is_meant(price: Json, given: Json, usual_currency: str) -> bool:
 
 def _adcp_name(text: str) -> str:
     """People write `flat_rate` as "Flat rate"."""
-    return re.sub(r"[\s-]+", "_", text)
+    name = re.sub(r"[\s-]+", "_", text.lower())
+    return _EVERYDAY_NAMES.get(name, name)
 
 
 def _filled(fields: Json) -> Json:
