@@ -76,12 +76,14 @@ class Console:
             return self._asset(visit.path.removeprefix(STATIC))
         if browsers.is_from_elsewhere(visit.http, posted=posted):
             raise HTTPException(403, "This came from another site, so nothing was done")
-        if visit.path == SIGN_IN:
-            return await self._sign_in(visit, request)
-        if not visit.signed_in:
+        if not visit.signed_in and visit.path != SIGN_IN:
             return RedirectResponse(visit.url(SIGN_IN, next=visit.here), 303)
 
         await self._server.start()
+        for hook in self.site.hooks("agent_name"):
+            visit.agent_name = await hook(visit)
+        if visit.path == SIGN_IN:
+            return await self._sign_in(visit, request)
         for hook in self.site.hooks("formats"):
             visit.formats = await hook(visit)
         with acting_as(visit.operator.name):

@@ -45,6 +45,7 @@ View = TypeVar("View", bound=Callable[..., Awaitable[TaskView | None]])
 Decision = TypeVar("Decision", bound=Callable[..., Awaitable[object]])
 Section = TypeVar("Section", bound=Callable[..., Awaitable[Markup | None]])
 Localise = TypeVar("Localise", bound=Callable[..., Awaitable[Formats]])
+Name = TypeVar("Name", bound=Callable[..., Awaitable[str]])
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 
@@ -105,6 +106,10 @@ class Pages:
     def formats(self, function: Localise) -> Localise:
         """(visit) gives the time zone and locale of every page."""
         return self._hook("formats", function)
+
+    def agent_name(self, function: Name) -> Name:
+        """(visit) gives the name on every page. At the sign-in page, there is no operator yet."""
+        return self._hook("agent_name", function)
 
     def _endpoint(
         self, kind: Kind, path: str, nav: str | None = None, icon: str = "page"

@@ -55,7 +55,7 @@ class Visit(Generic[Server]):
         self.server, self.site, self.http = server, site, http
         self.client = client
         """The address that wrong passwords are counted against."""
-        self.formats = Formats()
+        self.agent_name, self.formats = server.name, Formats()
         self.path = http.path.removeprefix(CONSOLE) or "/"
         self.query = QueryParams(http.query)
         self.notice: str | None = None

@@ -25,6 +25,11 @@ async def publishers_formats(visit: Visit[Seller]) -> Formats:
     return Formats(publisher.zone, publisher.locale)
 
 
+@common.agent_name
+async def publishers_name(visit: Visit[Seller]) -> str:
+    return (await visit.server.catalogue.current()).publisher.name
+
+
 PAGES = [
     common,
     tasks.pages,

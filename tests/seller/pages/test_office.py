@@ -164,6 +164,17 @@ async def test_terms_and_settings_do_not_undo_what_a_colleague_saved(publisher, 
     assert (await editing.status(seller)).saved == ["name", "tax_id"]
 
 
+async def test_a_new_name_is_on_every_page_and_in_what_a_buyer_is_sent(publisher, at):
+    await at.go("/settings")
+    assert (
+        "· Trail News</title>" in (await at.press("Save details", name="Trail News")).response.text
+    )
+    await at.go("/buyers")
+    assert "your buying agent to Trail News" in (await at.press("Add buyer", name="bo")).text
+    async with desk(publisher.app, None) as stranger:
+        assert "· Trail News</title>" in (await stranger.go("/sign-in")).response.text
+
+
 async def test_what_a_buyer_wrote_stays_text_on_every_page_and_in_print(publisher, at):
     seller, name = publisher.seller, f"jwt:{MARKUP}/x"
     place = {"street": MARKUP, "city": MARKUP, "postal_code": "<x-injected>", "country": "US"}
