@@ -34,7 +34,7 @@ def pool_for(owner: Hashable, size: int) -> "ThreadPool":
 class ThreadPool:
     def __init__(self, size: int) -> None:
         self._free = size
-        self._waiting = deque[asyncio.Future[None]]()
+        self._lines: dict[str, deque[asyncio.Future[None]]] = {}
         self._moved_at = 0.0
         # anyio supplies the threads. Its own limit cannot be reserved ahead.
         self._no_limit = anyio.CapacityLimiter(math.inf)
@@ -43,14 +43,18 @@ class ThreadPool:
     def is_full(self) -> bool:
         return self._free <= 0
 
-    async def reserve(self) -> None:
-        """Waits in line for a place, to be followed by one `run` or `give_back`."""
+    async def reserve(self, caller: str = "") -> None:
+        """Waits for a place, to be followed by one `run` or `give_back`.
+
+        Each caller has a line, and the lines take turns, so a crowd of calls delays only its own.
+        """
         if not self.is_full:
             self._free -= 1
             self._moved_at = time.monotonic()
             return
         place = asyncio.get_running_loop().create_future()
-        self._waiting.append(place)
+        line = self._lines.setdefault(caller, deque())
+        line.append(place)
         give_up_at = time.monotonic() + LONGEST_WAIT_SECONDS
         try:
             while not place.done():
@@ -62,15 +66,20 @@ class ThreadPool:
             if place.done():
                 self.give_back()
             else:
-                self._waiting.remove(place)
+                line.remove(place)
+                if not line:
+                    del self._lines[caller]
             raise
 
     def give_back(self) -> None:
         self._free += 1
         self._moved_at = time.monotonic()
-        if self._waiting and not self.is_full:
+        if self._lines and not self.is_full:
             self._free -= 1
-            self._waiting.popleft().set_result(None)
+            line = self._lines.pop(caller := next(iter(self._lines)))
+            line.popleft().set_result(None)
+            if line:
+                self._lines[caller] = line
 
     async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Uses a reserved place until the function returns, even if this is cancelled first."""

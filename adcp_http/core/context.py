@@ -180,7 +180,7 @@ def pool_of(call: Call) -> ThreadPool:
 async def reserve_thread(call: Call) -> ThreadPool:
     pool = pool_of(call)
     try:
-        await pool.reserve()
+        await pool.reserve(call.principal)
     except PoolFull:
         log.warning("%s was refused: every thread is in use (MCP_HANDLER_THREADS)", call.tool.name)
         raise busy("The seller is busy") from None

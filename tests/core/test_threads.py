@@ -18,7 +18,7 @@ from adcp_http import (
     create_app,
     threads,
 )
-from tests.support.bookings import ask, buy, code
+from tests.support.bookings import BOB, ask, buy, code
 from tests.support.rpc import Rpc, tool_call
 from tests.support.samples import buy_reply, buy_request, products_reply, products_request
 from tests.support.stores import until
@@ -92,6 +92,30 @@ async def test_a_full_pool_still_replays_and_gives_every_place_back(on_sqlite, s
     assert (await buy(server, done))["replayed"]
     stuck.released.set()
     assert [code(reply) for reply in await calls] == [None, None]
+
+
+async def test_a_buyer_does_not_wait_behind_anothers_backlog(on_sqlite, stuck, monkeypatch):
+    monkeypatch.setattr(threads, "STALLED_SECONDS", 60)
+    monkeypatch.setattr(threads, "LONGEST_WAIT_SECONDS", 60)
+    served, asked, reserve = [], [], threads.ThreadPool.reserve
+
+    def counted(pool, caller):
+        asked.append(caller)
+        return reserve(pool, caller)
+
+    def handler(request, ctx):
+        served.append(ctx.auth_info.principal)
+        return stuck.book(request, ctx)
+
+    monkeypatch.setattr(threads.ThreadPool, "reserve", counted)
+    server = on_sqlite(handler, options={"handler_threads": 1})
+    backlog = asyncio.gather(*(buy(server, buy_request()) for _ in range(8)))
+    await until(lambda: len(asked) == 8)
+    other = asyncio.ensure_future(ask(server, "create_media_buy", buy_request(), BOB))
+    await until(lambda: len(asked) == 9)
+    stuck.released.set()
+    assert {code(reply) for reply in (*await backlog, await other)} == {None}
+    assert served.index(BOB.principal) == 2
 
 
 async def test_slow_reads_leave_threads_for_bookings(on_sqlite, stuck):

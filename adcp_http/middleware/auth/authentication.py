@@ -266,7 +266,7 @@ async def _call(authenticate: Authenticate, exchange: Exchange) -> AuthInfo | No
     else:
         pool = pool_for(id(authenticate), AUTHENTICATE_THREADS)
         try:
-            await pool.reserve()
+            await pool.reserve(exchange.ip)
         except PoolFull:
             problem = "Credentials cannot be checked just now. Try again shortly"
             raise Refusal(503, "unavailable", problem, retry_after=2) from None
