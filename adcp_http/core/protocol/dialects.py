@@ -151,10 +151,10 @@ def translate(reply: Json, contract: Contract) -> None:
 
 def _with_one_format(creative: Any, contract: Contract) -> Any:
     """3.0 knows only `format_id`. Later releases allow that or `format_kind`, but not both."""
-    if not isinstance(creative, dict) or not {"format_id", "format_kind"} <= creative.keys():
-        return creative
-    dropped = "format_kind" if contract.release == "3.0" else "format_id"
-    return {name: value for name, value in creative.items() if name != dropped}
+    if isinstance(creative, dict) and "format_id" in creative and "format_kind" in creative:
+        creative = creative.copy()
+        del creative["format_kind" if contract.release == "3.0" else "format_id"]
+    return creative
 
 
 def controller_failure(error: AdcpError) -> Json:
