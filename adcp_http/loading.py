@@ -1,5 +1,6 @@
 """Finds the agent that `MCP_SERVER` names, and builds the app behind `adcp_http:app`."""
 
+import gc
 import logging
 import sys
 from importlib import import_module
@@ -14,8 +15,13 @@ log = logging.getLogger(__name__)
 
 REFERENCE_SELLER = "adcp_http.seller:server"
 
+COLLECT_AFTER_OBJECTS = 50_000
+"""Python's 700 has the collector walk a large reply many times while it is being built."""
+
 
 def load_app(options: HttpTransportOptions) -> AdcpApp:
+    """For a process that runs nothing but the agent."""
+    gc.set_threshold(COLLECT_AFTER_OBJECTS)  # First, so that the user's module has the last word.
     found = _load(options)
     if isinstance(found, AdcpApp):
         return found

@@ -1,6 +1,7 @@
 """An app in the places where users put one."""
 
 import asyncio
+import gc
 import sqlite3
 import subprocess
 import sys
@@ -269,6 +270,22 @@ async def test_hypercorn_finds_the_default_app(tmp_path):
     worker.environment["MCP_SERVER"] = "nowhere:server"
     ran = subprocess.run(worker.command, env=worker.environment, capture_output=True, timeout=60)
     assert ran.returncode != 0 and b"there is no module nowhere" in ran.stderr
+
+
+@pytest.mark.parametrize(("own", "threshold"), [("", 50_000), ("gc.set_threshold(900)", 900)])
+def test_a_loaded_agent_collects_less_often_unless_it_says_otherwise(
+    own, threshold, tmp_path, monkeypatch
+):
+    source = f"import gc, adcp_http\nserver = adcp_http.AdcpServer('own', '1')\n{own}"
+    (tmp_path / f"collects_{threshold}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    before = gc.get_threshold()
+    gc.set_threshold(700)
+    try:
+        load_app(HttpTransportOptions(server=f"collects_{threshold}:server", auth="none"))
+        assert gc.get_threshold()[0] == threshold
+    finally:
+        gc.set_threshold(*before)
 
 
 def test_mcp_server_may_name_an_app(monkeypatch):

@@ -1,7 +1,6 @@
 """Runs an app under uvicorn, in one process or several."""
 
 import asyncio
-import gc
 import logging
 import os
 import shlex
@@ -66,9 +65,6 @@ def _program() -> list[str]:
 
 KEEP_ALIVE_SECONDS = 75
 """Above a load balancer's usual 60, so that it never sends on a connection that we are closing."""
-
-COLLECT_AFTER_OBJECTS = 50_000
-"""Python's 700 has the collector walk a large reply many times while it is being built."""
 
 
 def serve(options: HttpTransportOptions, *, workers: int, reload: bool, note: str = "") -> int:
@@ -140,7 +136,6 @@ def _launched(app: AdcpApp) -> ASGIApp:
 
 
 def _prepared(app: AdcpApp) -> AdcpApp:
-    gc.set_threshold(COLLECT_AFTER_OBJECTS)
     app.lifecycle.token_announced = True  # by the banner
     if not (log := logging.getLogger("adcp_http")).hasHandlers():
         handler = logging.StreamHandler()
