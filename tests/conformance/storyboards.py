@@ -32,9 +32,8 @@ SPECIALISMS = (
 NEED_A_FRESH_AGENT = {
     # The runner garbles a URL in a product that this seeds, and then fails each reply with it.
     "media_buy_seller/canonical_formats",
-    # These take it that a search finds no product which another has seeded.
+    # It takes it that a search finds no product which another has seeded.
     "media_buy_seller/product_filter_behavior",
-    "media_buy_seller/inline_creatives_without_sync",
 }
 TOKEN = "demo-acme-outdoor-v1"
 DEFAULTS = {"MCP_AUTH_TOKENS": f"acme:{TOKEN}", "MCP_OUTBOUND_LOOPBACK_ONLY": "true"}
