@@ -86,7 +86,7 @@ class Seller(AdcpServer):
         self._trusted = frozenset(options.trusted_buyers)
         self.catalogue = LiveCatalogue(path, self)
         catalogue = self.catalogue.latest
-        self.stock, self.credit = Stock(self, self.catalogue), Credit(self, self.catalogue)
+        self.stock, self.credit = Stock(self, self.catalogue), Credit(self)
         self.commitments = Commitments(self.stock, self.credit)
         self.accounts = AccountBook(
             terms=self._granted_terms, agent_url=self._agent_url, events=[STATUS_CHANGED]

@@ -138,6 +138,7 @@ class Booking:
         if _must_wait(changes, ctx):
             return await self._submit(order, ctx, tool, None, changes, creatives)
         planned = await oversight.check(self._governance, ctx, None, buy, on_sale)
+        await self._commitments.read_ahead(ctx.shared, _principal(ctx), buy)
         await self._accounts.keep(ctx)
         await webhooks.subscribe(order, buy, on_sale, ctx)
         if tool == "buy_products":

@@ -1,9 +1,9 @@
 """What a buy, or a request that waits, takes from the publisher: its stock and its credit."""
 
 from adcp_http import Documents
-from adcp_http.seller.credit import Credit
+from adcp_http.seller.credit import CREDIT, Credit
 from adcp_http.seller.media_buys.buys import Buy
-from adcp_http.seller.stock.reservations import Stock
+from adcp_http.seller.stock.reservations import LEDGERS, Stock
 
 
 class Commitments:
@@ -15,6 +15,13 @@ class Commitments:
     def __init__(self, stock: Stock, credit: Credit) -> None:
         self._stock = stock
         self._credit = credit
+
+    @staticmethod
+    async def read_ahead(shared: Documents, principal: str, new: Buy) -> None:
+        """Has what `change` needs for a new buy come with the next read."""
+        if not new.sandbox:
+            await shared.read_ahead(LEDGERS, {each.product_id or "" for each in new.packages})
+            await shared.read_ahead(CREDIT, [principal])
 
     async def change(
         self,

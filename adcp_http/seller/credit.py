@@ -4,14 +4,15 @@ A buyer with a limit has a running total, which only rises, and so is never too 
 counted again only when that total would refuse an order.
 """
 
+import asyncio
 from collections import defaultdict
 from decimal import Decimal
 
 import msgspec
 
-from adcp_http import AdcpError, AdcpServer, Documents, round_money, to_decimal
+from adcp_http import AdcpError, Documents, Json, Page, round_money, to_decimal
 from adcp_http.seller import clock, terms
-from adcp_http.seller.catalogue.live import LiveCatalogue
+from adcp_http.seller.delivery.orders import Books, basis_of
 from adcp_http.seller.delivery.spend import most_owed
 from adcp_http.seller.invoices import ledger
 from adcp_http.seller.media_buys import buys, fees
@@ -62,9 +63,8 @@ def _most_cost(buy: Buy) -> Decimal:
 
 
 class Credit:
-    def __init__(self, server: AdcpServer, catalogue: LiveCatalogue) -> None:
-        self._server = server
-        self._catalogue = catalogue
+    def __init__(self, books: Books) -> None:
+        self._books = books
         self._long_count_at: dict[str, str] = {}
 
     async def take(
@@ -75,7 +75,7 @@ class Credit:
         if more <= 0:
             return
         agreed, balance = await terms.read(shared, buyer), await _read(shared, buyer)
-        limits = agreed.granted((await self._catalogue.current()).publisher).credit_limits
+        limits = agreed.granted((await self._books.catalogue.current()).publisher).credit_limits
         if not limits:
             if balance.ordered is not None:
                 await count_again(shared, buyer)
@@ -93,23 +93,43 @@ class Credit:
 
     async def owed(self, buyer: str) -> dict[str, Decimal]:
         """What counts against the limit now, by currency."""
-        balance = await _read(self._server.shared, buyer)
+        balance = await _read(self._books.shared, buyer)
         balance.ordered = await self._ordered(buyer)
         return {currency: balance.owed(currency) for currency in balance.ordered}
 
     async def _ordered(self, buyer: str) -> dict[str, Decimal]:
-        store, ordered, count = self._server.store_for(buyer), defaultdict[str, Decimal](Decimal), 0
-        zone = (await self._catalogue.current()).publisher.zone
-        async for id, _ in store.items(buys.BUYS, where={"sandbox": False}):
-            if buy := await buys.read(store, id):
-                count += 1
-                cost = await most_owed(store, buy, zone) if buy.has_ended else _most_cost(buy)
-                # What is paid or waived is taken off, so it counts until a credit note says not.
-                billed = sum(each.amount for each in await ledger.billed(store, id))
-                ordered[buy.currency] += max(cost, billed)
+        store, ordered, count = self._books.store_for(buyer), defaultdict[str, Decimal](Decimal), 0
+        cursor = None
+        while True:
+            page = await store.list(buys.BUYS, where={"sandbox": False}, cursor=cursor)
+            for stored, cost in zip(page, await self._costs(store, page), strict=True):
+                ordered[stored.get("currency", "")] += cost
+            count += len(page)
+            if (cursor := page.cursor) is None:
+                break
         if count > _FEW_BUYS:
             self._long_count_at[buyer] = clock.now()
         return dict(ordered)
+
+    async def _costs(self, store: Documents, page: Page[Json]) -> list[Decimal]:
+        """A settled buy costs what it was billed, so its figures are not read."""
+        zone = (await self._books.catalogue.current()).publisher.zone
+        basis = await basis_of(self._books)
+        entries = await self._books.shared.get_many(buys.OWNERS, page.ids)
+        # What is paid or waived is taken off, so it counts until a credit note says not.
+        costs = [
+            sum((each.amount for each in billed), Decimal(0))
+            for billed in await ledger.billed_for_each(store, page.ids)
+        ]
+
+        async def add_unbilled(number: int) -> None:
+            buy = buys.as_of_now(page.items[number])
+            most = await most_owed(store, buy, zone) if buy.has_ended else _most_cost(buy)
+            costs[number] = max(costs[number], most)
+
+        unsettled = (n for n, each in enumerate(entries) if (each or {}).get("settled_on") != basis)
+        await asyncio.gather(*map(add_unbilled, unsettled))
+        return costs
 
 
 def _over_limit(asked: Decimal, left: Decimal, limit: Decimal, currency: str) -> AdcpError:

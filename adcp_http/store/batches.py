@@ -18,6 +18,7 @@ from adcp_http.store.backends.base import (
     TIMEOUT,
     Connection,
     Plan,
+    Range,
     ReadOnly,
     Step,
 )
@@ -68,6 +69,7 @@ MAX_KEY = 2000
 MAX_TTL = 1e10
 MAX_AMOUNT = 10**18
 FULL_STEPS = 1000
+FULL_SCANS = 16
 FULL_BYTES = 4 * 2**20
 ABOVE_ASCII = "\x80"
 
@@ -125,20 +127,23 @@ class Gets(Batch):
         return [values[span] for span in self._spans]
 
 
-class Scan(Batch):
-    def __init__(self, identity: IdentityCheck, prefix: str, after: str | None, limit: int) -> None:
+class Scans(Batch):
+    def __init__(self, identity: IdentityCheck) -> None:
         super().__init__()
         self._identity = identity
+        self._ranges: list[Range] = []
+
+    def add(self, prefix: str, after: str | None, limit: int) -> None:
         _require_ascii(prefix + (after or ""))
         # No key holds a NUL, so the first possible key above `after` ends in \x01.
         above = prefix if after is None else max(prefix, after + "\x01")
-        self._range = above, prefix + ABOVE_ASCII, min(limit, 2**31 - 1)
-        self.full = True
+        self._ranges.append((above, prefix + ABOVE_ASCII, min(limit, 2**31 - 1)))
+        self.full = len(self._ranges) >= FULL_SCANS
 
     async def send(self, connection: Connection) -> Sequence[object]:
-        page = await connection.scan(*self._range)
-        await self._identity.check_scan(connection, page)
-        return [page]
+        pages = await connection.scan(self._ranges)
+        await self._identity.check_scans(connection, pages)
+        return pages
 
 
 class Commits(Batch):

@@ -10,7 +10,7 @@ from contextvars import Context
 
 from adcp_http.settings import ConfigError
 from adcp_http.store import batches
-from adcp_http.store.backends.base import Backend, StoreRefused
+from adcp_http.store.backends.base import Backend, Rows, StoreRefused
 from adcp_http.store.base import (
     Check,
     Conflict,
@@ -21,7 +21,7 @@ from adcp_http.store.base import (
     Put,
     Store,
 )
-from adcp_http.store.batches import BatchQueue, Commits, Gets, Scan
+from adcp_http.store.batches import BatchQueue, Commits, Gets, Scans
 from adcp_http.store.cipher import Cipher, holds_secret
 from adcp_http.store.connections import Primary, Reconnector
 from adcp_http.store.identity import (
@@ -90,10 +90,7 @@ class BatchingStore(Store):
     ) -> list[tuple[str, bytes]]:
         if limit <= 0:
             return []
-        queue = (self._state() or await self._open()).scans
-        page: list[tuple[str, bytes]] = await queue.answer(
-            Scan(self._identity, prefix, after, limit)
-        )
+        page = await (self._state() or await self._open()).scan(prefix, after, limit)
         if cipher := self._identity.cipher:
             return [(key, cipher.decrypt(key, value)) for key, value in page]
         return page
@@ -201,7 +198,7 @@ class _LoopState:
         self.loop = asyncio.get_running_loop()
         primary = Primary()
         self._gets = BatchQueue[Gets](Reconnector(backend, primary), self.loop)
-        self.scans = BatchQueue[Scan](Reconnector(backend, primary), self.loop)
+        self._scans = BatchQueue[Scans](Reconnector(backend, primary), self.loop)
         self.listeners = Listeners(backend, primary)
         self.closed = False
         self.lifetime = self._live()
@@ -217,6 +214,11 @@ class _LoopState:
         batch = self._gets.open_batch() or Gets(self.writer.identity)
         batch.add(keys)
         return self._gets.answer(batch)
+
+    def scan(self, prefix: str, after: str | None, limit: int) -> asyncio.Future[Rows]:
+        batch = self._scans.open_batch() or Scans(self.writer.identity)
+        batch.add(prefix, after, limit)
+        return self._scans.answer(batch)
 
     def commit(self, operations: Sequence[Operation], durable: bool) -> asyncio.Future[list[int]]:
         self._writes = True
@@ -239,7 +241,7 @@ class _LoopState:
             if self._sweep is not None:
                 self._sweep.cancel()  # Or closing would wait for it, on a store that may hang.
             await self.listeners.close()
-            for queue in self._gets, self.scans, self._commits:
+            for queue in self._gets, self._scans, self._commits:
                 await queue.close()
             _open_states.discard(self)
 

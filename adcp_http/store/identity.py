@@ -20,6 +20,7 @@ from adcp_http.store.backends.base import (
     Connection,
     Outcome,
     Plan,
+    Rows,
     StoreRefused,
     store_lost,
 )
@@ -32,6 +33,7 @@ PROBE = "probe"
 RECEIPT_SECONDS = 86_400
 VET_SECONDS = 1.0
 _MOST_ATTEMPTS = 10
+_ANY_KEY = "", "~", 1
 
 _MOVING = (
     "it has been moving to {other} since {since}. If `adcp-http store copy` is no longer running,"
@@ -75,10 +77,10 @@ class IdentityCheck:
         self._was_refused = False
         return values
 
-    async def check_scan(self, connection: Connection, page: list[tuple[str, bytes]]) -> None:
+    async def check_scans(self, connection: Connection, pages: list[Rows]) -> None:
         """A lost store shows as an empty page. Any other needs no second trip, after the first."""
         is_fit = self.known and self.known.has_data and not self._was_refused
-        if self.owner is not None and not (page and is_fit):
+        if self.owner is not None and not (all(pages) and is_fit):
             await self.get(connection, [])
 
     def current_record(self) -> str | None:
@@ -101,7 +103,7 @@ class IdentityCheck:
             await self.get(connection, [])
         while True:
             known, stored = self.known, self._stored
-            found = known or Identity(new_id(), has_data=bool(await connection.scan("", "~", 1)))
+            found = known or Identity(new_id(), has_data=any(await connection.scan([_ANY_KEY])))
             wanted = _updated(found, self.owner, adds_data)
             # A command that has a key must not lock out workers that have none yet.
             if self.cipher and not found.encryption and (self.owner.serving or not found.has_data):

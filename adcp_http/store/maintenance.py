@@ -89,7 +89,7 @@ class Maintenance:
         return False
 
     async def has_key_under(self, prefix: str) -> bool:
-        return bool(await self.run(lambda store: store.scan(prefix, prefix + ABOVE_ASCII, 1)))
+        return any(await self.run(lambda store: store.scan([(prefix, prefix + ABOVE_ASCII, 1)])))
 
     async def look_up(self, keys: list[str]) -> list[Entry]:
         return _timed(await self.run(lambda connection: connection.look_up(keys)))

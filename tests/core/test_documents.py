@@ -32,6 +32,20 @@ async def test_a_document_comes_back_as_it_was_put(on_each_store):
     assert await documents.get("things", "one") is None
 
 
+async def test_what_is_read_ahead_comes_with_the_next_read_and_is_checked(on_each_store):
+    server = on_each_store()
+    await server.shared.put("stock", "video", 1)
+    with pytest.raises(DocumentChanged, match="video"):
+        async with server.transaction() as work:
+            await work.shared.read_ahead("stock", ["video"])
+            await server.shared.put("stock", "video", 2)
+            await work.store_for("alice").get("things", "one")
+            await server.shared.put("stock", "video", 3)
+            await work.shared.put("stock", "seen", await work.shared.get("stock", "video"))
+            assert await work.shared.get("stock", "seen") == 2
+    assert (await server.shared.list("stock", convert=str)).items == ["3"]
+
+
 async def test_documents_with_new_ids_are_listed_oldest_first(on_each_store):
     documents = on_each_store().store_for("alice")
     for number in range(30):

@@ -28,6 +28,16 @@ async def test_values_and_keys_come_back_exactly(store):
     assert await store.commit([]) == []
 
 
+async def test_scans_made_together_each_get_their_own_page(store):
+    rows = [(f"{letter}/{n}", b"%d" % n) for letter in "Bab" for n in range(4)]
+    await store.commit([Put(*row) for row in rows])
+    asked = [(prefix, limit) for prefix in ("b/", "none", "", "B/", "a/3") for limit in range(1, 9)]
+
+    pages = await asyncio.gather(*(store.scan(prefix, limit=limit) for prefix, limit in asked))
+
+    assert pages == [[row for row in rows if row[0].startswith(p)][:limit] for p, limit in asked]
+
+
 async def test_a_conflict_names_the_first_failed_check_and_writes_nothing(store):
     await store.commit([Put("empty", b"")])
     operations = [Put("a", b"1"), Add("n", 1), Check("a", None), Check("empty", None)]

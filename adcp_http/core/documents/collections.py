@@ -20,7 +20,7 @@ from urllib.parse import unquote
 import msgspec
 
 from adcp_http import json
-from adcp_http.core.documents.listings import Entry, Listing, Results, Search, group_sizes
+from adcp_http.core.documents.listings import Entry, Listing, Results, Search, group_sizes, together
 from adcp_http.core.documents.records import DOCUMENTS, MAX_INDEXED_FIELDS, index_prefix, key_part
 from adcp_http.core.documents.transaction import DocumentChanged, Transaction, Write
 from adcp_http.core.paging import (
@@ -108,14 +108,19 @@ class Documents:
     @_step
     async def get(self, collection: str, id: str) -> Any:
         """The document, or None."""
-        (record,) = await self._transaction().read(self._key(collection, id))
-        return record and json.decode(record.value)
+        (text,) = await self._transaction().texts([self._key(collection, id)])
+        return text and json.decode(text)
 
     @_step
     async def get_many(self, collection: str, ids: Iterable[str]) -> Sequence[Any]:
         """Each document, or None in its place, in one trip to the store."""
-        records = await self._transaction().read(*(self._key(collection, id) for id in ids))
-        return [record and json.decode(record.value) for record in records]
+        texts = await self._transaction().texts([self._key(collection, id) for id in ids])
+        return [text and json.decode(text) for text in texts]
+
+    @_step
+    async def read_ahead(self, collection: str, ids: Iterable[str]) -> None:
+        """Has the next read of this call or transaction bring these too, in the same trip."""
+        self._transaction().read_next += [self._key(collection, id) for id in ids]
 
     @_step
     async def hold(self, collection: str, id: str) -> Any:
@@ -186,8 +191,12 @@ class Documents:
         limit: int = DEFAULT_PAGE_SIZE,
         cursor: str | None = None,
         max_bytes: float = MAX_PAGE_BYTES,
+        convert: Callable[[Any], Any] = lambda document: document,
     ) -> Page[Any]:
-        """A page of documents in order of id. Its cost does not grow with the collection."""
+        """A page of documents in order of id. Its cost does not grow with the collection.
+
+        `convert` makes each into what the page holds, before the next is decoded.
+        """
         filler = PageFiller(limit, max_bytes)
         transaction, prefix = self._transaction(), self._key(collection, "")
         after = position_in(cursor) if cursor else ""
@@ -195,10 +204,10 @@ class Documents:
         written = {key.removeprefix(prefix) for key in transaction.writes if key.startswith(prefix)}
         enough = limit + 1 + len(written)
 
-        scans = await asyncio.gather(*(
+        scans = await together([
             transaction.store.scan(source, after=source + after, limit=enough)
             for source in _sources(prefix, choices)
-        ))  # fmt: skip
+        ])  # fmt: skip
         stored = {key.rpartition("/")[2] for rows in scans for key, _ in rows}
         names = sorted(name for name in stored | written if name > after)[:enough]
         # A page that ends early for its size has not read all the rest for nothing.
@@ -206,7 +215,7 @@ class Documents:
         found, size = [], 0
         for start in range(0, len(names), step):
             some = names[start : start + step]
-            records = await transaction.read(*(prefix + name for name in some))
+            records = await transaction.read(*[prefix + name for name in some])
             for name, record in zip(some, records, strict=True):
                 if record and _matches(record.index, choices):
                     found.append((name, record))
@@ -217,7 +226,7 @@ class Documents:
         for _, record in found:
             if not filler.add(record.value, len(record.value)):
                 break
-        items = [json.decode(value) for value in filler.items]
+        items = [convert(json.decode(value)) for value in filler.items]
         ids = [record.id for _, record in found[: len(items)]]
         if len(found) > len(items):
             return Page(items, cursor_at(found[len(items) - 1][0]), ids=ids)
@@ -255,8 +264,8 @@ class Documents:
         ]
 
         async def load(names: Sequence[str]) -> Sequence[tuple[Any, int] | None]:
-            records = await transaction.read(*(prefix + name for name in names))
-            return [(json.decode(r.value), len(r.value)) if r else None for r in records]
+            texts = await transaction.texts([prefix + name for name in names])
+            return [(json.decode(text), len(text)) if text else None for text in texts]
 
         listed = prefix.removeprefix(DOCUMENTS)
         search = Search(
@@ -361,7 +370,10 @@ def _sources(prefix: str, choices: dict[str, dict[Any, None]]) -> list[str]:
 
 
 def _matches(fields: Json, choices: dict[str, dict[Any, None]]) -> bool:
-    return all(name in fields and fields[name] in values for name, values in choices.items())
+    for name, values in choices.items():
+        if name not in fields or fields[name] not in values:
+            return False
+    return True
 
 
 class Workspace:

@@ -14,7 +14,9 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypedDict
+from itertools import chain
+from operator import itemgetter
+from typing import Any, TypedDict, TypeVar
 from urllib.parse import unquote
 
 import msgspec
@@ -32,6 +34,8 @@ from adcp_http.core.paging import (
 from adcp_http.json import Json
 from adcp_http.store import Delete, Operation, Put, Store, key_of
 from adcp_http.store.counters import NEVER, count, read_counts, ttl_until
+
+Found = TypeVar("Found")
 
 MOST_COUNTED = 5_000
 """A filter is tried on every record of a list up to this long, so that its total is exact."""
@@ -55,7 +59,7 @@ class Listing(TypedDict):
     """Texts to sort by. The first also breaks the ties of a sort by a facet."""
 
 
-class Entry(msgspec.Struct, omit_defaults=True):
+class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     """A `Listing` as it is stored."""
 
     scopes: Sequence[str]
@@ -161,9 +165,8 @@ class Search:
             after = rows[-1][0]
 
     async def _rows_after(self, after: str, limit: int) -> list[tuple[str, Json]]:
-        scans = (self._scan(facets, after, limit) for facets, _ in self.groups)
-        rows = [row for scan in await asyncio.gather(*scans) for row in scan]
-        return sorted(rows, key=lambda row: row[0])[:limit]
+        scans = await together([self._scan(facets, after, limit) for facets, _ in self.groups])
+        return sorted(chain(*scans), key=itemgetter(0))[:limit]
 
     async def _scan(self, facets: Json, after: str, limit: int) -> list[tuple[str, Json]]:
         descending, facet = self.descending, self.first_by_facet
@@ -178,6 +181,11 @@ class Search:
         rows = await self.store.scan(prefix, after=prefix + start, limit=limit)
         places = (key.removeprefix(prefix) for key, _ in rows)
         return [(lead + place, facets) for place in places if place[: len(end)] <= end]
+
+
+async def together(reads: Sequence[Awaitable[Found]]) -> list[Found]:
+    """Like `gather`, which makes a task even for one."""
+    return [await reads[0]] if len(reads) == 1 else await asyncio.gather(*reads)
 
 
 def _read_cursor(cursor: str | None) -> tuple[int, str]:

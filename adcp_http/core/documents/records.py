@@ -3,7 +3,8 @@
 import re
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 from itertools import combinations
 from typing import Any
 
@@ -18,10 +19,10 @@ DOCUMENTS = "doc/"
 MAX_INDEXED_FIELDS = 4
 
 _LONGEST_PART = 300
-_needs_no_quoting = re.compile(r"[A-Za-z0-9_.-]*").fullmatch
+_is_plain = re.compile(r"[A-Za-z0-9_./-]*").fullmatch
 
 
-class Record(msgspec.Struct, omit_defaults=True):
+class Record(msgspec.Struct, omit_defaults=True, gc=False):
     id: str
     value: msgspec.Raw
     index: dict[str, Any] = {}
@@ -30,12 +31,22 @@ class Record(msgspec.Struct, omit_defaults=True):
     listing: Entry | None = None
 
 
+class _Value(msgspec.Struct, gc=False):
+    value: msgspec.Raw
+
+
 read_record = msgspec.json.Decoder(Record).decode
+_read_value = msgspec.json.Decoder(_Value).decode
+
+
+def value_in(stored: bytes) -> msgspec.Raw:
+    """A record's document. Its index and listing, which may be as long, are not decoded."""
+    return _read_value(stored).value
 
 
 def key_part(text: str) -> str:
     """Any text as one step of a key. Quoting never yields "%%", so a digest is no one's name."""
-    part = text if _needs_no_quoting(text) else key_of(text)
+    part = text.replace("/", "%2F") if _is_plain(text) else key_of(text)
     return part if len(part) <= _LONGEST_PART else "%%" + digest(part.encode())
 
 
@@ -57,18 +68,29 @@ def replacing(
         operations += relisting(collection + "/", name, listed, to_list)
     if not ((old and old.index) or (new and new.index)):
         return operations
-    rows = set(_index_rows(key, new))
+    rows = _index_rows(key, new)
     stale = [Delete(row) for row in _index_rows(key, old) if row not in rows]
-    return [*stale, *(Put(row, b"", ttl) for row in rows), *operations]
+    return [*stale, *[Put(row, b"", ttl) for row in rows], *operations]
 
 
-def _index_rows(key: str, record: Record | None) -> Iterator[str]:
-    # A row for every combination of fields, so that any filter reads just its own page.
+def _index_rows(key: str, record: Record | None) -> list[str]:
+    if not (record and record.index):
+        return []
     collection, _, name = key.rpartition("/")
-    fields = record.index.items() if record else ()
-    for size in range(1, len(fields) + 1):
-        for chosen in combinations(fields, size):
-            yield index_prefix(collection + "/", dict(chosen)) + name
+    fields = json.encode(record.index)
+    prefixes = _index_prefixes if len(fields) <= _LONGEST_PART else _index_prefixes.__wrapped__
+    return [prefix + name for prefix in prefixes(collection + "/", fields)]
+
+
+@lru_cache(maxsize=256)
+def _index_prefixes(collection_prefix: str, index: bytes) -> list[str]:
+    """One for every combination of fields, so that any filter reads just its own page."""
+    fields = json.decode(index).items()
+    return [
+        index_prefix(collection_prefix, dict(chosen))
+        for size in range(1, len(fields) + 1)
+        for chosen in combinations(fields, size)
+    ]
 
 
 def new_id(prefix: str) -> str:

@@ -9,7 +9,7 @@ import msgspec
 
 from adcp_http.core.documents.holds import Holds
 from adcp_http.core.documents.listings import Entry
-from adcp_http.core.documents.records import Record, read_record, replacing
+from adcp_http.core.documents.records import Record, read_record, replacing, value_in
 from adcp_http.store import Check, Conflict, Operation, Store
 from adcp_http.store.counters import expiry_after
 from adcp_http.webhooks.outbox import DELIVERIES, Progress, queueing, read_delivery
@@ -48,6 +48,8 @@ class Transaction:
         """If so, a change shows only at the commit: no part of one run lives on into the next."""
         self.steps: list[Coroutine[Any, Any, Any]] = []
         """The reads and writes that were asked for, whether or not anyone awaited them."""
+        self.read_next: list[str] = []
+        """Keys that the next read takes along."""
         self.opens_task = False
         self._ended = False
         self._committing = False
@@ -77,10 +79,25 @@ class Transaction:
 
     async def read(self, *keys: str) -> list[Record | None]:
         """The documents as this transaction sees them: its own writes over the store's."""
+        await self._fetch(keys)
+        return [self._current(key, _parsed(self._reads[key])) for key in keys]
+
+    async def texts(self, keys: Sequence[str]) -> list[msgspec.Raw | None]:
+        """Like `read`, but gives only the JSON that was put."""
+        await self._fetch(keys)
+        return list(map(self._text, keys))
+
+    def _text(self, key: str) -> msgspec.Raw | None:
+        if key in self.writes:
+            return write.value if (write := self.writes[key]) else None
+        return value_in(stored) if (stored := self._reads[key]) else None
+
+    async def _fetch(self, keys: Sequence[str]) -> None:
+        if self.read_next:
+            keys, self.read_next = [*self.read_next, *keys], []
         if unread := [key for key in keys if key not in self._reads]:
             for key, stored in zip(unread, await self.store.get(*unread), strict=True):
                 self._reads.setdefault(key, stored)
-        return [self._current(key, _parsed(self._reads[key])) for key in keys]
 
     def write(self, key: str, write: Write | None) -> None:
         self._require_open()
@@ -139,6 +156,7 @@ class Transaction:
         self._reads.clear()
         self.writes.clear()
         self.steps.clear()
+        self.read_next.clear()
         self.opens_task = False
 
     async def start_again(self, changed: DocumentChanged) -> None:

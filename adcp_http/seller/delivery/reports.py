@@ -51,7 +51,7 @@ class Delivery:
         _check(request)
         publisher = (await self._catalogue.current()).publisher
         page, errors = await views.select(
-            request, ctx, limit=_MOST_BUYS, cursor=None, max_bytes=_MOST_BYTES
+            request, ctx, lambda buy: buy, limit=_MOST_BUYS, max_bytes=_MOST_BYTES
         )
         if page.cursor:
             message = f"A report covers {_MOST_BUYS} media buys or 8 MiB of them: name fewer"

@@ -1,6 +1,6 @@
 """The books: issued documents, what is owed on each, and what each buy has been billed."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from datetime import date
 from decimal import Decimal
 from typing import Literal, TypeVar
@@ -204,7 +204,12 @@ async def each_invoice(shared: Documents, buyer: str | None = None) -> AsyncIter
 
 async def billed(store: Documents, media_buy_id: str) -> list[Billed]:
     """Oldest first, from the buyer's documents."""
-    return msgspec.convert(await store.get(_BILLED, media_buy_id) or [], list[Billed])
+    return (await billed_for_each(store, [media_buy_id]))[0]
+
+
+async def billed_for_each(store: Documents, media_buy_ids: Iterable[str]) -> list[list[Billed]]:
+    stored = await store.get_many(_BILLED, media_buy_ids)
+    return [msgspec.convert(each, list[Billed]) if each else [] for each in stored]
 
 
 async def save_billed(store: Documents, media_buy_id: str, entries: list[Billed]) -> None:

@@ -337,6 +337,10 @@ async def read(store: Documents, media_buy_id: str, within: Allowance | None = N
         return None
     if within:
         within.spend(allowance.BUY, stored)
+    return as_of_now(stored)
+
+
+def as_of_now(stored: Json) -> Buy:
     buy = Buy.from_json(stored)
     while (due := buy.next_due) and due <= clock.now():
         buy.settle(due)
@@ -398,6 +402,7 @@ async def enlist(
         OWNERS,
         id,
         {"media_buy_id": id, "principal": principal, "settled_on": settled_on}
+        | ({"end_time": buy.end_time} if settled_on else {})
         | ({"open_until": open_until} if open_until else {}),
         # Not a facet: a search can miss a buy whose status changes while it runs.
         index={} if settled_on else UNSETTLED,

@@ -1,17 +1,21 @@
 """Media buys as buyers see them, and `get_media_buys`."""
 
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
+from typing import Any, TypeVar
 
 from msgspec import to_builtins
 from msgspec.structs import replace
 
 from adcp_http import AdcpError, Context, Json, Page, paginate, paging
-from adcp_http.seller import clock
+from adcp_http.seller import allowance, clock
 from adcp_http.seller.media_buys import actions, buys
 from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.refusals import refuse_unsupported, require_short_query
 from adcp_http.seller.visibility import sandbox_mark, where_visible
+
+Shown = TypeVar("Shown")
 
 _UNSHOWN = ("given", "terms", "approvals", "runs", "past_fees", "listed", "highest_daily_budget")
 _PACKAGE_FIELDS = [name for name in Package.__struct_fields__ if name not in _UNSHOWN]
@@ -21,9 +25,10 @@ _ECHOED = ("name", "daily_budget_cap", "pacing", "buyer_ref", "buyer_campaign_re
 
 async def get_media_buys(request: Json, ctx: Context) -> Json:
     refuse_unsupported(request, ["indicator_types", "account_id", "buyer_refs"])
-    page, errors = await select(request, ctx, **paging(request))
+    show = partial(_listed, request, ctx.adcp_version)
+    page, errors = await select(request, ctx, show, **paging(request))
     return {
-        "media_buys": [_listed(buy, request, ctx.adcp_version) for buy in page],
+        "media_buys": page.items,
         "pagination": page.pagination,
         **({"errors": errors} if errors else {}),
         **sandbox_mark(ctx),
@@ -31,8 +36,8 @@ async def get_media_buys(request: Json, ctx: Context) -> Json:
 
 
 async def select(
-    request: Json, ctx: Context, *, limit: int, cursor: str | None, **size: int
-) -> tuple[Page[Buy], list[Json]]:
+    request: Json, ctx: Context, show: Callable[[Buy], Shown], **limits: Any
+) -> tuple[Page[Shown], list[Json]]:
     """The buys that a request names, else the active ones; and an error for each unknown id."""
     require_short_query(request, "media_buy_ids", "status_filter")
     wanted = request.get("status_filter", ())
@@ -40,19 +45,27 @@ async def select(
     if "media_buy_ids" not in request:
         errors = [] if await buys.catch_up(ctx.store) else [_still_catching_up()]
         where = where_visible(ctx) | {"status": statuses or "active"}
-        stored = await ctx.store.list(buys.BUYS, where=where, limit=limit, cursor=cursor, **size)
-        return Page(list(map(Buy.from_json, stored)), stored.cursor), errors
+        return await ctx.store.list(
+            buys.BUYS, where=where, convert=lambda stored: show(Buy.from_json(stored)), **limits
+        ), errors
 
     positions: dict[str, int] = {}
     for position, id in enumerate(request["media_buy_ids"]):
         positions.setdefault(id, position)
-    named, found, errors = paginate(list(positions), limit=limit, cursor=cursor, **size), [], []
-    page = await named.shown(partial(buys.find, ctx))
+    named, found, errors = paginate(list(positions), **limits), [], []
+    batches = {some[0]: some for some in allowance.in_batches(named)}
+
+    async def find(id: str) -> Buy | None:
+        if id in batches:
+            await ctx.store.read_ahead(buys.BUYS, batches[id])
+        return await buys.find(ctx, id)
+
+    page = await named.shown(find)
     for id, buy in zip(named, page, strict=False):
         if buy is None:
             errors.append(buys.no_such_buy(f"media_buy_ids[{positions[id]}]").to_json())
         elif not statuses or buy.status in statuses:
-            found.append(buy)
+            found.append(show(buy))
     return Page(found, page.cursor), errors
 
 
@@ -86,7 +99,7 @@ def creative_deadline(buy: Buy) -> Json:
     return {"creative_deadline": buy.start_time if buy.start_time > clock.now() else buy.end_time}
 
 
-def _listed(buy: Buy, request: Json, release: str) -> Json:
+def _listed(request: Json, release: str, buy: Buy) -> Json:
     impairments = _impairments(buy)
     view: Json = {
         "media_buy_id": buy.media_buy_id,

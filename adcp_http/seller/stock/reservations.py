@@ -4,13 +4,14 @@ A product has a ledger from the time when it first has a limit. Other products h
 their orders never wait for each other.
 """
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from datetime import date, datetime
 
 import msgspec
 
 from adcp_http import AdcpError, AdcpServer, DocumentChanged, Documents
 from adcp_http.seller import clock
+from adcp_http.seller.allowance import in_batches, read_all
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.media_buys import buys
@@ -19,7 +20,7 @@ from adcp_http.seller.stock import demand
 from adcp_http.seller.stock.ledger import Capacity, Ledger, Reservation
 from adcp_http.seller.stock.spans import DAY
 
-_LEDGERS = "stock"
+LEDGERS = "stock"
 _HOLDS = "stock_holds"
 """What each waiting request asks of each product, whether that has a ledger or not."""
 PAST_KEPT = 100 * DAY
@@ -38,17 +39,21 @@ async def read_ledger(shared: Documents, product_id: str) -> Ledger | None:
 
 
 async def _read_ledgers(shared: Documents, product_ids: Iterable[str]) -> list[Ledger | None]:
-    stored = await shared.get_many(_LEDGERS, product_ids)
+    stored = await shared.get_many(LEDGERS, product_ids)
     return [None if each is None else msgspec.convert(each, Ledger) for each in stored]
 
 
 async def hold_ledger(shared: Documents, product_id: str) -> Ledger:
-    return msgspec.convert(await shared.hold(_LEDGERS, product_id) or {}, Ledger)
+    return msgspec.convert(await shared.hold(LEDGERS, product_id) or {}, Ledger)
+
+
+def _oldest_kept() -> date:
+    return date.fromisoformat(clock.now()[:10]) - PAST_KEPT
 
 
 async def save_ledger(shared: Documents, product_id: str, ledger: Ledger) -> None:
-    ledger.forget_before(date.fromisoformat(clock.now()[:10]) - PAST_KEPT)
-    await shared.put(_LEDGERS, product_id, msgspec.to_builtins(ledger))
+    ledger.forget_before(_oldest_kept())
+    await shared.put(LEDGERS, product_id, msgspec.to_builtins(ledger))
 
 
 class Stock:
@@ -89,7 +94,7 @@ class Stock:
         async for id, stored in shared.items(_HOLDS):
             if any(each.buyer == buyer for each in msgspec.convert(stored, Holds).values()):
                 await shared.delete(_HOLDS, id)
-        async for product_id, stored in shared.items(_LEDGERS):
+        async for product_id, stored in shared.items(LEDGERS):
             reserved = msgspec.convert(stored, Ledger).reservations
             if theirs := [id for id, each in reserved.items() if each.buyer == buyer]:
                 async with self._server.transaction() as work:
@@ -112,11 +117,13 @@ class Stock:
         self, shared: Documents, id: str, before: Buy | None, after: Buy, blank: Reservation
     ) -> Holds:
         catalogue, touched = await self._catalogue.current(), demand.products_touched(before, after)
-        if catalogue.has_limits:
-            await self.ledgers(touched)
-        ledgers = await _read_ledgers(shared, touched)
+        ledgers = dict(zip(touched, await _read_ledgers(shared, touched), strict=True))
+        uncounted = (id for id, each in ledgers.items() if not (each and each.is_counted))
+        if newly_limited := [id for id in uncounted if capacity_in(catalogue, id)]:
+            # This changes what was just read, so the commit fails and the request runs again.
+            ledgers |= await self.ledgers(newly_limited)
         zone, today, wanted = catalogue.publisher.zone, catalogue.today, {}
-        for product_id, ledger in zip(touched, ledgers, strict=True):
+        for product_id, ledger in ledgers.items():
             if ledger is None and blank.kind == "order":
                 continue
             booked = ledger and ledger.reservations.get(after.media_buy_id)
@@ -150,16 +157,26 @@ class Stock:
         async for id, stored in self._server.shared.items(_HOLDS):
             for product_id, hold in msgspec.convert(stored, Holds).items():
                 found.get(product_id, {})[id] = hold
-        async for owner in self._server.shared.each(buys.OWNERS):
-            buyer, id = owner["principal"], owner["media_buy_id"]
-            if not (buy := await buys.read(self._server.store_for(buyer), id)):
-                continue
+        async for buyer, buy in self._recent_buys():
             for product_id in found.keys() & demand.products_touched(None, buy):
                 spans = demand.spans_of(
                     buy, product_id, {}, catalogue.publisher.zone, date.min + DAY
                 )
-                found[product_id][id] = Reservation("order", spans, buyer)
+                found[product_id][buy.media_buy_id] = Reservation("order", spans, buyer)
         await self._merge(found, is_counted=True)
+
+    async def _recent_buys(self) -> AsyncIterator[tuple[str, Buy]]:
+        """Each with its buyer. One that is settled, and too old for a ledger to keep, is unread."""
+        server, oldest = self._server, str(_oldest_kept() - DAY)
+        owners = {
+            entry["media_buy_id"]: entry["principal"]
+            async for entry in server.shared.each(buys.OWNERS)
+            if entry.get("end_time", oldest) >= oldest
+        }
+        for some in in_batches(owners):
+            found = await read_all(lambda id: buys.read(server.store_for(owners[id]), id), some)
+            for buy in filter(None, found.values()):
+                yield owners[buy.media_buy_id], buy
 
     async def _merge(self, found: dict[str, Holds], *, is_counted: bool) -> None:
         waiting = list(found)

@@ -28,6 +28,11 @@ The value is a slice of `Plan.values`, counted from 1; a length of -1 means none
 amount there, in decimal. A `NOTIFY` has the text to broadcast as its key.
 """
 
+Range = tuple[str, str, int]
+"""The lowest key, a key above the highest, and how many to give at most."""
+
+Rows = list[tuple[str, bytes]]
+
 Record = tuple[str, bytes, float | None]
 """The key, the value, and the seconds that it has left."""
 
@@ -85,8 +90,8 @@ class Connection(ABC):
     async def get(self, keys: list[str]) -> list[bytes | None]: ...
 
     @abstractmethod
-    async def scan(self, above: str, below: str, limit: int) -> list[tuple[str, bytes]]:
-        """The first keys that lie strictly below `below`, from `above` inclusive."""
+    async def scan(self, ranges: Sequence[Range]) -> list[Rows]:
+        """The first keys of each range, in order."""
 
     @abstractmethod
     async def apply(self, plan: Plan) -> Outcome | None:

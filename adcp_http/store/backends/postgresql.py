@@ -4,7 +4,7 @@ import asyncio
 import re
 import secrets
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import NoReturn, TypeAlias
 from urllib.parse import unquote
@@ -27,8 +27,10 @@ from adcp_http.store.backends.base import (
     Connection,
     Outcome,
     Plan,
+    Range,
     ReadOnly,
     Record,
+    Rows,
     StoreRefused,
     require_format,
     sql_text,
@@ -223,8 +225,13 @@ class Statements:
                 FROM unnest($1::text[]) AS wanted
             )"""
         self.scan = f"""
-            SELECT key, value FROM {records} WHERE key >= $1 AND key < $2 AND {live}
-            ORDER BY key LIMIT $3"""
+            SELECT number, key, value
+            FROM unnest($1::text[], $2::text[], $3::int[])
+                WITH ORDINALITY AS ranges (above, below, most, number),
+            LATERAL (
+                SELECT key, value FROM {records} WHERE key >= above AND key < below AND {live}
+                ORDER BY key LIMIT most
+            ) AS page"""
         columns = f"key, value, expires - {_NOW} AS ttl"
         self.dump = f"""
             SELECT key, value, ttl FROM (
@@ -410,9 +417,12 @@ class _PostgresqlConnection(Connection):
         values: list[bytes | None] = await self._server.fetchval(self._sql.get, keys)
         return values
 
-    async def scan(self, above: str, below: str, limit: int) -> list[tuple[str, bytes]]:
-        rows = await self._server.fetch(self._sql.scan, above, below, limit)
-        return [(key, value) for key, value in rows]
+    async def scan(self, ranges: Sequence[Range]) -> list[Rows]:
+        pages: list[Rows] = [[] for _ in ranges]
+        columns = zip(*ranges, strict=True)
+        for number, key, value in await self._server.fetch(self._sql.scan, *columns):
+            pages[number - 1].append((key, value))
+        return [sorted(page) for page in pages]
 
     async def apply(self, plan: Plan) -> Outcome | None:
         columns = zip(*plan.steps, strict=True) if plan.steps else [()] * 6

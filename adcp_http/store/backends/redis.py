@@ -2,7 +2,7 @@
 
 import secrets
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NoReturn
 
@@ -32,8 +32,10 @@ from adcp_http.store.backends.base import (
     Connection,
     Outcome,
     Plan,
+    Range,
     ReadOnly,
     Record,
+    Rows,
     StoreRefused,
     require_format,
     split_values,
@@ -341,8 +343,11 @@ class _RedisConnection(Connection):
         values: list[bytes | None] = await self._call("MGET", *[self._prefix + key for key in keys])
         return values
 
-    async def scan(self, above: str, below: str, limit: int) -> list[tuple[str, bytes]]:
-        page: list[tuple[str, bytes]] = []
+    async def scan(self, ranges: Sequence[Range]) -> list[Rows]:
+        return [await self._scan(*each) for each in ranges]
+
+    async def _scan(self, above: str, below: str, limit: int) -> Rows:
+        page: Rows = []
         batch = min(limit, SCAN_BATCH)
         while True:
             names, lengths, joined = await self._run(SCAN, above, below, batch)

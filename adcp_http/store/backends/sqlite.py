@@ -15,7 +15,7 @@ import time
 import weakref
 from abc import abstractmethod
 from binascii import unhexlify
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -39,7 +39,9 @@ from adcp_http.store.backends.base import (
     Connection,
     Outcome,
     Plan,
+    Range,
     Record,
+    Rows,
     StoreRefused,
     require_format,
     split_values,
@@ -321,10 +323,14 @@ class _Database:
         self.row(IDENTIFY)  # After a change to WAL, a read makes the log and its index.
 
     def row(self, query: str, *parameters: object) -> Any:
+        return self.rows(query, [parameters])[0]
+
+    def rows(self, query: str, runs: Sequence[Sequence[object]]) -> list[Any]:
+        """The query's one row for each set of parameters."""
         with self._lock:
             if self._files:
                 self._files.require(self._files.database)
-            return _retry_while_busy(self._db.execute, query, parameters).fetchone()
+            return [_retry_while_busy(self._db.execute, query, each).fetchone() for each in runs]
 
     def records(self, query: str, parameter: str, most_bytes: float) -> list[Record]:
         page, size = [], 0
@@ -517,10 +523,12 @@ class _SqliteConnection(Connection):
         lengths, joined = await self._thread.run(self._database.row, GET, wanted)
         return _values(json.decode(lengths), joined)
 
-    async def scan(self, above: str, below: str, limit: int) -> list[tuple[str, bytes]]:
-        index, joined = await self._thread.run(self._database.row, SCAN, above, below, limit)
-        keys, lengths = json.decode(index)
-        return list(zip(keys, cast(list[bytes], _values(lengths, joined)), strict=True))
+    async def scan(self, ranges: Sequence[Range]) -> list[Rows]:
+        pages = []
+        for index, joined in await self._thread.run(self._database.rows, SCAN, ranges):
+            keys, lengths = json.decode(index)
+            pages.append(list(zip(keys, cast(list[bytes], _values(lengths, joined)), strict=True)))
+        return pages
 
     async def apply(self, plan: Plan) -> Outcome | None:
         steps, required = json.encode(plan.steps).decode(), json.encode(plan.required).decode()
