@@ -16,10 +16,11 @@ from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.delivery.figures import BuyContext, total
 from adcp_http.seller.delivery.reports import Delivery
 from adcp_http.seller.delivery.spend import PackageDelivery, spend_of
+from adcp_http.seller.invoices import ledger
+from adcp_http.seller.invoices.ledger import Billed
 from adcp_http.seller.media_buys import buys, directory, fees
 from adcp_http.seller.media_buys.buys import Buy
 
-_AT_ONCE = 50
 _ON_TRACK = Decimal("0.9")
 _DAYS_TO_REPORT = 2
 
@@ -42,6 +43,7 @@ class Order:
     buy: Buy
     packages: list[PackageDelivery]
     from_ad_server: bool
+    billed: list[Billed]
 
 
 async def read_order(
@@ -51,10 +53,16 @@ async def read_order(
     if not (found := await directory.find(shared, store_for, id)):
         return None
     principal, buy = found
-    ctx = BuyContext(AuthInfo(principal), buy.account_id, store_for(principal), shared)
-    return Order(
-        principal, buy, await seller.delivery.of(buy, ctx), bool(seller.delivery.ad_server)
-    )
+    return await _order(seller, principal, buy, store_for(principal), shared)
+
+
+async def _order(
+    seller: Books, principal: str, buy: Buy, store: Documents, shared: Documents
+) -> Order:
+    ctx = BuyContext(AuthInfo(principal), buy.account_id, store, shared)
+    packages = await seller.delivery.of(buy, ctx)
+    billed = await ledger.billed(store, buy.media_buy_id)
+    return Order(principal, buy, packages, bool(seller.delivery.ad_server), billed)
 
 
 async def live_order(seller: Books, id: str) -> Order:
@@ -73,11 +81,10 @@ async def unsettled_orders(
     seller: Books, principal: str | None = None, month: str | None = None
 ) -> AsyncIterator[Order]:
     """Live buys that may have something to bill, or a note in `month`'s drafts, oldest first."""
-    entries = _unsettled(seller, month)
-    ids = sorted({e["media_buy_id"] async for e in entries if principal in (None, e["principal"])})
-    read = partial(read_order, seller, shared=seller.shared, store_for=seller.store_for)
-    for first in range(0, len(ids), _AT_ONCE):
-        for order in filter(None, await asyncio.gather(*map(read, ids[first : first + _AT_ONCE]))):
+    entries = [e async for e in _unsettled(seller, month) if principal in (None, e["principal"])]
+    async for some in directory.buys_of(seller.store_for, entries):
+        reads = (_order(seller, by, buy, seller.store_for(by), seller.shared) for by, buy in some)
+        for order in await asyncio.gather(*reads):
             yield order
 
 

@@ -73,12 +73,11 @@ class Drafting:
         self._accounts: dict[tuple[str, str | None], tuple[Json, BuyerTerms]] = {}
 
     async def add(self, order: Order, store: Documents) -> None:
-        billed = await ledger.billed(store, order.buy.media_buy_id)
         for delivery in order.packages:
             id = delivery.package.product_id or ""
             name = product.name if (product := self._catalogue.entries.get(id)) else id
             charges = Charges(
-                delivery, billed, self._month, name, from_ad_server=order.from_ad_server
+                delivery, order.billed, self._month, name, from_ad_server=order.from_ad_server
             )
             if not ((left_out := charges.left_out) or charges.lines):
                 continue

@@ -7,9 +7,8 @@ from contextlib import suppress
 from adcp_http import AdcpServer, DocumentChanged
 from adcp_http.seller import clock
 from adcp_http.seller.delivery.orders import Books, Order, basis_of, read_order
-from adcp_http.seller.invoices import ledger
+from adcp_http.seller.delivery.spend import PackageDelivery
 from adcp_http.seller.invoices.charges import Charges
-from adcp_http.seller.invoices.ledger import Billed
 from adcp_http.seller.media_buys import buys, directory
 from adcp_http.seller.media_buys.buys import Buy
 
@@ -58,9 +57,8 @@ async def _settle(server: AdcpServer, books: Books, id: str) -> None:
         if _is_over(buy, _DAYS_FOR_AD_SERVER if books.delivery.ad_server else 0):
             async with asyncio.timeout(_WAIT_SECONDS):
                 order = await read_order(books, id, work.shared, work.store_for)
-            billed = await ledger.billed(store, id)
-            if order and _is_all_billed(order, billed) and basis == await basis_of(books):
-                noted = _months_noted(order, billed)
+            if order and _is_all_billed(order) and basis == await basis_of(books):
+                noted = _months_noted(order)
                 await buys.enlist(work.shared, principal, buy, settled_on=basis, noted_in=noted)
                 return
         if entry.get("settled_on", "unknown") is not None:
@@ -78,10 +76,14 @@ def _is_over(buy: Buy, days: int) -> bool:
     return clock.later(max([buy.updated_at, *ends]), days=days) <= clock.now()
 
 
-def _is_all_billed(order: Order, billed: list[Billed]) -> bool:
+def _charges(order: Order, delivery: PackageDelivery, month: str) -> Charges:
+    return Charges(delivery, order.billed, month, "", from_ad_server=order.from_ad_server)
+
+
+def _is_all_billed(order: Order) -> bool:
     """A month's charges do not depend on later months, so this holds for each month's draft."""
     for each in order.packages:
-        charges = Charges(each, billed, _EVERY_MONTH, "", from_ad_server=order.from_ad_server)
+        charges = _charges(order, each, _EVERY_MONTH)
         if charges.lines or any(note.may_follow for note in charges.left_out):
             return False
         if not (order.from_ad_server or all(row.finalized_at for row in each.rows)):
@@ -89,13 +91,13 @@ def _is_all_billed(order: Order, billed: list[Billed]) -> bool:
     return True
 
 
-def _months_noted(order: Order, billed: list[Billed]) -> set[str]:
+def _months_noted(order: Order) -> set[str]:
     """Those whose drafts say why some of it is never billed."""
     months = set()
     for each in order.packages:
         if not each.days_run:  # Its start may be yet to come.
             months.add(f"{clock.day_of(order.buy.flight_of(each.package)[0], each.zone)}"[:7])
         for month in {row.date[:7] for row in each.rows}:
-            if Charges(each, billed, month, "", from_ad_server=order.from_ad_server).left_out:
+            if _charges(order, each, month).left_out:
                 months.add(month)
     return months

@@ -1,10 +1,12 @@
 """The list of all buyers' live buys: finding one by id, and keeping it true as they move on."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 
 from adcp_http import AdcpServer, DocumentChanged, Documents, Json
 from adcp_http.seller import clock
+from adcp_http.seller.allowance import in_batches
 from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import Buy
 
@@ -28,6 +30,16 @@ async def owned(server: AdcpServer, media_buy_id: str) -> tuple[str, Buy]:
 
 def not_found(media_buy_id: str) -> LookupError:
     return LookupError(f"There is no live media buy {media_buy_id} in this store")
+
+
+async def buys_of(
+    store_for: Callable[[str], Documents], entries: Iterable[Json]
+) -> AsyncIterator[list[tuple[str, Buy]]]:
+    """The buys of these entries of the list, each with its buyer: oldest first, a few at a time."""
+    owners = {entry["media_buy_id"]: entry["principal"] for entry in entries}
+    for ids in in_batches(sorted(owners)):
+        found = await asyncio.gather(*(buys.read(store_for(owners[id]), id) for id in ids))
+        yield [(owners[buy.media_buy_id], buy) for buy in found if buy]
 
 
 async def add_earlier(shared: Documents, store_for: Callable[[str], Documents]) -> None:

@@ -11,10 +11,9 @@ import msgspec
 
 from adcp_http import AdcpError, AdcpServer, DocumentChanged, Documents
 from adcp_http.seller import clock
-from adcp_http.seller.allowance import in_batches, read_all
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import Catalogue
-from adcp_http.seller.media_buys import buys
+from adcp_http.seller.media_buys import buys, directory
 from adcp_http.seller.media_buys.buys import Buy
 from adcp_http.seller.stock import demand
 from adcp_http.seller.stock.ledger import Capacity, Ledger, Reservation
@@ -168,15 +167,11 @@ class Stock:
     async def _recent_buys(self) -> AsyncIterator[tuple[str, Buy]]:
         """Each with its buyer. One that is settled, and too old for a ledger to keep, is unread."""
         server, oldest = self._server, str(_oldest_kept() - DAY)
-        owners = {
-            entry["media_buy_id"]: entry["principal"]
-            async for entry in server.shared.each(buys.OWNERS)
-            if entry.get("end_time", oldest) >= oldest
-        }
-        for some in in_batches(owners):
-            found = await read_all(lambda id: buys.read(server.store_for(owners[id]), id), some)
-            for buy in filter(None, found.values()):
-                yield owners[buy.media_buy_id], buy
+        entries = server.shared.each(buys.OWNERS)
+        recent = [entry async for entry in entries if entry.get("end_time", oldest) >= oldest]
+        async for some in directory.buys_of(server.store_for, recent):
+            for each in some:
+                yield each
 
     async def _merge(self, found: dict[str, Holds], *, is_counted: bool) -> None:
         waiting = list(found)
