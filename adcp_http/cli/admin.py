@@ -12,7 +12,6 @@ from adcp_http.cli.common import (
     add_actions,
     print_records,
     print_result,
-    printable,
 )
 
 if TYPE_CHECKING:
@@ -86,7 +85,7 @@ async def _end_task(
     except InvalidReply as error:
         raise Failure(f"Task {id} stays open, as its reply is not valid: {error}") from None
     except AdcpError as error:
-        raise Failure(f"Task {id} stays open: {printable(str(error))}") from None
+        raise Failure(f"Task {id} stays open: {error}") from None
     except LookupError as error:
         if type(error) is not LookupError:  # A KeyError of the seller's keeps its traceback.
             raise

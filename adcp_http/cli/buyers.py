@@ -180,7 +180,7 @@ async def _explained(work: Awaitable[T]) -> T:
     except (LookupError, ValueError) as error:
         if type(error) not in (LookupError, ValueError):  # A hook's fault keeps its traceback.
             raise
-        raise Failure(printable(str(error))) from None
+        raise Failure(error) from None
 
 
 def _print_token(new: "NewToken", chosen: Namespace, news: str) -> None:

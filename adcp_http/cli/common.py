@@ -1,6 +1,7 @@
 """What the commands share."""
 
 import json
+import unicodedata
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,10 +18,14 @@ TOKEN_VARIABLE = "ADCP_AUTH_TOKEN"
 SERVER_HELP = (
     "an AdcpServer or an app from create_app (default: MCP_SERVER, or the reference seller)"
 )
+_JOINERS = "\u200c\u200d"
 
 
 class Failure(Exception):
     """The command could not do what was asked. The message is one line."""
+
+    def __init__(self, message: object) -> None:
+        super().__init__(printable(str(message)))
 
 
 def add_server_argument(parser: ArgumentParser, name: str = "server") -> None:
@@ -53,8 +58,18 @@ def read_options(chosen: Namespace) -> "HttpTransportOptions":
 
 
 def printable(value: Any) -> str:
-    """Buyers wrote some of this text, so none of it may steer the terminal."""
-    return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
+    """Spells out what could move the cursor, break the line or turn the text around.
+
+    Buyers and other agents write much of what is printed.
+    """
+    text = value if isinstance(value, str) else json.dumps(value)
+    if text.isprintable():
+        return text
+    return "".join(char if _is_harmless(char) else ascii(char)[1:-1] for char in text)
+
+
+def _is_harmless(char: str) -> bool:
+    return char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs"
 
 
 async def with_store(owner: "AdcpServer | Store", work: Awaitable[T]) -> T:

@@ -85,8 +85,9 @@ def test_an_approval_that_is_refused_leaves_the_task_to_be_rejected(tasks, task_
     Path("sold out").touch()
     status, _, error = tasks("approve", task_id)
     assert status == 1 and "stays open: PRODUCT_UNAVAILABLE: Sold out" in error
-    task = json.loads(tasks("reject", task_id, "Nothing left", "--json")[1])
-    assert (task["status"], task["result"]["adcp_error"]["message"]) == ("rejected", "Nothing left")
+    task = json.loads(tasks("reject", task_id, reason := "Épuisé\x1b[2J", "--json")[1])
+    assert (task["status"], task["result"]["adcp_error"]["message"]) == ("rejected", reason)
+    assert tasks("approve", task_id)[2].endswith("ended as rejected: Épuisé\\x1b[2J\n")
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,11 @@
 
 import json
 import sys
-import unicodedata
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple, TextIO
 
+from adcp_http.cli.common import printable
 from adcp_http.json import Json
 
 Report = Callable[[Any, Any, Any], None]
@@ -39,7 +39,6 @@ class Failure(Exception):
 
 
 MAX_DEPTH = 40
-_JOINERS = "\u200c\u200d"
 
 
 def show(content: Any, *, as_json: bool) -> None:
@@ -59,24 +58,13 @@ def progress(done: Any, total: Any, message: Any) -> None:
         amount = f"{done / total:4.0%}"
     except (TypeError, ArithmeticError):
         amount = "..." if done is None else str(done)
-    note(_plain(f"[{amount}] {message or ''}").rstrip())
+    note(printable(f"[{amount}] {message or ''}").rstrip())
 
 
 def _write(stream: TextIO, text: str) -> None:
-    text = "\n".join(map(_plain, text.replace("\r\n", "\n").split("\n")))
+    text = "\n".join(map(printable, text.replace("\r\n", "\n").split("\n")))
     encoding = stream.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-
-
-def _plain(text: str) -> str:
-    """Spells out what could move the cursor, break the line or turn the text around."""
-    if text.isprintable():
-        return text
-    return "".join(char if _is_harmless(char) else ascii(char)[1:-1] for char in text)
-
-
-def _is_harmless(char: str) -> bool:
-    return char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs"
 
 
 def _lines(value: Any, depth: int) -> Iterator[str]:
@@ -90,9 +78,9 @@ def _lines(value: Any, depth: int) -> Iterator[str]:
     else:
         for name, member in value.items():
             if _fits_a_line(member, depth + 1):
-                yield f"{_plain(name)}: {_inline(member)}"
+                yield f"{printable(name)}: {_inline(member)}"
             else:
-                yield f"{_plain(name)}:"
+                yield f"{printable(name)}:"
                 yield from ("  " + line for line in _lines(member, depth + 1))
 
 
@@ -101,4 +89,4 @@ def _fits_a_line(value: Any, depth: int) -> bool:
 
 
 def _inline(value: Any) -> str:
-    return _plain(value) if isinstance(value, str) and value else json.dumps(value)
+    return printable(value) or '""'
