@@ -6,14 +6,29 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from io import TextIOWrapper
 
-from adcp_http.cli import admin, buyers, call, check, history, operators, serve, store
+from adcp_http.cli import (
+    buyers,
+    call,
+    check,
+    history,
+    jobs,
+    operators,
+    serve,
+    store,
+    tasks,
+    unsettled,
+    webhooks,
+)
 from adcp_http.cli.common import Failure
+
+_MODULES = serve, call, check, buyers, tasks, jobs, unsettled, webhooks, operators, history, store
+"""In the order of the help."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = ArgumentParser(prog="adcp-http", description="Serve, call and operate an AdCP agent.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in serve, call, check, buyers, admin, operators, history, store:
+    for module in _MODULES:
         module.add_command(commands)
     chosen = parser.parse_args(arguments)
     if isinstance(sys.stdout, TextIOWrapper):  # A name may hold what the locale cannot show.

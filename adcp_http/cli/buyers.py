@@ -1,19 +1,20 @@
 """`adcp-http buyers`."""
 
 import json
-import re
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Awaitable
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from adcp_http.cli.common import (
     Failure,
     add_action,
     add_actions,
+    duration,
+    explained,
     print_records,
     print_result,
     printable,
@@ -23,10 +24,6 @@ from adcp_http.cli.common import (
 if TYPE_CHECKING:
     from adcp_http.buyers.service import Buyer, NewToken
     from adcp_http.server import AdcpServer
-
-T = TypeVar("T")
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 def add_command(commands: Any) -> None:
@@ -52,7 +49,7 @@ def add_command(commands: Any) -> None:
     add.add_argument("--no-token", action="store_true", help="it logs in by OAuth or signature")
     action("rotate", _rotate).add_argument(
         "--overlap",
-        type=_seconds,
+        type=duration,
         default="24h",
         metavar="TIME",
         help="how long the old token still works: 0, 90s, 30m, 24h (default) or 7d",
@@ -68,18 +65,12 @@ def add_command(commands: Any) -> None:
     )
 
 
-def _seconds(text: str) -> float:
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", text.strip().lower())):
-        raise ArgumentTypeError("write a time such as 0, 90s, 30m, 24h or 7d")
-    return float(found[1]) * _UNITS[found[2] or "s"]
-
-
 async def _add(server: "AdcpServer", chosen: Namespace) -> None:
     """Let a buyer in, and print its token once."""
     adding = server.buyers.add(
         chosen.name, scopes=chosen.scopes, limit=chosen.limit, token=not chosen.no_token
     )
-    added = await _explained(adding)
+    added = await explained(adding)
     if server.store.is_new:
         print(f"Made a new store, which the agent must use: {server.store}", file=sys.stderr)
     if read_options(chosen).auth == "none":
@@ -110,7 +101,7 @@ async def _change(server: "AdcpServer", chosen: Namespace) -> None:
 
 async def _rotate(server: "AdcpServer", chosen: Namespace) -> None:
     """Make a new token, and let the old one work for a while."""
-    rotated = await _explained(server.buyers.rotate(chosen.name, overlap_seconds=chosen.overlap))
+    rotated = await explained(server.buyers.rotate(chosen.name, overlap_seconds=chosen.overlap))
     ends = rotated.buyer.old_token_expires_at
     fate = f"The old token works until {_time(ends)}" if ends else "No older token works any more"
     _print_token(rotated, chosen, fate)
@@ -133,7 +124,7 @@ async def _revoke(server: "AdcpServer", chosen: Namespace) -> None:
 
 async def _export(server: "AdcpServer", chosen: Namespace) -> None:
     """Write all that is held for a buyer, as JSON."""
-    exported = await _explained(server.buyers.export(chosen.name))
+    exported = await explained(server.buyers.export(chosen.name))
     if chosen.output is None:
         json.dump(exported, sys.stdout, indent=2)
         print()
@@ -156,15 +147,12 @@ async def _erase(server: "AdcpServer", chosen: Namespace) -> None:
     """Revoke a buyer, and remove all that is held for it. There is no way back."""
     name = chosen.name.strip()
     if not chosen.yes:
-        await _explained(server.buyers.check_erasable(name))
+        await explained(server.buyers.check_erasable(name))
         _confirm(name, server)
-    erasure = await _explained(server.buyers.erase(name))
-    if chosen.json:
-        print(json.dumps(asdict(erasure), indent=2))
-        return
+    erasure = await explained(server.buyers.erase(name))
     counts = (f"{kind.replace('_', ' ')}: {count}" for kind, count in erasure.erased.items())
-    print(f"Erased {name} ({', '.join(counts)}). These are kept:")
-    print("\n".join(f"  {printable(sentence)}" for sentence in erasure.kept))
+    lines = [f"Erased {name} ({', '.join(counts)}). These are kept:", *erasure.kept]
+    print_result(asdict(erasure), chosen, "\n  ".join(map(printable, lines)))
 
 
 def _confirm(name: str, server: "AdcpServer") -> None:
@@ -172,15 +160,6 @@ def _confirm(name: str, server: "AdcpServer") -> None:
     print(question, end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip() != name:
         raise Failure("Nothing was erased. To erase without being asked, add --yes")
-
-
-async def _explained(work: Awaitable[T]) -> T:
-    try:
-        return await work
-    except (LookupError, ValueError) as error:
-        if type(error) not in (LookupError, ValueError):  # A hook's fault keeps its traceback.
-            raise
-        raise Failure(error) from None
 
 
 def _print_token(new: "NewToken", chosen: Namespace, news: str) -> None:
@@ -194,7 +173,7 @@ def _print_token(new: "NewToken", chosen: Namespace, news: str) -> None:
 
 
 async def _print_buyer(work: Awaitable["Buyer"], chosen: Namespace) -> None:
-    buyer = await _explained(work)
+    buyer = await explained(work)
     if chosen.json:
         print(json.dumps(_as_json(buyer), indent=2))
     else:

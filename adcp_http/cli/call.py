@@ -4,7 +4,7 @@ from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
-from adcp_http.cli.common import TOKEN_VARIABLE
+from adcp_http.cli.common import TOKEN_VARIABLE, duration
 
 
 def add_command(subparsers: Any) -> None:
@@ -28,7 +28,7 @@ def add_command(subparsers: Any) -> None:
     parser.add_argument("--a2a", action="store_true", help="speak A2A (a URL ending in /a2a does)")
     parser.add_argument(
         "--timeout",
-        type=_seconds,
+        type=_timeout,
         default=120,
         metavar="SECONDS",
         help="how long the agent may be silent (default: 120)",
@@ -51,10 +51,10 @@ def add_command(subparsers: Any) -> None:
     parser.set_defaults(run=_run)
 
 
-def _seconds(text: str) -> float:
-    if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) <= 86_400:
+def _timeout(text: str) -> float:
+    if not 0 < (seconds := duration(text)) <= 86_400:
         raise ArgumentTypeError("give a number of seconds, above 0 and up to 86400")
-    return float(text)
+    return seconds
 
 
 def _run(arguments: Namespace) -> int:

@@ -1,9 +1,11 @@
 """What the commands share."""
 
 import json
+import re
 import unicodedata
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ TOKEN_VARIABLE = "ADCP_AUTH_TOKEN"
 SERVER_HELP = (
     "an AdcpServer or an app from create_app (default: MCP_SERVER, or the reference seller)"
 )
+SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _JOINERS = "\u200c\u200d"
 
 
@@ -41,6 +44,26 @@ def positive_number(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise ArgumentTypeError("give a whole number, 1 or more")
     return int(text)
+
+
+def duration(text: str) -> float:
+    """In seconds."""
+    if not (found := re.fullmatch(r"(\d{0,9}\.?\d{1,9}) ?([smhdw]?)", text.strip().lower())):
+        raise ArgumentTypeError("write a time such as 0, 90s, 30m, 24h or 7d")
+    return float(found[1]) * SECONDS_IN[found[2] or "s"]
+
+
+def read_reply(path: Path) -> Any:
+    from adcp_http.settings import read_text, syntax_problem
+
+    text = read_text(path)
+    try:
+        reply = json.loads(text)
+    except ValueError as error:
+        raise Failure(f"{path} is not valid JSON: {syntax_problem(text, error)}") from None
+    if not isinstance(reply, dict):
+        raise Failure(f"{path} must hold a JSON object: the tool's response")
+    return reply
 
 
 def read_options(chosen: Namespace) -> "HttpTransportOptions":
@@ -70,6 +93,16 @@ def printable(value: Any) -> str:
 
 def _is_harmless(char: str) -> bool:
     return char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs"
+
+
+async def explained(work: Awaitable[T]) -> T:
+    """Turns what a method of `server` refuses to do into a `Failure`."""
+    try:
+        return await work
+    except (LookupError, ValueError) as error:
+        if type(error) not in (LookupError, ValueError):  # A hook's fault keeps its traceback.
+            raise
+        raise Failure(error) from None
 
 
 async def with_store(owner: "AdcpServer | Store", work: Awaitable[T]) -> T:

@@ -6,7 +6,14 @@ from argparse import Namespace
 from getpass import getpass
 from typing import TYPE_CHECKING, Any
 
-from adcp_http.cli.common import Failure, add_action, add_actions, print_records, print_result
+from adcp_http.cli.common import (
+    Failure,
+    add_action,
+    add_actions,
+    explained,
+    print_records,
+    print_result,
+)
 
 if TYPE_CHECKING:
     from adcp_http.server import AdcpServer
@@ -24,10 +31,7 @@ def add_command(commands: Any) -> None:
 async def _add(server: "AdcpServer", chosen: Namespace) -> None:
     """Let someone sign in. With --json or no terminal, their password is made up and printed."""
     typed = _ask_for_password() if sys.stdin.isatty() and not chosen.json else None
-    try:
-        password = await server.operators.add(chosen.name, typed, view_only=chosen.view_only)
-    except ValueError as error:
-        raise Failure(error) from None
+    password = await explained(server.operators.add(chosen.name, typed, view_only=chosen.view_only))
     name = chosen.name.strip()
     if chosen.json:
         print(json.dumps({"name": name, "password": password}))
@@ -57,9 +61,6 @@ async def _list(server: "AdcpServer", chosen: Namespace) -> None:
 
 async def _remove(server: "AdcpServer", chosen: Namespace) -> None:
     """Remove an operator, and end their sign-ins."""
-    try:
-        await server.operators.remove(chosen.name)
-    except LookupError as error:
-        raise Failure(error) from None
+    await explained(server.operators.remove(chosen.name))
     name = chosen.name.strip()
     print_result({"removed": name}, chosen, f"{name} is removed and signed out")

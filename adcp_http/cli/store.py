@@ -1,9 +1,8 @@
 """`adcp-http store`: commands on a store as a whole."""
 
 import json
-import math
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import asdict
@@ -14,6 +13,8 @@ from adcp_http.cli.common import (
     add_action,
     add_actions,
     add_json_argument,
+    duration,
+    explained,
     print_result,
     with_store,
 )
@@ -34,7 +35,7 @@ def add_command(commands: Any) -> None:
     copy.add_argument("--backup", action="store_true", help="leave FROM in service")
     copy.add_argument(
         "--wait",
-        type=_seconds,
+        type=duration,
         default=30,
         metavar="SECONDS",
         help="how long a move lets running calls go on (default: %(default)s)",
@@ -48,12 +49,6 @@ def add_command(commands: Any) -> None:
     add_json_argument(new_key)
     new_key.set_defaults(run=_new_key)
     add_action(actions, "adopt", _adopt)
-
-
-def _seconds(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
-        raise ArgumentTypeError("give a number of seconds, 0 or more")
-    return float(text)
 
 
 def _add_url_action(
@@ -151,10 +146,7 @@ async def _reopen(storage: "Storage", chosen: Namespace) -> None:
 
 async def _encrypt(server: "AdcpServer", chosen: Namespace) -> None:
     """Bring every stored secret under the first of MCP_ENCRYPTION_KEYS."""
-    try:
-        done = await server.storage.encrypt()
-    except ValueError as error:
-        raise Failure(error) from None
+    done = await explained(server.storage.encrypt())
     said = (
         f"Encrypted {done.records:,} records. The store now needs only the first key, {done.key}."
         " Keep any other for as long as you keep backups made with it"

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from dateutil import parser, tz
 from dateutil.relativedelta import relativedelta
 
+from adcp_http.cli.common import SECONDS_IN
+
 LEEWAY = timedelta(hours=1)
 """How far off a time of day may be."""
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _AGO = re.compile(
     r"(\d{1,5}(?:\.\d+)?|an?) ?"
     r"(s|sec|second|m|min|minute|h|hr|hour|d|day|w|week)s?( ago)?",
@@ -57,7 +58,7 @@ def read_time(text: str, now: datetime) -> Moment:
         return Moment(now)
     if ago := _AGO.fullmatch(plain):
         count = float(ago[1]) if ago[1][0].isdecimal() else 1
-        return Moment(_later(now, -timedelta(seconds=count * _UNITS[ago[2][0].lower()])))
+        return Moment(_later(now, -timedelta(seconds=count * SECONDS_IN[ago[2][0].lower()])))
 
     today = now.replace(hour=0, minute=0, second=0, microsecond=0)
     if named := _NAMED_DAY.search(plain):
