@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from contextlib import suppress
+from itertools import product
 from math import inf
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple, get_args
 from urllib.parse import urlsplit
 
 import httpx2
@@ -15,6 +16,7 @@ from adcp_http import json
 from adcp_http.concurrency import SingleFlight
 from adcp_http.exchange import Refusal
 from adcp_http.middleware.hosts import check_secure_url
+from adcp_http.middleware.options import Algorithm
 
 log = logging.getLogger(__name__)
 
@@ -28,20 +30,15 @@ _KEY_TYPES = {"RS": "RSA", "PS": "RSA", "ES": "EC", "Ed": "OKP"}
 
 
 class KeySet(NamedTuple):
-    keys: list[tuple[json.Json, Any]]
-    """Each key as published and as loaded."""
+    keys: list[jwt.PyJWK]
+    """Each published key, once for every algorithm that it can be used with."""
 
-    def matching(self, algorithm: str, key_id: str | None) -> list[Any]:
-        return [
-            key
-            for published, key in self.keys
-            if key_id in (None, published.get("kid"))
-            and published["kty"] == _KEY_TYPES[algorithm[:2]]
-            and published.get("alg", algorithm) == algorithm
-        ]
+    def matching(self, algorithm: str, key_id: str | None) -> list[jwt.PyJWK]:
+        named = (key for key in self.keys if key_id in (None, key.key_id))
+        return [key for key in named if key.algorithm_name == algorithm]
 
     def names(self, key_id: str | None) -> bool:
-        return key_id is not None and any(key.get("kid") == key_id for key, _ in self.keys)
+        return key_id is not None and any(key.key_id == key_id for key in self.keys)
 
 
 class IssuerKeys:
@@ -118,12 +115,11 @@ async def _get(client: httpx2.AsyncClient, url: str) -> json.Json:
 def _load(document: json.Json) -> KeySet:
     """Passes over keys for other uses, and kinds that we do not know."""
     keys = []
-    listed = document.get("keys")
-    for published in listed if isinstance(listed, list) else []:
-        if isinstance(published, dict) and published.get("use", "sig") == "sig":
+    for published, algorithm in product(json.as_objects(document.get("keys")), get_args(Algorithm)):
+        wanted = {"use": "sig", "alg": algorithm, "kty": _KEY_TYPES[algorithm[:2]]}
+        if all(published.get(name, value) == value for name, value in wanted.items()):
             with suppress(jwt.PyJWTError, ValueError, TypeError, KeyError):
-                if published["kty"] in _KEY_TYPES.values():
-                    keys.append((published, jwt.PyJWK(published).key))
+                keys.append(jwt.PyJWK(published, algorithm))
     if not keys:
         raise ValueError("its JWKS holds no public signing key")
     return KeySet(keys)
