@@ -104,7 +104,7 @@ class Seller(AdcpServer):
             self.lists,
         )
         self.proposals = Negotiation(
-            self.catalogue, self.stock, self.commitments, options.proposal_hold_hours
+            self.catalogue, self.lists, self.stock, self.commitments, options.proposal_hold_hours
         )
         self.lapsing = Lapsing(self, self.catalogue, self.booking, self.commitments)
         super().__init__(

@@ -183,6 +183,8 @@ class ProposalBook:
             raise AdcpError("PROPOSAL_NOT_COMMITTED", message, field="proposal_id")
         _require_same_terms(request, proposal, ctx)
         _require_opportunity(request, proposal)
+        if named := request.get("opportunity", {}).get("opportunity_id"):
+            proposal.opportunity_id = named
         if signed := request.get("io_acceptance"):
             if proposal.io_id not in (None, signed["io_id"]):
                 message = f"The proposal's insertion order is {proposal.io_id}"

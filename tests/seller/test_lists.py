@@ -13,6 +13,7 @@ from adcp_http.seller.catalogue import rate_card
 from adcp_http.seller.media_buys import export, orders
 from adcp_http.selling import lists
 from tests.seller.buyer import Buyer
+from tests.seller.proposals.negotiator import Negotiator, budgets
 from tests.support.docs import examples
 from tests.support.governance import CREDENTIALS
 
@@ -219,9 +220,48 @@ async def test_the_manuals_agent_filters_by_a_list(seller, listing):
     await page["server"].close()
 
 
-async def test_no_plan_is_made_that_would_run_off_the_list(buyer, listing):
-    asked = {"buying_mode": "brief", "brief": "A banner in the app, for €1,000"}
-    assert (await buyer.call("get_products", **asked))["proposals"]
-    reply = await buyer.call("get_products", **asked, property_list=listing(SITE))
-    assert reply["products"] and "proposals" not in reply
-    assert "property_list" in reply["incomplete"][0]["description"]
+async def test_a_proposal_keeps_to_its_lists_and_reads_them_again_when_accepted(
+    seller, listing, governance_agent
+):
+    ann, blocked = Negotiator(seller), listing(SITE, seconds=0)
+    reply = await ann.ask("A budget of 9,000", targeting_overlay={"property_list_exclude": blocked})
+    draft = reply["proposals"][0]
+    assert budgets(draft).keys() == {"everywhere", "bundle"}
+    assert reply["products"][0]["list_applications"][0]["summary"]["matched"] == 1
+    ruled_out = await ann.refine(draft, product_changes={"home_page": "include"})
+    assert ruled_out["unsatisfied_product_changes"] == {"home_page": "include"}
+    held = await ann.finalized(await ann.revised(draft, product_changes={"bundle": "omit"}))
+    assert CREDENTIALS not in json.dumps([reply, held, await seller.buyers.export("ann")])
+
+    governance_agent.lists[blocked["list_id"]] = [SITE, APP], 0
+    assert "leaves no property" in (await ann.accept(held))["adcp_error"]["message"]
+    assert "rule everywhere out" in (await ann.refine(held, ask="extend by 1 day"))["reason"]
+    governance_agent.lists[blocked["list_id"]] = [APP], 0
+    await ann.accept(held)
+    assert await runs_on(seller) == [("site", "")]
+    kept = await seller.store_for("ann").get("proposals", held["proposal_id"])
+    assert CREDENTIALS not in json.dumps(kept)
+
+
+async def test_a_plan_from_a_search_is_for_its_property_list(seller, any_buyer, listing):
+    ann = Negotiator(seller, release=any_buyer.release)
+    reply = await ann.search("A banner for €5,000", property_list=listing(APP))
+    [draft] = reply["proposals"]
+    assert [each["product_id"] for each in draft["allocations"]] == ["everywhere"]
+    change = {"scope": "proposal", "proposal_id": draft["proposal_id"]}
+    other = await ann.call(
+        "get_products", buying_mode="refine", refine=[change], property_list=listing(SITE)
+    )
+    assert "this call's property_list" in other["refinement_applied"][0]["notes"]
+    await ann.search_again(draft, action="finalize")
+    await ann.execute(draft, 5000, total_budget={"amount": 5000, "currency": "EUR"})
+    assert await runs_on(seller) == [("app", "")]
+
+
+async def test_a_guaranteed_proposal_has_its_lists_when_it_is_approved(seller, listing):
+    ann, overlay = Negotiator(seller), {"property_list": listing(SITE, seconds=0)}
+    task = await ann.accept(
+        await ann.held("A budget of 9,000", "home_page", targeting_overlay=overlay)
+    )
+    await orders.approve(seller, task["task_id"])
+    assert await runs_on(seller) == [("site", "")]

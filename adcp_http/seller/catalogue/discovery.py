@@ -1,9 +1,7 @@
 """Finding products and creative formats."""
 
-from functools import partial
-
 from adcp_http import Context, InventoryLists, Json, paginate, paging
-from adcp_http.seller.catalogue import formats, inventory, matching
+from adcp_http.seller.catalogue import formats, matching
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import SEEDED_FORMATS, CatalogueView
 from adcp_http.seller.catalogue.search import Search
@@ -77,7 +75,8 @@ class Discovery:
             matching.check_targeting(overlay, "")
 
         reply: Json = {"cache_scope": _cache_scope(on_sale, ctx)}
-        await self._take_lists(search, on_sale, ctx, request, "", "")
+        inventory = on_sale.catalogue.inventory
+        search.lists = await inventory.filter_for(self._lists, ctx, request, search.criteria)
         for name, is_applied in ("catalog", False), ("property_list", True):
             if name in request:
                 reply[f"{name}_applied"] = is_applied
@@ -108,8 +107,8 @@ class Discovery:
         )
         refuse_unsupported(criteria, ["catalog"], "criteria.")
         matching.check_targeting(criteria.get("targeting_overlay", {}), "criteria.")
-        await self._take_lists(
-            search, on_sale, ctx, search.filters, "criteria.offer_filters.", "criteria."
+        search.lists = await on_sale.catalogue.inventory.filter_for(
+            self._lists, ctx, search.filters, criteria, "criteria.offer_filters.", "criteria."
         )
         feed = {"feed_version": on_sale.version, "cache_scope": _cache_scope(on_sale, ctx)}
         if _is_unchanged(request.get("if_feed_version"), on_sale, search):
@@ -139,23 +138,6 @@ class Discovery:
         warnings = _warnings(request, _FORMAT_FILTERS_NOT_APPLIED)
         reply = {"formats": page.items, "pagination": page.pagination}
         return reply | {"errors": warnings} if warnings else reply
-
-    async def _take_lists(
-        self,
-        search: Search,
-        on_sale: CatalogueView,
-        ctx: Context,
-        filters: Json,
-        filters_at: str,
-        criteria_at: str,
-    ) -> None:
-        named, overlay = filters.get("property_list"), search.criteria.get("targeting_overlay")
-        if named or overlay:
-            fetch = partial(inventory.fetch, self._lists, ctx)
-            picking = await fetch({"property_list": named}, filters_at)
-            targeting = await fetch(overlay or {}, f"{criteria_at}targeting_overlay.")
-            if picking or targeting:
-                search.lists = inventory.ListFilter(on_sale.catalogue.inventory, picking, targeting)
 
     async def _shown(
         self, found: list[Json], on_sale: CatalogueView, search: Search, ctx: Context

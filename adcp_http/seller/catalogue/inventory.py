@@ -67,6 +67,23 @@ class Inventory:
                 shown["distribution"] = [place]
             self.collections[each.id] = shown
 
+    async def filter_for(
+        self,
+        lists: InventoryLists,
+        ctx: Context,
+        filters: Json,
+        criteria: Json,
+        filters_at: str = "",
+        criteria_at: str = "",
+    ) -> "ListFilter | None":
+        """Fetches the lists that a search names, if it names any."""
+        named, overlay = filters.get("property_list"), criteria.get("targeting_overlay")
+        if not (named or overlay):
+            return None
+        picking = await fetch(lists, ctx, {"property_list": named}, filters_at)
+        targeting = await fetch(lists, ctx, overlay or {}, f"{criteria_at}targeting_overlay.")
+        return ListFilter(self, picking, targeting) if picking or targeting else None
+
     def within(self, reach: Reach, kind: str) -> dict[str, Json]:
         if reach.domain != self._domain:  # A test has seeded the product.
             return {SITE: _site(reach.domain, reach.domain)} if kind == "property" else {}

@@ -14,6 +14,7 @@ from adcp_http.seller.media_buys.buys import Buy, Package
 _CLOCK_SKEW_MINUTES = 5
 _AS_GIVEN = (
     "name", "invoice_recipient", "pacing", "governance_context", "buyer_ref", "buyer_campaign_ref",
+    "opportunity",
 )  # fmt: skip
 _FIXED_AT_PURCHASE = ("advertiser_industry", "agency_estimate_number", "brand", "po_number")
 _ACTION_FOR_FIELD = {

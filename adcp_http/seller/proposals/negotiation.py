@@ -5,8 +5,9 @@ from contextlib import suppress
 from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
-from adcp_http import AccountBook, AdcpError, Context, Json, Proposal, ProposalBook
+from adcp_http import AccountBook, AdcpError, Context, InventoryLists, Json, Proposal, ProposalBook
 from adcp_http.seller import clock
+from adcp_http.seller.catalogue.inventory import ListFilter
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import SEEDED_PRODUCTS, CatalogueView
 from adcp_http.seller.commitments import Commitments
@@ -30,8 +31,14 @@ class Negotiation:
     """
 
     def __init__(
-        self, catalogue: LiveCatalogue, stock: Stock, commitments: Commitments, hold_hours: float
+        self,
+        catalogue: LiveCatalogue,
+        lists: InventoryLists,
+        stock: Stock,
+        commitments: Commitments,
+        hold_hours: float,
     ) -> None:
+        self._lists = lists
         self.book = ProposalBook(
             hold=self._hold, release=self._release, hold_seconds=hold_hours * 3600
         )
@@ -53,8 +60,13 @@ class Negotiation:
         views = {each.sandbox: each for each in proposals}
         on_sale = {mode: await self.on_sale(ctx, each) for mode, each in views.items()}
         for proposal in proposals:
-            agreed = proposal.state.get("products")
-            for product in agreed or _products(proposal, on_sale[proposal.sandbox]):
+            agreed, view = proposal.state.get("products"), on_sale[proposal.sandbox]
+            lists = None
+            if not agreed and "plan" in proposal.state and ctx.adcp_version >= "3.2":
+                lists = await self._lists_in(ctx, view, proposal.state["plan"]["criteria"])
+            for product in agreed or _products(proposal, view):
+                if lists:
+                    product = product | {"list_applications": lists.receipts(product)}
                 found.setdefault(product["product_id"], product)
         return list(found.values())
 
@@ -69,7 +81,8 @@ class Negotiation:
         opportunity_id: str | None = None,
     ) -> list[Proposal]:
         """A plan across the best matches, and one with only the very best. Raises `NoPlan`."""
-        planner = Planner(await self.on_sale(ctx), self._stock, sandbox=ctx.sandbox)
+        lists = await self._lists_in(ctx, on_sale := await self.on_sale(ctx), criteria)
+        planner = Planner(on_sale, self._stock, sandbox=ctx.sandbox, lists=lists)
         plan = Plan(brand=brand_key(brand), brief=brief[:_BRIEF_KEPT], criteria=criteria)
         if among is None:
             among = planner.search(plan, brief, criteria.get("product_ids"))
@@ -93,9 +106,12 @@ class Negotiation:
             if (buy := await buys.read(ctx.store, source.media_buy_id)) is None:
                 return Revision(problem="Its media buy is gone")
             return amending.revise(asked, source, buy, on_sale)
-        own_hold = _own_hold(source) or ""
-        planner = Planner(on_sale, self._stock, sandbox=source.sandbox, own_hold=own_hold)
         plan, revision = convert(source.state["plan"], Plan), Revision()
+        lists = await self._lists_in(ctx, on_sale, plan.criteria | asked.get("criteria", {}))
+        own_hold = _own_hold(source) or ""
+        planner = Planner(
+            on_sale, self._stock, sandbox=source.sandbox, own_hold=own_hold, lists=lists
+        )
         plan.budget = plan.budget or source.commercial_terms["total_budget"]["amount"]
         try:
             revision.not_understood = await Reviser(planner, plan).apply(asked)
@@ -118,6 +134,14 @@ class Negotiation:
             await self._draft(ctx, terms, state | replaces, on_sale, parent=source)
             for terms, state in revision.drafts
         ]
+
+    async def _lists_in(
+        self, ctx: Context, on_sale: CatalogueView, criteria: Json
+    ) -> ListFilter | None:
+        filters = criteria.get("offer_filters", {})
+        return await on_sale.catalogue.inventory.filter_for(
+            self._lists, ctx, filters, criteria, "criteria.offer_filters.", "criteria."
+        )
 
     async def _draft(
         self,
@@ -227,6 +251,8 @@ def _description(plan: Plan, terms: Json) -> str:
         words += " No budget was named, so this is a trial's."
     elif total["amount"] < plan.budget - 1:
         words += " These products can take no more of the budget on those dates."
+    if plan.impressions:
+        words += f" Its budget and shares are set to buy {plan.impressions:,.0f} impressions."
     if not plan.has_dates:
         words += " The dates are our suggestion: yours go in the filters' start_date and end_date."
     if "targeting_overlay" not in plan.criteria:

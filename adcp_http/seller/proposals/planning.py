@@ -9,6 +9,7 @@ from msgspec import Struct
 from adcp_http import AdcpError, Json, round_money, to_decimal
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue import briefs, matching
+from adcp_http.seller.catalogue.inventory import ListFilter, Reach
 from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.catalogue.search import Search
 from adcp_http.seller.currencies import is_sign_of
@@ -28,7 +29,7 @@ RELEASE = "3.2"
 _PRODUCTS_AT_FIRST = 4
 _LEAD_TIME, _LENGTH = 3 * DAY, 30 * DAY
 _PER_THOUSAND = ("cpm", "vcpm")
-_ORDERED = ("product_id", "pricing_option_id", "budget", "targeting_overlay")
+_ORDERED = ("product_id", "pricing_option_id", "budget", "impressions", "targeting_overlay")
 _TRIAL = 100_000
 """Impressions of each product, when no budget is named."""
 _SMALLEST_SHARE = 10_000
@@ -49,6 +50,8 @@ class Plan(Struct, kw_only=True, omit_defaults=True):
     has_dates: bool = False
     """Whether the dates are the buyer's."""
     max_cpm: float | None = None
+    impressions: float | None = None
+    """The least that it must buy. With any number, each purchase states its own."""
     weights: dict[str, float] = {}
     """Its products, and their claims on the budget."""
 
@@ -80,18 +83,27 @@ class NoPlan(Exception):
 
 
 class Planner:
-    """`own_hold` is a proposal whose stock this plan may take over."""
+    """`own_hold` is a proposal whose stock this plan may take over. `lists` are its criteria's."""
 
     def __init__(
-        self, on_sale: CatalogueView, stock: Stock, *, sandbox: bool, own_hold: str = ""
+        self,
+        on_sale: CatalogueView,
+        stock: Stock,
+        *,
+        sandbox: bool,
+        own_hold: str = "",
+        lists: ListFilter | None = None,
     ) -> None:
+        self._lists = lists
         self.on_sale = on_sale
         self._stock = stock
         self._sandbox = sandbox
         self._own_hold = own_hold
 
     def search(self, plan: Plan, brief: str, only: list[str] | None = None) -> list[str]:
-        found = Search(plan.filters, plan.criteria, brief, only).run(self.on_sale)
+        found = Search(plan.filters, plan.criteria, brief, only, lists=self._lists).run(
+            self.on_sale
+        )
         return [product["product_id"] for product in found[:CANDIDATES]]
 
     def take_dates(self, plan: Plan) -> None:
@@ -166,7 +178,12 @@ class Planner:
         if problems or not lines:
             raise NoPlan(next(iter(problems.values()), "That leaves no product"))
         budgets = _split(plan, lines)
+        if plan.impressions:
+            budgets = _reaching(plan, lines, budgets)
         asked = [_package(plan, id, line.price, float(budgets[id])) for id, line in lines.items()]
+        if plan.impressions is not None:
+            for package, (id, line) in zip(asked, lines.items(), strict=True):
+                package["impressions"] = impressions_for(budgets[id], line.price)
         try:
             buy = self.preview(_flight(plan) | {"packages": asked})
         except AdcpError as error:
@@ -185,7 +202,12 @@ class Planner:
 
     def _best_line(self, plan: Plan, product_id: str, ledger: Ledger | None) -> Line:
         """A fixed price before an auction, and one that the budget covers before another."""
-        prices = matching.passing_prices(self._product(product_id), plan.filters)
+        product = self._product(product_id)
+        if self._lists and not self._lists.admits(Reach.of(product)):
+            raise NoPlan(f"Your lists now rule {product_id} out: omit it")
+        prices = matching.passing_prices(product, plan.filters)
+        if plan.impressions is not None:
+            prices = list(filter(is_counted, prices))
         lines, why = [], NoPlan(f"{product_id} has no price in {plan.currency} that fits")
         for price in prices:
             is_too_dear = plan.max_cpm is not None and not is_cpm_within(price, plan.max_cpm)
@@ -232,6 +254,15 @@ def is_cpm_within(price: Json, most: float) -> bool:
     return price["pricing_model"] in _PER_THOUSAND and price.get("fixed_price", math.inf) <= most
 
 
+def is_counted(price: Json) -> bool:
+    """Only at a fixed CPM does a budget buy a known number of impressions."""
+    return price["pricing_model"] == "cpm" and bool(price.get("fixed_price"))
+
+
+def impressions_for(budget: Decimal | float, price: Json) -> int:
+    return math.floor(to_decimal(budget) * 1000 / to_decimal(price["fixed_price"]))
+
+
 def brand_key(brand: Json) -> Json:
     return {name: brand[name] for name in ("domain", "brand_id", "countries") if name in brand}
 
@@ -273,4 +304,35 @@ def _split(plan: Plan, lines: dict[str, Line]) -> dict[str, Decimal]:
         shares |= {id: round_money(allowed[id], plan.currency) for id in settled}
     for id, line in lines.items():
         shares[id] = min(max(shares[id] + total - sum(shares.values()), line.least), line.most)
+    return shares
+
+
+def _reaching(plan: Plan, lines: dict[str, Line], shares: dict[str, Decimal]) -> dict[str, Decimal]:
+    """Buys the plan's impressions: money moves to lower CPMs, and only then is any added."""
+    assert plan.impressions
+    wanted, shares = math.ceil(plan.impressions), dict(shares)
+    rates = {id: to_decimal(line.rate) for id, line in lines.items()}
+    by_rate = sorted(lines, key=rates.__getitem__)
+
+    def short() -> int:
+        return wanted - sum(impressions_for(shares[id], lines[id].price) for id in lines)
+
+    for cheap in by_rate:
+        for dear in reversed(by_rate):
+            if rates[dear] > rates[cheap] and short() > 0:
+                # One more, since the dear one's count is rounded down.
+                needed = math.ceil((short() + 1) / (1000 / rates[cheap] - 1000 / rates[dear]))
+                spare = max(shares[dear] - lines[dear].budget_for(_SMALLEST_SHARE), Decimal(0))
+                moved = min(Decimal(needed), spare, lines[cheap].most - shares[cheap])
+                shares[dear], shares[cheap] = shares[dear] - moved, shares[cheap] + moved
+    for id in by_rate:
+        if short() > 0:
+            shares[id] = min(shares[id] + math.ceil(short() * rates[id] / 1000), lines[id].most)
+    total = float(sum(shares.values()))
+    if short() > 0:
+        raise NoPlan(f"These products have {wanted - short():,} impressions on those dates")
+    if total > plan.filters.get("budget_range", {}).get("max", math.inf):
+        raise NoPlan(f"Those impressions take {total:,.2f} {plan.currency}, above budget_range.max")
+    plan.budget = max(plan.budget or 0, total)
+    plan.weights = {id: float(share) / total for id, share in shares.items()}
     return shares

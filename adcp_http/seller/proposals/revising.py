@@ -6,16 +6,18 @@ from msgspec.structs import replace
 
 from adcp_http import AdcpError, Json
 from adcp_http.seller import clock
-from adcp_http.seller.catalogue import briefs, inventory, matching
+from adcp_http.seller.catalogue import briefs, matching
 from adcp_http.seller.currencies import is_sign_of
 from adcp_http.seller.proposals import asks
 from adcp_http.seller.proposals.asks import Step
 from adcp_http.seller.proposals.planning import MOST_PRODUCTS, NoPlan, Plan, Planner, is_cpm_within
 from adcp_http.seller.refusals import refuse_unsupported, require_at_most
 
-DIMENSIONS = ["total_budget", "cpm", "flight", "product_changes", "alternatives", "criteria"]
+DIMENSIONS = [
+    "total_budget", "cpm", "impressions", "flight", "product_changes", "alternatives", "criteria",
+]  # fmt: skip
 MOST_ALTERNATIVES = 4
-CRITERIA_BYTES = 4 * 1024
+CRITERIA_BYTES = 8 * 1024
 
 _LIGHTEST = 1e-6
 
@@ -39,27 +41,17 @@ class Revision:
 def check_criteria(criteria: Json, at: str) -> None:
     require_at_most(CRITERIA_BYTES, criteria, "A proposal's criteria", field=at)
     refuse_unsupported(criteria, ["catalog", "outcome_target"], f"{at}.")
-    unplanned = ["property_list", "availability_horizon"]
-    refuse_unsupported(criteria.get("offer_filters", {}), unplanned, f"{at}.offer_filters.")
-    overlay = criteria.get("targeting_overlay", {})
-    refuse_unsupported(overlay, inventory.LISTS, f"{at}.targeting_overlay.")
-    matching.check_targeting(overlay, f"{at}.")
+    filters = criteria.get("offer_filters", {})
+    refuse_unsupported(filters, ["availability_horizon"], f"{at}.offer_filters.")
+    matching.check_targeting(criteria.get("targeting_overlay", {}), f"{at}.")
 
 
 def check(asked: Json, at: str) -> None:
     """What AdCP has a seller refuse before it makes any proposal."""
-    constraints = asked.get("constraints", {})
-    for name in sorted(constraints.keys() - {*DIMENSIONS}):
-        raise AdcpError(
-            "UNSUPPORTED_FEATURE",
-            f"This seller does not plan by {name}",
-            field=f"{at}.constraints.{name}",
-            details={"unsupported_dimension": name, "supported_dimensions": DIMENSIONS},
-        )
     if asked.get("alternatives", {}).get("count", 0) > MOST_ALTERNATIVES:
         message = f"This seller gives {MOST_ALTERNATIVES} alternatives at most"
         raise AdcpError("VALIDATION_ERROR", message, field=f"{at}.alternatives.count")
-    bounds = constraints.get("total_budget", {})
+    bounds = asked.get("constraints", {}).get("total_budget", {})
     if bounds.get("min", 0) > bounds.get("max", float("inf")):
         raise AdcpError(
             "VALIDATION_ERROR", "min is above max", field=f"{at}.constraints.total_budget"
@@ -78,6 +70,9 @@ def unmet_constraints(asked: Json, terms: Json) -> list[str]:
             is_met &= within(total["amount"], wanted) == total["amount"]
         elif name == "cpm":
             is_met &= all(is_cpm_within(p["pricing"], wanted["max"]) for p in terms["purchases"])
+        elif name == "impressions":
+            counts = [each.get("impressions") for each in terms["purchases"]]
+            is_met = None not in counts and sum(counts) >= wanted["min"]
         else:
             latest, earliest = flight_bounds(wanted)
             is_met = (not latest or (start != "asap" and start <= latest)) and end >= earliest
@@ -117,6 +112,8 @@ class Reviser:
     async def apply(self, asked: Json) -> list[str]:
         """Gives the words that it did not follow, or raises `NoPlan`."""
         plan, constraints = self._plan, asked.get("constraints", {})
+        if plan.impressions:  # An earlier minimum must not undo this call's budget.
+            plan.impressions = 0
         if criteria := asked.get("criteria"):
             await self._take_criteria(criteria)
         left = [s.words for s in asks.read(asked.get("ask", "")) if not await self._follow(s)]
@@ -129,8 +126,11 @@ class Reviser:
             plan.end_time, plan.has_dates = max(plan.end_time, earliest), True
         if cpm := constraints.get("cpm"):
             plan.max_cpm = cpm["max"]
-            if lines := (await self._planner.lines(plan, list(plan.weights)))[0]:
-                plan.weights = {id: plan.weights[id] for id in lines}
+        if impressions := constraints.get("impressions"):
+            plan.impressions = impressions["min"]
+        if cpm or impressions:
+            lines, _ = await self._planner.lines(plan, list(plan.weights))
+            plan.weights = {id: plan.weights[id] for id in lines} or plan.weights
         changes = asked.get("product_changes", {})
         plan.weights = {id: n for id, n in plan.weights.items() if changes.get(id) != "omit"}
         if included := [id for id, action in changes.items() if action == "include"]:

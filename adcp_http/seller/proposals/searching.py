@@ -30,8 +30,6 @@ class Searching:
     async def _plans(self, request: Json, products: list[Json], ctx: Context) -> Json:
         if not (brand := request.get("brand") or ctx.account.get("brand")):
             return {}
-        if "property_list" in request:
-            return _no_plan("a plan takes no property_list: order packages that target the list")
         criteria = _criteria(request, ctx)
         among = [each["product_id"] for each in products[:CANDIDATES]]
         try:
@@ -123,9 +121,16 @@ def _asks_for_a_plan(request: Json) -> bool:
 
 
 def _criteria(request: Json, ctx: Context) -> Json:
-    criteria = {"offer_filters": request.get("filters", {})}
+    # A list among the filters is in the wrong place, as the search has said.
+    filters = {k: v for k, v in request.get("filters", {}).items() if k != "property_list"}
+    criteria = {"offer_filters": filters}
     if ctx.adcp_version >= "3.2":
         criteria |= {name: request[name] for name in _CRITERIA_SINCE_3_2 if name in request}
+    if listed := request.get("property_list"):
+        # An order by proposal_id has no packages in which to target it.
+        is_taken = "property_list" in criteria.get("targeting_overlay", ())
+        place = "offer_filters" if is_taken else "targeting_overlay"
+        criteria[place] = criteria.get(place, {}) | {"property_list": listed}
     if "required_policies" in request:
         criteria["policy_ids"] = request["required_policies"]
     return criteria
@@ -134,9 +139,10 @@ def _criteria(request: Json, ctx: Context) -> Json:
 def _not_planned_for(request: Json, proposal: Proposal, ctx: Context) -> str:
     """The fields of a refining call that ask for other criteria than the plan has."""
     planned = proposal.state["plan"].get("criteria", {})
-    asked = _criteria(request, ctx) | {"property_list": request.get("property_list")}
+    asked = _criteria(request, ctx)
     names = (name for name, value in asked.items() if value and value != planned.get(name))
-    return " and ".join(_AS_SENT.get(name, name) for name in names)
+    sent = (_AS_SENT.get(name, name) for name in names)
+    return " and ".join(name if name in request else "property_list" for name in sent)
 
 
 def _no_plan(why: str) -> Json:

@@ -157,3 +157,52 @@ async def test_alternatives_differ_or_fall_short(ann):
     assert (await ann.refine(two, alternatives={"count": 5}))["code"] == "VALIDATION_ERROR"
     result = await ann.refine(one, product_changes={"none": "include"})
     assert result["unsatisfied_product_changes"] == {"none": "include"}
+
+
+def counts(proposal):
+    return [each["impressions"] for each in proposal["commercial_terms"]["purchases"]]
+
+
+@pytest.mark.parametrize(
+    ("least", "shares"),
+    [
+        (1000, {VIDEO: 4500, DISPLAY: 4500}),
+        (1_500_000, {VIDEO: 2999, DISPLAY: 6001}),
+        (3_000_000, {VIDEO: 180, DISPLAY: 13_455}),
+    ],
+)
+async def test_impressions_move_money_before_they_add_any(ann, least, shares):
+    draft = await ann.draft("$9,000", VIDEO, DISPLAY)
+    plan = await ann.revised(draft, constraints={"impressions": {"min": least}})
+    assert budgets(plan) == shares
+    assert sum(counts(plan)) >= least
+    assert budgets(await ann.revised(plan, ask="extend by 2 days")) == shares
+    assert sum(budgets(await ann.revised(plan, ask="a budget of $2,000")).values()) == 2000
+
+
+@pytest.mark.parametrize("least", [10**6, 1e300])
+async def test_impressions_that_the_budget_cannot_buy_are_refused(ann, least):
+    asked = {"impressions": {"min": least}, "total_budget": {"max": 9000, "currency": "USD"}}
+    draft = await ann.draft("$9,000", VIDEO)
+    assert (await ann.refine(draft, constraints=asked))["outcome"] == "unable"
+    accepted = (await ann.accept(await ann.finalized(draft)))["accepted_proposal"]
+    assert (await ann.refine(accepted, constraints=asked))["outcome"] == "unable"
+
+
+async def test_agreed_impressions_reach_the_buy_and_follow_its_amendments(ann):
+    async def goals(buy):
+        return [each["impressions"] for each in (await ann.read(buy))["packages"]]
+
+    async def amended(buy, **asked):
+        plan = await ann.finalized(await ann.revised(buy["accepted_proposal"], **asked))
+        return await ann.accept(plan, opportunity={"opportunity_id": "spring"})
+
+    draft = await ann.draft("$9,000", VIDEO, DISPLAY)
+    plan = await ann.revised(draft, constraints={"impressions": {"min": 1000}})
+    buy = await ann.accept(await ann.finalized(plan))
+    assert await goals(buy) == counts(plan) == [250_000, 1_000_000]
+    buy = await amended(buy, ask="a budget of $18,000")
+    assert await goals(buy) == [500_000, 2_000_000]
+    assert buy["accepted_proposal"]["opportunity_id"] == "spring"
+    buy = await amended(buy, constraints={"impressions": {"min": 3_000_000}})
+    assert 3_000_000 <= sum(await goals(buy)) < 3_000_500
