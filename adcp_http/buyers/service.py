@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from adcp_http import actions, json
 from adcp_http.buyers.holdings import Holdings
-from adcp_http.core.paging import DEFAULT_PAGE_SIZE, Page, cursor_at, position_in
+from adcp_http.core.paging import DEFAULT_PAGE_SIZE, Page, scan_page
 from adcp_http.json import Json
 from adcp_http.middleware.auth.tokens import GENERATED_NAME, RESERVED_NAMES, check_name
 from adcp_http.middleware.buyers import records, roster
@@ -125,13 +125,9 @@ class Buyers:
         self, *, limit: int = DEFAULT_PAGE_SIZE, cursor: str | None = None
     ) -> Page[Buyer]:
         """In order of name, revoked and erased ones too."""
-        if limit < 1:
-            raise ValueError("limit must be at least 1")
-        after = records.NAMES + position_in(cursor) if cursor else None
-        rows = await self._runtime().store.scan(records.NAMES, after=after, limit=limit + 1)
-        buyers = await self._shown([records.read_buyer(stored) for _, stored in rows[:limit]])
-        last = rows[limit - 1][0].removeprefix(records.NAMES) if len(rows) > limit else None
-        return Page([*buyers], last and cursor_at(last), ids=[buyer.name for buyer in buyers])
+        page = await scan_page(self._runtime().store, records.NAMES, limit, cursor)
+        buyers = await self._shown([records.read_buyer(stored) for stored in page])
+        return Page([*buyers], page.cursor, ids=[buyer.name for buyer in buyers])
 
     async def change(
         self,

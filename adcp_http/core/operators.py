@@ -18,7 +18,7 @@ import msgspec
 
 from adcp_http import json
 from adcp_http.actions import recording
-from adcp_http.core.paging import DEFAULT_PAGE_SIZE, Page, cursor_at, position_in
+from adcp_http.core.paging import DEFAULT_PAGE_SIZE, Page, scan_page
 from adcp_http.store import Add, Check, Conflict, Delete, Put, Store, key_of
 from adcp_http.threads import pool_for
 
@@ -90,10 +90,8 @@ class Operators:
         self, *, limit: int = DEFAULT_PAGE_SIZE, cursor: str | None = None
     ) -> Page[Operator]:
         """In order of name."""
-        after = PEOPLE + position_in(cursor) if cursor else None
-        rows = await self._store.scan(PEOPLE, after=after, limit=limit + 1)
-        last = cursor_at(rows[limit - 1][0].removeprefix(PEOPLE)) if len(rows) > limit else None
-        return Page([_read(stored).operator for _, stored in rows[:limit]], last)
+        page = await scan_page(self._store, PEOPLE, limit, cursor)
+        return Page([_read(stored).operator for stored in page], page.cursor)
 
     async def remove(self, name: str) -> None:
         """Ends their sign-ins too, on every worker."""

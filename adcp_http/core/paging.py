@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.models import Fields, fields_of
 from adcp_http.json import encode
+from adcp_http.store import Store
 
 if TYPE_CHECKING:
     from adcp_http.types import PaginationResponse
@@ -119,6 +120,16 @@ def paginate(
     end = start + len(page)
     following = cursor_at(str(end)) if end < len(items) else None
     return Slice(page, following, len(items), start, max_bytes)
+
+
+async def scan_page(store: Store, prefix: str, limit: int, cursor: str | None) -> Page[bytes]:
+    """One page of the values whose keys have this prefix."""
+    if limit < 1:
+        raise ValueError("limit must be at least 1")
+    after = prefix + position_in(cursor) if cursor else None
+    rows = await store.scan(prefix, after=after, limit=limit + 1)
+    following = cursor_at(rows[limit - 1][0].removeprefix(prefix)) if len(rows) > limit else None
+    return Page([value for _, value in rows[:limit]], following)
 
 
 async def each_item(read: Callable[..., Awaitable[Page[Item]]]) -> AsyncIterator[Item]:
