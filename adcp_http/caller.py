@@ -62,6 +62,13 @@ class AuthInfo:
         return self.expires_at is not None and self.expires_at <= time()
 
 
+ANONYMOUS = AuthInfo("anonymous", all_scopes=True)
+"""Everyone, where auth is off."""
+LOCAL = AuthInfo("local", all_scopes=True)
+"""Whoever is at the other end of stdio."""
+RESERVED_NAMES = ANONYMOUS.principal, LOCAL.principal
+
+
 @contextmanager
 def on_expiry(caller: AuthInfo | None, end: Callable[[], object]) -> Iterator[None]:
     """Calls `end` if the caller's credentials expire, or are withdrawn, within the block."""

@@ -65,6 +65,18 @@ class SingleFlight(Generic[Result]):
             self._task.cancel()
 
 
+class LoopLock:
+    """A lock for an object that outlives its event loop, to which an `asyncio.Lock` is bound."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def get(self) -> asyncio.Lock:
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            self._loop, self._lock = loop, asyncio.Lock()
+        return self._lock
+
+
 class Ticking(Protocol):
     def tick(self, seconds: float) -> None:
         """Called every `seconds`; the first time, sooner."""

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from weakref import WeakSet
 
 from adcp_http.buyers.service import Buyers
-from adcp_http.caller import AuthInfo
+from adcp_http.caller import LOCAL, AuthInfo
 from adcp_http.core.call import Handler, HttpInfo, Progress, Tool, begin
 from adcp_http.core.call_middleware import Middleware
 from adcp_http.core.documents.collections import SHARED, Documents, committing, private
@@ -53,8 +53,6 @@ if TYPE_CHECKING:
     from adcp_http.transports.mcp.sdk_link import Transport
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-LOCAL = AuthInfo("local", all_scopes=True)
 
 
 def _may_give_a_context(function: object) -> bool:

@@ -15,9 +15,10 @@ from msgspec.structs import replace
 
 from adcp_http import actions, json
 from adcp_http.buyers.holdings import Holdings
+from adcp_http.caller import RESERVED_NAMES
 from adcp_http.core.paging import DEFAULT_PAGE_SIZE, Page, scan_page
 from adcp_http.json import Json
-from adcp_http.middleware.auth.tokens import GENERATED_NAME, RESERVED_NAMES, check_name
+from adcp_http.middleware.auth.tokens import GENERATED_NAME, check_name
 from adcp_http.middleware.buyers import records, roster
 from adcp_http.middleware.buyers.records import BuyerRecord, Limit, Status, Token
 from adcp_http.middleware.options import SecurityOptions, read_rate, read_scopes

@@ -204,7 +204,7 @@ class RateLimit:
 
     async def count_more(self, exchange: Exchange, requests: int) -> None:
         """For a batch, which is admitted whole or not at all."""
-        client = client_of(exchange.ip, self._prefix) if ":" in exchange.ip else exchange.ip
+        client = client_of(exchange.ip, self._prefix)
         window = self._windows.current(client, time())
         if self._shared and window.unreported + requests > self._batch:
             await self._shared.report(client, window)
@@ -224,7 +224,7 @@ class RateLimit:
             await self._shared.report(client, window)
 
     def take_back(self, exchange: Exchange) -> None:
-        client = client_of(exchange.ip, self._prefix) if ":" in exchange.ip else exchange.ip
+        client = client_of(exchange.ip, self._prefix)
         window = self._windows.current(client, time())
         if window.count:
             window.count -= 1

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from adcp_http import json
+from adcp_http.caller import RESERVED_NAMES
 from adcp_http.outbound.options import OutboundOptions
 from adcp_http.settings import AnyCase, ConfigError, TextList, beside_file, option
 
@@ -50,7 +51,7 @@ class Buyer(BaseModel):
             raise ValueError("revocations_uri needs jwks_uri")
         if self.signed_only and not self.principal:
             raise ValueError("signed_only needs principal, the name of the buyer's token")
-        if self.principal in ("anonymous", "local"):
+        if self.principal in RESERVED_NAMES:
             raise ValueError(f"the principal {self.principal} is for callers with no credentials")
         return self
 

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adcp_http import json
-from adcp_http.caller import AuthInfo
+from adcp_http.caller import ANONYMOUS, AuthInfo
 from adcp_http.core.limits import RequestLimits, parse
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
 from adcp_http.json import Json
@@ -31,6 +31,7 @@ OPERATION, METHOD = "operation", "method"
 Admit = Callable[[Exchange, AuthInfo, bool], Awaitable[None]]
 """Makes a signer the exchange's caller, or refuses it. The flag says whether to count it."""
 
+_NEVER_FORGIVEN = ("request_signature_header_malformed", BODY_MALFORMED)
 _ESCAPED_NAME = re.compile(r"\\u00(3\d|[4-7][\da-fA-F])")
 
 
@@ -139,10 +140,6 @@ def _names_a_webhook(name: str) -> bool:
     return "notificationconfig" in name.lower().replace("_", "")
 
 
-ANONYMOUS = "anonymous"
-_NEVER_FORGIVEN = ("request_signature_header_malformed", BODY_MALFORMED)
-
-
 class SignedRequests:
     """`release` is the highest that the agent serves, and `operations` are its tools."""
 
@@ -223,7 +220,7 @@ def _require_both_spellings(methods: tuple[str, ...]) -> None:
 def _other(exchange: Exchange) -> AuthInfo | None:
     """The caller by another credential. With authentication off, nobody has shown one."""
     caller = exchange.auth_info
-    return None if caller is None or caller.principal == ANONYMOUS else caller
+    return None if caller is None or caller.principal == ANONYMOUS.principal else caller
 
 
 def _one_caller(signer: BuyerKey, other: AuthInfo | None) -> AuthInfo:

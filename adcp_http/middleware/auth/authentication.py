@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adcp_http.caller import AuthInfo
+from adcp_http.caller import ANONYMOUS, AuthInfo
 from adcp_http.exchange import EXCHANGE, Exchange, Refusal
 from adcp_http.middleware.auth.metadata import challenge
 from adcp_http.middleware.auth.tokens import (
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
 
 Authenticate = Callable[[Exchange], Awaitable[AuthInfo | None] | AuthInfo | None]
 FindSigner = Callable[[Scope], Awaitable[AuthInfo | None]]
-
-ANONYMOUS = AuthInfo("anonymous", all_scopes=True)
 
 AUTHENTICATE_THREADS = 40
 MOST_REMEMBERED = 10_000

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from adcp_http import json
-from adcp_http.caller import AuthInfo
+from adcp_http.caller import RESERVED_NAMES, AuthInfo
 from adcp_http.settings import ConfigError, read_text
 
 TOKEN_FILE = Path(".adcp/token")
 GENERATED_NAME = "default"
-RESERVED_NAMES = ("anonymous", "local")
 
 # No colon: every other kind of principal has one, so none can pass for a token's name.
 _NAME = re.compile(r"\w[\w .@+-]{0,127}")

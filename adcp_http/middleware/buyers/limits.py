@@ -4,9 +4,9 @@ A worker reserves requests in the store before it admits them, so together they 
 than the limit. What one has reserved and not used is lost to the others until the window ends.
 """
 
-import asyncio
 from time import time
 
+from adcp_http.concurrency import LoopLock
 from adcp_http.exchange import Exchange, Refusal
 from adcp_http.middleware.buyers.records import Limit, hash_of
 from adcp_http.middleware.rate_limit import SharedCounts, Window, describing, seconds_until
@@ -25,7 +25,7 @@ class BuyerLimit:
         self._block = 1 if serverless else max(1, terms.requests // BLOCKS)
         self._window = Window(0)
         self._reserved = 0
-        self._turn: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
+        self._turn = LoopLock()
 
     def count_at_once(self, exchange: Exchange) -> bool:
         """False if this worker has nothing reserved."""
@@ -35,12 +35,9 @@ class BuyerLimit:
             return True
         return False
 
-    async def count(self, exchange: Exchange) -> None:
-        await self.count_more(exchange, 1)
-
     async def count_more(self, exchange: Exchange, requests: int) -> None:
         if not self._has_enough(requests):
-            async with self._lock():
+            async with self._turn.get():
                 await self._reserve(requests)
         if admitted := self._reserved >= requests:
             self._reserved -= requests
@@ -71,12 +68,6 @@ class BuyerLimit:
             window.unreported += wanted
             await self._shared.report(self._client, window)
             self._reserved += max(wanted - max(window.count - most, 0), 0)
-
-    def _lock(self) -> asyncio.Lock:
-        loop = asyncio.get_running_loop()
-        if self._turn is None or self._turn[0] is not loop:
-            self._turn = loop, asyncio.Lock()
-        return self._turn[1]
 
     def _report_to(self, exchange: Exchange, now: float) -> None:
         """Takes the place of the address's limit, in the count and in the headers."""

@@ -150,7 +150,7 @@ class Roster:
         if record.status == "suspended":
             raise Refusal(403, "forbidden", "The seller has suspended your access: ask them why")
         if count and member.limit is not None:
-            await member.limit.count(exchange)
+            await member.limit.count_more(exchange, 1)
 
     async def has_limits(self) -> bool:
         """Whether any buyer has a limit of its own."""

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+from adcp_http.concurrency import LoopLock
 from adcp_http.runtime import Runtime
 from adcp_http.store import Listener
 
@@ -16,13 +17,11 @@ class Signals:
         self._channel = channel
         self._listener = listener
         self._stop: Callable[[], None] | None = None
-        self._starting: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
+        self._starting = LoopLock()
 
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
-        if self._starting is None or self._starting[0] is not loop:
-            self._starting = loop, asyncio.Lock()
-        async with self._starting[1]:
+        async with self._starting.get():
             if self.loop is not loop:
                 had_listened = self._stop is not None
                 self.stop()
