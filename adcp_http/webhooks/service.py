@@ -43,7 +43,8 @@ from adcp_http.webhooks.outbox import (
     read_dead_letter,
     read_delivery,
 )
-from adcp_http.webhooks.sender import Dispatcher, WebhookSender, legacy_mode
+from adcp_http.webhooks.scheduler import Scheduler
+from adcp_http.webhooks.sender import WebhookSender, legacy_mode
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Webhooks:
         self._keys = KeySet(store)
         self._sender = WebhookSender(store, options, self._keys)
         self._task: asyncio.Task[None] | None = None
-        self._background = self._dispatcher()
+        self._background = self._scheduler()
 
     def check(self, config: Json, *, registering: bool = True) -> None:
         """Raises ValueError, worded for the buyer, if nothing could ever be delivered."""
@@ -119,7 +120,7 @@ class Webhooks:
         """Delivers in the background on the running loop, unless that is under way."""
         if not self._delivers_in_background():
             # An empty context, so that the request that happens to start this leaves no trace.
-            self._background = self._dispatcher()
+            self._background = self._scheduler()
             self._task = asyncio.create_task(
                 self._background.run(), name="webhooks", context=contextvars.Context()
             )
@@ -138,7 +139,7 @@ class Webhooks:
 
     async def drain(self) -> dict[str, int]:
         """Tries each due webhook once; counts them as `delivered`, `retrying` or `dead`."""
-        return await self._dispatcher().drain()
+        return await self._scheduler().drain()
 
     async def dead_letters(self) -> list[Json]:
         """The webhooks that were given up, oldest first, without their bodies or secrets."""
@@ -206,8 +207,8 @@ class Webhooks:
         task = self._task
         return task is not None and not task.done() and task.get_loop().is_running()
 
-    def _dispatcher(self) -> Dispatcher:
-        return Dispatcher(self._store, self._sender, self._options.webhook_receiver_concurrency)
+    def _scheduler(self) -> Scheduler:
+        return Scheduler(self._store, self._sender, self._options.webhook_receiver_concurrency)
 
 
 def _as_new_event(delivery: Delivery) -> Delivery:

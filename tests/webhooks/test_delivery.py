@@ -239,7 +239,7 @@ async def test_an_attempt_that_was_cut_short_is_made_again_when_its_lease_ends(c
 
 
 async def test_delivery_goes_on_after_the_store_was_away(sender, monkeypatch):
-    monkeypatch.setattr("adcp_http.webhooks.sender.PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("adcp_http.webhooks.scheduler.PAUSE_SECONDS", 0.01)
     with Receiver() as receiver:
         await sender.send(receiver.url)
         for name in ("listen", "scan", "commit"):
