@@ -32,7 +32,7 @@ from adcp_http.seller.delivery import behind, feedback, reports, webhooks
 from adcp_http.seller.delivery.figures import AdServer
 from adcp_http.seller.erasure import BuyerRecords
 from adcp_http.seller.invoices import settling
-from adcp_http.seller.media_buys import directory, oversight, views
+from adcp_http.seller.media_buys import bids, directory, oversight, views
 from adcp_http.seller.media_buys.lapsing import Lapsing
 from adcp_http.seller.notices import PERIOD_SECONDS, NoticeOptions, Notices
 from adcp_http.seller.proposals.accepting import Accepting
@@ -250,7 +250,8 @@ class Seller(AdcpServer):
                 **PROPOSAL_CAPABILITIES,
                 "governance_aware": True,
                 "propagation_surfaces": ["snapshot"],
-                "features": matching.FEATURES,
+                "features": matching.FEATURES
+                | ({"bidding_policy": bids.POLICIES} if ctx.adcp_version >= "3.2" else {}),
                 "execution": {
                     "targeting": matching.declared_targeting(catalogue.index, ctx.adcp_version)
                 },

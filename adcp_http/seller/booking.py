@@ -82,9 +82,10 @@ class Booking:
 
     async def buy_products(self, request: Json, ctx: Context) -> Json:
         on_sale = await self.on_sale(ctx)
-        if not ctx.task_id and request["feed_version"] != on_sale.version:
-            message = "That is not the current feed_version: call list_products with this account"
-            raise AdcpError("PRODUCT_EXPIRED", message, field="feed_version")
+        for name in () if ctx.task_id else ("feed_version", "pricing_version"):
+            if request.get(name, on_sale.version) != on_sale.version:
+                message = f"That is not the current {name}: call list_products with this account"
+                raise AdcpError("PRODUCT_EXPIRED", message, field=name)
         order = as_order(request)
         return await self.create(order, ctx, on_sale, replies.accept_proposal, "buy_products")
 

@@ -173,8 +173,13 @@ async def test_the_compact_tools_buy_and_control_the_same_buys(buyer):
     stale = await buyer.refusal("buy_products", feed_version="old", **order)
     assert stale == ("PRODUCT_EXPIRED", "feed_version")
 
-    bought = await buyer.call("buy_products", feed_version=feed["feed_version"], **order)
+    order |= {name: feed[name] for name in ("feed_version", "pricing_version")}
+    stale = await buyer.refusal("buy_products", **order | {"pricing_version": "old"})
+    assert stale == ("PRODUCT_EXPIRED", "pricing_version")
+
+    bought = await buyer.call("buy_products", **order)
     proposal = bought["accepted_proposal"]
+    assert proposal["commercial_terms"]["source_pricing_version"] == feed["pricing_version"]
     terms = json.dumps(proposal["commercial_terms"], sort_keys=True, separators=(",", ":"))
     digest = hashlib.sha256(terms.replace("1000.0", "1000").encode()).digest()
     assert proposal["terms_digest"] == "sha256:" + base64.urlsafe_b64encode(digest).decode()[:-1]

@@ -215,3 +215,25 @@ async def test_a_buy_with_a_daily_cap_says_whose_days_they_are(buyer):
     assert "budget_cap_timezone" not in await buyer.buy()
     buy = await buyer.buy(DISPLAY | {"daily_budget_cap": 80})
     assert buy["budget_cap_timezone"] == (await buyer.read(buy))["budget_cap_timezone"] == "UTC"
+
+
+async def test_a_bidding_policy_is_read_back_as_it_was_sent(seller, buyer):
+    async def shown():
+        package = (await buyer.read(buy))["packages"][0]
+        [order] = (await orders.order(seller, buy["media_buy_id"]))["packages"]
+        return package.get("bidding"), package.get("bid_price"), order["price"]
+
+    buy = await buyer.buy(AUCTION | {"bidding": {"max_bid": 9}})
+    assert await shown() == ({"max_bid": 9}, None, 9)
+    await buyer.update(buy, **change(buy, bid_price=8))
+    assert await shown() == (None, 8, 8)
+    await buyer.update(buy, **change(buy, bidding={"automatic": True}))
+    assert await shown() == ({"automatic": True}, None, 2)
+    await buyer.update(buy, **change(buy, bidding=None))
+    assert await shown() == (None, 2, 2)
+
+    earlier = Buyer(seller, release="3.1")
+    both = await earlier.update(buy, **change(buy, bidding={"max_bid": 9}, bid_price=8))
+    assert refusal(both)[1] == "packages[0].bid_price"
+    fixed = buyer.order(DISPLAY | {"bidding": {"bid_amount": 1}})
+    assert (await buyer.refusal("create_media_buy", **fixed))[1] == "packages[0].bidding.bid_amount"

@@ -110,8 +110,11 @@ class Discovery:
         search.lists = await on_sale.catalogue.inventory.filter_for(
             self._lists, ctx, search.filters, criteria, "criteria.offer_filters.", "criteria."
         )
-        feed = {"feed_version": on_sale.version, "cache_scope": _cache_scope(on_sale, ctx)}
-        if _is_unchanged(request.get("if_feed_version"), on_sale, search):
+        # One version covers the products and their prices.
+        feed = dict.fromkeys(("feed_version", "pricing_version"), on_sale.version)
+        feed["cache_scope"] = _cache_scope(on_sale, ctx)
+        has_prices = request.get("if_pricing_version", on_sale.version) == on_sale.version
+        if has_prices and _is_unchanged(request.get("if_feed_version"), on_sale, search):
             return feed | {"outcome": "unchanged"}
         limit = int(request.get("max_results", 25))
         page = paginate(search.run(on_sale), limit=limit, cursor=request.get("cursor"))

@@ -6,7 +6,7 @@ from adcp_http import AdcpError, Json
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue import formats
 from adcp_http.seller.catalogue.products import CatalogueView, options_of
-from adcp_http.seller.media_buys import requests, targeting
+from adcp_http.seller.media_buys import bids, requests, targeting
 from adcp_http.seller.media_buys.buys import Buy, Package, Terms
 from adcp_http.seller.refusals import require_few
 
@@ -71,7 +71,7 @@ def apply(package: Package, asked: Json, field: str, release: str) -> None:
     if "budget" in asked:
         take_budget(package, asked["budget"], f"{field}.budget")
     take_daily_cap(package, asked)
-    _take_bid(package, asked, field)
+    bids.take(package, asked, field, release)
 
 
 def take_daily_cap(capped: Buy | Package, asked: Json) -> None:
@@ -155,25 +155,6 @@ def take_budget(package: Package, budget: float | None, field: str) -> None:
             details={"minimum_budget": least, "currency": price["currency"]},
         )
     package.budget = budget
-
-
-def _take_bid(package: Package, asked: Json, field: str) -> None:
-    bidding, price = asked.get("bidding") or {}, package.terms.price
-    bid = asked.get("bid_price", bidding.get("bid_amount", bidding.get("max_bid")))
-    if "fixed_price" in price:
-        # Buyers send a bid whatever the price. Only a ceiling says what they will not pay.
-        if bidding.get("max_bid", price["fixed_price"]) < price["fixed_price"]:
-            message = f"The price is fixed at {price['fixed_price']}, which is above max_bid"
-            raise AdcpError("INVALID_REQUEST", message, field=f"{field}.bidding.max_bid")
-        return
-    if bid is None:
-        if "bidding" in asked:  # It is cleared, or automatic.
-            package.bid_price = price.get("floor_price")
-        return
-    if bid < price.get("floor_price", 0):
-        message = f"The floor price is {price['floor_price']:,.2f} {price['currency']}"
-        raise AdcpError("INVALID_REQUEST", message, field=f"{field}.bid_price")
-    package.bid_price = bid
 
 
 def _require_own_formats(asked: Json, product: Json, domain: str, field: str) -> None:

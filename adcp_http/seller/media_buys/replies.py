@@ -8,7 +8,7 @@ from adcp_http.seller.visibility import sandbox_mark
 _PURCHASE_FIELDS = (
     "product_id", "pricing_option_id", "budget", "start_time", "end_time", "impressions", "pacing",
     "targeting_overlay", "format_option_refs", "measurement_terms", "optimization_goals",
-    "daily_budget_cap", "agency_estimate_number",
+    "daily_budget_cap", "agency_estimate_number", "bidding",
 )  # fmt: skip
 _TERMS_FIELDS = (
     "advertiser_industry", "agency_estimate_number", "daily_budget_cap", "invoice_recipient",
@@ -38,6 +38,8 @@ def update_media_buy(request: Json, ctx: Context, buy: Buy, touched: list[Packag
 def direct_proposal(order: Json, buy: Buy) -> Json:
     """The terms of a buy that `buy_products` makes, as the proposal that it stands for."""
     terms = {"source_feed_version": order["feed_version"]} | commercial_terms(buy, order["brand"])
+    if "pricing_version" in order:
+        terms["source_pricing_version"] = order["pricing_version"]
     terms |= {name: order[name] for name in ["purchase_order_ref"] if name in order}
     return {
         "proposal_id": f"terms_{buy.media_buy_id}",

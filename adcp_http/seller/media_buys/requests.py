@@ -10,7 +10,6 @@ from adcp_http.seller.refusals import refuse_unsupported
 _LARGEST_TOTAL = 1e15
 _UNSUPPORTED = (
     "artifact_webhook", "bidding", "budget_cap_timezone", "frequency_cap", "io_acceptance",
-    "pricing_version",
 )  # fmt: skip
 _UNSUPPORTED_IN_PACKAGE = (
     "audience_evidence_pins", "audience_evidence_requirements", "catalog_ids", "catalogs",

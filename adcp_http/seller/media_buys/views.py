@@ -79,6 +79,8 @@ def package_view(package: Package, buy: Buy) -> Json:
     for name, value in zip(_PACKAGE_FIELDS, _package_values(package), strict=True):
         if value is not None:
             shown[name] = value
+    if "bidding" in package.given:  # AdCP allows a package only one of the two.
+        shown.pop("bid_price", None)
     return shown | package.given
 
 
