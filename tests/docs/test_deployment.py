@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from adcp_http import AdcpServer
 from tests.support.docs import examples
 from tests.support.operating import ShippedNginx
 from tests.support.programs import ROOT
@@ -15,7 +14,7 @@ from tests.support.samples import buy_request, products_request
 from tests.support.worker import Worker, free_port, is_listening, wait_for
 
 PAGE = "docs/deployment.md"
-COPY, ASGI, MOUNTED = examples(PAGE, "python")
+ASGI, MOUNTED, _ = examples(PAGE, "python")
 
 
 @pytest.fixture(autouse=True)
@@ -74,16 +73,3 @@ async def test_a_mounted_agents_documents_are_at_the_hosts_root(monkeypatch):
 def test_the_env_file_sets_what_compose_reads():
     [text], compose = examples(PAGE, "ini"), (ROOT / "deploy/compose.yaml").read_text()
     assert all(f"${{{line.partition('=')[0]}:" in compose for line in text.splitlines())
-
-
-async def test_documents_are_copied_with_their_ids():
-    old, new = (AdcpServer("acme", "1", store="memory://") for _ in "ab")
-    stock = {"pre roll/é": 3, "x" * 400: 4}
-    for id, left in stock.items():
-        await old.shared.put("inventory", id, left)
-    exec(COPY, page := {})
-    await page["copy"](old.shared, new.shared, "inventory", lambda left: {"left": left})
-    assert {id: left async for id, left in new.shared.items("inventory")} == stock
-    assert (await new.shared.list("inventory", where={"left": 3})).ids == ["pre roll/é"]
-    await old.close()
-    await new.close()

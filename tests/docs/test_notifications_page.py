@@ -13,8 +13,8 @@ from tests.seller.test_notifications import echo, heard, subscribe, subscriber
 from tests.support.docs import examples
 from tests.support.receiver import Receiver
 
-[COMMANDS] = examples("docs/notifications.md", "sh")
-[AGENT] = examples("docs/notifications.md", "python")
+COMMANDS = examples("docs/stock.md", "sh")[-1]
+AGENT, _ = examples("docs/webhooks.md", "python")
 
 
 async def test_the_agent_tells_a_subscriber_that_its_account_is_suspended():

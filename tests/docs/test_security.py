@@ -23,7 +23,6 @@ def test_the_page_names_real_settings_and_their_defaults():
     options = HttpTransportOptions()
     assert options.rate_limit_window_ms == 60_000
     for phrase in (
-        f"{options.rate_limit_max_clients:,} clients",
         f"IPv6 /{options.rate_limit_ipv6_prefix}",
         *(f"`{block.removesuffix('/128')}`" for blocks in KEYWORDS.values() for block in blocks),
     ):

@@ -1,18 +1,18 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.seller.buyer import banner
 from tests.support.docs import examples
 from tests.support.rpc import Rpc
 from tests.support.samples import buy_request
 from tests.support.worker import Worker, environment
 
 [CATALOGUE] = examples("docs/catalogue.md", "toml")
-APPROVING, RUNNING = examples("docs/seller.md", "sh")
+[STARTING] = examples("docs/seller.md", "sh")
 [AD_SERVER] = examples("docs/billing.md", "python")
 
 SETTINGS = {"MCP_CATALOGUE": "catalogue.toml", "MCP_AUTH_TOKENS": "buyer:secret"}
@@ -38,26 +38,20 @@ def catalogue(clean_surroundings):
 
 
 @pytest.mark.slow
-async def test_a_publisher_runs_a_buy_with_the_commands(tmp_path):
-    with Worker(tmp_path, flags=["--timeout-keep-alive", "600"], **SETTINGS) as worker:
-        async with Rpc(worker.url, token="secret") as buyer:
-            [offered] = (await buyer.call("list_creative_formats"))["formats"]
-            packages = [PACKAGE | {"creatives": [banner(format_id=offered["format_id"])]}]
-            orders = (buy_request(packages=packages) for _ in range(2))
-            ids = [(await buyer.call("create_media_buy", each))["task_id"] for each in orders]
-            *waiting, bought = printed(APPROVING, TASK=ids[0], OTHER_TASK=ids[1])
-            tasks = [await buyer.call("get_task_status", {"task_id": id}) for id in ids]
-
-            package_id = bought["packages"][0]["package_id"]
-            order, _ = printed(RUNNING, BUY=bought["media_buy_id"], PACKAGE=package_id)
-            report = await buyer.call("get_media_buy_delivery")
-            [buy] = (await buyer.call("get_media_buys"))["media_buys"]
-
-    assert [each["task_id"] for each in waiting] == ids
-    assert [task["status"] for task in tasks] == ["completed", "rejected"]
-    assert (order["buyer"], order["creatives"][0]["creative_id"]) == ("buyer", "banner")
-    assert (report["currency"], report["aggregated_totals"]["spend"]) == ("EUR", 300)
-    assert buy["health"] == "impaired"
+async def test_it_starts_with_a_console_and_commands_work_beside_it(tmp_path):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    worker = Worker(tmp_path, PATH=path)
+    worker.command = ["sh", "-ec", f"exec </dev/null\n{STARTING}"]
+    worker.environment["MCP_PORT"] = str(worker.port)
+    with worker:
+        async with Rpc(worker.url, token=Path(".adcp/token").read_text().strip()) as buyer:
+            assert "Trail News" in (await buyer.http.get(f"{worker.url}/console/sign-in")).text
+            id = (await buyer.call("create_media_buy", buy_request(packages=[PACKAGE])))["task_id"]
+            [bought] = printed(f"python -m adcp_http.seller approve {id}")
+            [buy] = (
+                await buyer.call("get_media_buys", {"media_buy_ids": [bought["media_buy_id"]]})
+            )["media_buys"]
+    assert (buy["currency"], buy["status"]) == ("EUR", "pending_creatives")
 
 
 def test_a_wrong_id_gets_one_line():

@@ -10,7 +10,7 @@ from tests.support.rpc import Rpc, tool_call
 from tests.support.samples import buy_request, products_request
 from tests.support.worker import Worker
 
-[TITLES] = examples("docs/several-agents.md", "python")
+TITLES = examples("docs/deployment.md", "python")[-1]
 SELLER = """
 from contextlib import asynccontextmanager
 from tests.support.bookings import book

@@ -8,7 +8,7 @@ from tests.seller.test_stock import catalogue
 from tests.support.docs import examples
 from tests.support.worker import environment
 
-BLOCKING, AGREEING = examples("docs/stock.md", "sh")
+BLOCKING, AGREEING, _ = examples("docs/stock.md", "sh")
 
 
 @pytest.mark.slow

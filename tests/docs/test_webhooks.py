@@ -23,7 +23,7 @@ def run(line):
 
 @pytest.mark.slow
 async def test_the_commands_revive_a_dead_letter_that_the_pages_checker_accepts():
-    [config], [script], [commands] = (examples(PAGE, kind) for kind in ("toml", "python", "sh"))
+    [config], [commands] = examples(PAGE, "toml"), examples(PAGE, "sh")
     Path("config.toml").write_text(config)
     server = AdcpServer(name="seller", version="1")
     with Receiver(409) as receiver:
@@ -40,6 +40,6 @@ async def test_the_commands_revive_a_dead_letter_that_the_pages_checker_accepts(
     assert drained.startswith("0 delivered")
     old, new = (key["kid"] for key in jwks["keys"])
     assert new_key.strip() == new
-    exec(script, page := {})
+    exec(examples(PAGE, "python")[-1], page := {})
     [received] = receiver.accepted
     assert page["checker"](jwks)(received.url, received.headers, received.body).key_id == old
