@@ -33,7 +33,7 @@ _MOST_BYTES = 64 * 1024
 _MOST_BYTES_SYNCED = 4 * 1024 * 1024
 _IDENTITY = ("brand", "operator", "operator_unit", "currency", "timezone")
 _SETTINGS = ("billing", "billing_entity", "payment_terms")
-_UNSUPPORTED = ("operator_identity", "destination_billing_entity", "reporting_delivery_configs")
+_UNSUPPORTED = ("destination_billing_entity", "reporting_delivery_configs")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,10 @@ class AccountBook:
     @property
     def capabilities(self) -> Json:
         """For the `account` block of `get_adcp_capabilities`."""
-        block: Json = {"supported_billing": self.billing}
+        block: Json = {
+            "supported_billing": self.billing,
+            "identity_updates": {"supported": True, "supported_changes": ["operator_unit_name"]},
+        }
         if self._events:
             block["notifications"] = {
                 "supported": True,
@@ -172,7 +175,11 @@ class AccountBook:
             if size > _MOST_BYTES_SYNCED:
                 message = f"One request can sync {_MOST_BYTES_SYNCED:,} bytes of accounts: split it"
                 raise AdcpError("INVALID_REQUEST", message, field="accounts")
-            results.append(await self._sync(entry, reference, stored, terms, registration, ctx))
+            result = await self._sync(entry, reference, stored, terms, registration, ctx)
+            if dry_run and stored and "operator_identity" in entry and "errors" not in result:
+                result = _shown(stored, terms) | {"action": result["action"]}
+                result["identity_change_preview"] = _preview(entry["operator_identity"])
+            results.append(result)
         if dry_run:
             ctx.discard_writes()
             return {"accounts": results, "dry_run": True}
@@ -227,7 +234,8 @@ class AccountBook:
             raise AdcpError("ACCOUNT_NOT_FOUND", "There is no such account for this caller")
         try:
             _require_as_expected(entry, stored)
-            account = _small(before | self._settings_in(entry, before, terms))
+            settings = self._settings_in(entry, before, terms) | _renamed(entry, before, ctx)
+            account = _small(before | settings)
             has_new_subscribers = await _subscribe(entry, account, registration, ctx.store)
         except AdcpError as error:
             # A request to open an account is what is rejected, even if the account exists.
@@ -272,6 +280,25 @@ class AccountBook:
                 shown(each) for each in entry["notification_configs"]
             ]
         return settings
+
+
+def _renamed(entry: Json, account: Json, ctx: Context) -> Json:
+    """The unit with its new name. The rest of an identity makes the account's id, so it stays."""
+    if (identity := entry.get("operator_identity")) is None:
+        return {}
+    if ctx.adcp_version < "3.2" or _key_of(identity) != _key_of(account):
+        message = "Only a unit's name can change, in AdCP 3.2: open another account for the rest"
+        raise AdcpError("UNSUPPORTED_FEATURE", message, field="operator_identity")
+    return {name: identity[name] for name in ["operator_unit"] if name in identity}
+
+
+def _key_of(identity: Json) -> tuple[str, str | None]:
+    return identity["operator"], identity.get("operator_unit", {}).get("id")
+
+
+def _preview(identity: Json) -> Json:
+    impacts = [{"area": area, "effect": "preserved"} for area in ("account_id", "media_buys")]
+    return {"outcome": "would_apply", "requested_operator_identity": identity, "impacts": impacts}
 
 
 async def _subscribe(

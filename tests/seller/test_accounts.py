@@ -119,3 +119,19 @@ async def test_every_account_is_in_the_publishers_time_zone(seller, buyer):
     opened, refused = await synced(buyer, ENTRY, ENTRY | {"timezone": "Asia/Tokyo"})
     assert (opened["timezone"], refused["errors"][0]["field"]) == (zone, "timezone")
     assert [each["timezone"] for each in await listed(buyer)] == [zone]
+
+
+async def test_a_unit_can_be_renamed_and_no_more(buyer):
+    [opened] = await synced(buyer, ENTRY | {"operator_unit": {"id": "east", "name": "Old"}})
+    identity = {"operator": ACCOUNT["operator"], "operator_unit": {"id": "east", "name": "New"}}
+    entry = {"account": {"account_id": opened["account_id"]}, "revision": 1}
+
+    [tried] = await synced(buyer, entry | {"operator_identity": identity}, dry_run=True)
+    assert (tried["operator_unit"]["name"], tried["revision"]) == ("Old", 1)
+    assert tried["identity_change_preview"]["outcome"] == "would_apply"
+    for other in ({"operator": "other.example"}, {"operator_unit": {"id": "west"}}):
+        [refused] = await synced(buyer, entry | {"operator_identity": identity | other})
+        assert refused["errors"][0]["field"] == "operator_identity"
+    await synced(buyer, entry | {"operator_identity": identity})
+    [account] = await listed(buyer)
+    assert (account["operator_unit"], account["revision"]) == (identity["operator_unit"], 2)
