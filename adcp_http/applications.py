@@ -267,6 +267,7 @@ def build_stack(
     hosts_only = Middleware(
         HostAndOrigin, options.allowed_hosts, ["*"], bind_host=bind_host, serverless=serverless
     )
+    by_address = Middleware(RateLimit, options, counts) if rate_limit else None
     operator = Middleware(OperatorAuth, operators) if operators else None
 
     return MiddlewareStack(
@@ -275,7 +276,7 @@ def build_stack(
         for_requests=[proxy, headers, hosts, cors, rate_limit, metadata, auth, body],
         for_websockets=[proxy, Middleware(HandshakeScheme), headers, hosts, rate_limit, auth],
         for_probes=[proxy, headers, cors],
-        for_console=[proxy, headers, hosts_only, rate_limit, operator, body] if operator else [],
+        for_console=[proxy, headers, hosts_only, by_address, operator, body] if operator else [],
         probes=probes,
         auth=sources,
         shared_counts=counts,

@@ -178,7 +178,7 @@ class RateLimit:
         app: ASGIApp,
         options: SecurityOptions,
         shared: SharedCounts | None,
-        has_own_limit: Callable[[Scope], Awaitable[bool]],
+        has_own_limit: Callable[[Scope], Awaitable[bool]] | None = None,
     ) -> None:
         """`has_own_limit` is asked of a request from an address that has used up its limit."""
         self.app = app
@@ -241,7 +241,7 @@ class RateLimit:
                 break
             if not await shared.report(client, window):
                 shared = None
-        if window.count >= self._max and await self._has_own_limit(scope):
+        if window.count >= self._max and self._has_own_limit and await self._has_own_limit(scope):
             scope[EXCHANGE].rate_limit = None
         else:
             self._count(scope[EXCHANGE], window, now)

@@ -161,6 +161,13 @@ async def test_a_guard_refuses_a_browser_with_a_page_and_only_at_the_console(mak
         assert (await at.http.get("/mcp")).headers["content-type"] == "application/json"
 
 
+async def test_a_buyers_own_limit_does_not_lift_its_addresss_at_the_console(make_app):
+    app = await make_app(rate_limit_max=2)
+    token = (await app.server.buyers.add("nike", limit="100/minute")).token
+    async with desk(app, None, headers={"authorization": f"Bearer {token}"}) as at:
+        assert [(await at.go("/sign-in")).status for _ in range(3)] == [200, 200, 429]
+
+
 async def test_the_store_holds_no_password_and_no_token(app):
     async with desk(app) as at:
         held = repr(await app.server.store.scan("", limit=1000))
