@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from math import ceil
 from typing import Any
@@ -18,7 +19,7 @@ from adcp_http.core.documents.collections import Documents, committing
 from adcp_http.core.documents.transaction import DocumentChanged
 from adcp_http.core.errors import AdcpError
 from adcp_http.core.execution import MAX_RUNS, NeverHappened, execute, had_no_effect, reconcile
-from adcp_http.core.paging import Page
+from adcp_http.core.paging import DEFAULT_PAGE_SIZE, Page, each_item
 from adcp_http.core.registry import as_handler, is_plain, is_rerunnable, rerunnable
 from adcp_http.core.replies import ToolResponse
 from adcp_http.core.tasks.ending import refusal_of, write_end
@@ -93,13 +94,15 @@ class Tasks:
 
     async def list(self, *, status: str | None = None) -> list[Task]:
         """The tasks with this status, or all open ones, oldest first."""
-        where = {"status": status or OPEN_STATUSES}
-        summaries = self._stored.each(SUMMARIES, where=where)
-        tasks = [await self._load(as_summary(stored)) async for stored in summaries]
+        tasks = [task async for task in each_item(partial(self.page, status=status))]
         return sorted(tasks, key=lambda task: task.created_at)
 
     async def page(
-        self, *, status: str | None = None, limit: int = 50, cursor: str | None = None
+        self,
+        *,
+        status: str | None = None,
+        limit: int = DEFAULT_PAGE_SIZE,
+        cursor: str | None = None,
     ) -> Page[Task]:
         """Like `list`, a page at a time."""
         where = {"status": status or OPEN_STATUSES}
