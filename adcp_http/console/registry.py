@@ -118,18 +118,18 @@ class Pages:
             raise ValueError(f"{path!r} must begin with /, and have no {{part}} if it has a nav")
 
         def register(handler: H) -> H:
-            self.endpoints.append(Endpoint(kind, path, _async(handler), nav, icon))
+            _require_async(handler)
+            self.endpoints.append(Endpoint(kind, path, handler, nav, icon))
             return handler
 
         return register
 
     def _hook(self, name: str, function: Hook) -> Hook:
-        self.hooks[name].append(_async(function))
+        _require_async(function)
+        self.hooks[name].append(function)
         return function
 
 
-def _async(function: Hook) -> Hook:
-    given = function
+def _require_async(function: object) -> None:
     if not inspect.iscoroutinefunction(function):
         raise TypeError(f"{function!r} must be an async def, to be added to the console")
-    return given
