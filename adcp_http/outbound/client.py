@@ -4,11 +4,13 @@ import asyncio
 import logging
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, nullcontext
+from copy import copy
 from functools import cached_property, partial
 from ipaddress import ip_address
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import httpx2
 
@@ -57,6 +59,19 @@ class OutboundClient:
         self._options = options
         self._resolve = resolve
         self._transport = transport
+        self._kept: dict[str, httpx2.AsyncBaseTransport] | None = None
+
+    @asynccontextmanager
+    async def keeping_connections(self) -> AsyncIterator[Self]:
+        """A client whose requests to one host and address share a connection, until this ends."""
+        client = copy(self)
+        client._tls = self._tls
+        client._kept = kept = dict[str, httpx2.AsyncBaseTransport]()
+        try:
+            yield client
+        finally:
+            for transport in kept.values():
+                await transport.aclose()
 
     async def get(self, url: str) -> bytes:
         reply = await self._request("GET", url, {"Accept": "application/json"}, b"", read=True)
@@ -113,9 +128,12 @@ class OutboundClient:
         return httpx2.create_ssl_context()
 
     async def _send(self, request: httpx2.Request, read: bool) -> Reply:
-        # A pool would know a connection by its address alone, and so lend one host's verified
-        # connection to another name at that address.
-        async with self._transport or httpx2.AsyncHTTPTransport(verify=self._tls) as transport:
+        # A pool knows a connection by its address alone. One that hosts shared would lend one's
+        # verified connection to another name at that address.
+        kept, host = {} if self._kept is None else self._kept, request.headers["Host"]
+        if host not in kept:
+            kept[host] = self._transport or httpx2.AsyncHTTPTransport(verify=self._tls)
+        async with kept[host] if self._kept is None else nullcontext(kept[host]) as transport:
             response = await transport.handle_async_request(request)
             try:
                 body = await self._read(response) if read else b""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from itertools import count
 from typing import Self
 
@@ -49,6 +49,19 @@ class RemoteAgent:
             self._headers["Authorization"] = f"Bearer {token}"
 
     async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            self._client = await stack.enter_async_context(self._client.keeping_connections())
+            await self._shake_hands()
+            self._connections = stack.pop_all()
+        return self
+
+    async def __aexit__(self, failure: object, *_: object) -> None:
+        async with self._connections:
+            if _SESSION in self._headers and failure is None:
+                with suppress(Blocked, Unreachable):
+                    await self._client.delete(self._url, self._headers)
+
+    async def _shake_hands(self) -> None:
         offer = {"protocolVersion": _HANDSHAKE, "capabilities": {}, "clientInfo": _IDENTITY}
         try:
             welcome, reply = await self._ask("initialize", offer)
@@ -56,18 +69,12 @@ class RemoteAgent:
             if refusal.code not in _HAS_NO_HANDSHAKE:
                 raise
             self._headers[_VERSION] = _NO_HANDSHAKE
-            return self
+            return
         agreed = {_VERSION: welcome.get("protocolVersion"), _SESSION: reply.headers.get(_SESSION)}
         for name, value in agreed.items():
             if isinstance(value, str) and _FIT_FOR_A_HEADER.fullmatch(value):
                 self._headers[name] = value
         await self._post({"method": "notifications/initialized"})
-        return self
-
-    async def __aexit__(self, failure: object, *_: object) -> None:
-        if _SESSION in self._headers and failure is None:
-            with suppress(Blocked, Unreachable):
-                await self._client.delete(self._url, self._headers)
 
     async def call(self, tool: str, arguments: Json) -> Json:
         params: Json = {"name": tool, "arguments": arguments}
