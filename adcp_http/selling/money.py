@@ -9,7 +9,7 @@ _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
 
 def to_decimal(amount: Decimal | float | str) -> Decimal:
     """The number as it was written: 0.1 is a tenth, and not the nearest float."""
-    return Decimal(str(amount))
+    return amount if type(amount) is Decimal else Decimal(str(amount))
 
 
 def round_money(amount: Decimal | float | str, currency: str) -> Decimal:

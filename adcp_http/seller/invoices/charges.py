@@ -40,6 +40,7 @@ class Charges:
         self._billed = [each for each in billed if each.package_id == self._package.package_id]
         self._rows = [row for row in delivery.rows if row.date[:7] <= month]
         self._held_back = Decimal(0)
+        self._excess: dict[str, Decimal] = {}
         self._from_ad_server = from_ad_server
 
     @cached_property
@@ -52,7 +53,7 @@ class Charges:
             {*self._due, *(e.month for e in self._billed if e.month <= self._month)}
         ):
             billed = [each for each in self._billed if each.month == month]
-            amount = spend_of(self._due[month]) - sum(each.amount for each in billed)
+            amount = self._amounts_due[month] - sum(each.amount for each in billed)
             quantity = self._quantity(self._due[month]) - sum(each.quantity for each in billed)
             if amount > room:
                 self._held_back += amount
@@ -84,9 +85,14 @@ class Charges:
         return months
 
     @cached_property
+    def _amounts_due(self) -> defaultdict[str, Decimal]:
+        return defaultdict(Decimal, {month: spend_of(rows) for month, rows in self._due.items()})
+
+    @cached_property
     def _days_run(self) -> set[str]:
         """Also in the time zone that it was sold in, in which its figures may have been taken."""
-        as_sold = self._package.days_run(ZoneInfo(self._package.terms.timezone))
+        zone = ZoneInfo(self._package.terms.timezone)
+        as_sold = [] if zone == self._delivery.zone else self._package.days_run(zone)
         return {*self._delivery.days_run, *map(str, as_sold)}
 
     def _has_run(self, row: Figures) -> bool:
@@ -131,9 +137,13 @@ class Charges:
         )
 
     def _beyond_budget(self, month: str) -> Decimal:
-        days = {row.date for row in self._due[month]}
-        counted = spend_of(row for row in self._rows if row.date in days)
-        return round_money(counted, self._buy.currency) - spend_of(self._due[month])
+        if month not in self._excess:
+            days = {row.date for row in self._due[month]}
+            counted = spend_of(row for row in self._rows if row.date in days)
+            self._excess[month] = (
+                round_money(counted, self._buy.currency) - self._amounts_due[month]
+            )
+        return self._excess[month]
 
     def _is_capped(self, month: str) -> bool:
         return not self._delivery.has_fee and self._beyond_budget(month) > 0

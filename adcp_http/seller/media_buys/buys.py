@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from datetime import date
 from decimal import Decimal
+from itertools import chain
 from typing import Self
 from zoneinfo import ZoneInfo
 
@@ -102,8 +103,7 @@ class Package(Record, kw_only=True):
         """The days, so far, on any part of which it ran."""
         now = clock.now()
         runs = ((start, end) for start, end in self.runs or () if start <= now)
-        days = (day for run in runs for day in clock.days(*run, zone, up_to=now))
-        return list(dict.fromkeys(days))
+        return list(dict.fromkeys(chain(*(clock.days(*run, zone, up_to=now) for run in runs))))
 
     def note_run(self, moment: str, flight: tuple[str, str] | None) -> None:
         """From this moment it runs within this flight, or not at all."""
