@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from msgspec import Raw
+
 from adcp_http import json
 from adcp_http.concurrency import background_tasks
 from adcp_http.core import accounts
@@ -31,6 +33,9 @@ class FencedTransaction(Transaction):
 
     async def read(self, *keys: str) -> list[Record | None]:
         return [each if each and each.sandbox else None for each in await super().read(*keys)]
+
+    async def texts(self, keys: Sequence[str]) -> list[Raw | None]:
+        return [each.value if each else None for each in await self.read(*keys)]
 
     async def commit(self, also: Sequence[Operation] = (), *, durable: bool = True) -> None:
         # Read without the writes on top, so that the commit also checks what is replaced.
