@@ -6,12 +6,20 @@ import zipfile
 
 import pytest
 
+from tests.docs.test_readme import save_the_seller
 from tests.support.programs import CACHE, ROOT, program
 from tests.support.rpc import Rpc
 from tests.support.samples import buy_request
 from tests.support.worker import Worker
 
 pytestmark = pytest.mark.slow
+
+CONSOLE = {
+    "static/console.css": "#menu",
+    "static/console.js": "data-print",
+    "rate-card": "Pre-roll video",
+    "rate-card/sample": "run_of_site",
+}
 
 
 def built_wheel(folder):
@@ -47,7 +55,9 @@ def newest_python():
     [(built_wheel, lambda: sys.executable), (git_url, newest_python)],
     ids=["wheel", "git-url-on-the-newest-python"],
 )
-async def test_a_new_environment_serves_products_and_books_once(tmp_path, source, base):
+async def test_a_new_environment_runs_the_seller_its_console_and_the_readmes_agent(
+    tmp_path, source, base
+):
     python = tmp_path / "venv/bin/python"
     subprocess.run([base(), "-m", "venv", tmp_path / "venv"], check=True)
     no_compiler = ["--no-compile", "--only-binary", "pydantic-core,msgspec,jsonschema-rs"]
@@ -78,3 +88,12 @@ async def test_a_new_environment_serves_products_and_books_once(tmp_path, source
             url = f"{worker.url}/console/sign-in"
             home = await rpc.http.post(url, data=form, follow_redirects=True)
             assert "Needs a person now" in home.text
+            for path, text in CONSOLE.items():
+                assert text in (await rpc.http.get(f"{worker.url}/console/{path}")).text
+
+    save_the_seller(tmp_path / "own")
+    worker = Worker(tmp_path / "own", MCP_SERVER="seller:server", MCP_AUTH="none", PYTHONPATH="")
+    worker.command[0] = python
+    with worker:
+        async with Rpc(worker.url) as rpc:
+            assert (await rpc.call("create_media_buy", buy_request()))["media_buy_id"]
