@@ -4,19 +4,19 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 import msgspec
-from babel.numbers import is_currency
 
 from adcp_http import round_money
 from adcp_http.seller import terms
 from adcp_http.seller.agent import Seller
+from adcp_http.seller.catalogue.file import PAYMENT_TERMS
 from adcp_http.seller.catalogue.products import Catalogue
+from adcp_http.seller.currencies import is_currency
 from adcp_http.seller.terms import BuyerTerms
 
-PAYMENT_TERMS = ("prepay", "net_15", "net_30", "net_45", "net_60", "net_90")
 _LARGEST = 10**12
 
 
-class Credit(msgspec.Struct):
+class CreditUsed(msgspec.Struct):
     currency: str
     limit: Decimal | None
     owed: Decimal
@@ -28,7 +28,7 @@ class Standing(msgspec.Struct):
     agreed: BuyerTerms
     payment_terms: str
     """Those of an account that has chosen none."""
-    credit: list[Credit]
+    credit: list[CreditUsed]
 
 
 async def standing(seller: Seller, buyer: str) -> Standing:
@@ -36,7 +36,7 @@ async def standing(seller: Seller, buyer: str) -> Standing:
     granted = agreed.granted((await seller.catalogue.current()).publisher)
     owed, limits = await seller.credit.owed(buyer), granted.credit_limits
     credit = [
-        Credit(
+        CreditUsed(
             code,
             limits.get(code, Decimal(0)) if limits else None,
             round_money(owed.get(code, 0), code),
@@ -75,7 +75,7 @@ async def agree(
 
 
 def _limits(before: BuyerTerms, given: dict[str, Any]) -> dict[str, str]:
-    for currency in given:
+    for currency in given.keys() - before.credit_limits.keys():
         if not is_currency(currency):
             raise ValueError(f"{currency} is not a currency's code, such as USD or EUR")
     return _merged(before.credit_limits, given)

@@ -1,8 +1,14 @@
-"""The signs that people write for a currency, in a spreadsheet or a brief."""
+"""Currencies' codes, and the signs that people write for them in a spreadsheet or a brief."""
 
 import unicodedata
 from functools import lru_cache
 from string import ascii_uppercase
+
+
+def is_currency(code: str) -> bool:
+    import pycountry
+
+    return code.isupper() and pycountry.currencies.get(alpha_3=code) is not None
 
 
 @lru_cache(256)

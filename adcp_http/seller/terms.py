@@ -43,7 +43,7 @@ class BuyerTerms(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         limits = {
             code: to_decimal(limit) for code, limit in (standard | self.credit_limits).items()
         }
-        choices = [publisher.payment_terms, *publisher.accepted_payment_terms]
+        choices = publisher.accepted_payment_terms
         return AccountTerms(
             payment_terms=[self.payment_terms] if self.payment_terms else choices,
             overrides_choice=self.payment_terms is not None,

@@ -6,7 +6,7 @@ import tomllib
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import (
@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from adcp_http import ConfigError, Json, nearest, read_text, syntax_problem
+from adcp_http.seller.currencies import is_currency
 
 # Each action, and the broader name that it has had since AdCP 3.0.
 ACTIONS = {
@@ -65,9 +66,7 @@ def _known_country(code: str) -> str:
 
 
 def _known_currency(code: str) -> str:
-    import pycountry
-
-    if not pycountry.currencies.get(alpha_3=code):
+    if not is_currency(code):
         raise ValueError("write a code of ISO 4217, such as USD, EUR or GBP")
     return code
 
@@ -95,7 +94,9 @@ Upper = BeforeValidator(lambda value: value.strip().upper() if isinstance(value,
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 Currency = Annotated[str, Upper, AfterValidator(_known_currency)]
-PaymentTerms = Annotated[Literal["prepay", "net_15", "net_30", "net_45", "net_60", "net_90"], Lower]
+_Terms = Literal["prepay", "net_15", "net_30", "net_45", "net_60", "net_90"]
+PaymentTerms = Annotated[_Terms, Lower]
+PAYMENT_TERMS: tuple[str, ...] = get_args(_Terms)
 Channel = Literal[
     "display", "olv", "social", "search", "ctv", "linear_tv", "radio", "streaming_audio", "podcast",
     "dooh", "ooh", "print", "cinema", "email", "gaming", "retail_media", "influencer", "affiliate",
@@ -317,7 +318,7 @@ PUBLISHER_FIELDS = _fields_of(Publisher)
 _Table = TypeVar("_Table", bound=Table)
 
 
-class Mistake(ValueError):
+class InvalidField(ValueError):
     """`field` is the table's own field that is wrong, or "" if it is wrong as a whole."""
 
     def __init__(self, place: str, field: str, problem: str) -> None:
@@ -397,7 +398,7 @@ def _require_distinct(noun: str, names: Iterable[str]) -> None:
             raise ValueError(f"{noun} {name} is given {times} times: keep one")
 
 
-def _explain(invalid: ValidationError, written: Any) -> Mistake:
+def _explain(invalid: ValidationError, written: Any) -> InvalidField:
     # A misspelt field is also a missing one, and the misspelling is the better clue.
     error = min(invalid.errors(), key=lambda each: each["type"] != "extra_forbidden")
     problem = error["msg"].removeprefix("Value error, ")
@@ -410,7 +411,7 @@ def _explain(invalid: ValidationError, written: Any) -> Mistake:
         problem = "it must be a table of fields"
     elif not isinstance(error["input"], dict | list):
         problem += f", not {error['input']!r}"
-    return Mistake(_place(error["loc"], written), str(next(iter(error["loc"]), "")), problem)
+    return InvalidField(_place(error["loc"], written), str(next(iter(error["loc"]), "")), problem)
 
 
 def _place(steps: tuple[int | str, ...], node: Any) -> str:

@@ -16,7 +16,7 @@ from adcp_http.seller import spreadsheets, terms
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue import editing
 from adcp_http.seller.catalogue.edits import in_full, part_of
-from adcp_http.seller.catalogue.file import PARTS, Mistake, Price, Product, no_such, validated
+from adcp_http.seller.catalogue.file import PARTS, InvalidField, Price, Product, no_such, validated
 from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.fingerprints import fingerprint
 from adcp_http.seller.spreadsheets import Column, DecimalMark, Row, SheetError
@@ -261,8 +261,8 @@ class _Reader:
         fields["pricing_options"] = list(prices.values())
         try:
             return validated(Product, _filled(fields)).written()
-        except Mistake as mistake:
-            raise _at_cell(mistake, sources.get(mistake.field, rows[0])) from None
+        except InvalidField as invalid:
+            raise _at_cell(invalid, sources.get(invalid.field, rows[0])) from None
 
     def _price(self, row: Row, old: list[Json]) -> Json:
         given = {c.name: self._value(row, c.name) for c in _PRICE_COLUMNS if c.name in row.values}
@@ -275,8 +275,8 @@ class _Reader:
             fields["pricing_option_id"] = known.get("pricing_option_id") or self._new_id(fields)
         try:
             price = validated(Price, _filled(fields)).written()
-        except Mistake as mistake:
-            raise _at_cell(mistake, row) from None
+        except InvalidField as invalid:
+            raise _at_cell(invalid, row) from None
         for name in ("fixed_price", "floor_price", "min_spend_per_package"):
             row.require_currency(name, currency, ", unless a Currency column names another")
         return price
@@ -331,7 +331,7 @@ def _filled(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _at_cell(mistake: Mistake, row: Row) -> SheetError:
-    if mistake.field:
-        return row.problem(mistake.field, mistake.problem)
-    return SheetError(f"Row {row.number}: {mistake.problem}")
+def _at_cell(invalid: InvalidField, row: Row) -> SheetError:
+    if invalid.field:
+        return row.problem(invalid.field, invalid.problem)
+    return SheetError(f"Row {row.number}: {invalid.problem}")

@@ -7,6 +7,7 @@ from msgspec import to_builtins
 from adcp_http import Json
 from adcp_http.seller import agreements
 from adcp_http.seller.agent import Seller
+from adcp_http.seller.catalogue.file import PAYMENT_TERMS
 from adcp_http.seller.commands.arguments import AddParser
 from adcp_http.seller.terms import TERMS
 
@@ -20,7 +21,7 @@ def add_commands(add: AddParser) -> None:
         epilog="The value `standard` goes back to what the catalogue has.",
     )
     terms.add_argument("buyer")
-    terms.add_argument("--payment-terms", choices=[*agreements.PAYMENT_TERMS, "standard"])
+    terms.add_argument("--payment-terms", choices=[*PAYMENT_TERMS, "standard"])
     terms.add_argument("--credit-limit", metavar="AMOUNT")
     terms.add_argument("--currency", type=str.upper, help="of the limit, if not the catalogue's")
     rate = ("PRODUCT", "PRICING_OPTION", "PRICE")

@@ -60,7 +60,7 @@ class Charges:
             elif amount > 0:
                 room -= amount
                 lines.append((None, self._line(month, amount, quantity, is_first=not billed)))
-            elif amount < 0 and self._is_settled(month):
+            elif amount < 0 and self._may_be_credited(month):
                 for each in reversed(billed):
                     if part := max(amount, -each.amount):
                         fewer = max(quantity, -each.quantity)
@@ -98,7 +98,7 @@ class Charges:
     def _has_run(self, row: Figures) -> bool:
         return row.date in self._days_run
 
-    def _is_settled(self, month: str) -> bool:
+    def _may_be_credited(self, month: str) -> bool:
         """Figures that are missing, or that an ad server has reopened, earn no credit note."""
         rows = [row for row in self._rows if row.date[:7] == month]
         is_reopened = self._from_ad_server and not all(row.finalized_at for row in rows)

@@ -7,10 +7,9 @@ from starlette.responses import Response
 
 from adcp_http import Json, paginate
 from adcp_http.console import Pages, Visit
-from adcp_http.seller import agreements
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue import editing
-from adcp_http.seller.catalogue.file import PUBLISHER_FIELDS, Format
+from adcp_http.seller.catalogue.file import PAYMENT_TERMS, PUBLISHER_FIELDS, Format
 from adcp_http.seller.pages import TEMPLATES
 
 pages = Pages(TEMPLATES)
@@ -29,7 +28,7 @@ async def details(visit: Visit[Seller]) -> Response:
         "seller/settings.html",
         status=status,
         zones={status.publisher["timezone"]: status.publisher["timezone"]} | _zones(),
-        payment_terms=agreements.PAYMENT_TERMS,
+        payment_terms=PAYMENT_TERMS,
     )
 
 

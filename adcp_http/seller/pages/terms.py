@@ -10,6 +10,7 @@ from adcp_http import paginate
 from adcp_http.console import Pages, Visit
 from adcp_http.seller import agreements, terms
 from adcp_http.seller.agent import Seller
+from adcp_http.seller.catalogue.file import PAYMENT_TERMS
 from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.fingerprints import fingerprint
 from adcp_http.seller.media_buys import orders
@@ -48,7 +49,7 @@ async def agreement(visit: Visit[Seller], name: str) -> Response:
         ),
         rates=paginate(rates, **visit.paging),
         prices={key: label for key, (label, _, _) in _prices(catalogue).items()},
-        payment_terms=agreements.PAYMENT_TERMS,
+        payment_terms=PAYMENT_TERMS,
     )
 
 
