@@ -4,6 +4,7 @@ import math
 from argparse import ArgumentParser
 from collections.abc import Callable
 from datetime import date
+from pathlib import Path
 
 AddParser = Callable[..., ArgumentParser]
 
@@ -20,5 +21,12 @@ def amount(text: str) -> float:
     return number
 
 
-def day(text: str) -> str:
-    return date.fromisoformat(text).isoformat()
+def day(text: str) -> date:
+    return date.fromisoformat(text)
+
+
+def contents(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise LookupError(f"{file} cannot be read: {error.strerror}") from None

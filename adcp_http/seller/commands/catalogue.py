@@ -10,7 +10,7 @@ from adcp_http import Json
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue import editing, rate_card
 from adcp_http.seller.catalogue.live import STALE_SECONDS
-from adcp_http.seller.commands.arguments import AddParser
+from adcp_http.seller.commands.arguments import AddParser, contents
 
 
 def add_commands(add: AddParser) -> None:
@@ -45,10 +45,7 @@ async def _export(seller: Seller, given: Namespace) -> list[Json]:
 
 
 async def _import(seller: Seller, given: Namespace) -> list[Json]:
-    try:
-        data = given.file.read_bytes()
-    except OSError as error:
-        raise LookupError(f"Cannot read {given.file}: {error.strerror}") from None
+    data = contents(given.file)
     options = {"decimal_mark": given.decimal_mark, "keep_others": given.keep_others}
     if given.confirm:
         plan = await rate_card.apply(seller, data, given.confirm, **options)

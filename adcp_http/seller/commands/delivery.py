@@ -9,10 +9,10 @@ from msgspec import to_builtins
 
 from adcp_http import Json
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.commands.arguments import AddParser, amount, count, day
+from adcp_http.seller.commands.arguments import AddParser, amount, contents, count, day
 from adcp_http.seller.delivery import importing, orders, recording
 
-_FIGURES = ("impressions", "clicks", "completed_views", "spend")
+_FIGURES = (*recording.ENTERED_COUNTS, "spend")
 
 
 def add_commands(add: AddParser) -> None:
@@ -61,8 +61,9 @@ def _add_finality(parser: ArgumentParser) -> None:
 
 async def _record(seller: Seller, given: Namespace) -> list[Json]:
     figures = {name: n for name in _FIGURES if (n := getattr(given, name)) is not None}
+    on = str(given.date) if given.date else None
     row = await recording.record_delivery(
-        seller, given.package_id, given.date, figures, final=given.final, correction=given.correct
+        seller, given.package_id, on, figures, final=given.final, correction=given.correct
     )
     return [row]
 
@@ -73,13 +74,9 @@ async def _import(seller: Seller, given: Namespace) -> list[Json]:
     def progress(items: list[Any], stage: str) -> Any:
         return tqdm(items, stage, leave=False, disable=None)
 
-    try:
-        data = given.file.read_bytes()
-    except OSError as error:
-        raise LookupError(f"{given.file} cannot be read: {error.strerror}") from None
     outcome = await importing.import_report(
         seller,
-        data,
+        contents(given.file),
         importing.Layout(dict(given.column), given.day_first, given.decimal_mark),
         final=given.final,
         correction=given.correct,
@@ -98,8 +95,9 @@ async def _import(seller: Seller, given: Namespace) -> list[Json]:
 
 
 async def _finalize(seller: Seller, given: Namespace) -> list[Json]:
-    ids = given.package_id or await recording.provisional(seller, given.through)
-    return [await recording.finalize(seller, id, given.through) for id in ids]
+    through = str(given.through)
+    ids = given.package_id or await recording.provisional(seller, through)
+    return [await recording.finalize(seller, id, through) for id in ids]
 
 
 async def _show(seller: Seller, given: Namespace) -> list[Json]:

@@ -1,7 +1,6 @@
 """Commands for invoices."""
 
 from argparse import Namespace
-from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -96,8 +95,8 @@ async def _export(seller: Seller, given: Namespace) -> list[Json]:
 
 
 async def _mark_paid(seller: Seller, given: Namespace) -> list[Json]:
-    on = date.fromisoformat(given.date) if given.date else None
-    return [_standing(await issuing.mark_paid(seller, given.number, on=on, paid=not given.undo))]
+    balance = await issuing.mark_paid(seller, given.number, on=given.date, paid=not given.undo)
+    return [_standing(balance)]
 
 
 async def _credit(seller: Seller, given: Namespace) -> list[Json]:

@@ -1,12 +1,13 @@
 """Commands for stock."""
 
 from argparse import Namespace
-from datetime import date, timedelta
+from datetime import timedelta
 from functools import partial
 
 from msgspec import to_builtins
 
 from adcp_http import Json, each_item
+from adcp_http.seller import clock
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.commands.arguments import AddParser, count, day
 from adcp_http.seller.stock import calendar
@@ -34,15 +35,14 @@ def add_commands(add: AddParser) -> None:
 
 
 async def _stock(seller: Seller, given: Namespace) -> list[Json]:
-    today = await seller.catalogue.today()
-    first = date.fromisoformat(given.first) if given.first else today
-    last = date.fromisoformat(given.last) if given.last else first + timedelta(30)
+    first = given.first or await seller.catalogue.today()
+    last = given.last or clock.clamped(first) + timedelta(30)
     read = partial(calendar.calendar, seller, first, last, product_id=given.product_id, limit=100)
     return [to_builtins(each) async for each in each_item(read)]
 
 
 async def _block(seller: Seller, given: Namespace) -> list[Json]:
-    first, last = map(date.fromisoformat, (given.first, given.last or given.first))
+    first, last = given.first, given.last or given.first
     more = {"daily_impressions": given.daily_impressions, "note": given.note}
     return [{"block_id": await calendar.block(seller, given.product_id, first, last, **more)}]
 

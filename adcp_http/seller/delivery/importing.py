@@ -18,7 +18,12 @@ from adcp_http.seller.agent import Seller
 from adcp_http.seller.allowance import read_all
 from adcp_http.seller.delivery import figures
 from adcp_http.seller.delivery.orders import Order, read_order
-from adcp_http.seller.delivery.recording import Entry, require_own_figures, rows_with
+from adcp_http.seller.delivery.recording import (
+    ENTERED_COUNTS,
+    Entry,
+    require_own_figures,
+    rows_with,
+)
 from adcp_http.seller.delivery.spend import spend_of
 from adcp_http.seller.fingerprints import fingerprint
 from adcp_http.seller.media_buys import buys
@@ -37,7 +42,6 @@ COLUMNS = (
 )  # fmt: skip
 
 _LAYOUT = ("settings", "delivery_report")
-_COUNTED = ("impressions", "clicks", "completed_views")
 _ID = re.compile(r"(mb_[0-9a-f]{6,})(\.\d+)?")
 
 Progress = Callable[[list[Any], str], Iterable[Any]]
@@ -245,7 +249,7 @@ def _metrics(entry: Entry, rows: list[Row]) -> Json:
     is_auction = "fixed_price" not in entry.before.package.terms.price
     metrics: Json = {}
     for row in rows:
-        for name in _COUNTED:
+        for name in ENTERED_COUNTS:
             if row[name] is not None:
                 metrics[name] = metrics.get(name, 0) + row[name]
         if is_auction and row["spend"] is not None:

@@ -19,6 +19,8 @@ from adcp_http.seller.media_buys import buys
 from adcp_http.seller.media_buys.buys import buy_id_of
 from adcp_http.seller.media_buys.directory import owned
 
+ENTERED_COUNTS = ("impressions", "clicks", "completed_views")
+"""What a report, a form or a command can give, besides the spend."""
 _LARGEST_FIGURE = 10**13
 
 

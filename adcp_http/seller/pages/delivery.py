@@ -13,13 +13,12 @@ from adcp_http.seller.delivery import importing, recording
 from adcp_http.seller.delivery.orders import Order, live_order
 from adcp_http.seller.fingerprints import fingerprint
 from adcp_http.seller.media_buys import orders
-from adcp_http.seller.pages import TEMPLATES, typed
+from adcp_http.seller.pages import TEMPLATES, fields
 from adcp_http.seller.pages.wording import Wording
 
 pages = Pages(TEMPLATES)
 
 _TABS = {"": ("active", "paused"), "ended": ("completed", "canceled")}
-_COUNTS = ("impressions", "clicks", "completed_views")
 _DAY_FIRST = {"day": True, "month": False}
 
 
@@ -49,7 +48,7 @@ async def upload(visit: Visit[Seller]) -> Response:
     layout = importing.Layout(
         {column.name: visit.field(f"{column.name}_heading") for column in importing.COLUMNS},
         _DAY_FIRST.get(visit.field("first")),
-        typed.DECIMAL_MARKS.get(visit.field("decimal_mark")),
+        fields.DECIMAL_MARKS.get(visit.field("decimal_mark")),
     )
 
     async def read(apply: str | None = None) -> importing.Import:
@@ -74,7 +73,7 @@ async def upload(visit: Visit[Seller]) -> Response:
 
 @pages.action("/delivery/final")
 async def finalize(visit: Visit[Seller]) -> Response:
-    day = typed.day(visit, "through")
+    day = fields.day(visit, "through")
     through, when = day.isoformat(), visit.formats.date(day)
     if not (packages := await recording.with_provisional(visit.server, through)):
         raise ValueError(f"All the figures up to {when} are final already")
@@ -113,10 +112,11 @@ async def figures(visit: Visit[Seller], id: str) -> Response:
 async def enter(visit: Visit[Seller], id: str, package_id: str) -> Response:
     order = await live_order(visit.server, id)
     visit.require_unchanged(_state(order))
-    day, final = typed.day(visit, "day").isoformat(), bool(visit.field("final"))
+    day, final = fields.day(visit, "day").isoformat(), bool(visit.field("final"))
     visit.field("impressions", required=True)
-    metrics: Json = {name: n for name in _COUNTS if (n := typed.count(visit, name)) is not None}
-    if (spend := typed.amount(visit, "spend")) is not None:
+    counts = {name: fields.count(visit, name) for name in recording.ENTERED_COUNTS}
+    metrics: Json = {name: count for name, count in counts.items() if count is not None}
+    if (spend := fields.amount(visit, "spend")) is not None:
         metrics["spend"] = float(spend)
     rows = (row for each in order.packages for row in each.rows)
     old = next((row for row in rows if (row.package_id, row.date) == (package_id, day)), None)

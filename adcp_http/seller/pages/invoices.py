@@ -11,7 +11,7 @@ from adcp_http.console import Need, Pages, Visit
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.invoices import drafts, exports, issuing, ledger
 from adcp_http.seller.invoices.ledger import Balance, Invoice
-from adcp_http.seller.pages import TEMPLATES, typed
+from adcp_http.seller.pages import TEMPLATES, fields
 
 pages = Pages(TEMPLATES)
 
@@ -102,7 +102,7 @@ async def export_one(visit: Visit[Seller], number: str) -> Response:
 @pages.action("/invoices/{number}/paid")
 async def mark_paid(visit: Visit[Seller], number: str) -> Response:
     await _as_shown(visit, number)
-    balance = await issuing.mark_paid(visit.server, number, on=typed.day(visit, "paid_on"))
+    balance = await issuing.mark_paid(visit.server, number, on=fields.day(visit, "paid_on"))
     return visit.done(f"{balance.number} is marked as paid")
 
 
@@ -116,7 +116,7 @@ async def mark_unpaid(visit: Visit[Seller], number: str) -> Response:
 @pages.action("/invoices/{number}/credit")
 async def credit(visit: Visit[Seller], number: str) -> Response:
     balance = await _as_shown(visit, number)
-    reason, amount = visit.field("reason", required=True), typed.amount(visit, "amount")
+    reason, amount = visit.field("reason", required=True), fields.amount(visit, "amount")
     again = bool(visit.field("bill_again"))
     net = issuing.amount_to_credit(balance, reason, amount, bill_again=again)
     visit.confirm(

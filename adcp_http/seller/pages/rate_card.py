@@ -6,9 +6,9 @@ from adcp_http import paginate
 from adcp_http.console import Pages, Visit
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue import rate_card
-from adcp_http.seller.pages import TEMPLATES, typed
+from adcp_http.seller.pages import TEMPLATES, fields
 
-pages = Pages(TEMPLATES, stylesheet=TEMPLATES / "seller/office.css")
+pages = Pages(TEMPLATES)
 
 
 @pages.page("/rate-card", nav="Rate card", icon="tag")
@@ -31,7 +31,7 @@ async def sample(visit: Visit[Seller]) -> Response:
 @pages.action("/rate-card")
 async def upload(visit: Visit[Seller]) -> Response:
     seller, file = visit.server, visit.file("file")
-    mark = typed.DECIMAL_MARKS.get(visit.field("decimal_mark"))
+    mark = fields.DECIMAL_MARKS.get(visit.field("decimal_mark"))
     keep = bool(visit.field("keep_others"))
     plan = await rate_card.preview(seller, file.content, decimal_mark=mark, keep_others=keep)
     if plan.is_empty:

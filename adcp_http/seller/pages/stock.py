@@ -11,7 +11,7 @@ from adcp_http import paginate
 from adcp_http.console import Pages, Visit
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.media_buys import orders
-from adcp_http.seller.pages import TEMPLATES, typed
+from adcp_http.seller.pages import TEMPLATES, fields
 from adcp_http.seller.pages.wording import Wording
 from adcp_http.seller.stock import calendar
 from adcp_http.seller.stock.reservations import PAST_KEPT
@@ -88,16 +88,14 @@ async def product(visit: Visit[Seller], id: str) -> Response:
 @pages.action("/stock/{id}/block")
 async def block(visit: Visit[Seller], id: str) -> Response:
     visit.require_unchanged(await calendar.block_ids(visit.server, id))
-    first = typed.day(visit, "first_day")
-    last = typed.day(visit, "last_day") if visit.field("last_day") else first
-    if (count := visit.field("impressions")) and not (count.isdecimal() and len(count) < 14):
-        raise ValueError("Give the impressions as a whole number, or leave them out")
+    first = fields.day(visit, "first_day")
+    last = fields.day(visit, "last_day") if visit.field("last_day") else first
     await calendar.block(
         visit.server,
         id,
         first,
         last,
-        daily_impressions=int(count) if count else None,
+        daily_impressions=fields.count(visit, "impressions"),
         note=visit.field("note") or None,
     )
     today = await visit.server.catalogue.today()

@@ -81,9 +81,12 @@ async def block(
     capacity, today = _capacity(catalogue, product_id), catalogue.today
     if not max(first, today) <= last < LAST_DAY:
         raise ValueError("The last day must not be before the first, or before today")
-    if daily_impressions is not None and (capacity.exclusive or daily_impressions < 1):
-        problem = "is sold by the whole day" if capacity.exclusive else "needs 1 or more blocked"
-        raise ValueError(f"{product_id} {problem}: leave the impressions out to block whole days")
+    if daily_impressions is not None and capacity.exclusive:
+        raise ValueError(f"{product_id} is sold by the whole day: leave the impressions out")
+    if daily_impressions is not None and not 1 <= daily_impressions <= capacity.whole:
+        raise ValueError(
+            f"Block from 1 to {capacity.whole:,} impressions a day, or leave them out to block all"
+        )
     id, span = new_id("block"), Span(first, last, daily_impressions or WHOLE_DAY)
     wanted = Reservation("block", {id: [span]}, note=note)
     await seller.stock.ledgers([product_id])

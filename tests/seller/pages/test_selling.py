@@ -185,6 +185,7 @@ async def test_the_calendar_says_who_has_each_day(at, buyer):
     for fields, problem in (
         ({"first_day": "3/20/2027"}, "is not a day"),
         ({"first_day": "2027-03-20", "impressions": "1e3"}, "a whole number"),
+        ({"first_day": "2027-03-20", "impressions": "9" * 400}, "Block from 1 to"),
         ({"first_day": "2027-02-20", "impressions": ""}, "before today"),
     ):
         assert_says(await at.press("Block", **fields), problem)
