@@ -28,7 +28,7 @@ from adcp_http.seller.creatives.review import EVERY_BUYER, STATUS_CHANGED
 from adcp_http.seller.creatives.syncing import Syncing
 from adcp_http.seller.creatives.validating import Validating
 from adcp_http.seller.credit import Credit
-from adcp_http.seller.delivery import behind, feedback, reports, webhooks
+from adcp_http.seller.delivery import feedback, pacing, reports, webhooks
 from adcp_http.seller.delivery.figures import AdServer
 from adcp_http.seller.erasure import BuyerRecords
 from adcp_http.seller.invoices import settling
@@ -180,7 +180,7 @@ class Seller(AdcpServer):
                 self.tool(rerunnable=True)(tool)
         self.every(seconds=60)(self.keep_orders_current)
         self.every(seconds=60)(changes.announce_capability_changes)
-        self.every(seconds=behind.CHECK_EVERY_SECONDS)(self.find_orders_behind)
+        self.every(seconds=pacing.CHECK_EVERY_SECONDS)(self.find_orders_behind)
         self.every(seconds=settling.CHECK_EVERY_SECONDS)(self.settle_buys)
 
     async def keep_orders_current(self, ctx: JobContext) -> None:
@@ -189,7 +189,7 @@ class Seller(AdcpServer):
 
     async def find_orders_behind(self, ctx: JobContext) -> None:
         if await self.operators.exist():  # Only the console shows them.
-            await behind.find(self)
+            await pacing.find_behind(self)
 
     async def settle_buys(self, ctx: JobContext) -> None:
         await directory.catch_up(self)

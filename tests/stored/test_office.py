@@ -10,7 +10,7 @@ import pytest
 from adcp_http.seller import accounts, agreements
 from adcp_http.seller.catalogue import editing
 from adcp_http.seller.creatives import verdicts
-from adcp_http.seller.delivery import behind, importing
+from adcp_http.seller.delivery import importing, pacing
 from adcp_http.seller.invoices import drafts, issuing, ledger
 from adcp_http.seller.media_buys import orders
 from adcp_http.seller.proposals import publishing
@@ -90,7 +90,9 @@ async def test_the_catalogue_stock_and_proposals_go_on(stored):
     await stored.read_as_before("list_creatives")
     video = (await ann.search("video"))["products"][0]
     assert (video["name"], video["pricing_options"][0]["fixed_price"]) == ("Vidéo", 15)
-    assert await behind.last_found(seller.shared) == [stored.reply("governed")["media_buy_id"]]
+    assert await pacing.last_found_behind(seller.shared) == [
+        stored.reply("governed")["media_buy_id"]
+    ]
 
     assert await left(seller, office.MAY_DAY) == (0, ["block"])
     await calendar.unblock(seller, "homepage_takeover", then["block"])

@@ -10,7 +10,7 @@ from msgspec import to_builtins
 from adcp_http import Json
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.commands.arguments import AddParser, amount, contents, count, day
-from adcp_http.seller.delivery import importing, orders, recording
+from adcp_http.seller.delivery import importing, pacing, recording
 
 _FIGURES = (*recording.ENTERED_COUNTS, "spend")
 
@@ -101,4 +101,4 @@ async def _finalize(seller: Seller, given: Namespace) -> list[Json]:
 
 
 async def _show(seller: Seller, given: Namespace) -> list[Json]:
-    return list(map(to_builtins, await orders.pace(seller, given.media_buy_id)))
+    return list(map(to_builtins, await pacing.pace(seller, given.media_buy_id)))

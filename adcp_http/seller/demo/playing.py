@@ -13,7 +13,7 @@ from adcp_http import AuthInfo, HttpTransportOptions, Json, acting_as, create_ap
 from adcp_http.seller import agreements, clock, spreadsheets
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.creatives import verdicts
-from adcp_http.seller.delivery import behind, importing, recording
+from adcp_http.seller.delivery import importing, pacing, recording
 from adcp_http.seller.demo import story
 from adcp_http.seller.demo.story import Campaign
 from adcp_http.seller.invoices import drafts, issuing, ledger
@@ -33,7 +33,7 @@ async def fill(seller: Seller) -> None:
     player, real_time = _Player(seller), time.time
     with patch("time.time", lambda: real_time() + player.offset), acting_as(_COLLEAGUE):
         await player.play()
-    await behind.find(seller)
+    await pacing.find_behind(seller)
     # A buyer's "last call" is noted where its token is checked.
     async with AsyncClient(transport=ASGITransport(app), base_url="http://localhost") as http:
         for token in player.tokens:

@@ -30,6 +30,7 @@ OWNERS = "media_buy_owners"
 """Shared: whose documents hold each live buy, so that the publisher can find it by id."""
 COMING = "media_buys_coming"
 """Shared: when a live buy's place in that list will next change by itself."""
+OPEN = ("pending_creatives", "pending_start", "active", "paused")
 EVERYONE = "*"
 UNSETTLED = {"settled": False}
 """Finds those of `OWNERS` that may still have something to bill or correct."""

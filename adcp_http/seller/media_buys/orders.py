@@ -15,7 +15,7 @@ from adcp_http.seller.media_buys.buys import Buy, Pause
 from adcp_http.seller.media_buys.directory import owned
 from adcp_http.seller.media_buys.summaries import Parties, describe, differences
 
-OPEN = ("pending_creatives", "pending_start", "active", "paused")
+OPEN = buys.OPEN
 STATUSES = (*OPEN, "completed", "canceled")
 LONGEST_REASON = 500
 

@@ -8,8 +8,8 @@ from starlette.responses import Response
 from adcp_http import Json, Page, paginate
 from adcp_http.console import Need, Pages, Visit
 from adcp_http.seller.agent import Seller
-from adcp_http.seller.delivery import behind
-from adcp_http.seller.delivery.orders import Pace
+from adcp_http.seller.delivery import pacing
+from adcp_http.seller.delivery.pacing import Pace
 from adcp_http.seller.media_buys import export, orders
 from adcp_http.seller.pages import TEMPLATES
 from adcp_http.seller.pages.wording import Wording
@@ -82,7 +82,7 @@ async def as_csv(visit: Visit[Seller]) -> Response:
 @pages.page("/orders/{id}")
 async def order(visit: Visit[Seller], id: str) -> Response:
     found = await orders.order(visit.server, id)
-    paces = await behind.pace_if_known(visit.server, id, every_day=True)
+    paces = await pacing.pace_if_known(visit.server, id, every_day=True)
     return visit.render(
         "seller/order.html",
         order=found | _standing(found, paces),
@@ -135,13 +135,13 @@ def _wanted(visit: Visit[Seller]) -> tuple[tuple[str, ...], str | None]:
 
 
 async def _behind(visit: Visit[Seller], *, limit: int, cursor: str | None = None) -> Page[Json]:
-    ids = paginate(await behind.last_found(visit.server.shared), limit=limit, cursor=cursor)
+    ids = paginate(await pacing.last_found_behind(visit.server.shared), limit=limit, cursor=cursor)
     return Page(await orders.named(visit.server, ids), ids.cursor)
 
 
 async def _with_pace(visit: Visit[Seller], page: Page[Json]) -> list[Json]:
     ids = (each["media_buy_id"] for each in page)
-    paces = await asyncio.gather(*(behind.pace_if_known(visit.server, id) for id in ids))
+    paces = await asyncio.gather(*(pacing.pace_if_known(visit.server, id) for id in ids))
     return [each | _standing(each, found) for each, found in zip(page, paces, strict=True)]
 
 
@@ -150,5 +150,5 @@ def _standing(order: Json, paces: list[Pace] | None) -> Json:
     return {
         "spend": None if paces is None else sum(each.spend for each in paces),
         "known_on": max(reported, default=order["start_time"]),
-        "troubles": behind.troubles(paces or []) if order["status"] in orders.OPEN else [],
+        "troubles": pacing.troubles(paces or []) if order["status"] in orders.OPEN else [],
     }

@@ -2,7 +2,7 @@ from decimal import Decimal
 
 import pytest
 
-from adcp_http.seller.delivery import orders, recording
+from adcp_http.seller.delivery import pacing, recording
 from tests.seller.billing.publisher import at, package
 
 WITHOUT_CREATIVE = {"product_id": "display", "pricing_option_id": "cpm", "budget": 1000}
@@ -164,11 +164,11 @@ async def test_delivery_is_shown_against_its_goal(publisher):
     await publisher.record(id, "03-01", 1000)
     await publisher.record(id, "03-02", 700)
     await publisher.record(buy["packages"][1]["package_id"], "03-01", 1000)
-    behind, on_track, idle = await orders.pace(publisher.seller, buy["media_buy_id"])
+    behind, on_track, idle = await pacing.pace(publisher.seller, buy["media_buy_id"])
     assert [(day.delivered, day.expected) for day in behind.days] == [(1000, 1000), (1700, 2000)]
     assert (on_track.goal_metric, on_track.expected) == ("spend", Decimal("4.50"))
     assert [each.under_delivering for each in (behind, on_track)] == [True, False]
     assert [each.late_to_start for each in (behind, idle)] == [False, True]
     publisher.go_to("03-04 12:00")
-    paces = await orders.pace(publisher.seller, buy["media_buy_id"])
+    paces = await pacing.pace(publisher.seller, buy["media_buy_id"])
     assert [each.figures_overdue for each in paces] == [False, True, False]
