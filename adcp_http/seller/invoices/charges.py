@@ -12,8 +12,9 @@ from adcp_http import round_money, to_decimal
 from adcp_http.seller import clock
 from adcp_http.seller.delivery import spend
 from adcp_http.seller.delivery.figures import Figures
+from adcp_http.seller.delivery.orders import Order
 from adcp_http.seller.delivery.spend import PackageDelivery, spend_of
-from adcp_http.seller.invoices.ledger import Billed, Line
+from adcp_http.seller.invoices.ledger import Line
 
 
 class LeftOut(Struct, frozen=True):
@@ -27,21 +28,17 @@ class Charges:
     """Compares each month up to `month` with what was billed for it, so nothing is billed twice."""
 
     def __init__(
-        self,
-        delivery: PackageDelivery,
-        billed: list[Billed],
-        month: str,
-        product_name: str,
-        *,
-        from_ad_server: bool,
+        self, order: Order, delivery: PackageDelivery, month: str, product_name: str = ""
     ) -> None:
         self._delivery, self._month, self._product_name = delivery, month, product_name
         self._package, self._buy = delivery.package, delivery.buy
-        self._billed = [each for each in billed if each.package_id == self._package.package_id]
+        self._billed = [
+            each for each in order.billed if each.package_id == self._package.package_id
+        ]
         self._rows = [row for row in delivery.rows if row.date[:7] <= month]
         self._held_back = Decimal(0)
         self._excess: dict[str, Decimal] = {}
-        self._from_ad_server = from_ad_server
+        self._from_ad_server = order.from_ad_server
 
     @cached_property
     def lines(self) -> list[tuple[str | None, Line]]:

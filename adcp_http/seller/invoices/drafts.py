@@ -76,9 +76,7 @@ class Drafting:
         for delivery in order.packages:
             id = delivery.package.product_id or ""
             name = product.name if (product := self._catalogue.entries.get(id)) else id
-            charges = Charges(
-                delivery, order.billed, self._month, name, from_ad_server=order.from_ad_server
-            )
+            charges = Charges(order, delivery, self._month, name)
             if not ((left_out := charges.left_out) or charges.lines):
                 continue
             addressee = await self._addressee(order, store)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from adcp_http import AdcpServer, DocumentChanged
 from adcp_http.seller import clock
 from adcp_http.seller.delivery.orders import Books, Order, basis_of, read_order
-from adcp_http.seller.delivery.spend import PackageDelivery
 from adcp_http.seller.invoices.charges import Charges
 from adcp_http.seller.media_buys import buys, directory
 from adcp_http.seller.media_buys.buys import Buy
@@ -76,14 +75,10 @@ def _is_over(buy: Buy, days: int) -> bool:
     return clock.later(max([buy.updated_at, *ends]), days=days) <= clock.now()
 
 
-def _charges(order: Order, delivery: PackageDelivery, month: str) -> Charges:
-    return Charges(delivery, order.billed, month, "", from_ad_server=order.from_ad_server)
-
-
 def _is_all_billed(order: Order) -> bool:
     """A month's charges do not depend on later months, so this holds for each month's draft."""
     for each in order.packages:
-        charges = _charges(order, each, _EVERY_MONTH)
+        charges = Charges(order, each, _EVERY_MONTH)
         if charges.lines or any(note.may_follow for note in charges.left_out):
             return False
         if not (order.from_ad_server or all(row.finalized_at for row in each.rows)):
@@ -98,6 +93,6 @@ def _months_noted(order: Order) -> set[str]:
         if not each.days_run:  # Its start may be yet to come.
             months.add(f"{clock.day_of(order.buy.flight_of(each.package)[0], each.zone)}"[:7])
         for month in {row.date[:7] for row in each.rows}:
-            if _charges(order, each, month).left_out:
+            if Charges(order, each, month).left_out:
                 months.add(month)
     return months
