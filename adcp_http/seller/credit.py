@@ -115,12 +115,13 @@ class Credit:
         """A settled buy costs what it was billed, so its figures are not read."""
         zone = (await self._books.catalogue.current()).publisher.zone
         basis = await basis_of(self._books)
-        entries = await self._books.shared.get_many(buys.OWNERS, page.ids)
         # What is paid or waived is taken off, so it counts until a credit note says not.
         costs = [
             sum((each.amount for each in billed), Decimal(0))
             for billed in await ledger.billed_for_each(store, page.ids)
         ]
+        # Read last, so that a buy which is being billed again never passes for settled at nothing.
+        entries = await self._books.shared.get_many(buys.OWNERS, page.ids)
 
         async def add_unbilled(number: int) -> None:
             buy = buys.as_of_now(page.items[number])
