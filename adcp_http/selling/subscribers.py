@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Collection
 
 from adcp_http.core.context import Context
 from adcp_http.core.errors import AdcpError
+from adcp_http.core.protocol.schemas import MEDIA_BUY_EVENTS
 from adcp_http.json import Json
 
 AgentUrl = str | Callable[[], Awaitable[str]]
@@ -15,7 +16,6 @@ MOST_CHALLENGES = 64
 SECONDS_FOR_CHALLENGES = 30
 """No challenge begins later than this into a request."""
 
-_MEDIA_BUY_EVENTS = ("scheduled", "final", "delayed", "adjusted", "window_update", "impairment")
 _UNPROVEN = (
     "The URL did not prove its control. It must answer the POST of a webhook.challenge "
     'with 2xx and {"challenge": the same value}'
@@ -86,8 +86,11 @@ class Registration:
     def _check_events(self, subscriber: Json, field: str) -> None:
         for position, event in enumerate(subscriber["event_types"]):
             place = f"{field}.event_types[{position}]"
-            if event in _MEDIA_BUY_EVENTS:
+            if event in MEDIA_BUY_EVENTS:
                 message = f"{event} is an event of a media buy, not of an account"
+                raise AdcpError("INVALID_REQUEST", message, field=place)
+            if event == "capabilities.changed" and event not in self._events:
+                message = f"{event} is an event of the agent: use sync_agent_notification_configs"
                 raise AdcpError("INVALID_REQUEST", message, field=place)
             # A paused subscriber waits for nothing, so it may name any event.
             if is_active(subscriber) and event not in self._events:

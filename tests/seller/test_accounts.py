@@ -135,3 +135,12 @@ async def test_a_unit_can_be_renamed_and_no_more(buyer):
     await synced(buyer, entry | {"operator_identity": identity})
     [account] = await listed(buyer)
     assert (account["operator_unit"], account["revision"]) == (identity["operator_unit"], 2)
+
+
+@pytest.mark.parametrize("event", ["scheduled", "window_update", "capabilities.changed"])
+async def test_an_event_that_is_not_an_accounts_fails_that_account_alone(buyer, event):
+    subscriber = {"subscriber_id": "a", "url": "https://a.example/", "active": False}
+    wrong = ENTRY | {"notification_configs": [subscriber | {"event_types": [event]}]}
+    refused, opened = await synced(buyer, wrong, ENTRY | {"operator": "other.example"})
+    assert (refused["action"], opened["action"]) == ("failed", "created")
+    assert refused["errors"][0]["field"] == "notification_configs[0].event_types[0]"

@@ -29,6 +29,8 @@ UNLISTED_TOOLS = {
 }
 """3.0's polling tools, which no manifest has. They are served, but not advertised."""
 
+MEDIA_BUY_EVENTS = ("scheduled", "final", "delayed", "adjusted", "window_update", "impairment")
+
 DISTINCT_ITEMS = "distinctItems"
 """Our own keyword, which means what `uniqueItems` does."""
 
@@ -99,6 +101,10 @@ def _bundled(release: str, path: str, for_replies: bool) -> Json:
     for file in needed:
         if file not in definitions:
             definitions[file] = loads(_archive().read(f"{release}/{file}"), object_hook=localised)
+    if release >= "3.2" and path == "account/sync-accounts-request.json":
+        # The schema leaves these out, but its text has them fail one account and not the call.
+        subscriber = definitions["core/notification-config.json"]["properties"]
+        subscriber["event_types"]["items"]["enum"] += [*MEDIA_BUY_EVENTS, "capabilities.changed"]
     return root
 
 
