@@ -3,8 +3,8 @@
 from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import lru_cache
 
-# Wide enough for any float, which `quantize` would otherwise refuse.
-_EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
+# Wide enough for any number that a buyer can send, which `quantize` would otherwise refuse.
+_EXACT = Context(prec=5000, rounding=ROUND_HALF_UP)
 
 
 def to_decimal(amount: Decimal | float | str) -> Decimal:

@@ -154,6 +154,7 @@ async def test_no_number_or_date_of_a_buyers_breaks_a_page_or_is_rounded(app, or
         page = await at.go(f"/tasks/{task}")
     assert "End time 31 Dec 9999" in page.text and "Bid 0.00035" in page.text
     assert Formats().money(1e308, "USD").startswith("$100,000,")
+    assert Formats().money(10**4000, "USD") == "$10" + ",000" * 1333 + ".00"
 
 
 async def test_broken_addresses_and_bodies_are_refused_and_are_no_fault(app, caplog):
