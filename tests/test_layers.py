@@ -14,11 +14,11 @@ from tests.support.programs import ROOT
 from tests.support.worker import environment
 
 PACKAGE = ROOT / "adcp_http"
-BASICS = {"json", "caller", "settings", "exchange", "concurrency", "threads"}
+BASICS = {"json", "caller", "settings", "exchange", "concurrency", "threads", "timestamps"}
 LOWEST_FIRST = [
     "types",
-    "json", "caller", "settings", "exchange", "concurrency", "threads", "store", "actions",
-    "outbound",
+    "json", "caller", "settings", "exchange", "concurrency", "threads", "timestamps", "store",
+    "actions", "outbound",
     "signing", "webhooks", "core", "history",
     "selling", "sandbox", "runtime", "middleware", "transports", "buyers",
     "server", "routing", "operations", "options", "discovery", "lifecycle",

@@ -11,9 +11,9 @@ import msgspec
 from adcp_http import json
 from adcp_http.core.call import Agent
 from adcp_http.core.documents.transaction import Transaction, Write
-from adcp_http.core.tasks.records import now
 from adcp_http.json import Json
 from adcp_http.store import StoreUnavailable
+from adcp_http.timestamps import now
 from adcp_http.webhooks.outbox import DELIVERIES, count_webhooks, new_delivery
 
 log = logging.getLogger(__name__)

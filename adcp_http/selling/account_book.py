@@ -14,10 +14,10 @@ from adcp_http.core.errors import AdcpError
 from adcp_http.core.jobs import JobTransaction
 from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.paging import Page, paging
-from adcp_http.core.tasks.records import now
 from adcp_http.json import Json, encode
 from adcp_http.selling.lifecycles import ACCOUNT
 from adcp_http.selling.subscribers import AgentUrl, Registration, is_active, shown
+from adcp_http.timestamps import now
 
 if TYPE_CHECKING:
     from adcp_http.types import ListAccountsResponse, SyncAccountsResponse

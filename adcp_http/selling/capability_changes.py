@@ -11,9 +11,9 @@ from adcp_http.core.errors import AdcpError
 from adcp_http.core.jobs import JobContext
 from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.replies import ToolResponse
-from adcp_http.core.tasks.records import now
 from adcp_http.json import Json
 from adcp_http.selling.subscribers import AgentUrl, Registration, is_active, shown, url_of
+from adcp_http.timestamps import now
 
 if TYPE_CHECKING:
     from adcp_http.types import SyncAgentNotificationConfigsResponse

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -20,6 +20,7 @@ from adcp_http.outbound.guard import Blocked, Unreachable, vet
 from adcp_http.outbound.tools import Refused, RemoteAgent, require_bearer
 from adcp_http.outbound.urls import parse_url
 from adcp_http.selling.remote import Cache, client_for
+from adcp_http.timestamps import Instant
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +36,6 @@ _LARGEST_BYTES = 32 * 2**20
 _CACHED_BYTES = 64 * 2**20
 _UNSTATED_SECONDS = 300
 _LONGEST_SECONDS = 86_400
-
-_Moment = Annotated[datetime, msgspec.Meta(tz=True)]
 
 
 class _Identifier(msgspec.Struct):
@@ -60,8 +59,8 @@ class _Page(msgspec.Struct):
     identifiers: list[_Identifier] | None = None
     collections: list[_Collection] | None = None
     pagination: _Pagination = msgspec.field(default_factory=_Pagination)
-    resolved_at: _Moment | None = None
-    cache_valid_until: _Moment | None = None
+    resolved_at: Instant | None = None
+    cache_valid_until: Instant | None = None
 
 
 class _Reference(NamedTuple):

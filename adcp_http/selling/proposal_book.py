@@ -5,7 +5,7 @@ A proposal is among its caller's documents. Once it is more than a draft, a shar
 
 import hashlib
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import NamedTuple
 
 from msgspec import convert, to_builtins
@@ -19,7 +19,8 @@ from adcp_http.core.models import Fields, fields_of
 from adcp_http.core.paging import Page
 from adcp_http.json import Json, encode
 from adcp_http.selling.money import to_decimal
-from adcp_http.selling.proposals import Proposal, in_seconds
+from adcp_http.selling.proposals import Proposal
+from adcp_http.timestamps import in_seconds, to_the_second
 
 Hook = Callable[[Proposal, Context], Awaitable[None]]
 
@@ -350,8 +351,7 @@ def _scope(principal: str) -> str:
 def _deadline(terms: Json, seconds: float) -> str:
     """Terms cannot outlast a start that is still to come, or their end."""
     now, moments = in_seconds(), (terms[name] for name in ("start_time", "end_time"))
-    in_utc = (datetime.fromisoformat(each).astimezone(UTC) for each in moments if each != "asap")
-    texts = (f"{each:%Y-%m-%dT%H:%M:%SZ}" for each in in_utc)
+    texts = (to_the_second(datetime.fromisoformat(each)) for each in moments if each != "asap")
     return min([in_seconds(seconds), *(each for each in texts if each > now)])
 
 

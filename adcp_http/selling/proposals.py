@@ -1,7 +1,5 @@
 """A proposal: its record, and the two forms in which AdCP shows it."""
 
-import time
-from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Literal
 
@@ -10,13 +8,9 @@ from msgspec import Struct
 from adcp_http.json import Json
 from adcp_http.selling.money import to_decimal
 from adcp_http.selling.terms import terms_digest
+from adcp_http.timestamps import in_seconds
 
 Status = Literal["draft", "committed", "submitted", "accepted", "declined", "rejected", "withdrawn"]
-
-
-def in_seconds(seconds: float = 0) -> str:
-    """A time from now as UTC text, which compares as time does."""
-    return f"{datetime.fromtimestamp(time.time() + seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 class Proposal(Struct, kw_only=True, omit_defaults=True):

@@ -4,14 +4,14 @@ import time
 from base64 import urlsafe_b64decode
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from adcp_http.json import Json, as_objects, object_in
 from adcp_http.outbound.urls import parse_url
 from adcp_http.signing.message import CLOCK_SKEW
+from adcp_http.timestamps import Instant
 
 LIST_TYPE = "adcp-gov-revocation+jws"
 MIN_POLL_SECONDS = 60
@@ -38,8 +38,8 @@ def read_jws(compact: str) -> Jws:
 
 class RevocationList(msgspec.Struct):
     issuer: str
-    updated: Annotated[datetime, msgspec.Meta(tz=True)]
-    next_update: Annotated[datetime, msgspec.Meta(tz=True)]
+    updated: Instant
+    next_update: Instant
     revoked_jtis: frozenset[str] = frozenset()
     revoked_kids: frozenset[str] = frozenset()
 

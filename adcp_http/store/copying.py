@@ -16,7 +16,6 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -24,6 +23,7 @@ from msgspec.structs import replace
 from adcp_http.store.base import Delete, Identity, Mark, State, Store, StoreUnavailable
 from adcp_http.store.identity import IDENTITY, new_id, out_of_service
 from adcp_http.store.maintenance import PATIENCE_SECONDS, Entry, Maintenance, putting
+from adcp_http.timestamps import in_seconds
 
 Stage = Literal["waiting", "copying", "checking"]
 CopyProgress = Callable[[Stage, int, int | None], None]
@@ -227,7 +227,7 @@ class Copier:
                 )
 
     def _mark(self, state: State, other: Maintenance) -> Mark:
-        return Mark(state, other.name, f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}", self._id)
+        return Mark(state, other.name, in_seconds(), self._id)
 
     def _result(self, records: int, *, backup: bool = False, cut_short: bool = False) -> StoreCopy:
         seconds = round(time.monotonic() - self._began, 1)

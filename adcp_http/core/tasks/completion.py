@@ -34,7 +34,6 @@ from adcp_http.core.tasks.records import (
     load_begun,
     load_details,
     load_summary,
-    now,
     save_summary,
     stored_tasks,
     task_documents,
@@ -42,6 +41,7 @@ from adcp_http.core.tasks.records import (
 from adcp_http.core.turns import names_in, ready_to_run
 from adcp_http.json import Json
 from adcp_http.store import Operation, StoreUnavailable
+from adcp_http.timestamps import now
 from adcp_http.webhooks.outbox import Progress, queueing
 
 _UNFINISHED = (*OPEN_STATUSES, "input-required", "auth-required")

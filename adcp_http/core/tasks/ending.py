@@ -15,11 +15,11 @@ from adcp_http.core.tasks.records import (
     Summary,
     load_details,
     load_summary,
-    now,
     save_ended,
     task_documents,
 )
 from adcp_http.json import Json
+from adcp_http.timestamps import now
 from adcp_http.webhooks.outbox import DELIVERIES, Delivery
 
 

@@ -1,7 +1,6 @@
 """How a task lies in the store: a small summary to list and poll, and the call behind it."""
 
-import time
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -16,6 +15,7 @@ from adcp_http.core.documents.transaction import Transaction
 from adcp_http.json import Json
 from adcp_http.store import key_of
 from adcp_http.store.counters import longest
+from adcp_http.timestamps import now
 
 SUMMARIES, DETAILS, RESULTS = "summaries", "details", "results"
 BEGUN = "begun"
@@ -221,8 +221,3 @@ def as_begun(stored: Json | str, call_seconds: float) -> Begun:
 
 def hold_key(task_id: str) -> str:
     return hold_on(f"{_KEYS}{SUMMARIES}/{key_part(task_id)}")
-
-
-def now() -> str:
-    at = datetime.fromtimestamp(time.time(), UTC)
-    return at.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -32,6 +32,7 @@ from adcp_http.selling.governance.tokens import SKEW_SECONDS, Claims, Untrusted,
 from adcp_http.selling.money import to_decimal
 from adcp_http.selling.remote import Cache, client_for
 from adcp_http.signing.revocations import Jws
+from adcp_http.timestamps import Instant, in_seconds
 
 if TYPE_CHECKING:
     from adcp_http.types import SyncGovernanceResponse
@@ -52,7 +53,7 @@ class _Verdict(msgspec.Struct):
     explanation: str = ""
     findings: list[Json] = []
     conditions: list[Json] = []
-    expires_at: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    expires_at: Instant | None = None
     governance_context: str | None = None
 
 
@@ -198,18 +199,20 @@ class Governance:
                 intent.require_caller(buyer.agent_url)
             if await ctx.shared.get(_SPENT, id) or await ctx.store.get(_RECORDS, id):
                 raise Untrusted("token_replayed", "it has been used")
-            first = _Accepted(request["governance_context"], intent, _now())
+            first = _Accepted(request["governance_context"], intent, in_seconds())
             record = _Record(ctx.downstream_key, None, [first], [])
         question = _question(action, record, request, own_url)
         verdict = await self._approval(call, agent, buyer, record, question)
 
         record.media_buy_id = action.planned.get("media_buy_id")
-        record.checks.append({"check_id": verdict.check_id, "verdict": "approved", "at": _now()})
+        record.checks.append(
+            {"check_id": verdict.check_id, "verdict": "approved", "at": in_seconds()}
+        )
         if token := verdict.governance_context:
             _, claims = read_token(token)
             if claims.authorized_commitment:
                 claims.require_covers(action.amount, action.planned["currency"])
-            record.tokens.append(_Accepted(token, claims, _now()))
+            record.tokens.append(_Accepted(token, claims, in_seconds()))
         await ctx.store.put(_RECORDS, id, record, index={"media_buy_id": record.media_buy_id})
         if not ctx.task_id:
             lasts = max(intent.exp - time.time(), 0) + 2 * SKEW_SECONDS
@@ -382,7 +385,3 @@ def _approved(reply: Json) -> _Verdict:
         suggestion="Change the request, and send it with a new governance_context",
         details={name: value for name, value in details.items() if value},
     )
-
-
-def _now() -> str:
-    return f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"

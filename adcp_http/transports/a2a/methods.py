@@ -11,6 +11,7 @@ from adcp_http.exchange import Refusal
 from adcp_http.json import Json
 from adcp_http.runtime import Runtime
 from adcp_http.store import Operation, StoreUnavailable
+from adcp_http.timestamps import Instant
 from adcp_http.transports.a2a import names, push
 from adcp_http.transports.a2a.records import Records
 from adcp_http.transports.a2a.requests import Request, read_id, require_id
@@ -25,7 +26,7 @@ _ANY_STATE = "TASK_STATE_UNSPECIFIED"
 class Query(msgspec.Struct, rename="camel"):
     context_id: Annotated[str, msgspec.Meta(max_length=256)] = ""
     status: Annotated[str, msgspec.Meta(pattern="^TASK_STATE_[A-Z_]+$")] = _ANY_STATE
-    status_timestamp_after: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    status_timestamp_after: Instant | None = None
     page_size: Annotated[int, msgspec.Meta(ge=1, le=100)] = 50
     page_token: str = ""
     include_artifacts: bool = False

@@ -13,11 +13,11 @@ import msgspec
 from adcp_http.caller import on_expiry
 from adcp_http.concurrency import background_tasks
 from adcp_http.core.replies import ToolResponse
-from adcp_http.core.tasks.records import now
 from adcp_http.runtime import Runtime
 from adcp_http.settings import ConfigError
 from adcp_http.store import Operation, StoreUnavailable
 from adcp_http.store.retries import through_outage
+from adcp_http.timestamps import now
 from adcp_http.transports.a2a import names, push
 from adcp_http.transports.a2a.records import Edit, Records
 from adcp_http.transports.a2a.requests import (

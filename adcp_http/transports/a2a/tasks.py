@@ -8,8 +8,8 @@ from typing import Literal
 import msgspec
 
 from adcp_http.core.replies import ToolResponse
-from adcp_http.core.tasks.records import now
 from adcp_http.json import Json, encode
+from adcp_http.timestamps import now
 
 State = Literal["working", "completed", "failed", "canceled"]
 
