@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from adcp_http.seller import Seller, SellerOptions
+from adcp_http.seller.catalogue import rate_card
 from adcp_http.seller.delivery.orders import unsettled_orders
 from adcp_http.seller.media_buys import export, orders
 from adcp_http.seller.stock import calendar
@@ -301,3 +302,16 @@ async def test_the_ends_of_the_calendar_have_a_day_in_every_zone(open_seller, zo
     await buyer.update(buy, canceled=True)
     await seller.jobs.run("settle_buys")
     assert [each async for each in unsettled_orders(seller)] == []
+
+
+async def test_a_product_that_has_gone_off_sale_still_sells_no_day_twice(seller, buyer):
+    buy = await buyer.buy(SKIN, **on(10))
+    await Buyer(seller, "bob").buy(SKIN, **on(12))
+    card = b"id,price\nbox,10"
+    await rate_card.apply(seller, card, (await rate_card.preview(seller, card)).confirmation)
+
+    error = (await buyer.update(buy, end_time=on(12)["end_time"]))["adcp_error"]
+    assert error["message"].startswith("skin is taken on 2030-03-12")
+    task = await buyer.update(buy, end_time=on(11)["end_time"])
+    await orders.approve(seller, task["task_id"])
+    assert (await buyer.read(buy))["end_time"] == on(11)["end_time"]

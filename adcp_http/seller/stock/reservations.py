@@ -25,6 +25,8 @@ _HOLDS = "stock_holds"
 PAST_KEPT = 100 * DAY
 _LEDGERS_AT_ONCE = 100
 _CHARGED_BY_RESULT = ("cpc", "cpcv")
+_OFF_SALE = Capacity(exclusive=True, impressions=None)
+"""Its limit went with its entry, so an order can move only to days that nobody else has."""
 
 Holds = dict[str, Reservation]
 
@@ -135,6 +137,8 @@ class Stock:
             if capacity := capacity_in(catalogue, product_id):
                 _require_known_size(before, after, product_id, capacity)
                 ledger.require_room(product_id, capacity, id, reservation, today)
+            elif before and product_id not in catalogue.entries:
+                ledger.require_room(product_id, _OFF_SALE, id, reservation, today)
             ledger.reservations[id] = reservation
             await save_ledger(shared, product_id, ledger)
         return wanted
