@@ -42,13 +42,16 @@ class Agreed(NamedTuple):
     """Its products, at the prices that were held."""
     is_approved: bool
     """Whether the publisher has said yes in advance."""
+    runs_on: list[Json] | None
+    """What its lists left of each product when it was held. A yes covers no other places."""
 
     def apply_to(self, changes: Changes) -> None:
         buy = changes.buy
         accepted = {"proposal_status": "accepted", "accepted_at": clock.now()}
         buy.proposal = self.proposal | accepted | {"media_buy_id": buy.media_buy_id}
         del buy.proposal["expires_at"]
-        changes.promises_more &= not self.is_approved
+        is_moved = self.runs_on not in (None, list(map(placing.runs_on, changes.added)))
+        changes.promises_more &= is_moved or not self.is_approved
 
 
 class Booking:
@@ -123,9 +126,9 @@ class Booking:
         changes = Changes(buy, on_sale, ctx.adcp_version, waited=bool(ctx.task_id))
         changes.create(order)
         await _require_standing(ctx, changes)
+        await placing.apply(self._lists, ctx, on_sale, changes.added, order, packages_field(order))
         if proposal:
             proposal.apply_to(changes)
-        await placing.apply(self._lists, ctx, on_sale, changes.added, order, packages_field(order))
         webhooks.check(order, buy, on_sale, ctx)
         naming = entries(changes.added, order, packages_field(order))
         await (creatives := Inline(ctx, naming, on_sale, self._trusted)).attach_to(buy)

@@ -184,8 +184,7 @@ class ProposalBook:
             raise AdcpError("PROPOSAL_NOT_COMMITTED", message, field="proposal_id")
         _require_same_terms(request, proposal, ctx)
         _require_opportunity(request, proposal)
-        if named := request.get("opportunity", {}).get("opportunity_id"):
-            proposal.opportunity_id = named
+        proposal.opportunity_id = proposal.opportunity_id or _opportunity_in(request)
         if signed := request.get("io_acceptance"):
             if proposal.io_id not in (None, signed["io_id"]):
                 message = f"The proposal's insertion order is {proposal.io_id}"
@@ -404,8 +403,17 @@ def _brand(given: Json) -> tuple[object, ...]:
     return given["domain"], given.get("brand_id")
 
 
+def _opportunity_in(request: Json) -> str | None:
+    """No schema before AdCP 3.2 has checked its shape."""
+    given = request.get("opportunity", {})
+    if isinstance(given, dict) and isinstance(named := given.get("opportunity_id"), str | None):
+        return named
+    message = "opportunity must be an object, and its opportunity_id a string"
+    raise AdcpError("INVALID_REQUEST", message, field="opportunity")
+
+
 def _require_opportunity(request: Json, proposal: Proposal) -> None:
-    named = request.get("opportunity", {}).get("opportunity_id")
+    named = _opportunity_in(request)
     is_free = "declines" not in request and not proposal.opportunity_id
     if named and named != proposal.opportunity_id and not is_free:
         message = f"{proposal.proposal_id} does not belong to that opportunity"

@@ -6,14 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from adcp_http import AdcpError, ConfigError, HttpTransportOptions
+from adcp_http import AdcpError, ConfigError, HttpTransportOptions, create_app
 from adcp_http.core.protocol import schemas
 from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.catalogue import rate_card
 from adcp_http.seller.media_buys import export, orders
+from adcp_http.seller.proposals import publishing
 from adcp_http.selling import lists
 from tests.seller.buyer import Buyer
 from tests.seller.proposals.negotiator import Negotiator, budgets
+from tests.support.console import add_operators, desk
 from tests.support.docs import examples
 from tests.support.governance import CREDENTIALS
 
@@ -265,3 +267,21 @@ async def test_a_guaranteed_proposal_has_its_lists_when_it_is_approved(seller, l
     )
     await orders.approve(seller, task["task_id"])
     assert await runs_on(seller) == [("site", "")]
+
+
+@pytest.mark.parametrize(("later", "waits"), [([SITE, APP], False), ([APP], True)])
+async def test_an_approval_in_advance_covers_only_the_places_that_were_shown(
+    seller, listing, governance_agent, later, waits
+):
+    divisible = "property_targeting_allowed = true\n"
+    Path("catalogue.toml").write_text(
+        CATALOGUE.replace(divisible, divisible + 'delivery_type = "guaranteed"\n')
+    )
+    ann, overlay = Negotiator(seller), {"property_list": listing(SITE, APP, seconds=0)}
+    held = await ann.held("A budget of 9,000", "everywhere", targeting_overlay=overlay)
+    await add_operators(seller.operators)
+    async with desk(create_app(seller, seller.options)) as ana:
+        assert "Only on app, site" in (await ana.go(f"/proposals/{held['proposal_id']}")).text
+    await publishing.approve(seller, held["proposal_id"])
+    governance_agent.lists["0"] = later, 0
+    assert ("task_id" in await ann.accept(held)) == waits

@@ -37,6 +37,7 @@ UNSETTLED = {"settled": False}
 
 _DUE = "media_buys_due"
 _HISTORY_KEPT = 100
+_OF_ITS_ACCOUNT = "Check the id, and that the account is the one that bought it: see list_accounts"
 _STARTED = ("active", "paused", "completed")
 _AS_GIVEN = (
     "name", "brand", "po_number", "agency_estimate_number", "invoice_recipient", "pacing",
@@ -314,11 +315,13 @@ def buy_id_of(package_id: str) -> str:
 
 
 def no_such_buy(field: str) -> AdcpError:
-    return AdcpError("MEDIA_BUY_NOT_FOUND", "There is no such media buy", field=field)
+    message = "There is no such media buy"
+    return AdcpError("MEDIA_BUY_NOT_FOUND", message, field=field, suggestion=_OF_ITS_ACCOUNT)
 
 
 def no_such_package(field: str) -> AdcpError:
-    return AdcpError("PACKAGE_NOT_FOUND", "There is no such package", field=field)
+    message = "There is no such package"
+    return AdcpError("PACKAGE_NOT_FOUND", message, field=field, suggestion=_OF_ITS_ACCOUNT)
 
 
 async def find(ctx: Context, media_buy_id: str) -> Buy | None:

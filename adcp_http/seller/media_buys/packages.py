@@ -32,8 +32,7 @@ def new_package(asked: Json, buy: Buy, on_sale: CatalogueView, field: str, relea
         message = f"Every package of this media buy must be priced in {buy.currency}"
         raise AdcpError("INVALID_REQUEST", message, field=f"{field}.pricing_option_id")
     _check_measurement(asked, on_sale.catalogue.publisher.min_variance_percent, field)
-    if not buy.sandbox:  # Buyers' test suites name formats with a placeholder for the agent.
-        _require_own_formats(asked, product, on_sale.catalogue.publisher.domain, field)
+    _require_own_formats(asked, product, on_sale.catalogue.publisher.domain, field)
     package = Package(
         given={name: asked[name] for name in _FIXED_AT_PURCHASE if name in asked},
         package_id=f"{buy.media_buy_id}.{len(buy.packages) + 1}",

@@ -72,13 +72,14 @@ async def withdraw(visit: Visit[Seller], id: str) -> Response:
 
 def _described(proposal: Proposal) -> Json:
     terms, purchases = proposal.commercial_terms, proposal.commercial_terms["purchases"]
+    runs_on = proposal.state.get("runs_on") or [{}] * len(purchases)
     return {
         "proposal": proposal,
         "badge": ("Expired", "neutral") if proposal.has_expired else _BADGES[proposal.status],
         "would_wait": publishing.would_wait(proposal),
         "total": terms["total_budget"],
         "flight": terms | {"start_time": min(each["start_time"] for each in purchases)},
-        "packages": list(map(_as_package, purchases)),
+        "packages": [_as_package(each) | on for each, on in zip(purchases, runs_on, strict=True)],
     }
 
 

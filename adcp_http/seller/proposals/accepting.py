@@ -5,7 +5,6 @@ from functools import partial
 from adcp_http import AdcpError, Context, Json, Proposal, ProposalBook
 from adcp_http.seller import clock
 from adcp_http.seller.booking import Agreed, Booking
-from adcp_http.seller.catalogue.inventory import LISTS
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.media_buys import replies
@@ -47,25 +46,19 @@ class Accepting:
     async def _accept(self, request: Json, ctx: Context, proposal: Proposal, tool: str) -> Json:
         on_sale = CatalogueView(await self._catalogue.current(), proposal.state["products"])
         is_approved = "approved_at" in proposal.state and request.keys().isdisjoint(_NEW_TERMS)
-        agreed = Agreed(proposal.to_json(), on_sale, is_approved)
+        agreed = Agreed(proposal.to_json(), on_sale, is_approved, proposal.state.get("runs_on"))
         order = order_for(request, proposal)
-        criteria = proposal.state.get("plan", {}).get("criteria", {})
         if proposal.media_buy_id:
             refuse_unsupported(request, ["purchase_order_ref"])
             reply = await self._booking.update(order, ctx, replies.accept_proposal, tool, agreed)
         else:
-            # The lists are read again, with the tokens that the terms leave out.
-            overlay = criteria.get("targeting_overlay", {})
-            if lists := {name: overlay[name] for name in LISTS if name in overlay}:
-                for package in order["packages"]:
-                    package["targeting_overlay"] = package["targeting_overlay"] | lists
             is_compact = tool == "accept_proposal"
             shown = (
                 replies.accept_proposal if is_compact else partial(replies.create_media_buy, ctx)
             )
             reply = await self._booking.create(order, ctx, on_sale, shown, tool, agreed)
-        if reply.get("status") != "submitted":
-            criteria.clear()  # Nothing reads them again, and the tokens are not to be kept.
+        if reply.get("status") != "submitted" and "plan" in proposal.state:
+            proposal.state["plan"]["criteria"] = {}  # Their lists' tokens have done their work.
         await self._book.accepted(ctx, proposal, reply)
         return reply
 
@@ -80,7 +73,7 @@ def order_for(request: Json, proposal: Proposal) -> Json:
     if "purchase_order_ref" in request:
         order["po_number"] = request["purchase_order_ref"]
     brand = {"brand": request["brand"]} if "brand" in request else {}
-    return {"name": proposal.name} | order | order_of(proposal.commercial_terms) | brand
+    return {"name": proposal.name} | order | order_of(proposal) | brand
 
 
 def has_open_dates(proposal: Proposal) -> bool:

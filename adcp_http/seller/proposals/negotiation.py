@@ -11,7 +11,7 @@ from adcp_http.seller.catalogue.inventory import ListFilter
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import SEEDED_PRODUCTS, CatalogueView
 from adcp_http.seller.commitments import Commitments
-from adcp_http.seller.media_buys import buys
+from adcp_http.seller.media_buys import buys, placing
 from adcp_http.seller.media_buys.buys import Buy
 from adcp_http.seller.proposals import amending, revising
 from adcp_http.seller.proposals.planning import NoPlan, Plan, Planner, brand_key, order_of
@@ -27,7 +27,8 @@ class Negotiation:
     """A proposal's state has its `plan`, or the `update` that it would make to a buy.
 
     `replaces` is the held proposal that it was revised from. Once it is held itself, `products`
-    has them as they were priced, and `approved_at` is when the publisher said yes in advance.
+    has them as they were priced, `runs_on` what its lists left of each, and `approved_at` is when
+    the publisher said yes in advance.
     """
 
     def __init__(
@@ -187,6 +188,8 @@ class Negotiation:
         on_sale = await self.on_sale(ctx, proposal)
         before, after = await self._as_it_would_be(ctx, proposal, on_sale)
         proposal.state["products"] = _products(proposal, on_sale)
+        if not before and any(runs_on := list(map(placing.runs_on, after.packages))):
+            proposal.state["runs_on"] = runs_on
         catalogue, starts_now = on_sale.catalogue, proposal.commercial_terms["start_time"] == "asap"
         if starts_now and any(capacity_in(catalogue, p.product_id or "") for p in after.packages):
             # Tomorrow the same impressions would have to fit into fewer days than are held.
@@ -210,15 +213,15 @@ class Negotiation:
             buy = await buys.require(ctx, proposal.media_buy_id)
             buy.require_changeable({"revision": proposal.base_revision})
             return buy, amending.preview(buy, proposal.state["update"], on_sale)
-        terms = proposal.commercial_terms
-        for each in terms["purchases"]:
+        for each in proposal.commercial_terms["purchases"]:
             product = on_sale.get(each["product_id"])
             if not product or each["pricing"] not in product["pricing_options"]:
                 message = f"The price of {each['product_id']} has changed: refine the proposal"
                 raise AdcpError("PROPOSAL_EXPIRED", message)
-        return None, Planner(on_sale, self._stock, sandbox=proposal.sandbox).preview(
-            order_of(terms)
-        )
+        order = order_of(proposal)
+        buy = Planner(on_sale, self._stock, sandbox=proposal.sandbox).preview(order)
+        await placing.apply(self._lists, ctx, on_sale, buy.packages, order, "packages")
+        return None, buy
 
     async def _release(self, proposal: Proposal, ctx: Context) -> None:
         if not proposal.sandbox:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from adcp_http import AdcpError, Json, round_money, to_decimal
+from adcp_http import AdcpError, Json, Proposal, round_money, to_decimal
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue import briefs, matching
-from adcp_http.seller.catalogue.inventory import ListFilter, Reach
+from adcp_http.seller.catalogue.inventory import LISTS, ListFilter, Reach
 from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.catalogue.search import Search
 from adcp_http.seller.currencies import is_sign_of
@@ -267,9 +267,13 @@ def brand_key(brand: Json) -> Json:
     return {name: brand[name] for name in ("domain", "brand_id", "countries") if name in brand}
 
 
-def order_of(terms: Json) -> Json:
-    """What `create_media_buy` would be sent for these terms."""
+def order_of(proposal: Proposal) -> Json:
+    """What `create_media_buy` would be sent for it, with the lists' tokens that its terms omit."""
+    terms, criteria = proposal.commercial_terms, proposal.state["plan"]["criteria"]
     asked = [{n: each[n] for n in _ORDERED if n in each} for each in terms["purchases"]]
+    overlay = criteria.get("targeting_overlay", {})
+    if lists := {name: overlay[name] for name in LISTS if name in overlay}:
+        asked = [each | {"targeting_overlay": each["targeting_overlay"] | lists} for each in asked]
     named = ("brand", "start_time", "end_time", "total_budget")
     return {name: terms[name] for name in named} | {"packages": asked}
 

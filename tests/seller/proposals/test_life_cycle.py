@@ -313,3 +313,13 @@ async def test_refining_says_when_it_does_not_follow_the_calls_filters(ann):
     for filters, status in (APRIL, "applied"), (APRIL | {"end_date": "2030-04-05"}, "partial"):
         reply = await ann.call("get_products", buying_mode="refine", refine=refine, filters=filters)
         assert reply["refinement_applied"][0]["status"] == status
+
+
+@pytest.mark.parametrize("opportunity", ["spring", {"opportunity_id": 7}])
+async def test_an_opportunity_of_the_wrong_shape_is_refused_before_3_2(open_seller, opportunity):
+    ann = Negotiator(open_seller(), release="3.1")
+    [plan, *_] = (await ann.search("box for $100", filters=APRIL))["proposals"]
+    await ann.search_again(plan, action="finalize")
+    refused = await ann.execute(plan, 100, opportunity=opportunity)
+    assert refused["adcp_error"]["field"] == "opportunity"
+    assert "media_buy_id" in await ann.execute(plan, 100)
