@@ -24,7 +24,7 @@ from tests.support.programs import ROOT, npm_packages, program
 from tests.support.worker import Worker, free_port
 
 SUITES = {"3.0": "3.0.25", "3.1": "3.1.18", "3.2": "3.2.0-beta.5"}
-FLOORS = {"3.0": 195, "3.1": 370, "3.2": 375}
+FLOORS = {"3.0": 195, "3.1": 370, "3.2": 475}
 NEED_NO_ADDITIONS = {"3.0"}
 SPECIALISMS = (
     "sales-guaranteed", "sales-non-guaranteed", "sales-proposal-mode", "governance-aware-seller",
@@ -38,29 +38,58 @@ NEED_A_FRESH_AGENT = {
 TOKEN = "demo-acme-outdoor-v1"
 DEFAULTS = {"MCP_AUTH_TOKENS": f"acme:{TOKEN}", "MCP_OUTBOUND_LOOPBACK_ONLY": "true"}
 
-# The steps that may fail, by their cause. docs/conformance.md explains each.
-EXCUSED = {
+# The steps that may fail, by their cause, each with words of the reason that the runner then
+# gives: failing in another way is not excused. docs/conformance.md explains each.
+NEED_AN_OUTSIDE_HOST = {
     "needs a provenance verifier on an outside host": {
-        "media_buy_seller/provenance_audit_observation/query_directed_audit_observation",
-        "media_buy_seller/provenance_truth_of_claim/sync_creatives_contradicted",
+        "provenance_audit_observation/query_directed_audit_observation": "audit observation",
+        "provenance_truth_of_claim/sync_creatives_contradicted": "verifier contradicts",
     },
     "needs the approval of a governance agent on an outside host": {
-        "media_buy_seller/create_media_buy",
-        "sales_guaranteed/create_media_buy",
-        "media_buy_seller/governance_approved/create_media_buy",
-        "media_buy_seller/governance_conditions/create_media_buy_conditions",
-        "media_buy_seller/governance_denied/create_media_buy_denied",
-        "media_buy_seller/governance_denied_recovery/create_media_buy_denied",
+        "media_buy_seller/create_media_buy": "governance_context",
+        "sales_guaranteed/create_media_buy": "governance_context",
+        "governance_approved/create_media_buy": "governance_context",
+        "governance_conditions/create_media_buy_conditions": "governance_context",
+        "governance_denied/create_media_buy_denied": "governance denial",
+        "governance_denied_recovery/create_media_buy_denied": "GOVERNANCE_DENIED",
     },
     "needs a list on an outside host": {
-        "media_buy_seller/inventory_list_targeting/create_buy_with_lists",
+        "inventory_list_targeting/create_buy_with_lists": "cannot be reached",
     },
 }
 FAULTS_OF_THE_SUITE = {
-    "3.0": {"sales_proposal_mode/get_products_refine"},
+    "3.0": {
+        "refines a proposal that it was never given": {
+            "sales_proposal_mode/get_products_refine": "PROPOSAL_NOT_FOUND",
+        },
+        "buys a product that it never seeds": {
+            "governance_conditions/create_media_buy_conditions": "PRODUCT_NOT_FOUND",
+        },
+    },
     "3.2": {
-        "notification_config_event_scope/sync_accounts_rejects_scheduled_account_notification",
-        "media_buy_seller/typed_proposal_negotiation/revise_with_tight_budget",
+        "assigns a creative that it has not synced": {
+            "media_buy_seller/create_media_buy": "CREATIVE_NOT_FOUND",
+            "sales_guaranteed/create_media_buy": "CREATIVE_NOT_FOUND",
+            "sales_non_guaranteed/create_media_buy": "CREATIVE_NOT_FOUND",
+        },
+        "polls for a task of another account": {
+            "create_media_buy_async_lifecycle/get_submitted_media_buy_task": "no such task",
+        },
+        "sends a native creative without its required assets": {
+            "creative_reception/sync_creatives": "it needs title",
+        },
+        "compares an array with a string": {
+            "typed_proposal_negotiation/revise_with_tight_budget": "/unsatisfied_constraints",
+        },
+        "compares an instant as text, with milliseconds": {
+            "read_filter_behavior/get_filtered_delivery": "/reporting_period/start",
+        },
+        "looks for format_ids, which the runner has taken out": {
+            "inline_creatives_without_sync/get_products_legacy_format": "/format_ids/0/id",
+        },
+        "is a request that the runner itself finds under-specified": {
+            "canonical_formats/create_media_buy_with_direct_canonical_selector": "image dimensions",
+        },
     },
 }
 
@@ -314,8 +343,8 @@ def main():
             score = grade(release, folder, **how)
             report(release, score)
             floor = 1 if given.only or given.server else FLOORS[release]
-            excused = len(score.failures.keys() & excuses(release).keys())
-            all_good &= score.complete and score.failed == excused and score.passed >= floor
+            all_good &= score.complete and score.passed >= floor
+            all_good &= score.failed == len(excused(release, score))
     return 0 if all_good else 1
 
 
@@ -323,12 +352,19 @@ def report(release, score):
     counts = f"{score.passed} passed, {score.failed} failed, {score.skipped} skipped"
     print(f"AdCP {SUITES[release]}: {counts}{'' if score.complete else ', incomplete'}", flush=True)
     for step, reason in score.failures.items() if score.failed else ():
-        print(f"  {step}: {excuses(release).get(step, reason)}")
+        print(f"  {step}: {excused(release, score).get(step, reason)}")
 
 
-def excuses(release):
-    causes = EXCUSED | {"is a fault of the suite": FAULTS_OF_THE_SUITE.get(release, ())}
-    return {step: cause for cause, steps in causes.items() for step in steps}
+def excused(release, score):
+    """The cause of each failure that is allowed."""
+    causes = NEED_AN_OUTSIDE_HOST | FAULTS_OF_THE_SUITE.get(release, {})
+    return {
+        failed: cause
+        for failed, reason in score.failures.items()
+        for cause, steps in causes.items()
+        for step, words in steps.items()
+        if failed in (step, f"media_buy_seller/{step}") and words in reason
+    }
 
 
 if __name__ == "__main__":
