@@ -5,11 +5,13 @@ A set of items is one integer, with a bit for each item, so filters are `&` and 
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from itertools import islice
+from operator import attrgetter
 from typing import Any
+
+from msgspec import Struct
 
 from adcp_http import Json
 
@@ -18,6 +20,7 @@ Term = tuple[Hashable, ...]
 
 _MOST_RANKING_TERMS = 64
 _RUNG = 128
+_score = attrgetter("score")
 
 
 class Index:
@@ -53,14 +56,14 @@ class Index:
 
     def rank(self, members: int, terms: Iterable[Term]) -> list["Tier"]:
         """Splits a set by how many of the terms each item has."""
-        by_score = [members]
+        by_score = {0: members}
         known = filter(self._positions.__contains__, terms)
         for having in map(self._having, islice(known, _MOST_RANKING_TERMS)):
-            by_score = [
-                (same & ~having) | (lower & having)
-                for same, lower in zip([*by_score, 0], [0, *by_score], strict=True)
-            ]
-        return [Tier(score, self.items, found) for score, found in enumerate(by_score) if found]
+            for score in sorted(by_score, reverse=True):
+                if risen := by_score[score] & having:
+                    by_score[score] ^= risen
+                    by_score[score + 1] = by_score.get(score + 1, 0) | risen
+        return [Tier(score, self, found) for score, found in by_score.items() if found]
 
     def _build_ladder(self, stem: Term) -> tuple[list[tuple[Any, int]], list[int]]:
         """Each number with its item, in order, and the set of the items below every rung."""
@@ -85,51 +88,51 @@ class Index:
         return int.from_bytes(bits, "little")
 
 
-@dataclass(slots=True)
-class Tier:
+class Tier(Struct, gc=False):
     """The items that have one score, in the index's order."""
 
     score: float
-    items: list[Json]
+    index: Index
     members: int
 
-    def after(self, skipped: int) -> Iterator[Json]:
-        members, position = self.members, 0
+    def first(self, count: int, skipped: int) -> list[Json]:
+        items, members, position = self.index.items, self.members, 0
         if skipped:
             position = bisect_right(
-                range(len(self.items)),
+                range(len(items)),
                 skipped,
                 key=lambda n: (self.members & ((2 << n) - 1)).bit_count(),
             )
         members >>= position
-        while members:
+        found: list[Json] = []
+        while members and len(found) < count:
             # A word at a time, so that the long integer is not copied for every item.
             word = members & 0xFFFF_FFFF_FFFF_FFFF
             while word:
-                yield self.items[position + (word & -word).bit_length() - 1]
+                found.append(items[position + (word & -word).bit_length() - 1])
                 word &= word - 1
             members, position = members >> 64, position + 64
+        return found[:count]
 
 
 class Results(Sequence[Json]):
     """Tiers as one list, best first, of which only the slice asked for is ever built."""
 
     def __init__(self, tiers: Iterable[Tier]) -> None:
-        self._tiers = sorted(tiers, key=lambda tier: -tier.score)
-        self._size = sum([tier.members.bit_count() for tier in self._tiers])
+        self._tiers = sorted(tiers, key=_score, reverse=True)
+        self._sizes = [tier.members.bit_count() for tier in self._tiers]
 
     def __len__(self) -> int:
-        return self._size
+        return sum(self._sizes)
 
     def __getitem__(self, wanted: Any) -> Any:
-        positions = range(self._size)[wanted]
+        positions = range(sum(self._sizes))[wanted]
         if isinstance(positions, int):
-            return next(self._after(positions))
-        return list(islice(self._after(positions.start), len(positions)))
-
-    def _after(self, skipped: int) -> Iterator[Json]:
-        for tier in self._tiers:
-            size = tier.members.bit_count()
-            if skipped < size:
-                yield from tier.after(skipped)
+            return self[positions : positions + 1][0]
+        found: list[Json] = []
+        skipped = positions.start
+        for tier, size in zip(self._tiers, self._sizes, strict=True):
+            if skipped < size and len(found) < len(positions):
+                found += tier.first(len(positions) - len(found), skipped)
             skipped = max(skipped - size, 0)
+        return found

@@ -1,7 +1,8 @@
 """One search of the catalogue: which products it finds, and in what order."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
 
 from adcp_http import Json
 from adcp_http.seller.catalogue import briefs, matching
@@ -14,32 +15,32 @@ _LAST = 1000
 """More than any score."""
 
 
-@dataclass
-class Search:
+class Search(Struct):
     filters: Json
     criteria: Json
     """What both tools have beside their filters, such as `targeting_overlay`."""
     brief: str = ""
     only: list[str] | None = None
-    omit: list[str] = field(default_factory=list)
+    omit: Sequence[str] = ()
     preferred_delivery_types: Sequence[str] = ()
     lists: ListFilter | None = None
 
     def run(self, on_sale: CatalogueView) -> Results:
         """The products that pass the filters and criteria, and match the brief if any does."""
-        sources = [(on_sale.catalogue.index, _ids([*self.omit, *on_sale.extra]))]
+        sources = [(on_sale.catalogue.index, [*self.omit, *on_sale.extra])]
         if on_sale.extra:
             extra = Index((each, matching.terms_of(each)) for each in on_sale.extra.values())
-            sources.append((extra, _ids(self.omit)))
+            sources.append((extra, list(self.omit)))
         brief = briefs.read(self.brief)
         # A word scores once anywhere in a product, and again if it is one of its topics.
         terms = [(name, word) for word in brief.wanted for name in ("word", "topic")]
-        ranked: list[tuple[Index, Tier]] = []
+        ranked: list[Tier] = []
         for index, hidden in sources:
             members = matching.passing(index, self.filters, self.criteria)
             if self.filters:
                 members &= _priced_to_suit(index, on_sale, self.filters)
-            members &= ~index.having_any(hidden)
+            if hidden:
+                members &= ~index.having_any(_ids(hidden))
             if self.lists:
                 admitted = filter(self.lists.admits, index.values("reach"))
                 members &= index.having_any(("reach", reach) for reach in admitted)
@@ -47,25 +48,23 @@ class Search:
                 members &= index.having_any(_ids(self.only))
             for words in brief.unwanted:
                 members &= ~_about(index, words)
-            ranked += [(index, tier) for tier in index.rank(members, terms)]
+            ranked += index.rank(members, terms)
         if self.only is None:
-            ranked = [each for each in ranked if each[1].score] or ranked
+            ranked = [tier for tier in ranked if tier.score] or ranked
         if brief.budget:
             within = {index: _affordable(index, on_sale, brief.budget) for index, _ in sources}
             ranked = _split(ranked, within, bonus=_LAST)
         for kind in self.preferred_delivery_types[:1]:  # There are only two.
             sets = {index: index.having_any([("delivery_type", kind)]) for index, _ in sources}
             ranked = _split(ranked, sets, bonus=0.5)
-        return Results([tier for _, tier in ranked])
+        return Results(ranked)
 
 
-def _split(
-    ranked: list[tuple[Index, Tier]], favoured: dict[Index, int], *, bonus: float
-) -> list[tuple[Index, Tier]]:
+def _split(ranked: list[Tier], favoured: dict[Index, int], *, bonus: float) -> list[Tier]:
     return [
-        (index, replace(tier, score=tier.score + more, members=tier.members & part))
-        for index, tier in ranked
-        for more, part in ((bonus, favoured[index]), (0, ~favoured[index]))
+        Tier(tier.score + more, tier.index, tier.members & part)
+        for tier in ranked
+        for more, part in ((bonus, favoured[tier.index]), (0, ~favoured[tier.index]))
     ]
 
 
