@@ -1,6 +1,7 @@
 """AdCP's cursor pagination."""
 
 import base64
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -108,14 +109,18 @@ def paginate(
     limit: int = DEFAULT_PAGE_SIZE,
     cursor: str | None = None,
     max_bytes: int = MAX_PAGE_BYTES,
+    largest: float = math.inf,
 ) -> Slice[Item]:
-    """One page of a sequence that is already in memory."""
+    """One page of a sequence that is already in memory.
+
+    `largest` is the most bytes that an item has. A page that must then fit is not measured.
+    """
     position = position_in(cursor) if cursor else "0"
     if not position.isdecimal():
         raise bad_cursor()
     start = int(position)
     page = list(items[start : start + limit])
-    if _size_of(page) > max_bytes:
+    if len(page) * largest > max_bytes and _size_of(page) > max_bytes:
         page = list(takewhile(PageFiller(limit, max_bytes).add, page))
     end = start + len(page)
     following = cursor_at(str(end)) if end < len(items) else None

@@ -21,7 +21,8 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     @classmethod
     def nested(cls, fields: Json) -> Json:
         """The flat object, with what has no attribute also under `given`."""
-        own = _attributes(cls)
+        if (own := _attributes(cls)).issuperset(fields):
+            return fields
         return {**fields, "given": {name: fields[name] for name in fields if name not in own}}
 
     def to_json(self) -> Json:

@@ -1,6 +1,7 @@
 """A page costs the page, however long the caller's history, and is bounded in bytes."""
 
 import random
+from itertools import product
 
 import pytest
 
@@ -178,3 +179,10 @@ async def test_the_paging_helpers_end_a_large_page_early(on_sqlite):
     assert in_memory.cursor is stored.cursor is None
     assert len([value async for value in shared.each("values")]) == 5
     assert len(paginate([object()] * 3)) == 3
+
+
+def test_a_known_largest_item_changes_no_page():
+    items = ["x" * size for size in (10, 98, 3, 98, 98, 1)]
+    for limit, max_bytes in product(range(1, 7), (1, 99, 150, 310, 1000)):
+        measured = paginate(items, limit=limit, max_bytes=max_bytes)
+        assert paginate(items, limit=limit, max_bytes=max_bytes, largest=100) == measured

@@ -88,7 +88,7 @@ class Discovery:
             _refine(search, on_sale, changes)
             reply["refinement_applied"] = [_outcome(on_sale, change) for change in changes]
 
-        page = paginate(search.run(on_sale), **paging(request))
+        page = paginate(search.run(on_sale), largest=on_sale.largest_product, **paging(request))
         products, pagination = await self._shown(page.items, on_sale, search, ctx), page.pagination
         if has_dates(search.filters) and on_sale.catalogue.has_limits:
             pagination.pop("total_count", None)  # Any page may lose products that are sold out.
@@ -117,7 +117,8 @@ class Discovery:
         if has_prices and _is_unchanged(request.get("if_feed_version"), on_sale, search):
             return feed | {"outcome": "unchanged"}
         limit = int(request.get("max_results", 25))
-        page = paginate(search.run(on_sale), limit=limit, cursor=request.get("cursor"))
+        found, cursor = search.run(on_sale), request.get("cursor")
+        page = paginate(found, limit=limit, cursor=cursor, largest=on_sale.largest_product)
         products = [as_offer(each) for each in await self._shown(page.items, on_sale, search, ctx)]
         more = {"next_cursor": page.cursor} if page.cursor else {}
         return feed | {"outcome": "listed", "products": products, **more}

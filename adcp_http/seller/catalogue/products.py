@@ -13,6 +13,7 @@ from adcp_http.seller.catalogue.index import Index
 from adcp_http.seller.catalogue.inventory import Inventory
 from adcp_http.seller.catalogue.matching import terms_of
 from adcp_http.seller.fingerprints import fingerprint
+from adcp_http.seller.refusals import size_of
 
 CHANNELS = get_args(Channel)
 _TIME_PARAMETERS = ("time_unit", "min_duration", "max_duration")
@@ -37,6 +38,8 @@ class Catalogue:
         self.countries = {each.product_id: each.countries for each in file.products}
         searched = [(each.keywords, each.countries) for each in file.products]
         self.version = fingerprint([list(self.products.values()), self.formats, searched])
+        self.largest_product = max(map(size_of, self.products.values()), default=0)
+        """In bytes of JSON."""
         self.index = Index(
             (product, terms_of(product, entry.keywords, entry.countries))
             for product, entry in zip(self.products.values(), file.products, strict=True)
@@ -155,6 +158,10 @@ class CatalogueView:
         if ctx.account and ctx.auth_info:
             rates = (await source.recent_terms(ctx.auth_info.principal)).rates
         return cls(catalogue, await _seeded(ctx), rates)
+
+    @property
+    def largest_product(self) -> int:
+        return max([self.catalogue.largest_product, *map(size_of, self.extra.values())])
 
     @property
     def version(self) -> str:
