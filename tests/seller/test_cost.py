@@ -224,3 +224,15 @@ async def test_sorting_a_large_library_by_use_does_not_ask_about_each_creative(c
     assert counted.seller.store.trips < 30
     counts = [(c["creative_id"], c["assignments"]["assignment_count"]) for c in reply["creatives"]]
     assert counts == [("5 5", 2), ("1 1", 1)]
+
+
+async def test_buys_named_by_id_are_read_together(counted):
+    ids = [(await counted.buy())["media_buy_id"] for _ in range(60)][::-1]
+    for tool, field, page in (
+        ("get_media_buys", "media_buys", {"pagination": {"max_results": 100}}),
+        ("get_media_buy_delivery", "media_buy_deliveries", {}),
+    ):
+        counted.seller.store.trips = 0
+        reply = await counted.call(tool, media_buy_ids=["mb_none", *ids], **page)
+        assert [each["media_buy_id"] for each in reply[field]] == ids
+        assert counted.seller.store.trips < 20

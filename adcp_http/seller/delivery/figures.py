@@ -54,6 +54,10 @@ async def counted_by(ad_server: AdServer, buy: Buy, ctx: Any) -> list[Figures]:
     return sorted(map(Figures.from_json, dated), key=lambda row: row.date)
 
 
+async def read_ahead(store: Documents, buys: Iterable[Buy]) -> None:
+    await store.read_ahead(_RECORDED, [buy.media_buy_id for buy in buys])
+
+
 async def recorded(store: Documents, buy: Buy) -> list[Figures]:
     """What the publisher has recorded or a test has simulated, by date."""
     stored = await store.get(_RECORDED, buy.media_buy_id) or ()

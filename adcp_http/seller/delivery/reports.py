@@ -19,6 +19,7 @@ from adcp_http.seller.visibility import sandbox_mark
 
 _MOST_BYTES = 8 * 1024 * 1024
 _MOST_BUYS = 500
+_READ_AT_ONCE = 50
 _MOST_ROWS = 50_000
 _YEARS = range(1000, 9000)
 
@@ -63,7 +64,9 @@ class Delivery:
         report = Report(publisher.zone, first, after, request.get("requested_metrics", ()))
         rows: list[Json] = []
         room = _MOST_ROWS
-        for buy in page:
+        for number, buy in enumerate(page):
+            if not number % _READ_AT_ONCE:
+                await figures.read_ahead(ctx.store, page.items[number : number + _READ_AT_ONCE])
             packages = await self.of(buy, ctx)
             windows = list(islice(report.windows_of(buy, request), _MOST_ROWS + 1))
             room -= sum(len(each.charged) for each in packages)

@@ -2,12 +2,13 @@
 
 import asyncio
 from argparse import ArgumentParser
+from pathlib import Path
 
 import pytest
 
 from adcp_http.seller.catalogue import editing
 from adcp_http.seller.commands import invoices
-from adcp_http.seller.delivery import recording
+from adcp_http.seller.delivery import figures, recording
 from adcp_http.seller.invoices import issuing, ledger
 from adcp_http.seller.media_buys import buys, orders
 from tests.seller.billing.publisher import Publisher, at, check_against_every_buy, package
@@ -143,3 +144,27 @@ async def test_an_ad_server_is_asked_for_62_days_and_then_only_on_request(monkey
     with pytest.raises(LookupError, match="no live media buy mb_1"):
         await reopen("mb_1")
     await publisher.seller.close()
+
+
+async def test_a_settled_buy_counts_against_credit_without_its_figures(publisher, monkeypatch):
+    buy, _ = await invoiced(publisher)
+    assert await publisher.credit_used() == 450
+    assert await settled(publisher) == {buy}
+    await publisher.sell(end="06-01")
+    monkeypatch.setattr(figures, "recorded", None)
+    assert await publisher.credit_used() == 1450
+
+
+@pytest.mark.parametrize(("today", "is_read"), [("04-03", True), ("07-01", False)])
+async def test_a_new_limit_reads_a_settled_buy_only_while_its_days_are_kept(
+    publisher, monkeypatch, today, is_read
+):
+    buy, _ = await invoiced(publisher)
+    assert await settled(publisher) == {buy}
+    publisher.go_to(today)
+    file = Path("catalogue.toml")
+    file.write_text(file.read_text().replace("channels =", "exclusive = true\nchannels ="))
+    read, seen = buys.read, []
+    monkeypatch.setattr(buys, "read", lambda *args: seen.append(args[1]) or read(*args))
+    ledgers = await publisher.seller.stock.ledgers(["display"])
+    assert list(ledgers["display"].reservations) == seen == [buy] * is_read
