@@ -383,3 +383,10 @@ async def test_a_brand_json_that_cannot_be_read_buys_nothing(known):
 async def test_a_badly_written_identity_is_refused(seller, domain, agent_url, fix):
     with pytest.raises(ValueError, match=fix):
         await agreements.agree(seller, "ann", domain=domain, agent_url=agent_url)
+
+
+async def test_the_log_names_a_governed_buyer_that_has_no_identity(seller, known, caplog):
+    caplog.clear()
+    await known.register(known.agent)
+    await Governed(seller, "bob").register(known.agent)
+    assert [text.split()[0] for text in caplog.messages if "brand.json" in text] == ["bob"]

@@ -7,7 +7,7 @@ from adcp_http.seller.catalogue import briefs
 
 PHRASES = (
     '"a budget of $20,000", "no display", "add audio", "more video", "60% to video", '
-    '"optimize for reach" and "extend by 2 weeks"'
+    '"at least 500,000 impressions", "optimize for reach" and "extend by 2 weeks"'
 )
 
 _MOST_STEPS = 10
@@ -20,6 +20,8 @@ _RULES = {
     r"(?P<thing>day|week)",
     "omit": rf"\b(?:no|drop|remove|omit|exclude|without|leave out) (?:more )?{_THING}",
     "share": r"(?<![\d.])(?P<number>\d\d?) ?% (?:of (?:the )?budget )?(?:to|on|in|for) " + _THING,
+    "impressions": r"\b(?:at least|minimum of) (?P<number>\d{1,3}(?:,\d{3}){1,3}|\d{1,12}) ?"
+    r"(?P<thing>k|m|million|) ?impressions$",
     "reach": r"\b(?:(?:optimi|maximi)[sz]e(?: for)?|more|most) (?:reach|impressions)",
     "more": rf"\b(?:more|maximi[sz]e|towards?|budget to) {_THING}",
     "less": rf"\bless {_THING}",
@@ -57,6 +59,6 @@ def _step(words: str) -> Step:
     for action, pattern in _RULES.items():
         if found := re.search(pattern, text):
             parts = found.groupdict()
-            number = parts.get("number", "0")
+            number = parts.get("number", "0").replace(",", "")
             return Step(words, action, parts.get("thing", ""), _NUMBERS.get(number) or int(number))
     return Step(words, "")

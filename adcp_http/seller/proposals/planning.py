@@ -51,7 +51,9 @@ class Plan(Struct, kw_only=True, omit_defaults=True):
     """Whether the dates are the buyer's."""
     max_cpm: float | None = None
     impressions: float | None = None
-    """The least that it must buy. With any number, each purchase states its own."""
+    """The least that it must buy. With any number, purchases at a fixed CPM state theirs."""
+    ceiling: float | None = None
+    """The most that it may spend to buy them."""
     weights: dict[str, float] = {}
     """Its products, and their claims on the budget."""
 
@@ -181,8 +183,8 @@ class Planner:
         if plan.impressions:
             budgets = _reaching(plan, lines, budgets)
         asked = [_package(plan, id, line.price, float(budgets[id])) for id, line in lines.items()]
-        if plan.impressions is not None:
-            for package, (id, line) in zip(asked, lines.items(), strict=True):
+        for package, (id, line) in zip(asked, lines.items(), strict=True):
+            if plan.impressions is not None and is_counted(line.price):
                 package["impressions"] = impressions_for(budgets[id], line.price)
         try:
             buy = self.preview(_flight(plan) | {"packages": asked})
@@ -206,8 +208,10 @@ class Planner:
         if self._lists and not self._lists.admits(Reach.of(product)):
             raise NoPlan(f"Your lists now rule {product_id} out: omit it")
         prices = matching.passing_prices(product, plan.filters)
-        if plan.impressions is not None:
+        if plan.impressions is not None and any(map(is_counted, prices)):
             prices = list(filter(is_counted, prices))
+        elif plan.impressions:
+            raise NoPlan(f"{product_id} has no fixed CPM, so its impressions cannot be promised")
         lines, why = [], NoPlan(f"{product_id} has no price in {plan.currency} that fits")
         for price in prices:
             is_too_dear = plan.max_cpm is not None and not is_cpm_within(price, plan.max_cpm)
@@ -335,8 +339,8 @@ def _reaching(plan: Plan, lines: dict[str, Line], shares: dict[str, Decimal]) ->
     total = float(sum(shares.values()))
     if short() > 0:
         raise NoPlan(f"These products have {wanted - short():,} impressions on those dates")
-    if total > plan.filters.get("budget_range", {}).get("max", math.inf):
-        raise NoPlan(f"Those impressions take {total:,.2f} {plan.currency}, above budget_range.max")
+    if total > (plan.ceiling or plan.filters.get("budget_range", {}).get("max", math.inf)):
+        raise NoPlan(f"Those impressions take {total:,.2f} {plan.currency}, above your budget")
     plan.budget = max(plan.budget or 0, total)
     plan.weights = {id: float(share) / total for id, share in shares.items()}
     return shares

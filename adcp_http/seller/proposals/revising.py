@@ -20,6 +20,7 @@ MOST_ALTERNATIVES = 4
 CRITERIA_BYTES = 8 * 1024
 
 _LIGHTEST = 1e-6
+_TIMES = {"k": 1e3, "m": 1e6, "million": 1e6}
 
 
 @dataclass
@@ -112,13 +113,14 @@ class Reviser:
     async def apply(self, asked: Json) -> list[str]:
         """Gives the words that it did not follow, or raises `NoPlan`."""
         plan, constraints = self._plan, asked.get("constraints", {})
-        if plan.impressions:  # An earlier minimum must not undo this call's budget.
-            plan.impressions = 0
+        # An earlier minimum must not undo this call's budget.
+        plan.impressions, plan.ceiling = plan.impressions and 0, None
         if criteria := asked.get("criteria"):
             await self._take_criteria(criteria)
         left = [s.words for s in asks.read(asked.get("ask", "")) if not await self._follow(s)]
         if bounds := constraints.get("total_budget"):
             plan.currency, plan.budget = bounds["currency"], within(plan.budget or 0, bounds)
+            plan.ceiling = bounds.get("max")
         if flight := constraints.get("flight"):
             latest, earliest = flight_bounds(flight)
             if latest and (plan.start_time == "asap" or plan.start_time > latest):
@@ -128,7 +130,7 @@ class Reviser:
             plan.max_cpm = cpm["max"]
         if impressions := constraints.get("impressions"):
             plan.impressions = impressions["min"]
-        if cpm or impressions:
+        if cpm or plan.impressions:
             lines, _ = await self._planner.lines(plan, list(plan.weights))
             plan.weights = {id: plan.weights[id] for id in lines} or plan.weights
         changes = asked.get("product_changes", {})
@@ -163,7 +165,9 @@ class Reviser:
         named = self._about(step.thing, list(weights))
         match step.action:
             case "budget" if not step.thing or is_sign_of(step.thing, plan.currency):
-                plan.budget = step.number
+                plan.budget = plan.ceiling = step.number
+            case "impressions" if step.number:
+                plan.impressions = step.number * _TIMES.get(step.thing, 1)
             case "extend":
                 plan.end_time, plan.has_dates = clock.later(plan.end_time, days=step.days), True
             case "omit" if named:

@@ -45,6 +45,10 @@ _SPENT = "governance_spent"
 """Shared: the intents that have been used, until they expire. It names no buyer."""
 _RETRY_AFTER_SECONDS = 0.25
 _DOWN_SECONDS = 5
+_UNKNOWN = (
+    "%s names a governance agent, which cannot be checked against its brand.json: record the "
+    "buyer's domain and agent URL (docs/governance.md)"
+)
 
 
 class _Verdict(msgspec.Struct):
@@ -125,6 +129,8 @@ class Governance:
                     raise
                 outcome = {"status": "failed", "errors": [error.to_json()]}
             results.append({"account": entry["account"], **outcome})
+        if not await self._identity(ctx):
+            log.warning(_UNKNOWN, ctx._call.principal)
         return {"accounts": results}
 
     async def applies(self, ctx: Context, account_id: str | None) -> bool:

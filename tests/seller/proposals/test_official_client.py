@@ -35,6 +35,8 @@ async def test_from_a_brief_through_a_refined_proposal_to_a_buy(tmp_path):
             draft = (await call("request_proposals", brief))["proposals"][0]
             cheaper = {"total_budget": {"max": 10_000.5, "currency": "USD"}}
             result = await refine(draft, action="revise", ask="60% to video", constraints=cheaper)
+            more = {"constraints": {"impressions": {"min": 900_000}}, "alternatives": {"count": 2}}
+            assert (await refine(draft, action="revise", **more))["proposals"]
             held = (await refine(result["proposals"][0], action="finalize"))["proposal"]
             assert budgets(held) == {"video_preroll": 6000.3, "audio_podcast": 4000.2}
 

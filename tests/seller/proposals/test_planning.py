@@ -206,3 +206,34 @@ async def test_agreed_impressions_reach_the_buy_and_follow_its_amendments(ann):
     assert buy["accepted_proposal"]["opportunity_id"] == "spring"
     buy = await amended(buy, constraints={"impressions": {"min": 3_000_000}})
     assert 3_000_000 <= sum(await goals(buy)) < 3_000_500
+
+
+async def test_any_minimum_of_impressions_is_met_and_can_be_held(ann):
+    chance = random.Random(3)
+    for _ in range(8):
+        draft = await ann.draft(f"${chance.randint(2000, 30_000)}.37", VIDEO, DISPLAY, AUDIO)
+        least = {"impressions": {"min": chance.uniform(1, 5e6)}}
+        plan = await ann.finalized(await ann.revised(draft, constraints=least))
+        assert sum(counts(plan)) >= least["impressions"]["min"]
+        total = plan["commercial_terms"]["total_budget"]["amount"]
+        assert sum(Decimal(str(each)) for each in budgets(plan).values()) == Decimal(str(total))
+
+
+async def test_any_release_can_ask_for_impressions_in_words(seller, clock):
+    ann = Negotiator(seller, release="3.0")
+    [_, plan] = (await ann.search("Video and podcasts for $900"))["proposals"]
+    ask = "at least 2 million impressions"
+    capped = await ann.search_again(plan, ask=f"a budget of $1,000 and {ask}")
+    assert "above your budget" in capped["refinement_applied"][0]["notes"]
+    [larger] = (await ann.search_again(plan, ask=ask))["proposals"]
+    assert larger["total_budget_guidance"]["recommended"] == 36_000
+
+
+async def test_a_fee_promises_no_impressions_but_can_be_added_later(open_seller):
+    ann, least = Negotiator(open_seller()), {"impressions": {"min": 1000}}
+    refused = await ann.refine(await ann.draft("$2,400", "skin"), constraints=least)
+    assert "no fixed CPM" in refused["reason"]
+    plan = await ann.revised(await ann.draft("$3,000", "skin", "box"), constraints=least)
+    assert [*budgets(plan)] == ["box"]
+    plan = await ann.revised(plan, product_changes={"skin": "include"})
+    assert budgets(plan) == {"box": 600, "skin": 2400}
