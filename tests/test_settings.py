@@ -117,6 +117,15 @@ def test_paths_in_the_file_are_relative_to_it(tmp_path):
     assert options.store_url == f"sqlite:///{tmp_path}/etc/data/store.db"
 
 
+def test_a_store_under_a_tilde_is_not_guessed_at(tmp_path):
+    write_config('[store]\nurl = "sqlite:///~/store.db"', "etc/agent.toml")
+    with pytest.raises(ConfigError, match=r"write out the home folder, or write sqlite:///\./~/st"):
+        HttpTransportOptions(config_file="etc/agent.toml")
+    write_config('[store]\nurl = "sqlite:///./~/store.db"', "etc/agent.toml")
+    options = HttpTransportOptions(config_file="etc/agent.toml")
+    assert options.store_url == f"sqlite:///{tmp_path}/etc/~/store.db"
+
+
 def test_secrets_stay_out_of_errors_and_reprs(monkeypatch):
     monkeypatch.setenv("MCP_AUTH_TOKENS", "buyer:marker-42")
     monkeypatch.setenv("MCP_STORE_URL", "postgresql://seller:marker-42@127.0.0.1/db")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator
 
 from adcp_http.core.limits import RequestLimits
-from adcp_http.settings import Size, TextList, option
+from adcp_http.settings import ConfigError, Size, TextList, option
 from adcp_http.store.cipher import require_keys
 from adcp_http.webhooks.options import WebhookOptions
 
@@ -16,9 +16,15 @@ _AsText = BeforeValidator(lambda value: str(value) if isinstance(value, float) e
 
 
 def _sqlite_beside_file(url: Any, folder: Path) -> Any:
-    if isinstance(url, str) and url.lower().startswith(_SQLITE):
-        return _SQLITE + str(folder / url[len(_SQLITE) :])
-    return url
+    if not (isinstance(url, str) and url.lower().startswith(_SQLITE)):
+        return url
+    if (path := url[len(_SQLITE) :]).startswith("~"):
+        # Either reading could open an empty store in the place of one that holds bookings.
+        raise ConfigError(
+            f"The store {url} is ambiguous in a settings file: write out the home folder, or "
+            f"write {_SQLITE}./{path} if the store is in a folder of that name beside the file"
+        )
+    return _SQLITE + str(folder / path)
 
 
 class CoreOptions(WebhookOptions, RequestLimits):
