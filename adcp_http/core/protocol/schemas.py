@@ -138,11 +138,19 @@ def has_repeats(items: list[Any]) -> bool:
     return len(set(map(canonical_json, items))) < len(items)
 
 
-def variants(release: str, schema: Json) -> Iterator[Json]:
+_load_once = cache(load)
+
+
+def resolved(release: str, schema: Any) -> Json:
+    """What a reference leads to, which is shared, so must not be changed."""
+    while isinstance(schema, dict) and "$ref" in schema:
+        schema = _load_once(release, schema["$ref"])
+    return schema if isinstance(schema, dict) else {}
+
+
+def variants(release: str, schema: Any) -> Iterator[Json]:
     """A schema, and all that it combines to describe the same value."""
-    if "$ref" in schema:
-        schema = load(release, schema["$ref"])
-    yield schema
+    yield (schema := resolved(release, schema))
     for keyword in ("allOf", "anyOf", "oneOf"):
         for member in schema.get(keyword, ()):
             yield from variants(release, member)

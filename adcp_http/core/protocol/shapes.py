@@ -1,6 +1,6 @@
 """What the schemas allow at one place in a message, whichever arm of a union is meant."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from typing import Any
 
@@ -17,8 +17,6 @@ _TYPE_NAMES = {
     bool: "boolean", dict: "object", float: "number", int: "number", list: "array", str: "string",
     type(None): "null",
 }  # fmt: skip
-
-_load = cache(schemas.load)
 
 
 class Shape:
@@ -107,25 +105,12 @@ class Shape:
 
     @cached_property
     def _forms(self) -> list[Declaration]:
-        return [(each[0], form) for each in self._all for form in _forms(*each)]
+        return [(each[0], form) for each in self._all for form in schemas.variants(*each)]
 
 
 @cache
 def request_shape(*contracts: schemas.Contract) -> Shape:
     return Shape((contract.release, {"$ref": contract.request_path}) for contract in contracts)
-
-
-def _resolved(release: str, schema: Any) -> Json:
-    while isinstance(schema, dict) and "$ref" in schema:
-        schema = _load(release, schema["$ref"])
-    return schema if isinstance(schema, dict) else {}
-
-
-def _forms(release: str, schema: Json) -> Iterator[Json]:
-    yield (schema := _resolved(release, schema))
-    for keyword in ("allOf", "anyOf", "oneOf"):
-        for member in schema.get(keyword, ()):
-            yield from _forms(release, member)
 
 
 def _unions(schema: Json) -> list[list[Json]]:
@@ -134,7 +119,7 @@ def _unions(schema: Json) -> list[list[Json]]:
 
 def _allowed(release: str, schema: Json, own: Callable[[Json], _Allowed]) -> _Allowed:
     """What `own` reads from one schema, narrowed by each `allOf` and each union in it."""
-    schema = _resolved(release, schema)
+    schema = schemas.resolved(release, schema)
     limits = [
         own(schema),
         *(_allowed(release, part, own) for part in schema.get("allOf", ())),
@@ -145,7 +130,7 @@ def _allowed(release: str, schema: Json, own: Callable[[Json], _Allowed]) -> _Al
 
 
 def _required(release: str, schema: Json) -> frozenset[str]:
-    schema = _resolved(release, schema)
+    schema = schemas.resolved(release, schema)
     return frozenset(schema.get("required", ())).union(
         *(_required(release, part) for part in schema.get("allOf", ())),
         *(_common(_required(release, arm) for arm in arms) for arms in _unions(schema)),
