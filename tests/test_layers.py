@@ -21,7 +21,7 @@ LOWEST_FIRST = [
     "actions", "outbound",
     "signing", "webhooks", "core", "history",
     "selling", "sandbox", "runtime", "middleware", "transports", "buyers",
-    "server", "routing", "operations", "options", "discovery", "lifecycle",
+    "server", "routing", "operations", "options", "discovery", "shutdown", "lifecycle",
     "console", "applications",
     "loading", "aws", "testing", "cli", "__main__",
 ]  # fmt: skip
