@@ -32,7 +32,8 @@ SPECIALISMS = (
 NEED_A_FRESH_AGENT = {
     # The runner garbles a URL in a product that this seeds, and then fails each reply with it.
     "media_buy_seller/canonical_formats",
-    # It takes it that a search finds no product which another has seeded.
+    # These take it that a search finds no product which another has seeded.
+    "media_buy_state_machine",
     "media_buy_seller/product_filter_behavior",
 }
 TOKEN = "demo-acme-outdoor-v1"

@@ -204,3 +204,16 @@ async def test_an_update_cannot_swap_the_product(any_buyer):
     swap = {"package_id": buy["packages"][0]["package_id"], "product_id": "video_preroll"}
     refused = await any_buyer.update(buy, packages=[swap])
     assert refused["adcp_error"]["field"].startswith("packages[0]")
+
+
+async def test_a_packages_ways_of_naming_its_formats_must_agree_from_3_2(seller, buyer):
+    def ids(id):
+        return {"format_ids": [banner()["format_id"] | {"id": id}]}
+
+    refs = [{"scope": "product", "format_option_id": "video_30s"}]
+    video = DISPLAY | {"product_id": "video_preroll", "format_option_refs": refs}
+    assert await buyer.buy(video | ids("video_30s"))
+    for other in (ids("video_15s"), {"format_kind": "image"}):
+        refusal = await buyer.refusal("create_media_buy", **buyer.order(video | other))
+        assert refusal == ("CONFLICTING_SELECTORS", "packages[0]")
+    assert await Buyer(seller, release="3.1").buy(video | ids("video_15s"))

@@ -14,6 +14,7 @@ LARGEST_BUDGET = 1e12
 MOST_PER_BUY = 200
 _MOST_FORMATS = 200
 
+_SELECTORS = ("format_option_refs", "format_ids", "format_kind")
 _AS_GIVEN = ("pacing", "optimization_goals", "context", "buyer_ref")
 _FIXED_AT_PURCHASE = (
     "format_ids", "format_option_refs", "format_kind", "params", "measurement_terms",
@@ -44,7 +45,7 @@ def new_package(asked: Json, buy: Buy, on_sale: CatalogueView, field: str, relea
         runs=[],
         terms=Terms(
             price=price,
-            format_options=_chosen_formats(asked, options_of(product), field),
+            format_options=_chosen_formats(asked, options_of(product), field, release),
             guaranteed=product["delivery_type"] == "guaranteed",
             allowed_actions=product.get("allowed_actions"),
             countries=on_sale.catalogue.countries.get(product["product_id"], []),
@@ -166,23 +167,39 @@ def _require_own_formats(asked: Json, product: Json, domain: str, field: str) ->
         raise AdcpError("UNSUPPORTED_FEATURE", message, field=f"{field}.format_option_refs")
 
 
-def _chosen_formats(asked: Json, options: list[Json], field: str) -> list[Json]:
-    """The product's formats, or those of them that the package narrows itself to."""
-    selectors = [{"format_option_ref": ref} for ref in asked.get("format_option_refs", ())] or [
-        {"format_id": id} for id in asked.get("format_ids", ())
-    ]
-    if selectors:
-        require_few(_MOST_FORMATS, len(selectors), "formats", field=field, of="A package")
-        matches = [list(formats.named_by(selector, options)) for selector in selectors]
-    elif "format_kind" in asked:
-        of_kind = formats.named_by({"format_kind": asked["format_kind"]}, options)
-        matches = [[each for each in of_kind if _has_size(asked.get("params", {}), each)]]
-    else:
+def _chosen_formats(asked: Json, options: list[Json], field: str, release: str) -> list[Json]:
+    """The product's formats, or those of them that the package narrows itself to.
+
+    Of several selectors the first decides. From AdCP 3.2 the others must agree with it.
+    """
+    names = [name for name in _SELECTORS if asked.get(name)]
+    if not names:
         return options
+    chosen = _selected(names[0], asked, options, field)
+    if not chosen:
+        raise _no_such_format(field)
+    for name in names[1:] if release >= "3.2" else ():
+        if _selected(name, asked, options, field) != chosen:
+            message = f"{names[0]} and {name} choose different formats: send only one of them"
+            raise AdcpError("CONFLICTING_SELECTORS", message, field=field)
+    return chosen
+
+
+def _selected(name: str, asked: Json, options: list[Json], field: str) -> list[Json]:
+    if name == "format_kind":
+        of_kind = formats.named_by({name: asked[name]}, options)
+        return [each for each in of_kind if _has_size(asked.get("params", {}), each)]
+    require_few(_MOST_FORMATS, len(asked[name]), "formats", field=field, of="A package")
+    selectors = ({name.removesuffix("s"): each} for each in asked[name])
+    matches = [list(formats.named_by(selector, options)) for selector in selectors]
     if not all(matches):
-        message = "The product does not have that format, in that size: see its format_options"
-        raise AdcpError("UNSUPPORTED_FEATURE", message, field=field)
+        raise _no_such_format(field)
     return [option for option in options if any(option in match for match in matches)]
+
+
+def _no_such_format(field: str) -> AdcpError:
+    message = "The product does not have that format, in that size: see its format_options"
+    return AdcpError("UNSUPPORTED_FEATURE", message, field=field)
 
 
 def _has_size(params: Json, option: Json) -> bool:
