@@ -268,3 +268,11 @@ async def test_an_agreed_floor_that_would_become_a_fixed_price_is_pointed_out(se
     text = b"id,price id,price\ndisplay_run_of_site,cpm_auction,6"
     [note] = (await rate_card.preview(seller, text)).notes
     assert note.startswith("ann has a rate of 1 for cpm_auction of display_run_of_site")
+
+
+async def test_a_rate_that_has_outlasted_its_product_is_pointed_out_when_that_comes_back(seller):
+    await agreements.agree(seller, "ann", rates={"video_preroll": {"cpm": 15}})
+    await load(seller, "id,price\naudio_podcast,22")
+    back = b"id,name,channels,formats,price\nvideo_preroll,Video,olv,video_15s,20"
+    [note] = (await rate_card.preview(seller, back)).notes
+    assert note.startswith("ann has a rate of 15 for cpm of video_preroll")

@@ -107,7 +107,7 @@ async def preview(
     """
     catalogue, _ = await seller.catalogue.refresh()
     plan, _ = await asyncio.to_thread(_plan, catalogue, data, decimal_mark, keep_others)
-    plan.notes[:0] = [note async for note in _rates_affected(seller, plan.changed)]
+    plan.notes[:0] = [note async for note in _rates_affected(seller, plan)]
     return plan
 
 
@@ -196,23 +196,26 @@ def _plan(
     return plan, list(new.values())
 
 
-async def _rates_affected(seller: Seller, changed: list[Change]) -> AsyncIterator[str]:
+async def _rates_affected(seller: Seller, plan: Preview) -> AsyncIterator[str]:
     """An agreed rate is a bare number, which takes its meaning from the price that it replaces."""
     meaning = (": currency", ": pricing_model", ": time_unit")
     amounts = (": fixed_price", ": floor_price")  # One in place of the other.
     moved = {
         (each.product_id, each.field.rpartition(": ")[0])
-        for each in changed
+        for each in plan.changed
         if (each.field.endswith(meaning) and each.after is not None)
         or (each.field.endswith(amounts) and each.before is None)
     }
+    # A rate outlasts its product, which may come back at another kind of price.
+    for added in plan.added:
+        moved |= {(added["product_id"], p["pricing_option_id"]) for p in added["pricing_options"]}
     if moved:
         async for buyer, agreed in seller.shared.items(terms.TERMS):
             for product, rates in agreed.get("rates", {}).items():
                 for option in (each for each in rates if (product, each) in moved):
                     yield (
                         f"{buyer} has a rate of {rates[option]} for {option} of {product}, which "
-                        "will be taken in that price's new currency, unit or kind: agree it again"
+                        "will be taken in the new price's currency, unit and kind: check it"
                     )
 
 
