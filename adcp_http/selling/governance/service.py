@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -379,7 +378,7 @@ def _approved(reply: Json) -> _Verdict:
     except msgspec.ValidationError:
         raise Refused("with something else") from None
     if verdict.verdict == "approved":
-        if verdict.expires_at is None or verdict.expires_at <= datetime.now(UTC):
+        if verdict.expires_at is None or verdict.expires_at.timestamp() <= time.time():
             raise Refused("with an approval that has lapsed")
         return verdict
     # An order is booked as it was sent or not at all, so conditions are the buyer's to meet.
