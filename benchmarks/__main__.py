@@ -15,8 +15,7 @@ from pathlib import Path
 
 from benchmarks import chart, report
 from benchmarks.cases import all_cases
-from benchmarks.contenders import PEERS
-from benchmarks.install import HOME
+from benchmarks.contenders import HOME, PEERS
 from benchmarks.runner import run_case
 from benchmarks.stage import Stage
 from tests.support.programs import ROOT
@@ -26,7 +25,6 @@ def _parser():
     parser = ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", metavar="NAME", help="these cases; a pattern such as 'booking-*' too")
-    add("--list", action="store_true", help="name the cases")
     add("--ours", action="store_true", help="only us and the limit: no peer is installed or run")
     add("--seconds", type=float, default=1, help="the length of a run (default: 1)")
     add("--rounds", type=int, default=3, help="default: 3")
@@ -45,7 +43,7 @@ def _chosen_cases(parser, options, cases):
     patterns = options.only or ["*"]
     for pattern in patterns:
         if not any(fnmatch(case.name, pattern) for case in cases):
-            parser.error(f"no case is named {pattern}: see --list")
+            parser.error(f"no case is named {pattern}: try {', '.join(x.name for x in cases)}")
     return [case for case in cases if any(fnmatch(case.name, pattern) for pattern in patterns)]
 
 
@@ -67,7 +65,7 @@ def _publish(cases, run):
         results = run["cases"].get(case.name, {})
         if results.keys() != case.cells.keys() or any("error" in r for r in results.values()):
             sys.exit(f"Not published: run --only {case.name} --update again, with every peer")
-    report.publish(ROOT / "docs/performance.md", report.markdown(cases, run))
+    report.publish("benchmark", report.markdown(cases, run))
     (ROOT / "docs/speed.svg").write_text(chart.draw(run["cases"]))
 
 
@@ -85,9 +83,6 @@ def main():
     parser, cases, start = _parser(), all_cases(), time.monotonic()
     options = parser.parse_args()
     chosen = _chosen_cases(parser, options, cases)
-    if options.list:
-        print(*(f"{case.name:24} {case.title}" for case in chosen), sep="\n")
-        return 0
     _prepare(parser, options)
     kept = options.update and options.save.exists()
     results = json.loads(options.save.read_text())["cases"] if kept else {}

@@ -42,15 +42,22 @@ def small_calls():
     yield case("stateless", "A small call", EVERYONE, targets, length=2, beside=beside)
     yield case("modern", "MCP 2026-07-28", PEERS, [FOUR_TIMES], dialect="modern")
     yield case("invalid", "An invalid request", ADCP_SDKS, [TWICE], work.invalid())
+    beside = {"none": replace(STATELESS, setup=Setup(prepare="remove_middleware"))}
+    targets = [Target("none", at_most=1.2, as_time=True)]
+    yield case("middleware", "All the middleware", (), targets, length=2, beside=beside)
 
 
 def large_calls():
-    for name, title, asked, others, share in (
-        ("rich", "20 deep, wide products", work.products(20, "rich"), EVERYONE, 0.8),
-        ("products-100", "100 products", work.products(100), EVERYONE, 0.85),
-        ("creatives", "Syncing 100 creatives", work.creatives(100), (LIMIT, *ADCP_SDKS), 0.4),
+    for name, title, asked, share in (
+        ("rich", "20 deep, wide products", work.products(20, "rich"), 0.8),
+        ("products-100", "100 products", work.products(100), 0.85),
     ):
-        yield case(name, title, others, [TWICE, Target(LIMIT, share)], asked, connections=4)
+        yield case(name, title, EVERYONE, [TWICE, Target(LIMIT, share)], asked, connections=4)
+    # Calls that sync the same creatives take turns.
+    beside = {"other ids each time": Cell(OURS, Setup(), work.creatives(100, new=True), "mcp", 4)}
+    others, targets, asked = (LIMIT, *ADCP_SDKS), [TWICE, Target(LIMIT, 0.4)], work.creatives(100)
+    title = "Syncing 100 creatives"
+    yield case("creatives", title, others, targets, asked, connections=4, beside=beside)
 
 
 def bookings():
@@ -76,6 +83,8 @@ def crowds():
 def interfaces():
     targets, beside = [FOUR_TIMES, Target("stateless", 0.9)], {"stateless": STATELESS}
     yield case("session", "In a session", WITH_SESSIONS, targets, mode="session", beside=beside)
+    # `adcp` offers this transport, but redirects each POST to the address that it was sent to.
+    yield case("legacy-sse", "Legacy SSE", (MCP, FASTMCP), [FOUR_TIMES], mode="legacy")
     title, asked = "SSE with progress", work.products(3, progress=True)
     yield case("progress", title, WITH_PROGRESS, [FOUR_TIMES], asked, streams=True)
     for version, peers in ("0.3", ADCP_SDKS), ("1.0", (PYTHON,)):
@@ -92,8 +101,8 @@ def footprints():
     yield case("start", "Start to first answer", PEERS, targets, mode="session")
     targets = [Target(at_most=1, measure="start")]
     yield case("start-lambda", "Lambda: import to first answer", (), targets, mode="lambda")
-    every_tool = (work.booking(), work.creatives(10), work.media_buys(50), work.products(100))
-    targets, title = [Target(at_most=150, measure="resident")], "Memory under load, four tools"
+    every_tool = (work.booking(), work.creatives(10), work.products(100))
+    targets, title = [Target(at_most=150, measure="resident")], "Memory under load, three tools"
     yield case("memory", title, PEERS, targets, first=every_tool, apart="memory")
 
 
@@ -117,23 +126,11 @@ def seller():
     cells = {OURS: replace(search, setup=replace(setup, apart="memory"), first=first)}
     targets = [Target(at_most=150, measure="resident"), Target(at_most=0.25, measure="first")]
     yield Case("seller-five-tools", "The seller: five tools, three releases", cells, targets)
-    cells = {OURS: replace(search, setup=Setup(server="benchmarks.whole_seller:server"))}
+    cells = {OURS: replace(search, setup=replace(setup, prepare="compile_every_tool"))}
     targets = [Target(at_most=190, measure="resident")]
     yield Case("seller-every-tool", "The seller: every tool, three releases", cells, targets)
 
 
-def growth():
-    for name, make, size in ("products", work.products, 1000), ("creatives", work.creatives, 100):
-        for kind, mode, target in (
-            ("time", "stateless", Target("a tenth", at_most=12, as_time=True)),
-            ("heap", "traced", Target("a tenth", at_most=12, measure="heap")),
-        ):
-            whole = Cell(OURS, Setup(mode), make(size), connections=1)
-            cells = {OURS: whole, "a tenth": replace(whole, work=make(size // 10))}
-            title = f"Ten times the {name} ({size:,}): {kind}"
-            yield Case(f"tenfold-{kind}-{name}", title, cells, [target])
-
-
 def all_cases():
-    groups = small_calls, large_calls, bookings, crowds, interfaces, footprints, seller, growth
+    groups = small_calls, large_calls, bookings, crowds, interfaces, footprints, seller
     return [case for group in groups for case in group()]

@@ -1,45 +1,28 @@
-"""The CPU time and heap of the reference seller's features, at one size and at ten times that.
-
-python -m benchmarks.features [--size 20] [--rounds 3] [--stores SQLite Redis] [--only REGEX]
-"""
+"""The CPU time and heap of every feature, at one size and at ten times that."""
 
 import argparse
 import asyncio
 import gc
-import io
-import itertools
-import json
-import os
 import re
 import sys
-import tempfile
 import time
 import tracemalloc
-from contextlib import AsyncExitStack, ExitStack, redirect_stderr, redirect_stdout
-from datetime import UTC, datetime, timedelta
+from contextlib import AsyncExitStack
 from functools import partial
-from pathlib import Path
-from unittest.mock import patch
+from typing import NamedTuple
 
-from adcp_http import HttpTransportOptions, cli, create_app
-from adcp_http.seller import Seller, SellerOptions, agreements, commands
-from adcp_http.seller.agent import EXAMPLE_CATALOGUE
-from benchmarks.shopping import PAGES, shopper
-from tests.seller.buyer import DISPLAY, GUARANTEED, OTHER_ACCOUNT, Buyer, banner, in_days
-from tests.seller.pages.selling import approve_creatives
-from tests.seller.test_governance import Governed
-from tests.support.console import Desk, add_operators
-from tests.support.governance import GovernanceAgent
-from tests.support.receiver import Receiver
+import pydantic
+
+from adcp_http import HttpTransportOptions, create_app
+from benchmarks import agent, handlers, report, wire, work
+from benchmarks.shop import PAGES, PAGES_OF_EVERY_ORDER, Office, Shop, lines
+from benchmarks.stage import Stage
+from tests.support.console import Desk
 from tests.support.rpc import Rpc
-from tests.support.samples import ACCOUNT
-from tests.support.services import PostgresServer, RedisServer
 
-MOST_GROWTH = 12
-SERVERS = {"SQLite": None, "Redis": RedisServer, "PostgreSQL": PostgresServer}
-BILLED = (datetime.now(UTC) - timedelta(70)).replace(day=1, hour=0, minute=0)
-MONTH = f"{BILLED:%Y-%m}"
-serial = itertools.count(1)
+MOST_GROWTH, MOST_FIRST_SECONDS, SLOWEST_SHOWN = 12, 0.25, 8
+STORES, PROTOCOLS = ("SQLite", "Redis", "PostgreSQL"), ("MCP", "A2A")
+WEBHOOKS = "Sending 200 webhooks"
 
 
 class Meter:
@@ -57,260 +40,195 @@ class Meter:
 meter = Meter()
 
 
-class Shop:
-    """A seller with `size` of each kind of record, whose requests have a tenth as many items."""
+class Cost(NamedTuple):
+    small_ms: float
+    large_ms: float
+    time: float
+    heap: float
+    """These two are the larger's over the smaller's."""
 
-    def __init__(self, size, folder, store, governor, receiver):
-        self.size, self.items, self.folder = size, size // 10, Path(folder)
-        self.store, self.governor, self.receiver = store, governor, receiver
-        self.catalogue = self.folder / "catalogue.toml"
-        billing = '\n[publisher]\naddress = "1 Press Street"\npayment_instructions = "By transfer"'
-        text = EXAMPLE_CATALOGUE.read_text().replace("\n[publisher]", billing)
-        model = text.split("\n[[products]]")[1]
-        copies = (model.replace("video_preroll", f"video_{n}") for n in range(size))
-        self.catalogue.write_text("\n[[products]]".join([text, *copies]))
+    @property
+    def grows_too_much(self):
+        return max(self.time, self.heap) > MOST_GROWTH
 
-    async def open(self, stack):
-        self.seller = seller = Seller(SellerOptions(catalogue=self.catalogue), store=self.store)
-        options = {"call_log": False, "rate_limit_max": 10**7, "outbound_loopback_only": True}
-        app = create_app(seller, HttpTransportOptions(auth_tokens="unused:token", **options))
-        stack.push_async_callback(app.close)
-
-        async def metered(*request):
-            with meter:
-                await app(*request)
-
-        token = (await seller.buyers.add("nike", limit="100000/minute")).token
-        self.rpc = await stack.enter_async_context(Rpc(app=metered, token=token))
-        self.rpc.http.base_url, self.rpc.http.follow_redirects = "http://localhost", True
-        await agreements.agree(seller, "nike", billing_address="2 Agency Road")
-        self.buyer, real = Buyer(seller, "nike"), time.time
-        ago = real() - BILLED.timestamp()
-        with patch("time.time", lambda: real() - ago):
-            self.buys = [await self._running_buy(n) for n in range(self.size)]
-        await self.buyer.call("sync_governance", account=None, **self._registration())
-        return self
-
-    async def _running_buy(self, n):
-        await self.seller.buyers.add(f"buyer{n}")
-        buy = await self.buyer.buy(DISPLAY | {"creatives": [banner(f"stored{n}")]})
-        await approve_creatives(self.seller)
-        return buy
-
-    def _registration(self):
-        return self.governor.registration(OTHER_ACCOUNT)
-
-    async def open_office(self):
-        await self.import_delivery(BILLED, "--final")
-        for n in range(self.size):
-            await self.buyer.call("sync_creatives", creatives=[banner(f"waits{n}")])
-            await self.buyer.buy(GUARANTEED, start_time=in_days(n + 2), end_time=in_days(n + 3))
-        await add_operators(self.seller.operators)
-        self.desk = Desk(self.rpc.http, "")
-        await self.desk.sign_in()
-
-    async def command(self, *words, main=commands.main):
-        """In this process, so that Python's own start does not hide the rest."""
-        settings = {"MCP_STORE_URL": self.store, "MCP_CATALOGUE": str(self.catalogue)}
-        settings |= {"MCP_SERVER": f"{__name__}:served"}
-        out = io.TextIOWrapper(io.BytesIO(), write_through=True)
-        with (
-            patch.dict(os.environ, settings),
-            patch.object(sys, "argv", ["", *map(str, words)]),
-            redirect_stdout(out),
-            redirect_stderr(io.StringIO()) as errors,
-            meter,
-        ):
-            globals()["served"] = Seller()
-            try:
-                status = await asyncio.to_thread(main)
-            except SystemExit as stopped:
-                status = stopped.code
-        assert not status, (words, status, errors.getvalue())
-        self.printed = out.buffer.getvalue().decode()
-        return [json.loads(line) for line in self.printed.splitlines() if line.startswith("{")]
-
-    async def page(self, path):
-        assert (await self.desk.go(path)).status == 200, path
-
-    async def import_delivery(self, first, *flags):
-        """Ten days for each order."""
-        file, figure = self.folder / "report.csv", 1000 + next(serial)
-        ids = [buy["packages"][0]["package_id"] for buy in self.buys]
-        rows = (f"{first + timedelta(n):%F},{id},{figure}\n" for id in ids for n in range(10))
-        file.write_text("Date,Line item,Impressions\n" + "".join(rows))
-        shown = await self.command("import-delivery", file, *flags)
-        applied = await self.command("import-delivery", file, *flags, "--apply", shown[-1]["id"])
-        assert applied[-1]["packages_changed"] == self.size, applied[-1]
-
-    async def import_rate_card(self):
-        """Every video gets a new name. This is the preview, which does all but the one write."""
-        await self.command("export-rate-card")
-        (file := self.folder / "rates.csv").write_text(self.printed.replace("Pre-roll", "New"))
-        assert len(await self.command("import-rate-card", file)) > self.size
-
-    async def issue_invoice(self):
-        for unpaid in await self.command("invoices", "--status", "unpaid"):
-            await self.command("credit-invoice", unpaid["number"], "Again", "--bill-again")
-        assert await self.command("issue-invoices", MONTH, "--all")
-
-    async def approve(self):
-        day = self.size + 5 + next(serial)
-        task = await self.buyer.buy(GUARANTEED, start_time=in_days(day), end_time=in_days(day + 1))
-        await self.command("approve", task["task_id"])
-
-    async def webhooks(self):
-        """The receiver's own work is counted too."""
-        count = len(self.receiver.accepted) + self.size
-        with meter:
-            async with self.seller.transaction() as work:
-                for _ in range(self.size):
-                    await work.send_webhook({"url": self.receiver.url}, {"hello": "buyer"})
-            while len(self.receiver.accepted) < count:
-                await self.seller.webhooks.drain()
-
-    def office(self):
-        """By name, all that an operator does."""
-        lines = ["orders", "pending", "creatives", "stock", "catalogue", "export-rate-card"]
-        lines += [f"export-orders {self.folder}/orders.csv", f"draft-invoices {MONTH}"]
-        found = {f"seller {x.split()[0]}": partial(self.command, *x.split()) for x in lines}
-        found |= {
-            "seller approve": self.approve,
-            "seller import-rate-card": self.import_rate_card,
-            "seller import-delivery": partial(self.import_delivery, BILLED + timedelta(35)),
-            "seller issue-invoices": self.issue_invoice,
-            "seller export-invoices": lambda: self.command(
-                "export-invoices", self.folder / str(next(serial)), "INV-000001"
-            ),
-            "webhooks": self.webhooks,
-        }
-        lines = ["buyers list", "tasks list", "calls", "calls --media-buy none", "actions"]
-        for line in lines:
-            found[f"adcp-http {line}"] = partial(self.command, *line.split(), main=cli.main)
-        more = ("/invoices/INV-000001", f"/invoices/drafts?month={MONTH}")
-        return found | {f"/console{x.split('?')[0]}": partial(self.page, x) for x in PAGES + more}
-
-    def tools(self, protocol):
-        """By name, all that a buyer does."""
-        buyer, items = shopper(self.seller, self.rpc, protocol), self.items
-        call, packages, page = buyer.call, [DISPLAY] * items, {"max_results": min(items, 100)}
-        ids = [buy["media_buy_id"] for buy in self.buys[:items]]
-        brief = "Video", *(f"video_{n}" for n in range(min(max(items // 5, 1), 20)))
-        governed = Governed(buyer.seller, account=OTHER_ACCOUNT)
-        governed.agent = self.governor
-
-        async def buy_products():
-            feed = (await call("list_products"))["feed_version"]
-            flight = {"start_time": "asap", "end_time": in_days(5)}
-            await call("buy_products", purchases=packages, feed_version=feed, **flight)
-
-        async def change(tool):
-            buy = await self.buyer.buy(*packages)
-            changes = [{"package_id": x["package_id"], "budget": 900} for x in buy["packages"]]
-            await call(tool, media_buy_id=buy["media_buy_id"], revision=1, packages=changes)
-
-        async def after(first, then):
-            assert "adcp_error" not in (reply := await then(await first(*brief))), reply
-
-        async def governed_buy():
-            order = governed.signed("create_media_buy", 1000 * items, governed.order(*packages))
-            await governed.call("create_media_buy", **order)
-
-        def accounts():
-            entry = ACCOUNT | {"billing": "operator"}
-            return [entry | {"operator": f"a{next(serial)}.example"} for _ in range(items)]
-
-        period = {"start": in_days(-2), "end": in_days(-1)}
-        feedback = {"media_buy_id": ids[0], "measurement_period": period, "performance_index": 1}
-        statuses = ["pending_creatives", "active"]
-        requests = {
-            "get_adcp_capabilities": {"account": None},
-            "get_products": {"buying_mode": "brief", "brief": "video", "pagination": page},
-            "list_products": page,
-            "list_creative_formats": {"account": None},
-            "get_media_buys": {"status_filter": statuses, "pagination": page},
-            "get_media_buy_delivery": {"media_buy_ids": ids},
-            "list_creatives": {"pagination": page},
-            "provide_performance_feedback": feedback,
-            "sync_governance": {"account": None, **self._registration()},
-            "sync_agent_notification_configs": {"account": None, "notification_configs": []},
-        }
-        return {tool: partial(call, tool, **request) for tool, request in requests.items()} | {
-            "sync_accounts": lambda: call("sync_accounts", accounts=accounts()),
-            "list_accounts": partial(call, "list_accounts", pagination=page),
-            "sync_creatives": lambda: call(
-                "sync_creatives", creatives=[banner(f"c{next(serial)}") for _ in range(items)]
-            ),
-            "create_media_buy": partial(buyer.buy, *packages),
-            "create_media_buy, governed": governed_buy,
-            "update_media_buy": partial(change, "update_media_buy"),
-            "buy_products": buy_products,
-            "control_media_buy": partial(change, "control_media_buy"),
-            "request_proposals": partial(buyer.draft, *brief),
-            "refine_proposals": partial(after, buyer.draft, buyer.finalized),
-            "decline_proposals": partial(after, buyer.draft, buyer.decline),
-            "accept_proposal": partial(after, buyer.held, buyer.accept),
-        }
+    def cells(self):
+        return [*map(report.figure, self[:2]), f"{self.time:.1f}x", f"{self.heap:.1f}x"]
 
 
-async def compare(small, large, rounds, with_heap):
-    """The least milliseconds of each, taken in turns, and the ratio of their heaps."""
-    costs = [], []
-    for _ in range(rounds):
+async def compare(small, large, *, with_heap=True):
+    """The least of 3 to 30 calls of each, in turns, so that a busy moment weighs on both alike."""
+    costs, heaps, end = ([], []), [], time.process_time() + 0.2
+    while len(costs[0]) < 3 or (len(costs[0]) < 30 and time.process_time() < end):
         for feature, taken in zip((small, large), costs, strict=True):
             await feature()
             taken.append(meter.seconds * 1000)
-        if sum(costs[1]) > 1000 and len(costs[1]) > 1:
-            break
-    heaps = []
-    for feature in (small, large) if with_heap else ():
+    for feature in (small, large) * with_heap:
+        gc.collect()
         tracemalloc.start()
         await feature()
         tracemalloc.stop()
         heaps.append(meter.heap)
-    return min(costs[0]), min(costs[1]), heaps[1] / heaps[0] if heaps else 0
+    small_ms, large_ms = map(min, costs)
+    return Cost(small_ms, large_ms, large_ms / small_ms, heaps[1] / heaps[0] if heaps else 0)
 
 
-async def measure(name, server, chosen, *stand_ins):
-    """Prints a row for each feature, and yields how much it grew."""
+async def connect(stack, server, **changes):
+    """A client of the whole app, in this process. The meter leaves the client's own work out."""
+    options = {"auth_tokens": f"ann:{wire.TOKEN}", "rate_limit_max": 10**9, "stateless": True}
+    options |= {"outbound_loopback_only": True, "call_log": False}
+    app = create_app(server, HttpTransportOptions(**options | changes))
+    stack.push_async_callback(app.close)
+
+    async def metered(*request):
+        with meter:
+            await app(*request)
+
+    rpc = await stack.enter_async_context(Rpc(app=metered, token=wire.TOKEN))
+    rpc.http.base_url, rpc.http.follow_redirects = "http://localhost", True
+    return rpc
+
+
+class Creatives(pydantic.BaseModel):
+    creatives: list[pydantic.create_model("Creative", creative_id=str, name=str, assets=dict)]
+
+
+async def sync_creatives(request: Creatives):
+    return handlers.sync_creatives({"creatives": map(vars, request.creatives)})
+
+
+async def pass_on(call, call_next):
+    return await call_next(call)
+
+
+async def agent_features(stack, stage, tenths):
+    """Calls to the benchmark's own agent, at so many tenths of their full size."""
+
+    async def caller(*tool, middleware=(), is_stored=False, **options):
+        server = agent.build(f"sqlite:///{stage.folder()}/store.db", *tool)
+        for each in middleware:
+            server.middleware(each)
+        rpc, token = await connect(stack, server, **options), wire.TOKEN
+        if is_stored:
+            token = (await server.buyers.add("bob", limit="99999/hour")).token
+
+        async def call(asked):
+            body, headers = wire.request_for(asked, "mcp")
+            headers["authorization"] = f"Bearer {token}"
+            reply = await rpc.http.post("/mcp", content=wire.numbered(body), headers=headers)
+            wire.check(asked, reply.text)
+
+        return call
+
+    plain, sync = await caller(), work.creatives(10 * tenths)
+    found = {
+        "1,000 products": partial(plain, work.products(100 * tenths)),
+        "A context of 10,000 entries": partial(plain, work.large_context(1000 * tenths)),
+        "Syncing 100 creatives": partial(plain, sync),
+        "… into a pydantic model": partial(await caller(sync_creatives), sync),
+        "… through three middlewares": partial(await caller(middleware=[pass_on] * 3), sync),
+        "… from a stored buyer with a limit": partial(await caller(is_stored=True), sync),
+        "… with no history": partial(await caller(history_days=0), sync),
+    }
+    return {"Agent": found}
+
+
+async def send_webhooks(shop):
+    receiver = shop.stage.service("receiver")
+    receiver.requests.clear()
+    with meter:
+        async with shop.seller.transaction() as change:
+            for _ in range(shop.size):
+                await change.send_webhook({"url": receiver.url}, {"hello": "buyer"})
+        while len(receiver.accepted) < shop.size:
+            await shop.seller.webhooks.drain()
+
+
+async def shop_features(store, stack, stage, tenths):
+    """By group and name. The operator's are on SQLite only."""
+    shop, found = Shop(stage, 20 * tenths, store), {}
+    rpc = await connect(stack, shop.seller)
+    rpc.headers["authorization"] = f"Bearer {(await shop.fill()).token}"
+    if store == "SQLite":
+        await (office := Office(shop, meter)).fill()
+        await Desk(rpc.http, "").sign_in()
+        paths = lines(PAGES) + lines(PAGES_OF_EVERY_ORDER)
+        found["Agent"] = {WEBHOOKS: partial(send_webhooks, shop)}
+        found["Page"] = {f"`{path}`": partial(office.visit, rpc.http, path) for path in paths}
+        found["Command"] = office.commands()
+    return found | {(store, each): shop.tools(rpc, each) for each in PROTOCOLS}
+
+
+async def first_calls(stage):
+    """By tool, the seconds that a new worker takes for its first call."""
+    shop = Shop(stage, 20)
     async with AsyncExitStack() as stack:
-        shops = []
-        for size in chosen.size, chosen.size * 10:
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            store = server.fresh_url() if server else f"sqlite:///{folder}/store.db"
-            shops.append(await Shop(size, folder, store, *stand_ins).open(stack))
-        groups = {way: [shop.tools(way) for shop in shops] for way in ("MCP", "A2A")}
-        if not server:
-            for shop in shops:
-                await shop.open_office()
-            groups = {"Operator": [shop.office() for shop in shops]} | groups
-        gc.freeze()
-        for way, (small, large) in groups.items():
-            for feature in filter(re.compile(chosen.only).search, small):
-                with_heap = not server and way != "A2A"
-                a, b, heap = await compare(small[feature], large[feature], chosen.rounds, with_heap)
-                figures = f"{a:.2f} | {b:.2f} | {b / a:.1f} | {f'{heap:.1f}' if heap else '-'}"
-                print(f"| {feature} | {way} | {name} | {figures} |", flush=True)
-                yield max(b / a, heap)
+        await connect(stack, shop.seller)
+        await shop.fill()
+    async with Rpc(shop.worker().url, token=shop.token) as rpc:
+        for feature in shop.tools(rpc).values():
+            await feature()
+    return shop.first_calls
+
+
+async def measure(stage, chosen):
+    """Yields each group and name, with its cost."""
+    for prepare in agent_features, *(partial(shop_features, each) for each in chosen.stores):
+        async with AsyncExitStack() as stack:
+            small, large = [await prepare(stack, stage, tenths) for tenths in (1, 10)]
+            gc.freeze()
+            for group, features in small.items():
+                for name in filter(re.compile(chosen.only).search, features):
+                    with_heap = isinstance(group, str) or group == ("SQLite", "MCP")
+                    cost = await compare(features[name], large[group][name], with_heap=with_heap)
+                    yield group, name, cost
+
+
+def worst(costs):
+    return Cost(*map(max, zip(*costs, strict=True)))
+
+
+def markdown(costs, firsts):
+    rows = []
+    for name in costs["SQLite", "MCP"]:
+        pairs = [[costs[store, protocol][name] for protocol in PROTOCOLS] for store in STORES]
+        times = [" / ".join(report.figure(each.large_ms) for each in pair) for pair in pairs]
+        first = f"{firsts[name] * 1000:.0f}" if name in firsts else "-"
+        growth = worst(each for pair in pairs for each in pair).cells()[2:]
+        rows.append([re.sub(r"^\w+", r"`\g<0>`", name), *times, first, *growth])
+    parts = [report.table(["Tool, ms: MCP / A2A", *STORES, "First call", "Time", "Heap"], rows)]
+    for group in "Agent", "Page", "Command":
+        shown = list(costs[group].items())
+        if len(shown) > SLOWEST_SHOWN:
+            shown.sort(key=lambda pair: (not pair[1].grows_too_much, -pair[1].large_ms))
+            rest = [cost for _, cost in shown[SLOWEST_SHOWN:]]
+            shown[SLOWEST_SHOWN:] = [(f"The other {len(rest)}, at most", worst(rest))]
+        rows = [[name, *cost.cells()] for name, cost in shown]
+        parts.append(report.table([group, "A tenth, ms", "Full size, ms", "Time", "Heap"], rows))
+    rate = 200_000 / costs["Agent"][WEBHOOKS].large_ms
+    return "\n\n".join([*parts, f"Webhooks go at {rate:,.0f} a second. On {report.machine()}."])
 
 
 async def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=20)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--stores", nargs="+", choices=SERVERS, default=SERVERS)
-    parser.add_argument("--only", default="", help="the features whose names match this")
-    chosen, growth = parser.parse_args(), []
-    gc.set_threshold(50_000)  # As `adcp-http serve` does.
-    print("| Feature | By | Store | Small, ms | Large, ms | Time | Heap |\n" + "|---" * 7 + "|")
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stand_ins = [stack.enter_context(each) for each in (GovernanceAgent(folder), Receiver())]
-        os.environ["SSL_CERT_FILE"] = str(stand_ins[0].certificate)
-        for name in chosen.stores:
-            server = SERVERS[name] and stack.enter_context(SERVERS[name]())
-            growth += [each async for each in measure(name, server, chosen, *stand_ins)]
-    return max(growth) > MOST_GROWTH
+    parser = argparse.ArgumentParser("python -m benchmarks.features", description=__doc__)
+    parser.add_argument("--stores", nargs="+", choices=STORES, default=STORES)
+    parser.add_argument("--only", default="", metavar="REGEX", help="the features of such a name")
+    parser.add_argument("--publish", action="store_true", help="write docs/performance.md's tables")
+    chosen, costs, missed = parser.parse_args(), {}, []
+    if chosen.publish and len(sys.argv) > 2:
+        parser.error("--publish takes no other option")
+    gc.set_threshold(50_000)  # As in a worker.
+    with Stage() as stage:
+        firsts = await first_calls(stage)
+        missed += [f"first {tool}" for tool, took in firsts.items() if took > MOST_FIRST_SECONDS]
+        print("First calls, ms:", {tool: round(took * 1000) for tool, took in firsts.items()})
+        async for group, name, cost in measure(stage, chosen):
+            costs.setdefault(group, {})[name] = cost
+            missed += [f"{name} {group}"] * cost.grows_too_much
+            print(f"{group!s:22} {name:40}", *(x.rjust(8) for x in cost.cells()), flush=True)
+    if chosen.publish:
+        report.publish("features", markdown(costs, firsts))
+    print("Missed:", ", ".join(missed) or "nothing")
+    return bool(missed)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What every contender's tools do. peers/handlers.mjs is the same in JavaScript.
 
 Each call builds its reply afresh. A brief such as "100 plain" says how many products to return,
-and of which shape.
+and of which shape. They are complete for AdCP 3.2, so that no contender has anything to add.
 """
 
 import uuid
@@ -14,6 +14,13 @@ def plain_product(number):
         "description": "Video before every story, on desktop and mobile",
         "publisher_properties": [{"publisher_domain": "news.example", "selection_type": "all"}],
         "format_ids": [{"agent_url": "https://creative.example/", "id": "video_30s"}],
+        "format_options": [
+            {
+                "format_kind": "video_hosted",
+                "params": {"duration_ms_exact": 30000},
+                "v1_format_ref": [{"agent_url": "https://creative.example/", "id": "video_30s"}],
+            }
+        ],
         "delivery_type": "non_guaranteed",
         "pricing_options": [_price("cpm", "USD", 12.5 + number)],
         "reporting_capabilities": {
@@ -78,36 +85,7 @@ def sync_creatives(request):
     return {"creatives": [{"creative_id": id, "action": "created"} for id in ids]}
 
 
-def get_media_buys(request):
-    buys = [_media_buy(n) for n in range(request["pagination"]["max_results"])]
-    return {"media_buys": buys, "pagination": {"has_more": True, "cursor": "next"}}
-
-
-def _media_buy(number):
-    return {
-        "media_buy_id": f"mb_{number}",
-        "status": "active",
-        "currency": "USD",
-        "total_budget": 4000,
-        "confirmed_at": "2030-01-01T00:00:00Z",
-        "revision": 1 + number,
-        "packages": [
-            {
-                "package_id": f"package_{number}_{n}",
-                "product_id": f"product_{n}",
-                "budget": 1000,
-                "start_time": "2030-01-01T00:00:00Z",
-                "end_time": "2030-02-01T00:00:00Z",
-                "targeting_overlay": {"geo_countries": ["US", "CA", "GB"]},
-            }
-            for n in range(4)
-        ],
-    }
-
-
-TOOLS = {
-    tool.__name__: tool for tool in (get_products, create_media_buy, sync_creatives, get_media_buys)
-}
+TOOLS = {tool.__name__: tool for tool in (get_products, create_media_buy, sync_creatives)}
 
 
 def answer(tool, request):

@@ -1,89 +1,61 @@
-"""Runs our contender: under plain uvicorn, or in this process on orders that come on stdin.
+"""Runs our contender as `BENCH_SETUP` says: under plain uvicorn, or as a cold Lambda function."""
 
-An order is {"job", "seconds"}. With no seconds, it makes one call and sends back the reply.
-"""
-
-import json
+import gc
+import signal
 import sys
-import time
-import tracemalloc
 
 from benchmarks.peers import read_setup, run_uvicorn
 
 
-def _orders():
-    for line in sys.stdin:
-        order = json.loads(line)
-        yield order["job"], _Tally(order["seconds"])
+def compile_every_tool():
+    """Leaves the reference seller as it is once each tool has been called in each release."""
+    from adcp_http.core.protocol.schemas import contracts
+    from adcp_http.seller import server
+
+    for tool in server.tools:
+        for contract in contracts(tool).values():
+            _ = contract.request, contract.response("completed")
 
 
-class _Tally:
-    def __init__(self, seconds):
-        self.seconds, self.start, self.calls, self.wrong = seconds, time.perf_counter(), 0, 0
+def report_blocks():
+    """On SIGUSR1, prints how many blocks of memory Python holds once its garbage is gone."""
 
-    def goes_on(self):
-        return not self.calls or time.perf_counter() - self.start < self.seconds
+    def report(*_):
+        gc.collect()
+        print("BLOCKS", sys.getallocatedblocks(), flush=True)
 
-    def count(self, wrong):
-        self.calls += 1
-        self.wrong += wrong
-
-    def report(self, reply, **more):
-        elapsed = time.perf_counter() - self.start
-        figures = {"calls": self.calls, "wrong": self.wrong, "seconds": elapsed, **more}
-        print(json.dumps(figures | {"reply": None if self.seconds else reply}), flush=True)
+    signal.signal(signal.SIGUSR1, report)
 
 
-def serve_lambda(handler):
-    for job, tally in _orders():
-        while tally.goes_on():
-            response = handler(job["event"], None)
-            tally.count(response["statusCode"] != 200 or job["mark"] not in response["body"])
-        tally.report(response["body"])
+def remove_middleware():
+    """To price it. What is left trusts everyone, and only reads the headers and the body."""
+    from adcp_http import AuthInfo
+    from adcp_http.exchange import EXCHANGE, open_exchange
+    from adcp_http.middleware.stack import MiddlewareStack
 
+    buyer = AuthInfo("buyer")
 
-def serve_traced(app):
-    """Gives the peak of Python's heap during one request to an ASGI app."""
-    import uvloop
+    async def unguarded(stack, scope, receive, send):
+        if scope["type"] == "http":
+            exchange = scope[EXCHANGE] = open_exchange(scope)
+            exchange.ip, exchange.scheme, exchange.host = "127.0.0.1", "http", "localhost"
+            exchange.auth_info, exchange.body, message = buyer, b"", {"more_body": True}
+            while message.get("more_body"):
+                message = await receive()
+                exchange.body += message.get("body", b"")
+        await stack.app(scope, receive, send)
 
-    async def serve():
-        for job, tally in _orders():
-            request = {"type": "http.request", "body": job["body"].encode()}
-            tracemalloc.start()
-            sent = await post(app, job["headers"], request)
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
-            body = b"".join(message["body"] for message in sent[1:]).decode()
-            tally.count(sent[0]["status"] != 200 or job["mark"] not in body)
-            tally.report(body, heap=peak / 2**20)
-
-    uvloop.run(serve())
-
-
-async def post(app, headers, request):
-    import asyncio
-
-    incoming, sent = asyncio.Queue(), []
-    incoming.put_nowait(request)
-
-    async def send(message):
-        sent.append(message)
-
-    fields = [(name.encode(), value.encode()) for name, value in headers.items()]
-    scope = {"type": "http", "method": "POST", "scheme": "http", "path": "/mcp", "headers": fields}
-    await app(scope | {"query_string": b"", "client": ("127.0.0.1", 1)}, incoming.get, send)
-    return sent
+    MiddlewareStack.__call__ = unguarded
 
 
 if __name__ == "__main__":
-    setup = read_setup()
+    setup = read_setup(is_ours=True)
     if setup.mode == "lambda":
         from adcp_http.aws import handler
 
-        serve_lambda(handler)
-    elif setup.mode == "traced":
-        from adcp_http import app
-
-        serve_traced(app)
+        for event in setup.events:
+            print("REPLY", handler(event, None)["body"], flush=True)
     else:
+        if setup.prepare:
+            globals()[setup.prepare]()
         run_uvicorn("adcp_http:app", setup)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.contenders import LIMIT, OURS, PEERS
 from benchmarks.targets import UNITS
+from tests.support.programs import ROOT
 
-BEGIN, END = "<!-- benchmark table -->", "<!-- end of benchmark table -->"
 HEADINGS = ["Case", "Unit", OURS, "Limit", *PEERS, "Ratio (target)"]
 WIDTHS = [24, 13, 9, 7, 9, 7, 7, 7, 0]
 
@@ -19,19 +19,20 @@ def verdicts(case, results, measure=None):
     return list(filter(None, (target.judge(results, case.cells) for target in targets)))
 
 
-def _figure(result, measure):
-    if "error" in result:
-        return "failed"
-    return f"{result[measure]:,.0f}" if result[measure] >= 100 else f"{result[measure]:.3g}"
+def figure(number):
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
 def rows(case, results, name):
     """One for each measure."""
     for measure in case.measures:
-        figures = {label: _figure(result, measure) for label, result in results.items()}
+        figures = {
+            label: "failed" if "error" in result else figure(result[measure])
+            for label, result in results.items()
+        }
         columns = [figures.pop(who, "-") for who in (OURS, LIMIT, *PEERS)]
         notes = [verdict.text for verdict in verdicts(case, results, measure)]
-        notes += [f"{label}: {figure}" for label, figure in figures.items()]
+        notes += [f"{label}: {text}" for label, text in figures.items()]
         yield [name, UNITS[measure], *columns, "; ".join(notes)]
 
 
@@ -51,26 +52,27 @@ def terminal_lines(case, results):
             yield f"    {label} failed: {result['error']}"
 
 
+def table(headings, rows):
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 def markdown(cases, run):
-    table = [HEADINGS, ["---", "---", *["---:"] * (len(HEADINGS) - 3), "---"]]
-    table += [row for case in cases for row in rows(case, run["cases"][case.name], case.title)]
-    lines = [f"| {' | '.join(row)} |" for row in table]
+    found = [row for case in cases for row in rows(case, run["cases"][case.name], case.title)]
     method = f"Medians of {run['rounds']} interleaved rounds, on {run['machine']}."
     key = "A peer too far behind to decide a target gets one round. A dash: it takes no part."
-    return "\n".join([*lines, "", method, key])
+    return "\n".join([table(HEADINGS, found), "", method, key])
 
 
-def publish(page, table):
-    text = page.read_text() if page.exists() else "# Performance\n"
-    if BEGIN not in text:
-        text += f"\n{BEGIN}\n{END}\n"
-    before, _, rest = text.partition(BEGIN)
-    if END not in rest:
-        raise SystemExit(f"{page} has {BEGIN} but no {END} after it: put that back")
-    page.write_text(f"{before}{BEGIN}\n{table}\n{END}{rest.partition(END)[2]}")
+def publish(name, text, page=ROOT / "docs/performance.md"):
+    begin, end = f"<!-- {name} table -->", f"<!-- end of {name} table -->"
+    before, _, rest = page.read_text().partition(begin)
+    if end not in rest:
+        raise SystemExit(f"{page} needs {begin}, and {end} after it: put them back")
+    page.write_text(f"{before}{begin}\n{text}\n{end}{rest.partition(end)[2]}")
 
 
-def machine(with_node):
+def machine(with_node=False):
     cpus = Path("/proc/cpuinfo")
     model = cpus.exists() and re.search(r"model name\s*: (.*)", cpus.read_text())
     parts = [f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}"]

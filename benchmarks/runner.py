@@ -1,31 +1,34 @@
 """Runs a case: checks each contender, warms it, then times them in turn and takes medians."""
 
+import json
+import re
 import statistics
 import time
 import traceback
 from contextlib import contextmanager
 from dataclasses import replace
 
+from benchmarks import wire
 from benchmarks.contenders import PEERS, TYPESCRIPT
-from benchmarks.piped import Lambda, Traced
+from benchmarks.legacy_sse import LegacySse
 from benchmarks.stage import Server
 from benchmarks.work import INITIALIZE, Wrong
 from benchmarks.wrk import Wrk
+from tests.support import gateway
 
-DRIVERS = {"lambda": Lambda, "traced": Traced}
 SLOW_CALL = 0.05
 """Large calls that take longer go one at a time, or most would be unfinished when a run ends."""
 
 
 def _driver(server, cell):
-    return DRIVERS.get(cell.setup.mode, Wrk)(server, cell)
+    return (LegacySse if cell.setup.mode == "legacy" else Wrk)(server, cell)
 
 
 class Load:
     """One cell under load."""
 
     def __init__(self, stage, cell, seconds):
-        self.server = stage.server(cell.contender, cell.setup).wait_until_listening()
+        self.server = stage.server(cell.contender, cell.setup).wait()
         self._slowest_first = 0
         for work in cell.first:
             driver, start = _driver(self.server, replace(cell, work=work)), time.perf_counter()
@@ -62,7 +65,7 @@ class Load:
         while (run := self._run(seconds)).get("void") or run["calls"] < self.driver.connections:
             if not run.get("void") and (seconds := 2 * seconds) > 20:
                 raise Wrong(f"only {run['calls']} calls were answered in {run['seconds']:.0f} s")
-        figures = {name: run[name] for name in ("p99", "resident", "heap") if name in run}
+        figures = {name: run[name] for name in ("p99", "resident") if name in run}
         figures["first"], calls = self._slowest_first, run["calls"]
         return figures | {"rate": calls / run["seconds"], "cpu": run["cpu"] / calls * 1e6}
 
@@ -74,12 +77,23 @@ class ColdStart:
         self.stage, self.cell = stage, cell
 
     def sample(self):
-        with Server(self.stage, self.cell.contender, self.cell.setup) as server:
-            driver = _driver(server.wait_until_listening(), self.cell)
-            if isinstance(driver, Lambda):
-                driver.check(INITIALIZE)
-            driver.check()
+        cell = self.cell
+        if cell.setup.mode == "lambda":
+            return self._of_a_lambda(INITIALIZE, cell.work)
+        with Server(self.stage, cell.contender, cell.setup) as server:
+            Wrk(server.wait(), cell).check()
             return {"start": time.perf_counter() - server.started}
+
+    def _of_a_lambda(self, *asked):
+        messages = [json.loads(wire.request_for(each, "mcp")[0]) for each in asked]
+        events = [gateway.http_api(each, token=wire.TOKEN) for each in messages]
+        with Server(self.stage, self.cell.contender, self.cell.setup, events) as server:
+            find_replies = re.compile("REPLY (.+)\n").findall
+            server.wait(lambda _: len(find_replies(server.log)) == len(asked))
+            seconds = time.perf_counter() - server.started
+            for work, reply in zip(asked, find_replies(server.log), strict=True):
+                wire.check(work, reply)
+        return {"start": seconds}
 
 
 def run_case(stage, case, labels, *, seconds, rounds, node_seconds):
@@ -104,20 +118,16 @@ def run_case(stage, case, labels, *, seconds, rounds, node_seconds):
             timers[label] = kind(stage, case.cells[label], seconds * case.length)
             if "rate" in case.measures:
                 timers[label].warm(node_seconds)
-    for number in range(1 if case.measures == ["heap"] else rounds):
+    for number in range(rounds):
         for label in list(timers)[:: -1 if number % 2 else 1]:
             with noting_failure(label):
                 samples.setdefault(label, []).append(timers[label].sample())
-        for label in _out_of_the_race(case, samples):
-            timers.pop(label, None)
+        rates = {who: samples[who][0].get("rate", 0) for who in PEERS if who in samples}
+        for who in rates if case.measures == ["rate"] else ():
+            if rates[who] < max(rates.values()) / 2:  # Too far behind to decide a target.
+                timers.pop(who, None)
     results = {label: _medians(taken) for label, taken in samples.items()}
     return results | {label: {"error": error} for label, error in errors.items()}
-
-
-def _out_of_the_race(case, samples):
-    """The peers that are too far behind to decide a target. One round is enough for them."""
-    figures = {label: _medians(taken) for label, taken in samples.items()}
-    return set(PEERS).difference(*(target.contenders(figures) for target in case.targets))
 
 
 def _medians(samples):

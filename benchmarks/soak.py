@@ -1,49 +1,48 @@
-"""Mixed traffic for ten minutes, to show that memory and descriptors stay flat.
-
-One worker is a small agent, for the transports, and the other is the reference seller.
-
-python -m benchmarks.soak [--seconds 600] [--rate 60]
-"""
+"""Mixed traffic to a small agent and to the reference seller, to show that neither leaks."""
 
 import argparse
 import asyncio
-import itertools
 import random
-import tempfile
+import re
+import signal
+import sys
 import time
 from collections import Counter
-from datetime import UTC, datetime, timedelta
+from contextlib import AsyncExitStack
 from statistics import median
 
 import httpx2
 import psutil
 
-from adcp_http.seller import Seller
-from benchmarks.shopping import PAGES, shopper
+from benchmarks.contenders import OURS, Setup
+from benchmarks.features import connect
+from benchmarks.shop import PAGES, Office, Shop, lines
+from benchmarks.stage import Server, Stage
+from benchmarks.wire import TOKEN
 from tests.operations import agent
-from tests.operations.agent import METRICS_TOKEN, SETTINGS, TOKEN
-from tests.seller.buyer import DISPLAY, GUARANTEED, banner
 from tests.support.a2a import A2a, state_of
-from tests.support.console import Desk, add_operators
-from tests.support.operating import Served, scrape
-from tests.support.receiver import Receiver
+from tests.support.console import Desk
+from tests.support.operating import scrape
 from tests.support.rpc import Rpc, events, messages_in, tool_call
 from tests.support.samples import buy_reply, buy_request, products_request
 
-STRETCHES = 10
-SLACK_MIB, SLACK_DESCRIPTORS = 2, 5
-SHARES = 7, 1  # Of the visits: the small agent's, and the seller's, which are longer.
-ROW = "agent {:6.1f} MiB {:4.0f} descriptors, seller {:6.1f} MiB {:4.0f} descriptors"
+STRETCHES, BASELINE, MOST_AT_ONCE = 10, 3, 30
+SHARES = 3, 1  # Of the visits: the small agent's, and the seller's, which are longer.
+SLACK = {"MiB": 2, "descriptors": 5, "thousand blocks": 10}
 # Short lives, so that what is kept on purpose also expires within the run.
 LIVES = {"MCP_SESSION_IDLE_SECONDS": 30, "MCP_EVENT_SECONDS": 30, "MCP_A2A_TASK_SECONDS": 30}
 
 
-class Visits:
+def methods_of(visits):
+    return {name: getattr(visits, name) for name in vars(type(visits)) if name[0] != "_"}
+
+
+class AgentVisits:
     """What one client does, from connecting to hanging up. Each checks its answers."""
 
     def __init__(self, worker, approver, receiver):
         self.worker, self.approver, self.receiver = worker, approver, receiver
-        self.token = TOKEN
+        self.token, self.kinds = TOKEN, methods_of(self)
 
     async def reads(self, rpc):
         for _ in range(10):
@@ -95,141 +94,136 @@ class Visits:
 
     async def monitoring(self, rpc):
         assert (await rpc.http.get(f"{self.worker.url}/ready")).status_code == 200
-        await scrape(rpc.http, self.worker.url, METRICS_TOKEN)
+        await scrape(rpc.http, self.worker.url, agent.METRICS_TOKEN)
         assert (await rpc.call("get_media_buys"))["media_buys"] == []
 
 
 class SellerVisits:
-    """What a stored buyer with a limit does at the reference seller, and what its operator does."""
+    """Every tool, from a stored buyer with a limit, and an operator who is signed in."""
 
-    def __init__(self, worker, seller, receiver, token, browser):
-        self.worker, self.seller, self.receiver = worker, seller, receiver
-        self.token, self._browser = token, browser
-        self._serial, self._job = itertools.count(), asyncio.Lock()
+    def __init__(self, shop, browser):
+        self.shop, self.browser, self.token = shop, browser, shop.token
+        self.worker, self._office, self._job = shop.worker(), Office(shop), asyncio.Lock()
+        self.kinds = methods_of(self)
 
-    def _buyer(self, rpc):
-        return shopper(self.seller, rpc, random.choice(["MCP", "A2A"]))
+    async def tools(self, rpc):
+        tools = self.shop.tools(rpc, random.choice(["MCP", "A2A"]))
+        for name in random.sample(list(tools), 4):
+            await tools[name]()
 
     async def searches(self, rpc):
-        buyer = self._buyer(rpc)
+        buyer = self.shop.shopper(rpc)
         assert await buyer.found(f"video for {random.getrandbits(40)}")
         assert await buyer.refusal("get_products", buying_mode="auction")
-        await buyer.listed()
-        await buyer.call("list_creatives")
-
-    async def order_with_a_creative(self, rpc):
-        buyer, creative = self._buyer(rpc), banner(f"c{random.getrandbits(40)}")
-        await buyer.call("sync_creatives", creatives=[creative])
-        assigned = [{"creative_id": creative["creative_id"]}]
-        buy = await buyer.buy(DISPLAY | {"creative_assignments": assigned})
-        assert await buyer.delivery(buy)
-        assert "adcp_error" not in await buyer.update(buy, canceled=True)
 
     async def approved_order_with_webhook(self, rpc):
-        """Each takes the stock of a day, and gives it back."""
-        day = datetime.now(UTC).date() + timedelta(2 + next(self._serial) % 300)
-        flight = {"start_time": f"{day}T00:00:00Z", "end_time": f"{day}T23:59:59Z"}
-        hook = {"url": self.receiver.url, "operation_id": "soak"}
-        buyer, desk = shopper(self.seller, rpc), Desk(self._browser, "")
-        task = await buyer.buy(GUARANTEED, push_notification_config=hook, **flight)
-        await desk.go(f"/tasks/{task['task_id']}")
+        """Each takes stock, and gives it back."""
+        hook = {"url": self.shop.stage.service("receiver").url, "operation_id": "soak"}
+        buyer, desk = self.shop.shopper(rpc), Desk(self.browser, "")
+        task_id = await self.shop.waiting_order(buyer, push_notification_config=hook)
+        await desk.go(f"/tasks/{task_id}")
         await desk.press("Approve")
         assert (await desk.press("Yes, approve")).status == 200
-        done = await rpc.call(
-            "get_task_status", {"task_id": task["task_id"], "include_result": True}
-        )
+        done = await buyer.call("get_task_status", task_id=task_id, include_result=True)
         assert "adcp_error" not in await buyer.update(done["result"], canceled=True)
 
-    async def proposal(self, rpc):
-        buyer = self._buyer(rpc)
-        # A brief that is repeated gets the same proposal.
-        held = await buyer.held(f"Video and podcasts, for ${12_000 + next(self._serial)}")
-        if random.getrandbits(1):
-            assert "media_buy_id" in (bought := await buyer.accept(held)), bought
-        else:
-            assert await buyer.decline(held)
-
     async def console_page(self, rpc):
-        assert (await self._browser.get(f"/console{random.choice(PAGES)}")).status_code == 200
+        await self._office.visit(self.browser, random.choice(lines(PAGES)))
 
     async def job(self, rpc):
         async with self._job:
-            page = await (desk := Desk(self._browser, "")).go("/jobs")
+            page = await (desk := Desk(self.browser, "")).go("/jobs")
             [form] = [each for each in page.forms if "keep_orders_current" in each.action]
             assert (await desk.send(form)).status < 500  # Its own schedule may have come first.
 
 
+async def thousand_blocks(worker):
+    def reported(_=None):
+        return re.findall(r"BLOCKS (\d+)\n", worker.log)
+
+    before = len(reported())
+    worker.process.send_signal(signal.SIGUSR1)
+    while len(reported()) == before and worker.process.poll() is None:
+        await asyncio.sleep(0.1)
+    return int(reported()[-1]) / 1000
+
+
 async def soak(everyone, seconds, rate):
-    """Returns the visits made, those that failed, and each stretch's MiB and descriptors."""
+    """Returns the visits made, those that failed, and for each worker what `SLACK` names."""
     processes = [psutil.Process(each.worker.process.pid) for each in everyone]
-    made, failed, stretches = Counter(), Counter(), []
+    made, failed, room, held = Counter(), Counter(), asyncio.Semaphore(MOST_AT_ONCE), []
 
     async def visit(visits):
-        kind = random.choice([name for name in vars(type(visits)) if name[0] != "_"])
+        kind = random.choice(list(visits.kinds))
         try:
             async with Rpc(visits.worker.url, token=visits.token) as rpc:
                 rpc.http.base_url = visits.worker.url
-                await getattr(visits, kind)(rpc)
+                await visits.kinds[kind](rpc)
             made[kind] += 1
         except (AssertionError, KeyError, OSError, httpx2.HTTPError) as error:
             failed[f"{kind}: {error!r:.200}"] += 1
+        room.release()
 
-    async with asyncio.TaskGroup() as running:
-        for number in range(1, STRETCHES + 1):
-            samples, end = [], time.monotonic() + seconds / STRETCHES
+    for number in range(1, STRETCHES + 1):
+        samples, end = [], time.monotonic() + seconds / STRETCHES
+        async with asyncio.TaskGroup() as running:
             while time.monotonic() < end:
+                await room.acquire()
                 running.create_task(visit(*random.choices(everyone, SHARES)))
-                sizes = [(each.memory_info().rss / 2**20, each.num_fds()) for each in processes]
-                samples.append(sizes[0] + sizes[1])
+                samples.append([(x.memory_info().rss / 2**20, x.num_fds()) for x in processes])
                 await asyncio.sleep(1 / rate)
-            stretches.append([median(column) for column in zip(*samples, strict=True)])
-            print(f"{number * seconds / STRETCHES:5.0f} s ", ROW.format(*stretches[-1]), flush=True)
-    return made, failed, stretches
+        sizes = [list(map(median, zip(*x, strict=True))) for x in zip(*samples, strict=True)]
+        if number in (BASELINE, STRETCHES):
+            for each, visits in zip(sizes, everyone, strict=True):
+                each.append(await thousand_blocks(visits.worker))
+            held.append(sizes)
+        print(f"{number * seconds / STRETCHES:4.0f} s, {made.total():6} visits.", worded(sizes))
+    growth = [[b - a for a, b in zip(*x, strict=True)] for x in zip(*held, strict=True)]
+    return made, failed, growth
 
 
-async def run(small, large, receiver, seconds, rate):
-    approver = agent.build(f"sqlite:///{small.folder}/.adcp/store.db")
-    seller = Seller(store=f"sqlite:///{large.folder}/.adcp/store.db")
-    await add_operators(seller.operators)
-    token = (await seller.buyers.add("nike", limit="100000/minute")).token
+def worded(sizes):
+    each = (", ".join(map("{:.1f} {}".format, figures, SLACK)) for figures in sizes)
+    return "Agent: {}. Seller: {}".format(*each)
+
+
+async def run(stage, stack, seconds, rate):
+    setup = Setup("legacy", server=agent.NAME, prepare="report_blocks")
+    settings = LIVES | {"MCP_METRICS_TOKEN": agent.METRICS_TOKEN, "MCP_OUTBOUND_LOOPBACK_ONLY": 1}
+    small = stage.enter_context(Server(stage, OURS, setup, **settings)).wait()
+    approver, receiver = (
+        agent.build(f"sqlite:///{small.folder}/.adcp/store.db"),
+        stage.service("receiver"),
+    )
+    stack.push_async_callback(approver.close)
+    shop = Shop(stage, 20)
+    shop.settings |= LIVES
+    await connect(stack, shop.seller)
     how = {"follow_redirects": True, "timeout": 60, "limits": httpx2.Limits(keepalive_expiry=1)}
-    async with httpx2.AsyncClient(base_url=large.url, trust_env=False, **how) as browser:
-        await Desk(browser, "").sign_in()
-        selling = SellerVisits(large, seller, receiver, token, browser)
-        made, *rest = await soak([Visits(small, approver, receiver), selling], seconds, rate)
-    hooks = sum(count for kind, count in made.items() if kind.endswith("webhook"))
-    await asyncio.to_thread(receiver.wait, hooks)
-    await approver.close()
-    await seller.close()
-    return made, *rest
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--rate", type=float, default=60, help="visits a second")
-    chosen = parser.parse_args()
-    random.seed(0)
-    shared = LIVES | {"MCP_RATE_LIMIT_MAX": 10**7, "MCP_OUTBOUND_LOOPBACK_ONLY": True}
-    own = {"MCP_METRICS_TOKEN": METRICS_TOKEN, "MCP_LEGACY_SSE_ENABLED": True}
-    with (
-        tempfile.TemporaryDirectory() as first,
-        tempfile.TemporaryDirectory() as second,
-        Receiver() as receiver,
-        Served(first, **SETTINGS | shared | own) as small,
-        Served(second, **shared, MCP_AUTH_TOKENS=f"unused:{TOKEN}") as large,
-    ):
-        made, failed, stretches = asyncio.run(run(small, large, receiver, **vars(chosen)))
-        log = small.log + large.log
+    browser = await stack.enter_async_context(httpx2.AsyncClient(trust_env=False, **how))
+    everyone = [AgentVisits(small, approver, receiver), SellerVisits(await shop.fill(), browser)]
+    browser.base_url = everyone[1].worker.url
+    await Desk(browser, "").sign_in()
+    made, failed, growth = await soak(everyone, seconds, rate)
+    await asyncio.to_thread(receiver.wait, sum(n for x, n in made.items() if x.endswith("webhook")))
+    log = "".join(each.worker.log for each in everyone)
     calls, tracebacks = log.count('{"time"'), log.count("Traceback")
-    # Memory settles over the first 10,000 visits or so, which must fit in the stretches left out.
-    growth = [b - a for a, b in zip(stretches[4], stretches[-1], strict=True)]
     print(f"{made.total()} visits, {calls} AdCP calls, {len(receiver.accepted)} webhooks")
     print(f"{failed.total()} failures {dict(failed.most_common(5))}, {tracebacks} tracebacks")
-    print("Growth from the fifth stretch to the last:", ROW.format(*growth))
-    flat = max(growth[::2]) <= SLACK_MIB and max(growth[1::2]) <= SLACK_DESCRIPTORS
-    return 0 if flat and not failed and not tracebacks else 1
+    print(f"Growth from stretch {BASELINE} to the last.", worded(growth))
+    leaks = any(x > most for each in growth for x, most in zip(each, SLACK.values(), strict=True))
+    return leaks or bool(failed or tracebacks)
+
+
+async def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--rate", type=float, default=60, help="visits a second")
+    random.seed(0)
+    with Stage() as stage:
+        async with AsyncExitStack() as stack:
+            return await run(stage, stack, **vars(parser.parse_args()))
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    sys.exit(asyncio.run(main()))

@@ -1,27 +1,27 @@
 """The processes of a run: the contenders, and the services that they share."""
 
 import os
-import signal
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 
 from adcp_http.signing import generate_key, public_jwk
-from benchmarks.contenders import PIPED, launch
-from benchmarks.install import HOME
+from benchmarks import contenders
 from benchmarks.wire import TOKEN
 from benchmarks.work import Wrong
+from tests.support.governance import GovernanceAgent
 from tests.support.issuer import Issuer
 from tests.support.operating import ShippedNginx
+from tests.support.receiver import Receiver
 from tests.support.services import PostgresServer, RedisServer
-from tests.support.worker import environment, free_port, is_listening
+from tests.support.worker import Program, environment, is_listening
 
 AUDIENCE = "https://seller.example/mcp"
 
@@ -31,21 +31,22 @@ class Stage(ExitStack):
 
     def __init__(self):
         super().__init__()
-        self.signing_key = generate_key("buyer-1")
-        self._running = {}
+        self.signing_key, self._running = generate_key("buyer-1"), {}
+        services = {"postgresql": PostgresServer, "redis": RedisServer, "issuer": Issuer}
+        services |= {"receiver": Receiver, "governor": self._governor}
+        self.service = cache(lambda name: self.enter_context(services[name]()))
         self.callback(self.keep_only, ())
 
-    @cached_property
-    def issuer(self):
-        return self.enter_context(Issuer())
+    def _governor(self):
+        agent = GovernanceAgent(self.folder())
+        os.environ["SSL_CERT_FILE"] = str(agent.certificate)
+        return agent
 
-    @cached_property
-    def postgresql(self):
-        return self.enter_context(PostgresServer())
-
-    @cached_property
-    def redis(self):
-        return self.enter_context(RedisServer())
+    def folder(self, owner=None):
+        """Beside the checkout, since /tmp may be in memory, where a commit would cost nothing."""
+        contenders.HOME.mkdir(parents=True, exist_ok=True)
+        made = tempfile.TemporaryDirectory(dir=contenders.HOME, prefix="run")
+        return Path((owner or self).enter_context(made))
 
     def server(self, contender, setup):
         if (contender, setup) not in self._running:
@@ -57,76 +58,45 @@ class Stage(ExitStack):
             self._running.pop(key).close()
 
 
-class Server(ExitStack):
-    """One contender, in a folder of its own. Its log goes to a file there."""
+class Server(ExitStack, Program):
+    """One contender, in a folder of its own. It is started, but not waited for."""
 
-    def __init__(self, stage, contender, setup):
-        super().__init__()
-        self.stage, self.contender, self.setup = stage, contender, setup
-        self.port, self.is_warm = free_port(), False
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.store_url = (
-            None if setup.store == "default" else getattr(stage, setup.store).fresh_url()
+    def __init__(self, stage, contender, setup, events=(), **variables):
+        ExitStack.__init__(self)
+        Program.__init__(self, None)
+        self.stage, self.contender, self.setup, self.is_warm = stage, contender, setup, False
+        self.folder = stage.folder(self)
+        self.log_file = self.folder / "log"
+        details = SimpleNamespace(
+            **asdict(setup),
+            port=self.port,
+            token=TOKEN,
+            store_url=setup.store != "default" and stage.service(setup.store).fresh_url(),
+            issuer=setup.auth == "jwt" and stage.service("issuer").url,
+            audience=AUDIENCE,
+            public_key=public_jwk(stage.signing_key),
+            events=events,
         )
-        command, variables = launch(contender, self._details())
-        # Beside the checkout, since /tmp may be in memory, where a commit would cost nothing.
-        HOME.mkdir(parents=True, exist_ok=True)
-        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir=HOME, prefix="run")))
-        with (self.folder / "log").open("wb") as log:
+        command = contenders.command(contender, details)
+        env = environment(**contenders.variables(contender, details) | variables)
+        with self.log_file.open("wb") as log:
             self.started = time.perf_counter()
             self.process = subprocess.Popen(
-                command,
-                cwd=self.folder,
-                env=environment(**variables),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE if setup.mode in PIPED else log,
-                stderr=log,
-                start_new_session=True,
+                command, cwd=self.folder, env=env, stdout=log, stderr=log, start_new_session=True
             )
-        self.callback(self._kill)
+        self.callback(self.kill)
 
     @cached_property
     def nginx(self):
         return self.enter_context(ShippedNginx(self.folder, self.port, self.port))
 
-    def _details(self):
-        setup, stage = self.setup, self.stage
-        return SimpleNamespace(
-            **asdict(setup),
-            port=self.port,
-            token=TOKEN,
-            store_url=self.store_url,
-            issuer=stage.issuer.url if setup.auth == "jwt" else None,
-            audience=AUDIENCE,
-            public_key=public_jwk(stage.signing_key),
-        )
-
-    def _kill(self):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        with suppress(BrokenPipeError), self.process:
-            pass  # Leaving it closes its pipes and waits.
-
-    def wait_until_listening(self):
-        deadline = time.monotonic() + 120
-        while self.setup.mode not in PIPED and not is_listening(self.port):
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                raise self.failure()
+    def wait(self, condition=lambda server: is_listening(server.port)):
+        while not condition(self):
+            has_ended = self.process.poll() is not None and not condition(self)
+            if has_ended or time.perf_counter() > self.started + 300:
+                raise Wrong(f"it does not answer. Its log ends: {self.log[-1500:]}")
             time.sleep(0.005)
         return self
-
-    def failure(self):
-        log = (self.folder / "log").read_text(errors="replace")
-        return Wrong(f"it does not answer. Its log ends: {log[-1500:]}")
-
-    def send_line(self, text):
-        self.process.stdin.write(text.encode() + b"\n")
-        self.process.stdin.flush()
-
-    def read_line(self):
-        if line := self.process.stdout.readline():
-            return line.decode()
-        raise self.failure()
 
     def _family(self):
         parent = psutil.Process(self.process.pid)
@@ -140,10 +110,7 @@ class Server(ExitStack):
 
     def settle(self):
         """Waits out the calls that a run left behind, so that the next contender has the CPU."""
-        before, deadline = None, time.monotonic() + 30
-        while time.monotonic() < deadline:
-            now = self.cpu_seconds()
-            if before is not None and now - before < 0.015:
-                return
+        before, deadline = -1, time.monotonic() + 30
+        while (now := self.cpu_seconds()) - before > 0.015 and time.monotonic() < deadline:
             before = now
             time.sleep(0.05)

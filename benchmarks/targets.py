@@ -7,8 +7,7 @@ from benchmarks.contenders import ADCP_SDKS, OURS, PEERS, Setup
 from benchmarks.work import Work
 
 UNITS = {
-    "rate": "calls/s", "p99": "ms, p99", "start": "s", "first": "s, first call",
-    "resident": "MiB", "heap": "MiB",
+    "rate": "calls/s", "p99": "ms, p99", "start": "s", "first": "s, first call", "resident": "MiB",
 }  # fmt: skip
 BEST_PEER, BEST_ADCP_SDK = "best peer", "best AdCP SDK"
 GROUPS = {BEST_PEER: PEERS, BEST_ADCP_SDK: ADCP_SDKS}
@@ -31,7 +30,7 @@ class Cell:
 class Verdict(NamedTuple):
     text: str
     met: bool | None
-    """None if there is no bound, or nothing to hold against it."""
+    """None if there is no bound."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,6 @@ class Target:
     def judge(self, results, labels):
         """`labels` are all the cells of the case, whether or not they were run."""
         rivals = [label for label in GROUPS.get(self.against, [self.against]) if label in labels]
-        if self.against and not rivals:
-            return Verdict("no peer", None)
         if any(label not in results for label in [OURS, *rivals]):
             return None
         if failed := [label for label in [OURS, *rivals] if "error" in results[label]]:
@@ -62,14 +59,6 @@ class Target:
         if self.as_time:
             return self._bound(1 / ratio, f"{1 / ratio:.2f}x the time of {self.against}")
         return self._bound(ratio, f"{ratio:.2f}x {self.against}")
-
-    def contenders(self, figures):
-        """Of the labels in `figures`, those near enough to the best to decide this target."""
-        rivals = GROUPS.get(self.against, [self.against])
-        found = {label: figures[label][self.measure] for label in rivals if label in figures}
-        if self.measure == "rate":
-            return {label for label, rate in found.items() if rate >= max(found.values()) / 2}
-        return {label for label, cost in found.items() if cost <= min(found.values()) * 2}
 
     def _bound(self, figure, text):
         if self.at_least is not None:

@@ -7,7 +7,6 @@ from benchmarks.work import SERIAL, Wrong
 from tests.support import rpc
 
 TOKEN = "the-benchmarks-own-token"
-ORIGIN = "https://buyer.example"
 HEADERS = {
     "accept": rpc.BOTH,
     "content-type": "application/json",

@@ -1,6 +1,6 @@
 """What is asked of a contender, and what a right answer is."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from benchmarks import handlers
 from tests.seller.buyer import banner
@@ -55,15 +55,15 @@ def _call(tool, arguments, mark, **flags):
     return Work(tool, arguments, mark, expected, **flags)
 
 
-def products(count, shape="plain", *, progress=False):
+def products(count, shape="plain", *, progress=False, **more):
     brief = f"{count} {shape}{' with progress' * progress}"
-    request = products_request(brief=brief)
+    request = products_request(brief=brief, **more)
     return _call("get_products", request, f'"product_{count - 1}"', progress=progress)
 
 
-def media_buys(count):
-    request = {"account": ACCOUNT, "pagination": {"max_results": count}}
-    return _call("get_media_buys", request, f'"mb_{count - 1}"')
+def large_context(entries):
+    step = {"agent": "planner", "note": "Spring flight, for a café"}
+    return products(3, context={"trail": [step | {"step": n} for n in range(entries)]})
 
 
 def booking(*, replayed=False):
@@ -71,13 +71,12 @@ def booking(*, replayed=False):
     return _call("create_media_buy", request, '"package_0"', replayed=replayed)
 
 
-def creatives(count):
-    request = {
-        "idempotency_key": f"creatives-{SERIAL}",
-        "account": ACCOUNT,
-        "creatives": [_creative(n) for n in range(count)],
-    }
-    return _call("sync_creatives", request, f'"creative_{count - 1}"')
+def creatives(count, *, new=False):
+    """With `new`, each request has ids of its own, so only its mark is known beforehand."""
+    items = [_creative(f"{SERIAL}_{n}" if new else n) for n in range(count)]
+    request = {"idempotency_key": f"creatives-{SERIAL}", "account": ACCOUNT, "creatives": items}
+    asked = _call("sync_creatives", request, f'_{count - 1}"')
+    return replace(asked, expected={}) if new else asked
 
 
 def _creative(number):

@@ -1,18 +1,11 @@
-"""An agent with every tool, each open to strangers if it can be, and a route for its CPU time."""
+"""An agent with every tool, each open to strangers if it can be."""
 
-import time
-
-from starlette.responses import JSONResponse
-
-from adcp_http import AdcpError, AdcpServer, create_app
+from adcp_http import AdcpError, AdcpServer
 from adcp_http.core.protocol import schemas
 from benchmarks import handlers
 
 server = AdcpServer("worst", "1.0.0")
-BUILT_IN = {
-    *("get_adcp_capabilities", "comply_test_controller", "get_task_status", "list_tasks"),
-    *schemas.UNLISTED_TOOLS,
-}
+BUILT_IN = {"get_adcp_capabilities", "comply_test_controller", "get_task_status", "list_tasks"}
 
 
 @server.tool(public=True)
@@ -29,18 +22,13 @@ async def create_media_buy(request):
 
 @server.tool
 async def sync_creatives(request):
-    creatives = request.get("creatives", ())
-    return {
-        "creatives": [{"creative_id": c["creative_id"], "action": "created"} for c in creatives]
-    }
+    return handlers.sync_creatives({"creatives": []} | request)
 
 
 @server.tool
 async def sync_audiences(request):
-    audiences = request.get("audiences", ())
-    return {
-        "audiences": [{"audience_id": a["audience_id"], "action": "created"} for a in audiences]
-    }
+    ids = [audience["audience_id"] for audience in request.get("audiences", ())]
+    return {"audiences": [{"audience_id": id, "action": "created"} for id in ids]}
 
 
 def _add_declining(name):
@@ -48,23 +36,9 @@ def _add_declining(name):
         raise AdcpError("UNSUPPORTED_FEATURE", "This agent only reads the request")
 
     decline.__name__ = name
-    reads = not any(contract.mutating for contract in schemas.contracts(name).values())
-    server.tool(decline, public=reads)
+    server.tool(decline, public=not any(x.mutating for x in schemas.contracts(name).values()))
 
 
-for _name in {name for release in schemas.RELEASES for name in schemas.manifest(release)["tools"]}:
-    if _name not in BUILT_IN and _name not in globals():
-        _add_declining(_name)
-
-
-async def cpu_seconds(request):
-    return JSONResponse(time.process_time())
-
-
-def __getattr__(name):
-    """The app is made on demand, since the search calls the server in process."""
-    if name != "app":
-        raise AttributeError(name)
-    app = create_app(server)
-    app.add_route("/cpu", cpu_seconds)
-    return app
+_ALL = {name for release in schemas.RELEASES for name in schemas.manifest(release)["tools"]}
+for _name in _ALL.difference(BUILT_IN, schemas.UNLISTED_TOOLS, globals()):
+    _add_declining(_name)

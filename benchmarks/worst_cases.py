@@ -5,16 +5,14 @@ import asyncio
 import http.client
 import json
 import multiprocessing
-import re
 import resource
 import statistics
 import sys
-import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -22,13 +20,16 @@ from adcp_http import AuthInfo, HttpTransportOptions
 from adcp_http import json as jsontext
 from adcp_http.signing import generate_key, public_jwk, sign_request
 from adcp_http.signing.keys import Key
-from benchmarks import wire, work, worst_shapes
+from benchmarks import report, wire, work
 from benchmarks.contenders import OURS, Setup
+from benchmarks.stage import Server, Stage
 from benchmarks.targets import Cell
 from benchmarks.wrk import Wrk
-from tests.support.samples import ACCOUNT
-from tests.support.worker import Worker
+from tests.support.governance import CREDENTIALS
+from tests.support.samples import ACCOUNT, products_request
+from tests.support.shapes import HOLE, all_shapes
 
+AGENT, SELLER = "benchmarks.worst_agent:server", "adcp_http.seller:server"
 MEMORY_CAP = 4 * 2**30
 REQUEST_SECONDS = 30
 DEFAULTS = {name: field.default for name, field in HttpTransportOptions.model_fields.items()}
@@ -41,13 +42,12 @@ def _cap_memory(pid=0):
     resource.prlimit(pid, resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
 
 
-def search(seed, seconds, tools):
-    """The costliest shapes for a stranger and for a caller, and how many of how many were tried."""
-    from benchmarks.worst_agent import server as declared
-
+def search(name, seed, seconds, tools):
+    """The costliest shapes for a stranger and for a caller. It is run in a process of its own."""
     _cap_memory()
-    server = declared.bind(HttpTransportOptions(store_url="memory://", new_keys_per_minute=0))
-    shapes = [each for each in worst_shapes.shapes(seed, tools) if each.place.tool in server.tools]
+    options = {"store_url": "memory://", "new_keys_per_minute": 0, "outbound_loopback_only": True}
+    server = resolve_name(name).bind(HttpTransportOptions(**options))
+    shapes = all_shapes(seed, set(server.tools).intersection(tools or server.tools))
     stranger = {"http": SimpleNamespace(base_url="http://localhost", request_id=None)}
 
     async def cost(shape, scale, **caller):
@@ -68,13 +68,16 @@ def search(seed, seconds, tools):
 
     async def funnel():
         buyer = {"auth_info": AuthInfo("buyer")}
-        first = await ranked(shapes, STRANGER, 0.7 * seconds, **stranger)
+        first = await ranked(
+            shapes, STRANGER, 0.7 * seconds, **stranger if name == AGENT else buyer
+        )
+        print(f"Tried {len(first):,} of {len(shapes):,} shapes on {name}", file=sys.stderr)
         public = [shape for shape in first if server.tools[shape.place.tool].public]
         public = await ranked(public[:200], STRANGER, 0.05 * seconds, **stranger)
         thirtieth = tuple(limit // 30 for limit in CALLER)
         second = await ranked(_varied(first, 12), thirtieth, 0.25 * seconds, **buyer)
         await server.close()
-        return _varied(public, 1), _varied(second, 1), len(first), len(shapes)
+        return _varied(public, 1), _varied(second, 1)
 
     return asyncio.run(funnel())
 
@@ -95,8 +98,8 @@ class Request(NamedTuple):
 
 
 def framed(name, tool, arguments, headers, dialect="mcp"):
-    text, more = wire.request_for(work.Work(tool, worst_shapes.HOLE, ""), dialect)
-    body = text.encode().replace(jsontext.encode(worst_shapes.HOLE), arguments)
+    text, more = wire.request_for(work.Work(tool, HOLE, ""), dialect)
+    body = text.encode().replace(jsontext.encode(HOLE), arguments)
     more.pop("authorization")
     return Request(name, "/mcp" if dialect == "mcp" else "/a2a", body, more | headers)
 
@@ -121,74 +124,41 @@ def impostors(url, shape):
     yield Request(f"A batch of {shape}", "/mcp", b"[%b]" % b",".join([one.body] * most), headers)
 
 
-class Agent(Worker):
-    def __init__(self, folder, *, signing):
-        buyers = [{"name": "signer", "keys": [public_jwk(generate_key("k"))]}]
-        super().__init__(
-            folder,
-            MCP_SERVER="benchmarks.worst_agent:app",
-            MCP_AUTH_TOKENS=f"buyer:{wire.TOKEN}",
-            MCP_SIGNING_BUYERS=json.dumps(buyers) if signing else "",
-            MCP_STATELESS="true",
-            MCP_RATE_LIMIT_MAX=10**9,
-        )
-        self.command = [sys.executable, "-m", "adcp_http", "serve", "--port", str(self.port)]
-        self.contender, self.setup = OURS, Setup()
-
-    def start(self):
-        super().start()
-        _cap_memory(self.process.pid)
-        return self
+class Agent(Server):
+    def __init__(self, stage, name, **variables):
+        setup = Setup(server=name, serve=True)
+        super().__init__(stage, OURS, setup, MCP_OUTBOUND_LOOPBACK_ONLY=True, **variables)
+        _cap_memory(self.wait().process.pid)
 
     def connect(self, address="127.0.0.1"):
         return http.client.HTTPConnection("127.0.0.1", self.port, REQUEST_SECONDS, (address, 0))
 
-    def send(self, request, connection=None, method="POST"):
-        used = connection or self.connect()
-        try:
-            with suppress(BrokenPipeError, ConnectionResetError):  # refused before it was all sent
-                used.request(method, request.path, request.body, request.headers)
-            return used.getresponse().read()
-        finally:
-            if connection is None:
-                used.close()
-
-    def cpu_seconds(self):
-        return json.loads(self.send(Request("", "/cpu", b"", wire.HEADERS), method="GET"))
-
-    def mebibytes(self, field):
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 1024
-
-    def warm(self, shapes):
-        """Compiles their schemas, and returns the worker's size at rest."""
-        for request in requests_for(shapes, (100, 2000), wire.HEADERS):
-            self.send(request)
-        return self.mebibytes("VmRSS")
+    def send(self, request, connection):
+        with suppress(BrokenPipeError, ConnectionResetError):  # refused before it was all sent
+            connection.request("POST", request.path, request.body, request.headers)
+        return connection.getresponse().read()
 
     def cost(self, request, times=1):
-        before = self.cpu_seconds()
-        replies = [self.send(request) for _ in range(times)]
-        return (self.cpu_seconds() - before) / times, replies[0]
+        clock = ~self.process.pid << 3 | 2  # As clock_getcpuclockid gives it. psutil counts 10 ms.
+        before = time.clock_gettime(clock)
+        for _ in range(times):
+            with closing(self.connect()) as connection:
+                reply = self.send(request, connection)
+        return (time.clock_gettime(clock) - before) / times, reply
 
-
-@contextmanager
-def agent(*, signing):
-    with tempfile.TemporaryDirectory() as folder, Agent(Path(folder), signing=signing) as worker:
-        yield worker
-
-
-def worst_of(worker, requests, at_rest, times=1):
-    costs = []
-    for request in requests:
-        seconds, reply = worker.cost(request, times)
-        grown = worker.mebibytes("VmHWM") - at_rest
-        print(f"{seconds * 1000:7.1f} ms {grown:4.0f} MiB  {request.name}", file=sys.stderr)
-        if b"SERVICE_UNAVAILABLE" in reply[:2000]:
-            raise work.Wrong(f"{request.name} broke the agent: {worker.log[-1500:]}")
-        if not costs or seconds > costs[0]:
-            costs = [seconds, request]
-    return *costs, worker.mebibytes("VmHWM") - at_rest
+    def worst_of(self, shapes, requests, times=1):
+        """The most seconds, that request, and the MiB gained. `shapes` are compiled first."""
+        for request in requests_for(shapes, (100, 2000), wire.HEADERS):
+            self.cost(request)
+        at_rest, costs = self.resident_megabytes(), []
+        for request in requests:
+            seconds, reply = self.cost(request, times)
+            grown = self.peak_mebibytes() - at_rest
+            print(f"{seconds * 1000:7.1f} ms {grown:4.0f} MiB  {request.name}", file=sys.stderr)
+            if b"SERVICE_UNAVAILABLE" in reply[:2000]:
+                raise work.Wrong(f"{request.name} broke the agent: {self.log[-1500:]}")
+            costs = [max([*costs, (seconds, request)], key=lambda pair: pair[0])]
+        return *costs[0], grown
 
 
 @contextmanager
@@ -237,69 +207,71 @@ def beside_strangers(worker, request, seconds):
     return beside / statistics.mean([*alone, rate()]), handshake
 
 
-def large_but_real():
-    members = [
-        {"external_id": str(n), "hashed_email": f"{n:064x}", "hashed_phone": f"{n:064x}"}
-        for n in range(100_000)
-    ]
+def large_but_real(stage, name):
+    if name == SELLER:
+        sites = [{"type": "domain", "value": f"site{n}.example"} for n in range(100_000)]
+        (holder := stage.service("governor")).lists["all"] = sites, 3600
+        named = {"agent_url": holder.url, "list_id": "all", "auth_token": CREDENTIALS}
+        yield "get_products", "a list of 100,000 sites", products_request(property_list=named)
+        return
+    members = [{"external_id": str(n), "hashed_email": f"{n:064x}"} for n in range(100_000)]
     for member in members[::2]:  # With both hashes on each, the body would be over its limit.
-        del member["hashed_phone"]
+        member["hashed_phone"] = member["hashed_email"]
     request = {"idempotency_key": f"audiences-{wire.new_serial()}", "account": ACCOUNT}
     request["audiences"] = [{"audience_id": "everyone", "add": members}]
-    yield "sync_audiences", "100,000 hashed members", jsontext.encode(request)
-    text = wire.numbered(wire.text_of(work.creatives(100).arguments))
-    yield "sync_creatives", "100 creatives", text.encode()
+    yield "sync_audiences", "100,000 hashed members", request
+    yield "sync_creatives", "100 creatives", work.creatives(100).arguments
 
 
-def measure(seed=1, search_seconds=70, rate_seconds=3, finalists=100, tools=None):
-    """Yields rows: the case, the result, the target, and whether it is met."""
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        public, private, tried, shapes = pool.submit(search, seed, search_seconds, tools).result()
-    print(f"Tried {tried:,} of {shapes:,} shapes, with seed {seed}", file=sys.stderr)
-    public, private = public[:finalists], private[:finalists]
-
-    with agent(signing=True) as worker:
-        at_rest = worker.warm(public)
-        others = list(impostors(worker.url, public[0]))
-        requests = [*requests_for(public, STRANGER, WITHOUT_TOKEN), *others]
-        seconds, worst, grown = worst_of(worker, requests, at_rest, times=3)
+def from_strangers(stage, shapes, rate_seconds):
+    buyers = [{"name": "signer", "keys": [public_jwk(stage.signing_key)]}]
+    with Agent(stage, AGENT, MCP_SIGNING_BUYERS=json.dumps(buyers)) as worker:
+        others = list(impostors(worker.url, shapes[0]))
+        requests = [*requests_for(shapes, STRANGER, WITHOUT_TOKEN), *others]
+        seconds, worst, grown = worker.worst_of(shapes, requests, times=3)
         result = f"{seconds * 1000:.0f} ms, {grown:.0f} MiB ({worst.name})"
         met = seconds <= 0.025 and grown <= 30
         yield "The worst request with no credentials", result, "25 ms, 30 MiB", met
-
         for flood in {each.name: each for each in (worst, requests[0], others[0])}.values():
             part, handshake = beside_strangers(worker, flood, rate_seconds)
             result = f"{part:.0%}; a handshake takes {handshake * 1000:.0f} ms ({flood.name})"
             yield "A buyer's rate beside four strangers", result, "70%", part >= 0.7
 
-    with agent(signing=False) as worker:
-        at_rest = worker.warm(private)
-        seconds, worst, grown = worst_of(
-            worker, requests_for(private, CALLER, wire.HEADERS), at_rest
-        )
-        result = f"{seconds:.2f} s, {grown:.0f} MiB ({worst.name})"
-        met = seconds <= 1 and grown <= 300
-        yield "The worst request with credentials", result, "1 s, 300 MiB", met
 
-        for tool, size, arguments in large_but_real():
-            seconds, reply = worker.cost(framed("", tool, arguments, wire.HEADERS))
+def from_a_caller(stage, name, shapes):
+    stage.service("governor")  # Its certificate has to be trusted from the start.
+    with Agent(stage, name) as worker:
+        seconds, worst, grown = worker.worst_of(shapes, requests_for(shapes, CALLER, wire.HEADERS))
+        case = "The worst request " + ("to the seller" if name == SELLER else "with credentials")
+        result = f"{seconds:.2f} s, {grown:.0f} MiB ({worst.name})"
+        yield case, result, "1 s, 300 MiB", seconds <= 1 and grown <= 300
+        for tool, size, request in large_but_real(stage, name):
+            seconds, reply = worker.cost(framed("", tool, jsontext.encode(request), wire.HEADERS))
             accepted = b'"isError":false' in reply
             result = f"Accepted, in {seconds:.2f} s" if accepted else reply[:300].decode()
             yield f"`{tool}` with {size}", result, "Accepted", accepted
 
 
+def measure(seed=1, search_seconds=70, rate_seconds=3, finalists=100, tools=None):
+    """Yields rows: the case, the result, the target, and whether it is met."""
+    spawning = multiprocessing.get_context("spawn")
+    with Stage() as stage, ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as pool:
+        for name in AGENT, SELLER:
+            public, private = pool.submit(search, name, seed, search_seconds, tools).result()
+            if name == AGENT:
+                yield from from_strangers(stage, public[:finalists], rate_seconds)
+            yield from from_a_caller(stage, name, private[:finalists])
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.worst_cases", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--search-seconds", type=float, default=70)
+    parser.add_argument("--search-seconds", type=float, default=70, help="for each agent")
     parser.add_argument("--tools", nargs="+", help="search only these")
     rows = list(measure(**vars(parser.parse_args())))
-    print("| Case | Result | Target |\n|---|---|---|")
-    for case, result, target, met in rows:
-        print(f"| {case} | {result} | {target}: {'met' if met else 'MISSED'} |")
-    return 0 if all(met for *_, met in rows) else 1
+    cells = [[*row, f"{target}: {'met' if met else 'MISSED'}"] for *row, target, met in rows]
+    print(report.table(["Case", "Result", "Target"], cells))
+    return not all(met for *_, met in rows)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ class Wrk:
         self._tls = cell.nginx and server.nginx.tls
         self._key, self._rate = None, 1000
         if server.setup.auth == "jwt":
-            token = server.stage.issuer.token(aud=AUDIENCE, exp=int(time.time()) + 3600)
+            token = server.stage.service("issuer").token(aud=AUDIENCE, exp=int(time.time()) + 3600)
             self.headers["authorization"] = f"Bearer {token}"
         if server.setup.auth == "signed":
             self._key = Key(server.stage.signing_key)

@@ -6,7 +6,9 @@ import os
 from types import SimpleNamespace
 
 
-def read_setup():
+def read_setup(*, is_ours=False):
+    if not is_ours:
+        gc.set_threshold(50_000)  # adcp-http does this for itself.
     return SimpleNamespace(**json.loads(os.environ["BENCH_SETUP"]))
 
 
@@ -14,7 +16,6 @@ def run_uvicorn(app, setup):
     """With the settings that `adcp-http serve` gives it."""
     import uvicorn
 
-    gc.set_threshold(50_000)
     uvicorn.run(
         app,
         port=setup.port,

@@ -42,9 +42,6 @@ class Seller(ADCPHandler):
     async def get_products(self, params, context=None):
         return handlers.get_products(params)
 
-    async def get_media_buys(self, params, context=None):
-        return handlers.get_media_buys(params)
-
     @idempotency.wrap
     async def create_media_buy(self, params, context=None):
         return handlers.create_media_buy(params)

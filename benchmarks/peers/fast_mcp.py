@@ -33,7 +33,10 @@ else:
 
 tools = [Handler(name=name, parameters={"type": "object"}) for name in handlers.TOOLS]
 server = FastMCP("bench", auth=auth, tools=tools)
-app = server.http_app(json_response=not setup.streams, stateless_http=setup.mode == "stateless")
+if setup.mode == "legacy":
+    app = server.http_app(transport="sse")
+else:
+    app = server.http_app(json_response=not setup.streams, stateless_http=setup.mode == "stateless")
 
 if __name__ == "__main__":
     run_uvicorn(app if setup.workers == 1 else "benchmarks.peers.fast_mcp:app", setup)

@@ -20,6 +20,13 @@ const plainProduct = (number) => ({
   description: "Video before every story, on desktop and mobile",
   publisher_properties: [{ publisher_domain: "news.example", selection_type: "all" }],
   format_ids: [{ agent_url: "https://creative.example/", id: "video_30s" }],
+  format_options: [
+    {
+      format_kind: "video_hosted",
+      params: { duration_ms_exact: 30000 },
+      v1_format_ref: [{ agent_url: "https://creative.example/", id: "video_30s" }],
+    },
+  ],
   delivery_type: "non_guaranteed",
   pricing_options: [price("cpm", "USD", 12.5 + number)],
   reporting_capabilities: {
@@ -46,23 +53,6 @@ function richProduct(number) {
   };
 }
 
-const mediaBuy = (number) => ({
-  media_buy_id: `mb_${number}`,
-  status: "active",
-  currency: "USD",
-  total_budget: 4000,
-  confirmed_at: "2030-01-01T00:00:00Z",
-  revision: 1 + number,
-  packages: times(4, (n) => ({
-    package_id: `package_${number}_${n}`,
-    product_id: `product_${n}`,
-    budget: 1000,
-    start_time: "2030-01-01T00:00:00Z",
-    end_time: "2030-02-01T00:00:00Z",
-    targeting_overlay: { geo_countries: ["US", "CA", "GB"] },
-  })),
-});
-
 export const mediaBuyHandlers = {
   async getProducts(request) {
     const [count, shape] = request.brief.split(" ");
@@ -78,9 +68,5 @@ export const mediaBuyHandlers = {
   }),
   syncCreatives: async (request) => ({
     creatives: request.creatives.map(({ creative_id }) => ({ creative_id, action: "created" })),
-  }),
-  getMediaBuys: async (request) => ({
-    media_buys: times(request.pagination.max_results, mediaBuy),
-    pagination: { has_more: true, cursor: "next" },
   }),
 };

@@ -8,6 +8,7 @@ from adcp_http.core.protocol.schemas import RELEASES, contracts
 from benchmarks import handlers
 from benchmarks.peers import read_setup, run_uvicorn
 
+setup = read_setup()
 encode, decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 
 
@@ -46,4 +47,4 @@ async def app(scope, receive, send):
 
 
 if __name__ == "__main__":
-    run_uvicorn("benchmarks.peers.limit:app", read_setup())
+    run_uvicorn("benchmarks.peers.limit:app", setup)

@@ -51,14 +51,30 @@ def _key(key_id):
     return jwt.PyJWKClient(f"{setup.issuer}/keys").get_signing_key(key_id)
 
 
+def legacy_app():
+    """Only the high-level server has an app for this transport."""
+    from mcp.server.mcpserver import MCPServer
+
+    high_level = MCPServer("bench", log_level="WARNING", **auth)
+
+    @high_level.tool()
+    async def get_products(buying_mode: str, brief: str) -> types.CallToolResult:
+        params = types.CallToolRequestParams(name="get_products", arguments={"brief": brief})
+        return await call_tool(None, params)
+
+    return high_level.sse_app()
+
+
 server = Server("bench", on_list_tools=list_tools, on_call_tool=call_tool)
-app = server.streamable_http_app(
-    json_response=not setup.streams,
-    stateless_http=setup.mode == "stateless",
-    max_sessions=None,
-    auth=AuthSettings(issuer_url="https://issuer.example", resource_server_url=None),
-    token_verifier=Jwts() if setup.auth == "jwt" else Tokens(),
-)
+auth = {
+    "auth": AuthSettings(issuer_url="https://issuer.example", resource_server_url=None),
+    "token_verifier": Jwts() if setup.auth == "jwt" else Tokens(),
+}
+how = {"json_response": not setup.streams, "stateless_http": setup.mode == "stateless", **auth}
+if setup.mode == "legacy":
+    app = legacy_app()
+else:
+    app = server.streamable_http_app(max_sessions=None, **how)
 
 if __name__ == "__main__":
     run_uvicorn(app if setup.workers == 1 else "benchmarks.peers.mcp_sdk:app", setup)

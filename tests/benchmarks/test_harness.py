@@ -12,7 +12,7 @@ import pytest
 from benchmarks import chart, report, work
 from benchmarks.cases import all_cases
 from benchmarks.contenders import LIMIT, MCP, OURS, PEERS, TYPESCRIPT, Setup
-from benchmarks.runner import DRIVERS
+from benchmarks.legacy_sse import LegacySse
 from benchmarks.stage import Stage
 from benchmarks.targets import BEST_PEER, Cell, Target
 from benchmarks.wrk import Wrk
@@ -42,14 +42,14 @@ def test_every_case_gets_right_replies_from_us_and_the_limit(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["stateless", "lambda"])
-def test_a_tool_error_is_counted_as_a_wrong_reply(mode):
+@pytest.mark.parametrize(("mode", "kind"), [("stateless", Wrk), ("legacy", LegacySse)])
+def test_a_tool_error_is_counted_as_a_wrong_reply(mode, kind):
     program("wrk")
     refused = replace(work.products(3), arguments=work.invalid().arguments)
     cell = Cell(OURS, Setup(mode), refused, connections=2)
     with Stage() as stage:
-        server = stage.server(OURS, cell.setup).wait_until_listening()
-        driver = DRIVERS.get(mode, Wrk)(server, cell)
+        server = stage.server(OURS, cell.setup).wait()
+        driver = kind(server, cell)
         with pytest.raises(work.Wrong):
             driver.check()
         while not (run := driver.run(0.2))["calls"]:
@@ -85,19 +85,19 @@ def test_targets_are_judged_against_the_best_peer():
     assert judge(Target(BEST_PEER, at_most=0.5, measure="p99")).text.startswith("0.40x")
     assert judge(Target(LIMIT, at_most=1.2, as_time=True)).met
     assert judge(Target(BEST_PEER, 2), results | {MCP: {"error": "?"}}) == ("mcp failed", False)
-    assert judge(Target(BEST_PEER, 2), labels=[OURS]) == ("no peer", None)
     assert judge(Target(BEST_PEER, 2), {OURS: results[OURS]}) is None
 
 
 def test_publishing_replaces_only_the_table_and_draws_a_bar_for_each_contender(tmp_path):
-    figures = {"rate": 1234, "p99": 1, "start": 1, "first": 1, "resident": 1, "heap": 1}
+    figures = {"rate": 1234, "p99": 1, "start": 1, "first": 1, "resident": 1}
     results = {name: dict.fromkeys(case.cells, figures) for name, case in CASES.items()}
     table = report.markdown(CASES.values(), {"cases": results, "rounds": 3, "machine": "a laptop"})
     page = tmp_path / "performance.md"
-    page.write_text(f"Before\n{report.BEGIN}\nold\n{report.END}\nAfter\n")
-    report.publish(page, table)
+    frame = "Before\n<!-- speed table -->\n{}\n<!-- end of speed table -->\nAfter\n"
+    page.write_text(frame.format("old"))
+    report.publish("speed", table, page)
 
-    assert page.read_text() == f"Before\n{report.BEGIN}\n{table}\n{report.END}\nAfter\n"
+    assert page.read_text() == frame.format(table)
     assert "| With a JWT | calls/s | 1,234 | - | 1,234 | - | 1,234 | 1,234 | 1.00x best" in table
     bars = ElementTree.fromstring(chart.draw(results)).findall(".//{*}rect")
     assert len(bars) == 5 + 5 + 3

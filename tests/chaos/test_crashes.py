@@ -1,8 +1,8 @@
-"""The crash trial of benchmarks/crashes.py, made small."""
+"""The crash trial of trial.py, made small."""
 
 import pytest
 
-from benchmarks.crashes import STORES, trial
+from tests.chaos.trial import STORES, trial
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 

@@ -57,6 +57,11 @@ class Program:
         assert self.process.poll() is None, self.log
         return self
 
+    def peak_mebibytes(self):
+        """Of resident memory. Linux only."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
     def kill(self):
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)

@@ -1,27 +1,14 @@
 """Builds costly requests from the schemas: each place in each tool, filled in each way."""
 
 import random
-from functools import cache
 from typing import NamedTuple
-
-import jsonschema_rs
 
 from adcp_http import json
 from adcp_http.core.protocol import schemas
+from adcp_http.testing import build_request
+from adcp_http.testing.instances import Instances, load
 
 HOLE = "\0hole"
-_TEXTS = {
-    "date-time": "2030-01-31T00:00:00Z",
-    "date": "2030-01-31",
-    "uri": "https://a.example/a",
-    "email": "a@a.example",
-}
-_GUESSES = (
-    *("a.example", "a" * 16, "US", "USD", "a" * 64, "https://a.example/a", "US-CA", "en", "1.0"),
-    *("P1D", "#aabbcc", "12345678", "sha256:" + "a" * 64, "a", "A", "1", "10:00", "1:1", "a.b"),
-)
-
-load = cache(schemas.load)
 
 
 class Place(NamedTuple):
@@ -180,7 +167,7 @@ def _resolved(release, schema):
 
 def _joined(one, other):
     properties = other.get("properties", {}) | one.get("properties", {})
-    required = [*one.get("required", ()), *other.get("required", ())]
+    required = list(dict.fromkeys([*one.get("required", ()), *other.get("required", ())]))
     return other | one | {"properties": properties, "required": required}
 
 
@@ -194,29 +181,8 @@ def _forms(release, schema):
     return [_joined(common, form) for arm in schema[keyword] for form in _forms(release, arm)]
 
 
-def _example(release, schema, depth=0):
-    form = _forms(release, schema)[0]
-    kind = form.get("type", "object")
-    kind = kind if isinstance(kind, str) else kind[0]
-    if "const" in form or "enum" in form:
-        return form.get("const", form.get("enum", [None])[0])
-    if kind == "string":
-        return _fitting_text(json.encode(form))
-    if kind == "array":
-        return [_example(release, form.get("items"), depth + 1)] if depth < 8 else []
-    if kind == "object":
-        members = form.get("properties", {})
-        required = form.get("required", ()) if depth < 8 else ()
-        return {name: _example(release, members.get(name), depth + 1) for name in required}
-    return {"boolean": True, "null": None}.get(kind, max(form.get("minimum", 1), 1))
-
-
-@cache
-def _fitting_text(schema):
-    form = json.decode(schema)
-    rules = {name: form[name] for name in ("pattern", "minLength", "maxLength") if name in form}
-    guesses = filter(jsonschema_rs.Draft7Validator(rules).is_valid, _GUESSES)
-    return _TEXTS.get(form.get("format")) or next(guesses, "a")
+def _example(release, schema):
+    return Instances(release).make([schema or {}])
 
 
 def places(release, tool, seen):
@@ -240,7 +206,9 @@ def places(release, tool, seen):
             elif "pattern" in form or "format" in form:
                 yield place("text", form)
             elif form.get("type") == "object" or form.get("properties"):
-                base = _example(release, form)
+                base = (
+                    _example(release, form) if path else build_request(tool, adcp_version=release)
+                )
                 base = base if isinstance(base, dict) else {}
                 members = dict(form.get("properties", {}))
                 for others in (
@@ -261,7 +229,7 @@ def places(release, tool, seen):
     yield from visit({"$ref": schemas.contracts(tool)[release].request_path}, "", lambda v: v)
 
 
-def shapes(seed, tools=None):
+def all_shapes(seed, tools=None):
     """Every filling of every place, in an order set by the seed. So is which tool stands for a
     schema that several share."""
     chance = random.Random(seed)

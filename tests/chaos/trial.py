@@ -1,6 +1,6 @@
 """Books through two workers while they and their store are killed, then counts the bookings.
 
-python -m benchmarks.crashes [--store redis] [--kind reconciling] [--keys 1000] [--seed 1]
+python -m tests.chaos.trial [--store redis] [--kind reconciling] [--keys 1000] [--seed 1]
 """
 
 import argparse
