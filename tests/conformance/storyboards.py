@@ -51,6 +51,8 @@ NEED_AN_OUTSIDE_HOST = {
         "sales_guaranteed/create_media_buy": "governance_context",
         "governance_approved/create_media_buy": "governance_context",
         "governance_conditions/create_media_buy_conditions": "governance_context",
+    },
+    "needs a governance agent to register, and the runner has none": {
         "governance_denied/create_media_buy_denied": "governance denial",
         "governance_denied_recovery/create_media_buy_denied": "GOVERNANCE_DENIED",
     },
