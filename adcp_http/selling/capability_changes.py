@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from adcp_http.caller import AuthInfo
 from adcp_http.core.context import Context
 from adcp_http.core.documents.records import new_id
 from adcp_http.core.documents.transaction import DocumentChanged
@@ -28,7 +29,10 @@ class CapabilityChanges:
     """Gives an agent a tool and a job. `invoke` is the server's."""
 
     def __init__(
-        self, invoke: Callable[[str, Json], Awaitable[ToolResponse]], *, agent_url: AgentUrl
+        self,
+        invoke: Callable[[str, Json, AuthInfo | None], Awaitable[ToolResponse]],
+        *,
+        agent_url: AgentUrl,
     ) -> None:
         self._invoke, self._agent_url = invoke, agent_url
 
@@ -57,13 +61,12 @@ class CapabilityChanges:
         return reply  # type: ignore[no-any-return]
 
     async def announce_capability_changes(self, ctx: JobContext) -> None:
-        change: Json = {}
         async for principal, told in ctx.shared.items(_VERSIONS_TOLD):
-            change = change or await self._change()
+            version = await self._version(principal)
             is_gone = await ctx.store_for(principal).get(*_SUBSCRIBERS) is None
-            if is_gone or told != change["capabilities_version"]:
+            if is_gone or told != version:
                 with suppress(DocumentChanged):  # The next run tries again.
-                    await _tell(ctx, principal, change)
+                    await _tell(ctx, principal, await self._change(version))
 
     async def _save(self, ctx: Context, subscribers: list[Json]) -> None:
         await ctx.store.put(*_SUBSCRIBERS, subscribers)
@@ -71,22 +74,24 @@ class CapabilityChanges:
         if not any(map(is_active, subscribers)):
             await ctx.shared.delete(_VERSIONS_TOLD, principal)
         elif await ctx.shared.get(_VERSIONS_TOLD, principal) is None:
-            await ctx.shared.put(_VERSIONS_TOLD, principal, await self._version())
+            await ctx.shared.put(_VERSIONS_TOLD, principal, await self._version(principal))
 
-    async def _version(self) -> str:
-        reply = await self._invoke("get_adcp_capabilities", {"adcp_version": "3.2"})
+    async def _version(self, principal: str) -> str:
+        """As that caller reads it, since what is declared may depend on who asks."""
+        caller = AuthInfo(principal, all_scopes=True) if principal else None
+        reply = await self._invoke("get_adcp_capabilities", {"adcp_version": "3.2"}, caller)
         if reply.is_error:
             raise AdcpError("SERVICE_UNAVAILABLE", "The agent cannot tell its capabilities")
         return str(reply.structured_content["adcp"]["capability_changes"]["capabilities_version"])
 
-    async def _change(self) -> Json:
+    async def _change(self, version: str) -> Json:
         return {
             "notification_type": _EVENT,
             "notification_id": new_id("ntf"),
             "agent_url": await url_of(self._agent_url),
             "changed_at": now(),
             "reason": "configuration_changed",
-            "capabilities_version": await self._version(),
+            "capabilities_version": version,
         }
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from adcp_http import HttpTransportOptions
 from adcp_http.core.protocol import schemas
-from adcp_http.seller import Seller, SellerOptions, accounts
+from adcp_http.seller import Seller, SellerOptions, accounts, agreements
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
 from adcp_http.seller.creatives import verdicts
 from tests.seller.buyer import Buyer, banner
@@ -233,6 +233,16 @@ async def test_a_change_of_catalogue_is_announced_once_with_the_new_version(
     shutil.copy(EXAMPLE_CATALOGUE, tmp_path)
     await seller.jobs.run(JOB)
     assert (await version(buyer), await heard(seller, receiver)) == (before, [])
+
+
+async def test_a_change_for_one_buyer_is_announced_to_it_alone(seller, buyer, receiver):
+    for each in buyer, Buyer(seller, "bob"):
+        await follow(each, subscriber(receiver, events=["capabilities.changed"]))
+    await heard(seller, receiver)
+    await agreements.agree(seller, "ann", domain="ann.example", agent_url="https://ann.example")
+    await seller.jobs.run(JOB)
+    [event] = await heard(seller, receiver)
+    assert event["capabilities_version"] == await version(buyer)
 
 
 async def test_a_failed_proof_keeps_the_callers_subscribers(buyer, receiver):
