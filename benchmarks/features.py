@@ -52,7 +52,7 @@ class Cost(NamedTuple):
         return max(self.time, self.heap) > MOST_GROWTH
 
     def cells(self):
-        return [*map(report.figure, self[:2]), f"{self.time:.1f}x", f"{self.heap:.1f}x"]
+        return [*map(report.figure, self[:2]), *(f"{x:.1f}x" if x else "-" for x in self[2:])]
 
 
 async def compare(small, large, *, with_heap=True):

@@ -38,7 +38,7 @@ class Shop:
 
     def __init__(self, stage, size, store="SQLite", keywords=lambda number: []):
         self.stage, self.size, self.items, self.folder = stage, size, size // 10, stage.folder()
-        self.governor, self.first_calls = stage.service("governor"), {}
+        self.governor, self.first_calls, self._held = stage.service("governor"), {}, []
         url = store != "SQLite" and stage.service(store.lower()).fresh_url()
         self.settings = {
             "MCP_STORE_URL": url or f"sqlite:///{self.folder}/store.db",
@@ -72,7 +72,7 @@ class Shop:
                 self.buys.append(await self.buyer.buy(DISPLAY | {"creatives": [banner(f"b{n}")]}))
         await agreements.agree(seller, "nike", trusts_creatives=False)
         await Governed(seller, "nike", OTHER_ACCOUNT).register(self.governor)
-        self.task = await self.waiting_order()
+        self.task, self.proposal = await self.waiting_order(), await self.buyer.held("Video")
         return self
 
     async def waiting_order(self, buyer=None, **more):
@@ -114,10 +114,13 @@ class Shop:
             await call(tool, media_buy_id=buy["media_buy_id"], revision=1, packages=changes)
 
         async def propose(*steps):
+            while self._held:  # A buyer may hold only so many.
+                await buyer.decline(self._held.pop())
             brief = f"Video for ${12_000 + next(serial)}"  # The same would get the same proposal.
             reply = await buyer.draft(brief, *(f"video_{n}" for n in range(min(items, 20))))
             for step in steps:
                 assert "adcp_error" not in (reply := await step(reply)), reply
+            self._held += [reply] * (reply.get("proposal_status") == "committed")
 
         async def governed_buy():
             order = governed.signed("create_media_buy", 1000 * items, governed.order(*packages))
@@ -203,7 +206,7 @@ tasks list | tasks approve {task} | tasks reject {task} No | jobs list | jobs ru
 unsettled list | webhooks list | webhooks drain | operators list
 """
 PAGES = """
-/ | /tasks | /tasks/{task} | /orders | /orders/{old} | /creatives | /creatives/nike/{creative}
+/ | /tasks | /tasks/{waiting} | /orders | /orders/{old} | /creatives | /creatives/nike/{creative}
 /stock | /stock/homepage_takeover | /proposals | /proposals/{proposal} | /rate-card | /delivery
 /delivery/{old} | /invoices | /buyers | /buyers/nike | /buyers/nike/terms | /settings | /jobs
 /settings/formats | /unsettled | /webhooks | /calls | /activity | /password
@@ -225,6 +228,7 @@ class Office:
         self.shop, self.meter, self.seller, self.printed = shop, meter, shop.seller, ""
         old = shop.buys[0]["media_buy_id"]
         self.known = {"old": old, "month": f"{BILLED:%Y-%m}", "today": in_days(0)[:10]}
+        self.known |= {"waiting": shop.task, "proposal": shop.proposal["proposal_id"]}
         self.known["store"] = shop.settings["MCP_STORE_URL"]
 
     async def fill(self):
@@ -252,8 +256,6 @@ class Office:
                 return await self.shop.waiting_order()
             case "buy":
                 return (await buyer.buy(DISPLAY | {"creatives": [banner("b0")]}))["media_buy_id"]
-            case "proposal":
-                return (await buyer.held(f"Video for ${12_000 + number}"))["proposal_id"]
             case "review":
                 await buyer.call("sync_creatives", creatives=[banner(f"waits{number}")])
                 return (await verdicts.waiting(self.seller, limit=1)).items[0]["review_id"]
