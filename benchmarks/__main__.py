@@ -4,27 +4,24 @@ Fails if a reply is wrong or a contender breaks. A missed target is reported, an
 """
 
 import json
-import resource
 import shutil
-import signal
 import sys
 import time
 from argparse import ArgumentParser
-from fnmatch import fnmatch
 from pathlib import Path
 
 from benchmarks import chart, report
 from benchmarks.cases import all_cases
-from benchmarks.contenders import HOME, PEERS
+from benchmarks.contenders import HOME
 from benchmarks.runner import run_case
 from benchmarks.stage import Stage
 from tests.support.programs import ROOT
 
 
-def _parser():
+def _options(names):
     parser = ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", metavar="NAME", help="these cases; a pattern such as 'booking-*' too")
+    add("--only", nargs="+", choices=names, default=names, metavar="CASE", help="of %(choices)s")
     add("--ours", action="store_true", help="only us and the limit: no peer is installed or run")
     add("--seconds", type=float, default=1, help="the length of a run (default: 1)")
     add("--rounds", type=int, default=3, help="default: 3")
@@ -32,32 +29,15 @@ def _parser():
     add("--save", type=Path, default=HOME / "results.json", metavar="FILE")
     add("--update", action="store_true", help="keep the saved results of the cases not run")
     add("--publish", action="store_true", help="write docs/performance.md's table and the chart")
-    return parser
-
-
-def _chosen_cases(parser, options, cases):
+    options = parser.parse_args()
     if options.seconds < 0.1 or options.rounds < 1:
         parser.error("give at least 0.1 seconds and one round")
-    if options.publish and (options.ours or (options.only and not options.update)):
+    if options.publish and (options.ours or (options.only != names and not options.update)):
         parser.error("--publish needs every case and peer: drop --ours, and add --update to --only")
-    patterns = options.only or ["*"]
-    for pattern in patterns:
-        if not any(fnmatch(case.name, pattern) for case in cases):
-            parser.error(f"no case is named {pattern}: try {', '.join(x.name for x in cases)}")
-    return [case for case in cases if any(fnmatch(case.name, pattern) for pattern in patterns)]
-
-
-def _run(cases, options):
-    pace = {"seconds": options.seconds, "rounds": options.rounds, "node_seconds": options.warm}
-    print(report.terminal_line(report.HEADINGS))
-    with Stage() as stage:
-        for number, case in enumerate(cases, 1):
-            labels = [label for label in case.cells if not (options.ours and label in PEERS)]
-            results = run_case(stage, case, labels, **pace)
-            print(*report.terminal_lines(case, results), sep="\n", flush=True)
-            yield case.name, results
-            later = (cell for case in cases[number:] for cell in case.cells.values())
-            stage.keep_only((cell.contender, cell.setup) for cell in later)
+    needed = ["wrk"] if options.ours else ["wrk", "node", "npm"]
+    if absent := [name for name in needed if not shutil.which(name)]:
+        parser.error(f"install {' and '.join(absent)} first")
+    return options
 
 
 def _publish(cases, run):
@@ -69,31 +49,25 @@ def _publish(cases, run):
     (ROOT / "docs/speed.svg").write_text(chart.draw(run["cases"]))
 
 
-def _prepare(parser, options):
-    needed = ["wrk"] if options.ours else ["wrk", "node", "npm"]
-    if absent := [name for name in needed if not shutil.which(name)]:
-        parser.error(f"install {' and '.join(absent)} first")
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers are ended too
-    options.save.parent.mkdir(parents=True, exist_ok=True)
-
-
 def main():
-    parser, cases, start = _parser(), all_cases(), time.monotonic()
-    options = parser.parse_args()
-    chosen = _chosen_cases(parser, options, cases)
-    _prepare(parser, options)
+    cases, start = all_cases(), time.monotonic()
+    options = _options([case.name for case in cases])
+    chosen = [case for case in cases if case.name in options.only]
     kept = options.update and options.save.exists()
     results = json.loads(options.save.read_text())["cases"] if kept else {}
     run = {"machine": report.machine(not options.ours), "rounds": options.rounds, "cases": results}
-    for name, figures in _run(chosen, options):
-        results[name] = figures
-        options.save.write_text(json.dumps(run, indent=1))
+    options.save.parent.mkdir(parents=True, exist_ok=True)
+    print(report.terminal_line(report.HEADINGS))
+    with Stage() as stage:
+        for number, case in enumerate(chosen, 1):
+            results[case.name] = run_case(stage, case, options)
+            print(*report.terminal_lines(case, results[case.name]), sep="\n", flush=True)
+            options.save.write_text(json.dumps(run, indent=1))
+            later = (cell for case in chosen[number:] for cell in case.cells.values())
+            stage.keep_only((cell.contender, cell.setup) for cell in later)
     met = [verdict.met for case in chosen for verdict in report.verdicts(case, results[case.name])]
     took = time.monotonic() - start
     print(f"\n{met.count(True)} targets met, {met.count(False)} missed, in {took:.0f} s")
-    print(f"Saved in {options.save}")
     if options.publish:
         _publish(cases, run)
     return int(any("error" in cell for case in chosen for cell in results[case.name].values()))

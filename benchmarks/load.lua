@@ -14,7 +14,7 @@ end
 
 local requests, pieces, serial
 local needed, banned, sent = {}, {}, 0
-wrong, ran_out, example = 0, 0, ""
+wrong, example = 0, ""
 
 function init(args)
   requests = split(assert(io.open(args[1], "rb")):read("*a"), "\0")
@@ -31,7 +31,6 @@ function request()
   if #requests == 1 then
     return table.concat(pieces, string.format("%.0f", serial + sent))
   end
-  if sent > #requests then ran_out = 1 end
   return requests[sent] or requests[1]
 end
 
@@ -48,7 +47,6 @@ function setup(thread) only_thread = thread end
 function done(summary, latency)
   local errors = summary.errors
   local lost = errors.connect + errors.read + errors.write + errors.timeout
-  io.write(string.format("RESULT %d %d %d %d %d %d %s\n", summary.requests, summary.duration,
-    latency:percentile(99), only_thread:get("wrong"), lost, only_thread:get("ran_out"),
-    only_thread:get("example")))
+  io.write(string.format("RESULT %d %d %d %d %d %s\n", summary.requests, summary.duration,
+    latency:percentile(99), only_thread:get("wrong"), lost, only_thread:get("example")))
 end

@@ -7,6 +7,7 @@ import time
 import traceback
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from benchmarks import wire
 from benchmarks.contenders import PEERS, TYPESCRIPT
@@ -16,90 +17,68 @@ from benchmarks.work import INITIALIZE, Wrong
 from benchmarks.wrk import Wrk
 from tests.support import gateway
 
+LAMBDA_REPLY = re.compile("REPLY (.+)\n")
 SLOW_CALL = 0.05
 """Large calls that take longer go one at a time, or most would be unfinished when a run ends."""
 
 
-def _driver(server, cell):
-    return (LegacySse if cell.setup.mode == "legacy" else Wrk)(server, cell)
+def _timed_check(driver):
+    start = time.perf_counter()
+    driver.check()
+    return time.perf_counter() - start
 
 
-class Load:
-    """One cell under load."""
+def _under_load(stage, cell, seconds, node_seconds):
+    """Checks a cell and warms it. Gives the function that takes one sample."""
+    server = stage.server(cell.contender, cell.setup).wait()
+    kind = LegacySse if cell.setup.mode == "legacy" else Wrk
+    firsts = [_timed_check(kind(server, replace(cell, work=work))) for work in cell.first]
+    driver = kind(server, cell)
+    driver.check()  # The first call compiles schemas.
+    one_call = _timed_check(driver)
 
-    def __init__(self, stage, cell, seconds):
-        self.server = stage.server(cell.contender, cell.setup).wait()
-        self._slowest_first = 0
-        for work in cell.first:
-            driver, start = _driver(self.server, replace(cell, work=work)), time.perf_counter()
-            driver.check()
-            self._slowest_first = max(self._slowest_first, time.perf_counter() - start)
-        self.driver = _driver(self.server, cell)
-        self.driver.check()  # The first call compiles schemas.
-        self.seconds, start = seconds, time.perf_counter()
-        self.driver.check()
-        self._one_call = time.perf_counter() - start
-
-    def warm(self, node_seconds):
-        if self._one_call > SLOW_CALL and self.driver.connections <= 4:
-            self.driver.connections = 1
-        seconds = min(self.seconds, 0.3)
-        if self.server.contender == TYPESCRIPT:
-            seconds = max(seconds, node_seconds / 8 if self.server.is_warm else node_seconds)
-        self.server.is_warm = True
-        while self._run(seconds).get("void"):
-            pass
-
-    def _run(self, seconds):
-        before = self.server.cpu_seconds()
-        run = self.driver.run(seconds)
-        run["resident"] = self.server.resident_megabytes()
-        self.server.settle()
-        if run["wrong"] and not run.get("void"):
-            example = run.get("example", "")
-            raise Wrong(f"{run['wrong']} of {run['calls']} replies were wrong: {example}")
-        return run | {"cpu": self.server.cpu_seconds() - before}
-
-    def sample(self):
-        seconds = max(self.seconds, 3 * self._one_call)
-        while (run := self._run(seconds)).get("void") or run["calls"] < self.driver.connections:
-            if not run.get("void") and (seconds := 2 * seconds) > 20:
-                raise Wrong(f"only {run['calls']} calls were answered in {run['seconds']:.0f} s")
+    def sample(seconds):
+        before = server.cpu_seconds()
+        run = driver.run(seconds) | {"resident": server.resident_megabytes()}
+        server.settle()
+        if run["wrong"]:
+            raise Wrong(f"some of {run['calls']} replies were wrong: {run.get('example')}")
+        if (calls := run["calls"]) < driver.connections:
+            if seconds > 10:
+                raise Wrong(f"only {calls} calls were answered in {seconds:.0f} s")
+            return sample(2 * seconds)
         figures = {name: run[name] for name in ("p99", "resident") if name in run}
-        figures["first"], calls = self._slowest_first, run["calls"]
-        return figures | {"rate": calls / run["seconds"], "cpu": run["cpu"] / calls * 1e6}
+        figures |= {"first": max(firsts, default=0), "rate": calls / run["seconds"]}
+        return figures | {"cpu": (server.cpu_seconds() - before) / calls * 1e6}
+
+    if one_call > SLOW_CALL and driver.connections <= 4:
+        driver.connections = 1
+    node_seconds = node_seconds / 8 if server.is_warm else node_seconds
+    sample(max(min(seconds, 0.3), node_seconds * (cell.contender == TYPESCRIPT)))
+    server.is_warm = True
+    return partial(sample, max(seconds, 3 * one_call))
 
 
-class ColdStart:
+def _cold_start(stage, cell):
     """From the start of a new process to the end of the handshake and of one call."""
-
-    def __init__(self, stage, cell, seconds):
-        self.stage, self.cell = stage, cell
-
-    def sample(self):
-        cell = self.cell
-        if cell.setup.mode == "lambda":
-            return self._of_a_lambda(INITIALIZE, cell.work)
-        with Server(self.stage, cell.contender, cell.setup) as server:
-            Wrk(server.wait(), cell).check()
-            return {"start": time.perf_counter() - server.started}
-
-    def _of_a_lambda(self, *asked):
-        messages = [json.loads(wire.request_for(each, "mcp")[0]) for each in asked]
-        events = [gateway.http_api(each, token=wire.TOKEN) for each in messages]
-        with Server(self.stage, self.cell.contender, self.cell.setup, events) as server:
-            find_replies = re.compile("REPLY (.+)\n").findall
-            server.wait(lambda _: len(find_replies(server.log)) == len(asked))
-            seconds = time.perf_counter() - server.started
-            for work, reply in zip(asked, find_replies(server.log), strict=True):
+    asked = [INITIALIZE, cell.work] if cell.setup.mode == "lambda" else []
+    messages = [json.loads(wire.request_for(each, "mcp")[0]) for each in asked]
+    events = [gateway.http_api(each, token=wire.TOKEN) for each in messages]
+    with Server(stage, cell.contender, cell.setup, events) as server:
+        if asked:
+            server.wait(lambda _: len(LAMBDA_REPLY.findall(server.log)) == len(asked))
+            for work, reply in zip(asked, LAMBDA_REPLY.findall(server.log), strict=True):
                 wire.check(work, reply)
-        return {"start": seconds}
+        else:
+            Wrk(server.wait(), cell).check()
+        return {"start": time.perf_counter() - server.started}
 
 
-def run_case(stage, case, labels, *, seconds, rounds, node_seconds):
+def run_case(stage, case, options):
     """By label: the median of each figure and the samples, or else an "error"."""
-    kind = ColdStart if "start" in case.measures else Load
-    timers, samples, errors = {}, {}, {}
+    cells = {who: cell for who, cell in case.cells.items() if not (options.ours and who in PEERS)}
+    timers = {label: partial(_cold_start, stage, cell) for label, cell in cells.items()}
+    samples, errors = {}, {}
 
     @contextmanager
     def noting_failure(label):
@@ -107,21 +86,21 @@ def run_case(stage, case, labels, *, seconds, rounds, node_seconds):
             yield
         except Exception as error:
             errors[label] = str(error) if isinstance(error, Wrong) else traceback.format_exc()
-            timers.pop(label, None)
-            samples.pop(label, None)
+            del timers[label]
 
-    if kind is Load:  # All start at once, since some take over 10 s.
-        for label in labels:
-            stage.server(case.cells[label].contender, case.cells[label].setup)
-    for label in labels:
-        with noting_failure(label):
-            timers[label] = kind(stage, case.cells[label], seconds * case.length)
-            if "rate" in case.measures:
-                timers[label].warm(node_seconds)
-    for number in range(rounds):
+    if "start" not in case.measures:
+        for cell in cells.values():  # All start at once, since some take over 10 s.
+            stage.server(cell.contender, cell.setup)
+        node_seconds = options.warm * ("rate" in case.measures)
+        for label, cell in cells.items():
+            with noting_failure(label):
+                timers[label] = _under_load(
+                    stage, cell, options.seconds * case.length, node_seconds
+                )
+    for number in range(options.rounds):
         for label in list(timers)[:: -1 if number % 2 else 1]:
             with noting_failure(label):
-                samples.setdefault(label, []).append(timers[label].sample())
+                samples[label] = [*samples.get(label, ()), timers[label]()]
         rates = {who: samples[who][0].get("rate", 0) for who in PEERS if who in samples}
         for who in rates if case.measures == ["rate"] else ():
             if rates[who] < max(rates.values()) / 2:  # Too far behind to decide a target.

@@ -26,7 +26,7 @@ from tests.seller.proposals.negotiator import Negotiator
 from tests.seller.test_governance import Governed
 from tests.support.a2a import A2a, data_of
 from tests.support.console import add_operators
-from tests.support.governance import CREDENTIALS
+from tests.support.governance import BUYER_URL, CREDENTIALS
 from tests.support.samples import ACCOUNT
 
 BILLED = (datetime.now(UTC) - timedelta(70)).replace(day=1, hour=0, minute=0)
@@ -70,7 +70,8 @@ class Shop:
             for n in range(self.size):
                 await seller.buyers.add(f"buyer{n}")
                 self.buys.append(await self.buyer.buy(DISPLAY | {"creatives": [banner(f"b{n}")]}))
-        await agreements.agree(seller, "nike", trusts_creatives=False)
+        known = {"domain": self.governor.domain, "agent_url": BUYER_URL}
+        await agreements.agree(seller, "nike", trusts_creatives=False, **known)
         await Governed(seller, "nike", OTHER_ACCOUNT).register(self.governor)
         self.task, self.proposal = await self.waiting_order(), await self.buyer.held("Video")
         return self
@@ -119,7 +120,8 @@ class Shop:
             brief = f"Video for ${12_000 + next(serial)}"  # The same would get the same proposal.
             reply = await buyer.draft(brief, *(f"video_{n}" for n in range(min(items, 20))))
             for step in steps:
-                assert "adcp_error" not in (reply := await step(reply)), reply
+                reply = await step(reply)
+                assert "adcp_error" not in reply, reply
             self._held += [reply] * (reply.get("proposal_status") == "committed")
 
         async def governed_buy():

@@ -1,6 +1,8 @@
 """The processes of a run: the contenders, and the services that they share."""
 
 import os
+import resource
+import signal
 import subprocess
 import tempfile
 import time
@@ -36,6 +38,10 @@ class Stage(ExitStack):
         services |= {"receiver": Receiver, "governor": self._governor}
         self.service = cache(lambda name: self.enter_context(services[name]()))
         self.callback(self.keep_only, ())
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+        usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that all is ended.
+        self.callback(signal.signal, signal.SIGTERM, usual)
 
     def _governor(self):
         agent = GovernanceAgent(self.folder())

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import http.client
-import json
 import multiprocessing
 import resource
 import statistics
@@ -18,7 +17,7 @@ from typing import NamedTuple
 
 from adcp_http import AuthInfo, HttpTransportOptions
 from adcp_http import json as jsontext
-from adcp_http.signing import generate_key, public_jwk, sign_request
+from adcp_http.signing import generate_key, sign_request
 from adcp_http.signing.keys import Key
 from benchmarks import report, wire, work
 from benchmarks.contenders import OURS, Setup
@@ -125,9 +124,9 @@ def impostors(url, shape):
 
 
 class Agent(Server):
-    def __init__(self, stage, name, **variables):
-        setup = Setup(server=name, serve=True)
-        super().__init__(stage, OURS, setup, MCP_OUTBOUND_LOOPBACK_ONLY=True, **variables)
+    def __init__(self, stage, name, auth="token"):
+        setup = Setup(server=name, serve=True, auth=auth)
+        super().__init__(stage, OURS, setup, MCP_OUTBOUND_LOOPBACK_ONLY=True)
         _cap_memory(self.wait().process.pid)
 
     def connect(self, address="127.0.0.1"):
@@ -188,7 +187,7 @@ def strangers(worker, request):
 
 def beside_strangers(worker, request, seconds):
     """The buyer's rate as a part of its rate alone, and the seconds that a handshake takes."""
-    buyer = Wrk(worker, Cell(OURS, worker.setup, work.booking()))
+    buyer = Wrk(worker, Cell(OURS, Setup(), work.booking()))
     hello = framed("", "initialize", b"", WITHOUT_TOKEN)
 
     def rate():
@@ -224,8 +223,7 @@ def large_but_real(stage, name):
 
 
 def from_strangers(stage, shapes, rate_seconds):
-    buyers = [{"name": "signer", "keys": [public_jwk(stage.signing_key)]}]
-    with Agent(stage, AGENT, MCP_SIGNING_BUYERS=json.dumps(buyers)) as worker:
+    with Agent(stage, AGENT, "signed") as worker:
         others = list(impostors(worker.url, shapes[0]))
         requests = [*requests_for(shapes, STRANGER, WITHOUT_TOKEN), *others]
         seconds, worst, grown = worker.worst_of(shapes, requests, times=3)

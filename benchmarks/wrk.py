@@ -13,12 +13,14 @@ import httpx2
 from adcp_http.signing import sign_request
 from adcp_http.signing.keys import Key
 from benchmarks import wire
-from benchmarks.contenders import PYTHON
+from benchmarks.contenders import OURS, PYTHON
 from benchmarks.stage import AUDIENCE
 from benchmarks.work import INITIALIZE, SERIAL, Wrong
 from tests.support.programs import program
 
 SCRIPT = Path(__file__).with_name("load.lua")
+SIGNED_A_SECOND = 2_500, 15_000
+"""More than a peer can take, and than we can. Each works once, so too few give wrong replies."""
 
 
 class Wrk:
@@ -30,11 +32,11 @@ class Wrk:
             path = "/" if server.contender == PYTHON else "/a2a"
         self.url = (server.nginx if cell.nginx else server).url + path
         self._tls = cell.nginx and server.nginx.tls
-        self._key, self._rate = None, 1000
-        if server.setup.auth == "jwt":
+        self._key = None
+        if cell.setup.auth == "jwt":
             token = server.stage.service("issuer").token(aud=AUDIENCE, exp=int(time.time()) + 3600)
             self.headers["authorization"] = f"Bearer {token}"
-        if server.setup.auth == "signed":
+        if cell.setup.auth == "signed":
             self._key = Key(server.stage.signing_key)
             del self.headers["authorization"]
         if server.setup.mode == "session" and cell.work is not INITIALIZE:
@@ -71,7 +73,7 @@ class Wrk:
     def _requests(self, seconds):
         if not self._key:
             return self._raw(self.body)
-        count = int(1.5 * self._rate * (seconds + 0.1)) + 2 * self.connections
+        count = int(SIGNED_A_SECOND[self.server.contender == OURS] * (seconds + 0.3))
         return b"\0".join(self._raw(wire.numbered(self.body)) for _ in range(count))
 
     def run(self, seconds):
@@ -82,15 +84,13 @@ class Wrk:
         command += ["--timeout", "60", "-s", SCRIPT, self.url, "--", file]
         command += [str(SERIAL), str(wire.new_serial())]
         command += [f"+{mark}" for mark in needed] + [f"-{mark}" for mark in banned]
-        *figures, example = _output(command, seconds).split(" ", 6)
-        calls, microseconds, p99, wrong, lost, ran_out = map(int, figures)
-        self._rate = max(100, calls / microseconds * 1e6) * (1.5 if ran_out else 1)
+        *figures, example = _output(command, seconds).split(" ", 5)
+        calls, microseconds, p99, wrong, lost = map(int, figures)
         return {
             "calls": calls,
             "seconds": microseconds / 1e6,
             "p99": p99 / 1000,
             "wrong": wrong + lost,
-            "void": bool(ran_out),  # of signed requests, each of which works once
             "example": example.strip() or f"{lost} connections failed",
         }
 

@@ -42,7 +42,8 @@ async def test_no_shape_makes_the_seller_fail():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads a worker's memory from /proc")
-def test_the_benchmark_gives_every_row():
+def test_the_benchmark_gives_every_row(monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "")  # The stage sets it, and this puts it back.
     program("wrk")
     rows = worst_cases.measure(
         search_seconds=4, rate_seconds=0.5, finalists=1, tools=["get_adcp_capabilities"]
