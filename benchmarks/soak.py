@@ -9,7 +9,6 @@ import sys
 import time
 from collections import Counter
 from contextlib import AsyncExitStack
-from statistics import median
 
 import httpx2
 import psutil
@@ -165,14 +164,14 @@ async def soak(everyone, seconds, rate):
         room.release()
 
     for number in range(1, STRETCHES + 1):
-        samples, end = [], time.monotonic() + seconds / STRETCHES
+        end = time.monotonic() + seconds / STRETCHES
         async with asyncio.TaskGroup() as running:
             while time.monotonic() < end:
                 await room.acquire()
                 running.create_task(visit(*random.choices(everyone, SHARES)))
-                samples.append([(x.memory_info().rss / 2**20, x.num_fds()) for x in processes])
                 await asyncio.sleep(1 / rate)
-        sizes = [list(map(median, zip(*x, strict=True))) for x in zip(*samples, strict=True)]
+        await asyncio.sleep(seconds / 600)  # For the workers to see that all have hung up.
+        sizes = [[each.memory_info().rss / 2**20, each.num_fds()] for each in processes]
         if number in (BASELINE, STRETCHES):
             for each, visits in zip(sizes, everyone, strict=True):
                 each.append(await thousand_blocks(visits.worker))
@@ -183,7 +182,7 @@ async def soak(everyone, seconds, rate):
 
 
 def worded(sizes):
-    each = (", ".join(map("{:.1f} {}".format, figures, SLACK)) for figures in sizes)
+    each = (", ".join(map("{:.4g} {}".format, figures, SLACK)) for figures in sizes)
     return "Agent: {}. Seller: {}".format(*each)
 
 
@@ -199,7 +198,7 @@ async def run(stage, stack, seconds, rate):
     shop = Shop(stage, 20)
     shop.settings |= LIVES
     await connect(stack, shop.seller)
-    how = {"follow_redirects": True, "timeout": 60, "limits": httpx2.Limits(keepalive_expiry=1)}
+    how = {"follow_redirects": True, "timeout": 60, "headers": {"connection": "close"}}
     browser = await stack.enter_async_context(httpx2.AsyncClient(trust_env=False, **how))
     everyone = [AgentVisits(small, approver, receiver), SellerVisits(await shop.fill(), browser)]
     browser.base_url = everyone[1].worker.url

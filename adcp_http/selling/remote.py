@@ -25,7 +25,7 @@ class Cache(Generic[Value]):
     """In one worker's memory. Past its capacity, what was used least lately goes."""
 
     def __init__(self, capacity: int) -> None:
-        self._room = capacity
+        self._room, self._left_by_sweep = capacity, 0
         self._entries: OrderedDict[Hashable, tuple[Value, float, int]] = OrderedDict()
 
     def get(self, key: Hashable) -> Value | None:
@@ -40,5 +40,13 @@ class Cache(Generic[Value]):
             self._room += self._entries.pop(key)[2]
         self._entries[key] = value, until, size
         self._room -= size
+        if len(self._entries) > 2 * self._left_by_sweep:  # So rarely that a put stays cheap.
+            self._drop_expired()
         while self._room < 0:
             self._room += self._entries.popitem(last=False)[1][2]
+
+    def _drop_expired(self) -> None:
+        now = time.time()
+        for key in [key for key, (_, until, _) in self._entries.items() if until <= now]:
+            self._room += self._entries.pop(key)[2]
+        self._left_by_sweep = len(self._entries)

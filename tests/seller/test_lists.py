@@ -2,6 +2,8 @@
 
 import csv
 import json
+import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from adcp_http.seller.catalogue import rate_card
 from adcp_http.seller.media_buys import export, orders
 from adcp_http.seller.proposals import publishing
 from adcp_http.selling import lists
+from adcp_http.selling.remote import Cache
 from tests.seller.buyer import Buyer
 from tests.seller.proposals.negotiator import Negotiator, budgets
 from tests.support.console import add_operators, desk
@@ -285,3 +288,12 @@ async def test_an_approval_in_advance_covers_only_the_places_that_were_shown(
     await publishing.approve(seller, held["proposal_id"])
     governance_agent.lists["0"] = later, 0
     assert ("task_id" in await ann.accept(held)) == waits
+
+
+def test_expired_lists_do_not_stay_until_the_cache_is_full():
+    cache, alive = Cache(10_000), weakref.WeakSet()
+    cache.put("lasting", {"news.example"}, until=time.time() + 3600, size=1)
+    for number in range(100):
+        alive.add(entry := frozenset([number]))
+        cache.put(number, entry, until=time.time() - 1, size=1)
+    assert len(alive) <= 2 and cache.get("lasting") == {"news.example"}
