@@ -3,7 +3,7 @@
 from adcp_http import Documents
 from adcp_http.seller.credit import CREDIT, Credit
 from adcp_http.seller.media_buys.buys import Buy
-from adcp_http.seller.stock.reservations import LEDGERS, Stock
+from adcp_http.seller.stock.reservations import LEDGERS, Holds, Stock
 
 
 class Commitments:
@@ -34,10 +34,9 @@ class Commitments:
         """A buy is about to be saved. `task_id` is the request that is so approved."""
         if after.sandbox:
             return
-        if task_id:
-            await self._stock.release(shared, task_id)
-        await self._take_over_hold(shared, before, after)
-        await self._stock.book(shared, principal, before, after)
+        held = await self._stock.release(shared, task_id) if task_id else {}
+        held |= await self._take_over_hold(shared, before, after)
+        await self._stock.book(shared, principal, before, after, held)
         await self._credit.take(shared, principal, before, after)
 
     async def begin_waiting(
@@ -51,15 +50,16 @@ class Commitments:
     ) -> None:
         """A request begins to wait for the publisher. `after` is the buy as it would be."""
         if not after.sandbox:
-            await self._take_over_hold(shared, before, after)
-            await self._stock.hold(shared, principal, task_id, before, after, lapses_at)
+            held = await self._take_over_hold(shared, before, after)
+            await self._stock.hold(shared, principal, task_id, before, after, held, lapses_at)
             await self._credit.take(shared, principal, before, after, keep=False)
 
     async def stop_waiting(self, shared: Documents, principal: str, task_id: str) -> None:
         """A request has ended without being carried out."""
         await self._stock.release(shared, task_id)
 
-    async def _take_over_hold(self, shared: Documents, before: Buy | None, after: Buy) -> None:
+    async def _take_over_hold(self, shared: Documents, before: Buy | None, after: Buy) -> Holds:
         """A proposal that is being accepted gives its stock to the order."""
         if after.proposal and after.proposal != (before and before.proposal):
-            await self._stock.release(shared, after.proposal["proposal_id"])
+            return await self._stock.release(shared, after.proposal["proposal_id"])
+        return {}

@@ -304,14 +304,37 @@ async def test_the_ends_of_the_calendar_have_a_day_in_every_zone(open_seller, zo
     assert [each async for each in unsettled_orders(seller)] == []
 
 
+async def take_all_off_sale(seller):
+    card = b"id,name,channels,formats,price\nother,Other,display,Box,10"
+    await rate_card.apply(seller, card, (await rate_card.preview(seller, card)).confirmation)
+
+
 async def test_a_product_that_has_gone_off_sale_still_sells_no_day_twice(seller, buyer):
     buy = await buyer.buy(SKIN, **on(10))
     await Buyer(seller, "bob").buy(SKIN, **on(12))
-    card = b"id,price\nbox,10"
-    await rate_card.apply(seller, card, (await rate_card.preview(seller, card)).confirmation)
+    await take_all_off_sale(seller)
 
     error = (await buyer.update(buy, end_time=on(12)["end_time"]))["adcp_error"]
-    assert error["message"].startswith("skin is taken on 2030-03-12")
+    assert error["message"] == "skin is off sale, so no more of it can be had on 2030-03-12"
     task = await buyer.update(buy, end_time=on(11)["end_time"])
     await orders.approve(seller, task["task_id"])
     assert (await buyer.read(buy))["end_time"] == on(11)["end_time"]
+
+
+async def test_an_order_for_a_product_off_sale_takes_no_more_a_day_than_it_has(seller, buyer):
+    async def short(**changes):
+        reply = await buyer.update(buy, **changes)
+        return reply.get("adcp_error", {}).get("message", "").partition(" on ")[2]
+
+    def goal(impressions):
+        return [{"package_id": buy["packages"][0]["package_id"], "impressions": impressions}]
+
+    buy = await buyer.buy(box(90_000) | {"impressions": 6000}, **on(10, 12))
+    await Buyer(seller, "bob").buy(box(16_000), **on(12, 13))
+    await take_all_off_sale(seller)
+
+    assert await short(packages=goal(6003)) == "2030-03-10 to 2030-03-12"
+    assert await short(**on(10, 11)) == "2030-03-10 to 2030-03-11"
+    assert await short(**on(10, 13)) == "2030-03-13"
+    assert await short(packages=goal(10_000), **on(8, 12)) == ""
+    assert await short(packages=goal(4000), **on(20, 21)) == ""

@@ -1,5 +1,6 @@
 """One product's stock: who has which of its days, and whether one more order fits."""
 
+import math
 from collections.abc import Iterable, Iterator
 from datetime import date
 from typing import Literal
@@ -9,7 +10,7 @@ from msgspec import Struct
 from adcp_http import AdcpError
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue.file import Product
-from adcp_http.seller.stock.spans import DAY, LAST_DAY, Span, excess, in_words, runs, within
+from adcp_http.seller.stock.spans import DAY, LAST_DAY, Span, excess, in_words, runs, summed, within
 
 WHOLE_DAY = -1.0
 """The amount of a span that takes all of its days' impressions, however many there are."""
@@ -86,6 +87,26 @@ class Ledger(Struct):
             whole = [Span(today, LAST_DAY, capacity.impressions)]
             if too_many := _beyond(asked, whole, own):
                 raise _unavailable(product_id, capacity, too_many, left, float("inf"))
+
+    def require_no_more(
+        self, product_id: str, id: str, wanted: Reservation, held: Reservation | None, today: date
+    ) -> None:
+        """For a product that is off sale, whose limit went with its entry.
+
+        What the buy has, or `held`, did fit. So as much fits on a day that nobody else has.
+        """
+        own_id = wanted.media_buy_id or id
+        had = [each.spans if each else [] for each in (self.reservations.get(own_id), held)]
+        most = max((span.amount for spans in had for span in summed(spans)), default=0)
+        known = Capacity(False, max(math.ceil(round(most, 3)), 1))
+        left = self.left(Capacity(True, known.whole), today, LAST_DAY, but=own_id)
+        booked, promised = map(known.taken_by, had)
+        asked = known.taken_by(within(wanted.spans, today, LAST_DAY))
+        if short := _beyond(asked, left, [*booked, *excess(promised, booked)]):
+            full = runs(short)[:_RUNS_NAMED]
+            message = f"{product_id} is off sale, so no more of it can be had on {in_words(full)}"
+            details = {"unavailable": _as_json(full)}
+            raise AdcpError("PRODUCT_UNAVAILABLE", message, field="packages", details=details)
 
     def forget_before(self, day: date) -> None:
         if self.is_counted:  # Until then, an empty one says that the buy has been seen to.

@@ -25,8 +25,6 @@ _HOLDS = "stock_holds"
 PAST_KEPT = 100 * DAY
 _LEDGERS_AT_ONCE = 100
 _CHARGED_BY_RESULT = ("cpc", "cpcv")
-_OFF_SALE = Capacity(exclusive=True, impressions=None)
-"""Its limit went with its entry, so an order can move only to days that nobody else has."""
 
 Holds = dict[str, Reservation]
 
@@ -62,32 +60,44 @@ class Stock:
         self._server = server
         self._catalogue = catalogue
 
-    async def book(self, shared: Documents, buyer: str, before: Buy | None, after: Buy) -> None:
-        """Raises `PRODUCT_UNAVAILABLE` unless there is room for the buy as it now is."""
-        await self._reserve(
-            shared, after.media_buy_id, before, after, Reservation("order", {}, buyer)
-        )
+    async def book(
+        self, shared: Documents, buyer: str, before: Buy | None, after: Buy, held: Holds
+    ) -> None:
+        """Raises `PRODUCT_UNAVAILABLE` unless there is room for the buy as it now is.
+
+        `held` is what has just been released for it.
+        """
+        blank = Reservation("order", {}, buyer)
+        await self._reserve(shared, after.media_buy_id, before, after, blank, held)
 
     async def hold(
-        self, shared: Documents, buyer: str, id: str, before: Buy | None, after: Buy, until: str
+        self,
+        shared: Documents,
+        buyer: str,
+        id: str,
+        before: Buy | None,
+        after: Buy,
+        held: Holds,
+        until: str,
     ) -> None:
         """Like `book`, for a buy that is not agreed yet. It ends with `release`, or by itself."""
         changed = before.media_buy_id if before else None
         blank = Reservation("hold", {}, buyer, changed, until)
-        if holds := await self._reserve(shared, id, before, after, blank):
+        if holds := await self._reserve(shared, id, before, after, blank, held):
             left = datetime.fromisoformat(until) - datetime.fromisoformat(clock.now())
             ttl = min(max(left, DAY), 3650 * DAY).total_seconds()
             await shared.put(_HOLDS, id, msgspec.to_builtins(holds), ttl=ttl)
 
-    async def release(self, shared: Documents, id: str) -> None:
+    async def release(self, shared: Documents, id: str) -> Holds:
         if (holds := await shared.get(_HOLDS, id)) is None:
-            return
+            return {}
         await shared.delete(_HOLDS, id)
         for product_id in holds:
             ledger = await read_ledger(shared, product_id)
             if ledger is not None:
                 ledger.reservations[id] = Reservation("hold", {})
                 await save_ledger(shared, product_id, ledger)
+        return msgspec.convert(holds, Holds)
 
     async def forget(self, buyer: str) -> None:
         """Takes a buyer that is being erased out of every hold and ledger."""
@@ -115,7 +125,13 @@ class Stock:
         return found
 
     async def _reserve(
-        self, shared: Documents, id: str, before: Buy | None, after: Buy, blank: Reservation
+        self,
+        shared: Documents,
+        id: str,
+        before: Buy | None,
+        after: Buy,
+        blank: Reservation,
+        held: Holds,
     ) -> Holds:
         catalogue, touched = await self._catalogue.current(), demand.products_touched(before, after)
         ledgers = dict(zip(touched, await _read_ledgers(shared, touched), strict=True))
@@ -137,8 +153,8 @@ class Stock:
             if capacity := capacity_in(catalogue, product_id):
                 _require_known_size(before, after, product_id, capacity)
                 ledger.require_room(product_id, capacity, id, reservation, today)
-            elif before and product_id not in catalogue.entries:
-                ledger.require_room(product_id, _OFF_SALE, id, reservation, today)
+            elif product_id not in catalogue.entries:
+                ledger.require_no_more(product_id, id, reservation, held.get(product_id), today)
             ledger.reservations[id] = reservation
             await save_ledger(shared, product_id, ledger)
         return wanted

@@ -12,7 +12,7 @@ from adcp_http.store import scan_all
 from tests.seller.buyer import OTHER_ACCOUNT, SANDBOX_ACCOUNT
 from tests.seller.proposals.negotiator import APRIL, APRIL_TIMES, Negotiator, budgets, usd
 from tests.seller.test_erasure import naming
-from tests.seller.test_stock import SKIN
+from tests.seller.test_stock import SKIN, box, take_all_off_sale
 
 DAY = 86_400
 
@@ -323,3 +323,20 @@ async def test_an_opportunity_of_the_wrong_shape_is_refused_before_3_2(open_sell
     refused = await ann.execute(plan, 100, opportunity=opportunity)
     assert refused["adcp_error"]["field"] == "opportunity"
     assert "media_buy_id" in await ann.execute(plan, 100)
+
+
+async def test_a_hold_outlasts_its_product_going_off_sale_but_takes_nobodys_days(ann):
+    shared, guaranteed = await ann.held("$400", "box"), await ann.held("$2,400", "takeover")
+    [*_, undated] = (await ann.search("skin for $2,400"))["proposals"]
+    await ann.search_again(undated, action="finalize")
+    bob = Negotiator(ann.seller, "bob")
+    await bob.buy(SKIN | {"start_time": "2030-04-05T00:00:00Z"}, box(60_000), **APRIL_TIMES)
+    await take_all_off_sale(ann.seller)
+
+    error = (await ann.execute(undated, 2400))["adcp_error"]
+    assert error["details"] == {"unavailable": [APRIL | {"start_date": "2030-04-05"}]}
+    free = {"start_time": "2030-05-01T00:00:00Z", "end_time": "2030-05-02T00:00:00Z"}
+    assert (await ann.execute(undated, 2400, **free))["total_budget"] == 2400
+    assert (await ann.read(await ann.accept(shared)))["total_budget"] == 400
+    booked = await orders.approve(ann.seller, (await ann.accept(guaranteed))["task_id"])
+    assert (await ann.read(booked))["total_budget"] == 2400
