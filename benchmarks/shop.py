@@ -39,6 +39,7 @@ class Shop:
     def __init__(self, stage, size, store="SQLite", keywords=lambda number: []):
         self.stage, self.size, self.items, self.folder = stage, size, size // 10, stage.folder()
         self.governor, self.first_calls, self._held = stage.service("governor"), {}, []
+        self._days = itertools.count(2)
         url = store != "SQLite" and stage.service(store.lower()).fresh_url()
         self.settings = {
             "MCP_STORE_URL": url or f"sqlite:///{self.folder}/store.db",
@@ -78,7 +79,7 @@ class Shop:
 
     async def waiting_order(self, buyer=None, **more):
         """Each takes the stock of a day of its own."""
-        day = datetime.now(UTC).date() + timedelta(2 + next(serial) % 3000)
+        day = datetime.now(UTC).date() + timedelta(next(self._days))
         flight = {"start_time": f"{day}T00:00:00Z", "end_time": f"{day}T23:59:59Z"}
         return (await (buyer or self.buyer).buy(GUARANTEED, **flight, **more))["task_id"]
 
@@ -137,15 +138,11 @@ class Shop:
             assert await buyer.found("video", property_list=named, pagination=page)
             del self.governor.lists[id]
 
-        def sync(tool, make):
-            return call(
-                tool, **{tool.removeprefix("sync_"): [make(next(serial)) for _ in packages]}
-            )
+        def sync(kind, make):
+            return call(f"sync_{kind}", **{kind: [make(next(serial)) for _ in packages]})
 
-        period, entry = (
-            {"start": in_days(-2), "end": in_days(-1)},
-            ACCOUNT | {"billing": "operator"},
-        )
+        entry = ACCOUNT | {"billing": "operator"}
+        period = {"start": in_days(-2), "end": in_days(-1)}
         feedback = {"media_buy_id": ids[0], "measurement_period": period, "performance_index": 1}
         requests = {
             "get_adcp_capabilities": {"account": None},
@@ -163,11 +160,9 @@ class Shop:
         }
         return {tool: partial(call, tool, **request) for tool, request in requests.items()} | {
             "get_products, with a list": search_by_list,
-            "sync_accounts": partial(
-                sync, "sync_accounts", lambda n: entry | {"operator": f"{n}.a"}
-            ),
+            "sync_accounts": partial(sync, "accounts", lambda n: entry | {"operator": f"{n}.a"}),
             "list_accounts": partial(call, "list_accounts", pagination=page),
-            "sync_creatives": partial(sync, "sync_creatives", lambda n: banner(f"c{n}")),
+            "sync_creatives": partial(sync, "creatives", lambda n: banner(f"c{n}")),
             "create_media_buy": partial(buyer.buy, *packages),
             "create_media_buy, governed": governed_buy,
             "update_media_buy": partial(change, "update_media_buy"),
@@ -238,11 +233,8 @@ class Office:
         for _ in range(self.shop.size):
             await self.shop.waiting_order()
             await self._blank("review")
-        self.known["report"] = self._report(BILLED)
-        await self.run(
-            "import-delivery {report} --final; import-delivery {report} --final --apply {id}"
-        )
-        del self.known["report"]
+        importing = f"import-delivery {self._report(BILLED)} --final"
+        await self.run(f"{importing}; {importing} --apply {{id}}")
         await self._blank("invoice")
 
     async def filled_in(self, step, blanks):
@@ -284,10 +276,7 @@ class Office:
 
     def _report(self, first):
         """Ten days for each order."""
-        ids, figure = (
-            [buy["packages"][0]["package_id"] for buy in self.shop.buys],
-            1000 + next(serial),
-        )
+        ids, figure = [f"{buy['media_buy_id']}.1" for buy in self.shop.buys], 1000 + next(serial)
         rows = (f"{first + timedelta(n):%F},{id},{figure}\n" for id in ids for n in range(10))
         return self._file("Date,Line item,Impressions\n" + "".join(rows))
 
