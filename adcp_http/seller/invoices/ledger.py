@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from adcp_http import Documents, Page
+from adcp_http.seller.price_units import price_unit
 
 Status = Literal["unpaid", "paid", "credited", "credit_note"]
 Stored = TypeVar("Stored")
@@ -43,6 +44,10 @@ class Line(Struct, frozen=True, kw_only=True):
     quantity: int | None = None
     unit: str | None = None
     note: str | None = None
+
+    @property
+    def rate_unit(self) -> str:
+        return price_unit(self.pricing_model or "", self.time_unit)
 
 
 class Invoice(Struct, frozen=True, kw_only=True):

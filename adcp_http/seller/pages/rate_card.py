@@ -7,6 +7,7 @@ from adcp_http.console import Pages, Visit
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue import rate_card
 from adcp_http.seller.pages import TEMPLATES, fields
+from adcp_http.seller.price_units import price_unit
 
 pages = Pages(TEMPLATES)
 
@@ -15,7 +16,9 @@ pages = Pages(TEMPLATES)
 async def products(visit: Visit[Seller]) -> Response:
     catalogue, _ = await visit.server.catalogue.refresh()
     ids = paginate(list(catalogue.entries), **visit.paging)
-    return visit.render("seller/rate_card.html", catalogue=catalogue, ids=ids)
+    return visit.render(
+        "seller/rate_card.html", catalogue=catalogue, ids=ids, price_unit=price_unit
+    )
 
 
 @pages.page("/rate-card/export")
@@ -39,7 +42,10 @@ async def upload(visit: Visit[Seller]) -> Response:
     visit.confirm(
         "Change the rate card?",
         visit.fragment(
-            "seller/rate_card_changes.html", plan=plan, catalogue=await seller.catalogue.current()
+            "seller/rate_card_changes.html",
+            plan=plan,
+            catalogue=await seller.catalogue.current(),
+            price_unit=price_unit,
         ),
         button="Yes, make these changes",
         danger=False,

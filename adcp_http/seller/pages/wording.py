@@ -12,6 +12,7 @@ from adcp_http.console import Formats, Visit
 from adcp_http.seller import clock
 from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue.products import Catalogue
+from adcp_http.seller.price_units import price_unit
 
 _ENGLISH = Locale("en")
 _LONGEST_TITLE = 120
@@ -51,12 +52,6 @@ _DEVICES = {
     "ctv": "Connected TV", "dooh": "Out of home", "ios": "iOS", "macos": "macOS", "tvos": "tvOS",
     "chromeos": "ChromeOS", "webos": "webOS", "fire_os": "Fire OS", "roku_os": "Roku OS",
 }  # fmt: skip
-_PER = {
-    "cpm": "per 1,000 impressions",
-    "cpc": "per click",
-    "cpcv": "per completed view",
-    "flat_rate": "flat",
-}
 
 
 class Wording:
@@ -92,8 +87,7 @@ class Wording:
         return self._formats.until(start, max(start, clock.later(order["end_time"], seconds=-1)))
 
     def price(self, package: Json) -> str:
-        model = package["pricing_model"]
-        per = f"per {package['time_unit']}" if "time_unit" in package else _PER.get(model, model)
+        per = price_unit(package["pricing_model"], package.get("time_unit"))
         bid = "" if "fixed_price" in package["terms"]["price"] else ", as a bid"
         return f"{self._formats.price(package['price'], package['currency'])} {per}{bid}"
 

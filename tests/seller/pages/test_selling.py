@@ -66,7 +66,7 @@ async def test_a_request_is_in_plain_words_and_the_publishers_time(at, buyer):
         "Billed to Acme Ltd Payment terms Net 30",
         "Starts Mar 2, 2027 Ends Mar 11, 2027, end of day",
         "Mar 12, 2027, 12:00 AM",  # When it lapses.
-        "Price $35.00 per 1,000 impressions",
+        "Price $35.00 per 1,000",
         "Countries United States",
         "Not in regions Texas (US-TX)",
         "Languages Spanish",
