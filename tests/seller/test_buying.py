@@ -40,7 +40,7 @@ async def test_a_new_buyer_finds_video_and_buys_it_in_two_calls(any_buyer):
         ({"budget": 10**400}, ("INVALID_REQUEST", "budget")),
         (GUARANTEED | {"budget": 4999.99}, ("BUDGET_TOO_LOW", "budget")),
         (AUCTION | {"bid_price": 1.99}, ("INVALID_REQUEST", "bid_price")),
-        (AUCTION | {"bidding": {"max_bid": 1}}, ("INVALID_REQUEST", "bid_price")),
+        (AUCTION | {"bidding": {"max_bid": 1}}, ("INVALID_REQUEST", "bidding")),
         ({"catalogs": [{"type": "product"}]}, ("UNSUPPORTED_FEATURE", "catalogs")),
         (
             {"targeting_overlay": {"audience_include": ["a"]}},

@@ -239,7 +239,10 @@ async def test_a_proposal_keeps_to_its_lists_and_reads_them_again_when_accepted(
     assert CREDENTIALS not in json.dumps([reply, held, await seller.buyers.export("ann")])
 
     governance_agent.lists[blocked["list_id"]] = [SITE, APP], 0
-    assert "leaves no property" in (await ann.accept(held))["adcp_error"]["message"]
+    assert (await ann.accept(held))["adcp_error"]["message"] == (
+        "everywhere cannot be sold with this property_list_exclude. "
+        "That leaves no property of this product"
+    )
     assert "rule everywhere out" in (await ann.refine(held, ask="extend by 1 day"))["reason"]
     governance_agent.lists[blocked["list_id"]] = [APP], 0
     await ann.accept(held)
@@ -284,7 +287,9 @@ async def test_an_approval_in_advance_covers_only_the_places_that_were_shown(
     held = await ann.held("A budget of 9,000", "everywhere", targeting_overlay=overlay)
     await add_operators(seller.operators)
     async with desk(create_app(seller, seller.options)) as ana:
-        assert "Only on app, site" in (await ana.go(f"/proposals/{held['proposal_id']}")).text
+        page = await ana.go(f"/proposals/{held['proposal_id']}")
+    assert "Only on Trail News for phones, Trail News " in page.text
+    assert f"Property list 0, from {governance_agent.url} " in page.text
     await publishing.approve(seller, held["proposal_id"])
     governance_agent.lists["0"] = later, 0
     assert ("task_id" in await ann.accept(held)) == waits

@@ -21,7 +21,8 @@ def take(package: Package, asked: Json, field: str, release: str) -> None:
         bid = asked.get("bid_price", policy.get("bid_amount", policy.get("max_bid", floor)))
         if floor and bid < floor:
             message = f"The floor price is {floor:,.2f} {price['currency']}"
-            raise AdcpError("INVALID_REQUEST", message, field=f"{field}.bid_price")
+            name = "bidding" if policy else "bid_price"
+            raise AdcpError("INVALID_REQUEST", message, field=f"{field}.{name}")
         package.bid_price = bid
     package.given.pop("bidding", None)
     if policy and release >= "3.2":  # No earlier schema has checked its shape.

@@ -33,7 +33,9 @@ async def apply(
             reach = Reach.of(product)
             left |= {name: inventory.left_by(reach, name, fetched[name]) for name in fetched}
             if problem := inventory.problem(reach, left):
-                raise AdcpError("INVALID_REQUEST", problem[1], field=field + problem[0])
+                name, why = problem
+                message = f"{package.product_id} cannot be sold with this {name}. {why}"
+                raise AdcpError("INVALID_REQUEST", message, field=field + name)
         package.listed = left or None
 
 

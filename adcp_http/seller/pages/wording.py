@@ -11,6 +11,7 @@ from adcp_http import Json
 from adcp_http.console import Formats, Visit
 from adcp_http.seller import clock
 from adcp_http.seller.agent import Seller
+from adcp_http.seller.catalogue.inventory import LISTS
 from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.price_units import price_unit
 
@@ -140,6 +141,12 @@ class Wording:
                 return self._moment(value, is_end=name == "end_time")
             case "product_id":
                 return self.product(value)
+            case "properties" | "collections":
+                return str(
+                    getattr(self._catalogue.inventory, name).get(value, {}).get("name", value)
+                )
+            case _ if name in LISTS:
+                return f"{value['list_id']}, from {value['agent_url']}"
             case "geo_countries" | "geo_countries_exclude":
                 return str(_ENGLISH.territories.get(value, value))
             case "geo_regions" | "geo_regions_exclude":
