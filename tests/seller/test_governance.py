@@ -12,7 +12,7 @@ from adcp_http.seller import Seller, agreements
 from adcp_http.seller.media_buys import orders
 from adcp_http.signing.keys import generate_key, public_jwk
 from adcp_http.store.cipher import new_key
-from tests.seller.buyer import DISPLAY, GUARANTEED, OTHER_ACCOUNT, Buyer, in_days
+from tests.seller.buyer import DISPLAY, GUARANTEED, OTHER_ACCOUNT, Buyer, banner, in_days
 from tests.support.governance import BRAND_PATH, BUYER_URL, CREDENTIALS, SELLER_URL, moment
 from tests.support.samples import ACCOUNT
 
@@ -195,6 +195,20 @@ async def test_an_increase_is_checked_for_what_it_adds(governed, tool):
     assert check["planned_delivery"]["total_budget"] == 1500
 
 
+@pytest.mark.parametrize(("creatives", "added"), [({}, 200), ({"creatives": [banner()]}, 1200)])
+async def test_a_cancelled_package_pays_for_another_only_if_it_never_ran(
+    governed, creatives, added
+):
+    buy = await governed.purchase(DISPLAY | creatives)
+    swap = {
+        "packages": [{"package_id": buy["packages"][0]["package_id"], "canceled": True}],
+        "new_packages": [DISPLAY | {"budget": 1200}],
+    }
+    assert code(await governed.change(buy, added - 1, **swap)) == "PERMISSION_DENIED"
+    assert code(await governed.change(buy, added, **swap)) is None
+    assert governed.agent.checks[-1]["execution_commitment"]["amount"] == added
+
+
 async def test_buy_products_is_checked(governed):
     version = (await governed.call("list_products"))["feed_version"]
     flight = {"start_time": "asap", "end_time": in_days(9)}
@@ -244,11 +258,13 @@ async def test_the_publishers_late_approval_asks_again(seller, governed, monkeyp
 
 
 async def test_an_order_from_before_the_registration_is_not_approved(seller, governance_agent):
-    buyer = Governed(seller, release="3.1")
-    task = await buyer.buy(GUARANTEED, governance_context=governance_agent.token())
+    buyer, token = Governed(seller, release="3.1"), governance_agent.token
+    contexts = [None, "opaque", token(), token(iss="https://earlier.example/mcp")]
+    tasks = [await buyer.buy(GUARANTEED, governance_context=each) for each in contexts]
     await buyer.register(governance_agent)
-    with pytest.raises(AdcpError, match="not checked when the request came"):
-        await orders.approve(seller, task["task_id"])
+    for task in tasks:
+        with pytest.raises(AdcpError, match=r"never saw this request\. Reject it"):
+            await orders.approve(seller, task["task_id"])
 
 
 async def test_other_accounts_and_callers_are_not_governed(seller, governed):

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from decimal import Decimal
+from zoneinfo import ZoneInfo
 
-from adcp_http import Context, Governance, Json
+from adcp_http import Context, Governance, Json, to_decimal
 from adcp_http.seller.catalogue.matching import EVERYWHERE, reached
 from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.media_buys.buys import Buy, Package
@@ -24,7 +26,8 @@ async def check(
     if before is None:
         return planned if await governance.check_purchase(ctx, planned) else None
     if widened := list(_widenings(before, buy)):
-        increase, summary = buy.budget - before.budget, "; ".join(widened)
+        increase = _increase(before, buy, on_sale.catalogue.publisher.zone)
+        summary = "; ".join(widened)
         await governance.check_change(
             ctx, planned, account_id=buy.account_id, increase=increase, summary=summary
         )
@@ -50,6 +53,14 @@ def planned_delivery(buy: Buy, on_sale: CatalogueView) -> Json:
         if all(regions):
             planned["geo"]["regions"] = sorted({name for each in regions for name in each or ()})
     return planned
+
+
+def _increase(before: Buy, after: Buy, zone: ZoneInfo) -> Decimal:
+    """A package that is cancelled after it ran may have spent all, so it pays for no other."""
+    pairs = zip(before.packages, after.packages, strict=False)
+    ended = (old for old, new in pairs if new.canceled and not old.canceled)
+    spent = sum(to_decimal(each.budget) for each in ended if each.days_run(zone))
+    return after.budget - before.budget + spent
 
 
 def _targeting(package: Package) -> Json:

@@ -83,6 +83,19 @@ class _Action:
     summary: str | None = None
 
 
+class _Unchecked(AdcpError):
+    """For the operator who approves a task."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "PERMISSION_DENIED",
+            "The buyer has since named a governance agent, which never saw this request. "
+            "Reject it, and ask the buyer to send it again",
+            field="governance_context",
+            details={"reason": "governance_token_not_applicable"},
+        )
+
+
 class Governance:
     """Gives a seller `sync_governance`, and the checks to make before it commits.
 
@@ -187,6 +200,8 @@ class Governance:
                 raise Untrusted("issuer_not_authorized", problem)
             return False
         request = json.decode(call.text)
+        if ctx.task_id and not _is_from(agent, request):
+            raise _Unchecked
         if "governance_context" not in request:
             raise Untrusted("token_invalid", "the account has a governance agent, so it needs one")
         own_url = self._agent_url if isinstance(self._agent_url, str) else await self._agent_url()
@@ -291,6 +306,14 @@ def _one_usable_agent(agents: list[Json], call: Call) -> Json:
     return agent
 
 
+def _is_from(agent: Json, request: Json) -> bool:
+    try:
+        _require_issuer(read_token(request.get("governance_context"))[1], agent)
+    except Untrusted:
+        return False
+    return True
+
+
 def _require_issuer(claims: Claims, agent: Json) -> None:
     if canonical_url(claims.iss) != canonical_url(agent["url"]):
         raise Untrusted("issuer_not_authorized", "its iss is not the account's governance agent")
@@ -308,7 +331,7 @@ async def _record_of_task(ctx: Context, id: str) -> _Record:
     """The intent was verified when the request came, and may have expired since."""
     stored = await ctx.store.get(_RECORDS, id)
     if stored is None or stored["downstream_key"] != ctx.downstream_key:
-        raise Untrusted("token_not_applicable", "it was not checked when the request came")
+        raise _Unchecked
     return msgspec.convert(stored, _Record)
 
 
