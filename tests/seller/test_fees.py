@@ -9,7 +9,7 @@ import pytest
 from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
 from adcp_http.seller.media_buys import directory, fees, orders
-from tests.seller.buyer import Buyer
+from tests.seller.buyer import Buyer, banner
 from tests.seller.test_changes import change, refusal
 from tests.support.clock import Clock
 
@@ -135,3 +135,20 @@ async def test_new_dates_leave_past_days_as_they_were(seller, buyer, clock, pric
     await orders.approve(seller, task["task_id"])
     clock.advance(9 * DAY)
     assert list((await earned(seller, buy)).values()) == expected
+
+
+@pytest.mark.parametrize("end", [4, 9])
+@pytest.mark.parametrize("at_once", [False, True])
+async def test_new_dates_leave_a_canceled_package_what_it_earned(
+    seller, buyer, clock, end, at_once
+):
+    both = [package(price) | {"creatives": [banner()]} for price in ("flat", "day")]
+    task = await buyer.buy(*both, start_time=midnight(1), end_time=midnight(5))
+    buy = await orders.approve(seller, task["task_id"])
+    clock.advance(2 * DAY)
+    cancel = {"packages": [{"package_id": buy["packages"][0]["package_id"], "canceled": True}]}
+    if not at_once:
+        await buyer.update(buy, **cancel)
+    task = await buyer.update(buy, end_time=midnight(end), **cancel if at_once else {})
+    await orders.approve(seller, task["task_id"])
+    assert await earned(seller, buy) == {1: 25, 2: 25}

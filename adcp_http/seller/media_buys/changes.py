@@ -78,6 +78,8 @@ class Changes:
         for old, new in zip(before.packages, buy.packages, strict=False):
             if not new.canceled:
                 self._weigh(before, old, new)
+            elif (flight := before.flight_of(old)) != buy.flight_of(new):
+                new.start_time, new.end_time = flight  # What it earned of a fee rests on these.
         self._check_whole(request, "VALIDATION_ERROR")
 
     def _to_buy(self, request: Json, before: Buy) -> None:
