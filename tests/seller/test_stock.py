@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from adcp_http.seller import Seller, SellerOptions
+from adcp_http.seller import Seller, SellerOptions, agreements
 from adcp_http.seller.catalogue import rate_card
 from adcp_http.seller.delivery.orders import unsettled_orders
 from adcp_http.seller.media_buys import export, orders
@@ -338,3 +338,48 @@ async def test_an_order_for_a_product_off_sale_takes_no_more_a_day_than_it_has(s
     assert await short(**on(10, 13)) == "2030-03-13"
     assert await short(packages=goal(10_000), **on(8, 12)) == ""
     assert await short(packages=goal(4000), **on(20, 21)) == ""
+
+
+async def test_a_new_end_takes_again_what_was_booked_for_days_that_did_not_run(
+    seller, buyer, clock
+):
+    buy = await buyer.buy(box(30_000), **on(2, 4))
+    await Buyer(seller, "bob").buy(box(5_000), **on(8))
+    clock.advance(5 * 86_400)  # Its flight passes with no creative.
+    refused = await buyer.update(buy, end_time=on(8)["end_time"])
+    assert refused["adcp_error"]["code"] == "PRODUCT_UNAVAILABLE"
+    await buyer.update(buy, end_time=on(11)["end_time"])
+    assert await left(seller, 6, 12) == [5_000, 5_000, 0, 5_000, 5_000, 5_000, 10_000]
+
+
+async def test_a_change_that_waits_holds_nothing_for_a_canceled_package(seller, buyer):
+    task = await buyer.buy(
+        TAKEOVER | on(10), TAKEOVER | {"start_time": on(11)["start_time"]}, **on(10, 11)
+    )
+    buy = await orders.approve(seller, task["task_id"])
+    await buyer.update(buy, end_time=on(12)["end_time"])
+    await buyer.update(buy, new_packages=[box(100)])
+    for package, free in zip(buy["packages"], ([True, False, False], [True] * 3), strict=True):
+        await buyer.update(buy, packages=[{"package_id": package["package_id"], "canceled": True}])
+        assert await left(seller, 10, 12, "takeover") == free
+
+
+async def test_two_changes_of_one_buy_cannot_hold_the_same_day(seller, buyer):
+    buy = await buyer.buy(box(100), **on(10, 11))
+    first = await buyer.update(buy, new_packages=[TAKEOVER | on(10)])
+    again = await buyer.update(buy, new_packages=[TAKEOVER | on(10)])
+    assert again["adcp_error"]["code"] == "PRODUCT_UNAVAILABLE"
+    other = await buyer.update(buy, new_packages=[TAKEOVER | on(11)])
+    for task in other, first:
+        await orders.approve(seller, task["task_id"])
+        assert await left(seller, 10, 11, "takeover") == [False, False]
+
+
+async def test_a_day_that_ran_before_a_cancellation_counts_when_a_limit_is_set(
+    open_seller, sqlite_url
+):
+    before = open_seller(store=sqlite_url, limited=False)
+    await agreements.agree(before, "ann", trusts_creatives=True)
+    buy = await Buyer(before).running_buy(SKIN, **on(1, 2) | {"start_time": "asap"})
+    await Buyer(before).update(buy, canceled=True)
+    assert await left(open_seller(store=sqlite_url), 1, 2, "skin") == [False, True]

@@ -134,7 +134,7 @@ def _stock_of(
     taken = [
         Taken(id, each.kind, each.buyer, each.note, span.first, span.last, _count(span, capacity))
         for id, each in ledger.reservations.items()
-        for span in each.spans
+        for span in each.spans_of(sorted(each.changed))
         if span.first <= last and span.last >= first and not each.has_expired
     ]
     left, days = ledger.left(capacity, first, last), []

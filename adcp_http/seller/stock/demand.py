@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 from adcp_http.seller import clock
 from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.stock.ledger import WHOLE_DAY
-from adcp_http.seller.stock.spans import DAY, Span, within
+from adcp_http.seller.stock.spans import DAY, Span, runs, within
 
 
 def impressions_of(package: Package) -> float | None:
@@ -22,6 +22,26 @@ def products_touched(before: Buy | None, after: Buy) -> list[str]:
     return sorted({product_id for product_id, *_ in changed if product_id})
 
 
+def unchanged(before: Buy, after: Buy) -> list[str]:
+    """The ids of the packages that ask for just what they did."""
+    same = [package_id for _, package_id, *_ in _asked(before) & _asked(after)]
+    return sorted(same + canceled(before))
+
+
+def canceled(buy: Buy) -> list[str]:
+    return [package.package_id for package in buy.packages if _is_off(package, buy)]
+
+
+def spread_evenly(buy: Buy, product_id: str, zone: ZoneInfo) -> dict[str, list[Span]]:
+    """Stands for what was booked, where no ledger has kept that."""
+    whole = {
+        package.package_id: _spread(package, [], *_days_of(package, buy, zone))
+        for package in buy.packages
+        if package.product_id == product_id
+    }
+    return spans_of(buy, product_id, whole, zone, date.min + DAY)
+
+
 def spans_of(
     buy: Buy, product_id: str, booked: dict[str, list[Span]], zone: ZoneInfo, today: date
 ) -> dict[str, list[Span]]:
@@ -35,11 +55,18 @@ def spans_of(
             last_run = max(package.days_run(zone), default=date.min)
             spans[package.package_id] = within(had, date.min, last_run)
             continue
-        start, end = buy.flight_of(package)
-        first, last = clock.day_of(start, zone), clock.last_day(end, zone)
+        first, last = _days_of(package, buy, zone)
         past = within(had, first, min(last, today - DAY))
+        if past and had[-1].last != last:  # A new end is how it makes up for days that it lost.
+            ran = runs(Span(day, day, 0) for day in package.days_run(zone))
+            past = [span for days in ran for span in within(past, *days)]
         spans[package.package_id] = past + _spread(package, past, max(first, today), last)
     return spans
+
+
+def _days_of(package: Package, buy: Buy, zone: ZoneInfo) -> tuple[date, date]:
+    start, end = buy.flight_of(package)
+    return clock.day_of(start, zone), clock.last_day(end, zone)
 
 
 def _spread(package: Package, past: list[Span], first: date, last: date) -> list[Span]:

@@ -6,6 +6,7 @@ from datetime import date
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from adcp_http import AdcpError
 from adcp_http.seller import clock
@@ -27,10 +28,19 @@ class Reservation(Struct, omit_defaults=True):
     """For a hold, the buy that it would change."""
     expires_at: str | None = None
     note: str | None = None
+    unchanged: list[str] = []
+    """For a hold, the packages that it would leave as they are, and so holds nothing for."""
 
     @property
     def spans(self) -> list[Span]:
-        return [span for spans in self.packages.values() for span in spans]
+        return self.spans_of(self.packages)
+
+    @property
+    def changed(self) -> set[str]:
+        return self.packages.keys() - self.unchanged
+
+    def spans_of(self, package_ids: Iterable[str]) -> list[Span]:
+        return [span for id in package_ids for span in self.packages.get(id, ())]
 
     @property
     def has_expired(self) -> bool:
@@ -66,9 +76,20 @@ class Ledger(Struct):
     is_counted: bool = False
     """Whether it has the orders that were made before the product had a limit."""
 
-    def left(self, capacity: Capacity, first: date, last: date, *, but: str = "") -> list[Span]:
-        """What nobody has, `but` this buy. Days with nothing left are left out."""
-        taken = within(self._taken(capacity, but), first, last)
+    def left(
+        self,
+        capacity: Capacity,
+        first: date,
+        last: date,
+        *,
+        but: str = "",
+        changing: set[str] | None = None,
+    ) -> list[Span]:
+        """What nobody has, `but` this buy. Days with nothing left are left out.
+
+        If it is `changing` some packages, what is held for its other packages is not its to take.
+        """
+        taken = within(self._taken(capacity, but, changing), first, last)
         return excess([Span(first, last, capacity.whole)], taken)
 
     def require_room(
@@ -77,7 +98,7 @@ class Ledger(Struct):
         """A buy may always keep what it has, even if the product has since been made smaller."""
         own_id = wanted.media_buy_id or id
         own = self.reservations[own_id].spans if own_id in self.reservations else []
-        left = self.left(capacity, today, LAST_DAY, but=own_id)
+        left = self.left(capacity, today, LAST_DAY, but=own_id, changing=wanted.changed)
         asked = within(wanted.spans, today, LAST_DAY)
         short = _beyond(capacity.taken_by(asked), left, capacity.taken_by(own))
         if short:
@@ -108,6 +129,14 @@ class Ledger(Struct):
             details = {"unavailable": _as_json(full)}
             raise AdcpError("PRODUCT_UNAVAILABLE", message, field="packages", details=details)
 
+    def book(self, media_buy_id: str, order: Reservation, canceled: Iterable[str]) -> None:
+        """No change that waits can bring a `canceled` package back, so none holds stock for it."""
+        self.reservations[media_buy_id] = replace(order, unchanged=[])
+        for package_id in canceled:
+            for each in self.reservations.values():
+                if each.media_buy_id == media_buy_id:
+                    each.packages.pop(package_id, None)
+
     def forget_before(self, day: date) -> None:
         if self.is_counted:  # Until then, an empty one says that the buy has been seen to.
             self.reservations = {
@@ -116,14 +145,16 @@ class Ledger(Struct):
                 if not each.has_expired and any(span.last >= day for span in each.spans)
             }
 
-    def _taken(self, capacity: Capacity, but: str) -> Iterator[Span]:
+    def _taken(self, capacity: Capacity, but: str, changing: set[str] | None) -> Iterator[Span]:
         for id, each in self.reservations.items():
-            if but in (id, each.media_buy_id) or each.has_expired:
+            if id == but or each.has_expired:
                 continue
-            taken = capacity.taken_by(each.spans)
-            if changed := self.reservations.get(each.media_buy_id or ""):
-                taken = excess(taken, capacity.taken_by(changed.spans))
-            yield from taken
+            if each.media_buy_id is None:
+                yield from capacity.taken_by(each.spans)
+            elif each.media_buy_id != but or (changing and changing.isdisjoint(each.changed)):
+                order = self.reservations.get(each.media_buy_id, Reservation("order", {}))
+                asked, booked = each.spans_of(each.changed), order.spans_of(each.changed)
+                yield from excess(capacity.taken_by(asked), capacity.taken_by(booked))
 
 
 def _beyond(asked: list[Span], left: list[Span], own: list[Span]) -> list[Span]:

@@ -143,11 +143,17 @@ class Stock:
         for product_id, ledger in ledgers.items():
             if ledger is None and blank.kind == "order":
                 continue
-            booked = ledger and ledger.reservations.get(after.media_buy_id)
-            spans = demand.spans_of(
-                after, product_id, booked.packages if booked else {}, zone, today
+            if ledger and (order := ledger.reservations.get(after.media_buy_id)):
+                booked = order.packages
+            else:
+                booked = demand.spread_evenly(before, product_id, zone) if before else {}
+            spans = demand.spans_of(after, product_id, booked, zone, today)
+            if before and blank.kind == "hold":
+                # A new package gets its id on approval, and by then another may have this one.
+                spans = {n if n in booked else f"{id} {n}": each for n, each in spans.items()}
+            wanted[product_id] = reservation = msgspec.structs.replace(
+                blank, packages=spans, unchanged=demand.unchanged(before, after) if before else []
             )
-            wanted[product_id] = reservation = msgspec.structs.replace(blank, packages=spans)
             if ledger is None:
                 continue
             if capacity := capacity_in(catalogue, product_id):
@@ -155,7 +161,10 @@ class Stock:
                 ledger.require_room(product_id, capacity, id, reservation, today)
             elif product_id not in catalogue.entries:
                 ledger.require_no_more(product_id, id, reservation, held.get(product_id), today)
-            ledger.reservations[id] = reservation
+            if blank.kind == "order":
+                ledger.book(id, reservation, demand.canceled(after))
+            else:
+                ledger.reservations[id] = reservation
             await save_ledger(shared, product_id, ledger)
         return wanted
 
@@ -177,10 +186,8 @@ class Stock:
             for product_id, hold in msgspec.convert(stored, Holds).items():
                 found.get(product_id, {})[id] = hold
         async for buyer, buy in self._recent_buys():
-            for product_id in found.keys() & demand.products_touched(None, buy):
-                spans = demand.spans_of(
-                    buy, product_id, {}, catalogue.publisher.zone, date.min + DAY
-                )
+            for product_id in found.keys() & {each.product_id or "" for each in buy.packages}:
+                spans = demand.spread_evenly(buy, product_id, catalogue.publisher.zone)
                 found[product_id][buy.media_buy_id] = Reservation("order", spans, buyer)
         await self._merge(found, is_counted=True)
 
