@@ -91,3 +91,18 @@ async def test_a_product_that_is_made_from_a_brief_cannot_be_foretold(sandbox):
     assert await verdict(tester, "product made", "video_hosted") == ["required_slot assets.script"]
     made = await verdict(tester, "product made", "video_hosted", script=TEXT)
     assert made == "unvalidatable_nondeterministic"
+
+
+async def test_another_agents_format_of_the_same_id_fails_as_it_would_in_a_buy(buyer):
+    async def result(**named):
+        targets = [{"kind": "product", "id": "display_run_of_site"}]
+        manifest = named | {"assets": {"image": IMAGE}}
+        reply = await buyer.call("validate_input", manifest=manifest, targets=targets)
+        return [each["field"] for each in reply["results"][0].get("violations", ())]
+
+    own = banner()["format_id"]
+    assert await result(format_id=own) == []
+    assert await result(format_id=own | {"agent_url": "https://other.example"}) == ["format_id"]
+    for domain, expected in ("news.example", []), ("other.example", ["format_option_ref"]):
+        ref = {"scope": "publisher", "publisher_domain": domain, "format_option_id": own["id"]}
+        assert await result(format_kind="image", format_option_ref=ref) == expected

@@ -2,7 +2,7 @@
 
 from adcp_http import AdcpError, Context, Json, canonical_slots, slot_violations
 from adcp_http.seller import refusals
-from adcp_http.seller.catalogue.formats import named_by
+from adcp_http.seller.catalogue.formats import is_named, is_of_publisher, named_by
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import CatalogueView, options_of
 from adcp_http.seller.creatives import fit
@@ -29,7 +29,8 @@ class Validating:
                 message = "This seller validates against its products and the canonical formats"
                 raise AdcpError("UNSUPPORTED_FEATURE", message, field=f"{field}.kind")
             elif product := on_sale.get(id):
-                verdict = _for_product(manifest, options_of(product))
+                domain = None if ctx.sandbox else on_sale.catalogue.publisher.domain
+                verdict = _for_product(manifest, options_of(product), domain)
             else:
                 message = "There is no such product: use a product_id from get_products"
                 raise AdcpError("PRODUCT_NOT_FOUND", message, field=f"{field}.id")
@@ -37,14 +38,25 @@ class Validating:
         return {"results": results}
 
 
-def _for_product(manifest: Json, options: list[Json]) -> Json:
-    """It needs to fit only one of the formats that it names."""
-    verdicts = [_for_option(manifest, each) for each in named_by(manifest, options)]
+def _for_product(manifest: Json, options: list[Json], domain: str | None) -> Json:
+    """It needs to fit only one of the formats that it names, which must be those of `domain`."""
+    named = (
+        each
+        for each in named_by(manifest, options)
+        if domain is None or _is_own(manifest, each, domain)
+    )
+    verdicts = [_for_option(manifest, each) for each in named]
     if not verdicts:
         field = next(n for n in ("format_id", "format_option_ref", "format_kind") if n in manifest)
         expected = fit.names_of(options)
         return _verdict([{"rule": "format", "field": field, "expected": expected}])
     return next((each for each in verdicts if "violations" not in each), verdicts[0])
+
+
+def _is_own(manifest: Json, option: Json, domain: str) -> bool:
+    if "format_id" in manifest and not is_named(manifest["format_id"], [option]):
+        return False
+    return is_of_publisher(manifest.get("format_option_ref", {}), domain)
 
 
 def _for_option(manifest: Json, option: Json) -> Json:
