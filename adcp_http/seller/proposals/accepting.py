@@ -7,7 +7,8 @@ from adcp_http.seller import clock
 from adcp_http.seller.booking import Agreed, Booking
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import CatalogueView
-from adcp_http.seller.media_buys import replies
+from adcp_http.seller.media_buys import buys, replies
+from adcp_http.seller.proposals import amending
 from adcp_http.seller.proposals.planning import brand_key, order_of
 from adcp_http.seller.refusals import refuse_unsupported
 
@@ -50,6 +51,8 @@ class Accepting:
         order = order_for(request, proposal)
         if proposal.media_buy_id:
             refuse_unsupported(request, ["purchase_order_ref"])
+            if not ctx.task_id:
+                amending.require_unchanged(await buys.require(ctx, proposal.media_buy_id), proposal)
             reply = await self._booking.update(order, ctx, replies.accept_proposal, tool, agreed)
         else:
             is_compact = tool == "accept_proposal"

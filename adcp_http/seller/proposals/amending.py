@@ -42,6 +42,12 @@ def revise(asked: Json, source: Proposal, buy: Buy, on_sale: CatalogueView) -> R
     return revision
 
 
+def require_unchanged(buy: Buy, proposal: Proposal) -> None:
+    if buy.revision != proposal.base_revision and not buy.has_ended:
+        message = "The media buy has changed since this proposal was made: refine it again"
+        raise AdcpError("CONFLICT", message, field="proposal_id")
+
+
 def preview(buy: Buy, update: Json, on_sale: CatalogueView) -> Buy:
     buy.require_changeable({})
     Changes(after := buy.copy(), on_sale, RELEASE, waited=False).update(update)

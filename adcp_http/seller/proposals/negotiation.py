@@ -211,7 +211,7 @@ class Negotiation:
     ) -> tuple[Buy | None, Buy]:
         if proposal.media_buy_id:
             buy = await buys.require(ctx, proposal.media_buy_id)
-            buy.require_changeable({"revision": proposal.base_revision})
+            amending.require_unchanged(buy, proposal)
             return buy, amending.preview(buy, proposal.state["update"], on_sale)
         for each in proposal.commercial_terms["purchases"]:
             product = on_sale.get(each["product_id"])

@@ -137,6 +137,11 @@ class Ledger(Struct):
                 if each.media_buy_id == media_buy_id:
                     each.packages.pop(package_id, None)
 
+    def release_changes_of(self, media_buy_id: str) -> None:
+        for id, each in self.reservations.items():
+            if each.media_buy_id == media_buy_id:
+                self.reservations[id] = Reservation("hold", {})
+
     def forget_before(self, day: date) -> None:
         if self.is_counted:  # Until then, an empty one says that the buy has been seen to.
             self.reservations = {

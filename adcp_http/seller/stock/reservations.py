@@ -165,6 +165,8 @@ class Stock:
                 ledger.book(id, reservation, demand.canceled(after))
             else:
                 ledger.reservations[id] = reservation
+            if blank.kind == "order" and after.has_ended:
+                ledger.release_changes_of(id)
             await save_ledger(shared, product_id, ledger)
         return wanted
 

@@ -340,3 +340,16 @@ async def test_a_hold_outlasts_its_product_going_off_sale_but_takes_nobodys_days
     assert (await ann.read(await ann.accept(shared)))["total_budget"] == 400
     booked = await orders.approve(ann.seller, (await ann.accept(guaranteed))["task_id"])
     assert (await ann.read(booked))["total_budget"] == 2400
+
+
+async def test_an_amendment_follows_a_changed_buy_and_holds_nothing_for_a_cancelled_one(ann):
+    buy = await ann.accept(held := await ann.held("$1,000", "box"))
+    stale = await ann.finalized(await ann.revised(held, ask="Extend by 1 day"))
+    await ann.update(buy, paused=True)
+    assert (await ann.accept(stale))["adcp_error"]["message"].endswith("refine it again")
+    fresh = await ann.finalized(await ann.revised(stale, ask="Extend by 1 day"))
+    assert fresh["commercial_terms"]["end_time"] == "2030-04-13T00:00:00Z"
+
+    await ann.update(buy, canceled=True)
+    assert budgets(await Negotiator(ann.seller, "bob").draft("$1,000", "box")) == {"box": 1000}
+    assert code(await ann.accept(fresh)) == "INVALID_STATE"
