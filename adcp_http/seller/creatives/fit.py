@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from adcp_http import Json
-from adcp_http.seller.catalogue.formats import SLOTS, named_by
+from adcp_http.seller.catalogue.formats import SLOTS, is_named, is_of_publisher, named_by
 
 _DURATION_SLACK_MS = 1000
 _HOSTED = ("video", "audio")
@@ -46,6 +46,15 @@ def why_unfit(creative: Json, options: list[Json]) -> str:
 def names_of(options: list[Json]) -> list[str]:
     names = (each.get("format_option_id") or each["format_kind"] for each in options[:20])
     return list(dict.fromkeys(names))
+
+
+def foreign_field(creative: Json, option: Json, domain: str) -> str | None:
+    """The field, if any, by which it names somebody else's format of the option's id."""
+    if "format_id" in creative and not is_named(creative["format_id"], [option]):
+        return "format_id"
+    if not is_of_publisher(creative.get("format_option_ref", {}), domain):
+        return "format_option_ref"
+    return None
 
 
 def as_named_by_buyer(stored: Json) -> Json:

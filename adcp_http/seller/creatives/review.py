@@ -5,7 +5,6 @@ from typing import Self
 
 from adcp_http import CREATIVE, AdcpError, Context, Json
 from adcp_http.seller import clock, refusals, terms
-from adcp_http.seller.catalogue import formats
 from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.creatives import content, fit, library
 from adcp_http.seller.creatives.assignments import Batch
@@ -118,13 +117,13 @@ class Intake:
 
     def _require_own_format(self, given: Json, option: Json, field: str) -> None:
         domain = self._catalogue.publisher.domain
-        if "format_id" in given and not formats.is_named(given["format_id"], [option]):
+        if (foreign := fit.foreign_field(given, option, domain)) == "format_id":
             message = (
                 "That format_id is another agent's, or has another size: this seller's formats "
                 f"have the agent_url {self._catalogue.agent_url}"
             )
             raise AdcpError("CREATIVE_REJECTED", message, field=f"{field}.format_id")
-        if not formats.is_of_publisher(given.get("format_option_ref", {}), domain):
+        if foreign:
             message = f"That format is another publisher's: this seller has those of {domain}"
             raise AdcpError("CREATIVE_REJECTED", message, field=f"{field}.format_option_ref")
 

@@ -2,7 +2,7 @@
 
 from adcp_http import AdcpError, Context, Json, canonical_slots, slot_violations
 from adcp_http.seller import refusals
-from adcp_http.seller.catalogue.formats import is_named, is_of_publisher, named_by
+from adcp_http.seller.catalogue.formats import named_by
 from adcp_http.seller.catalogue.live import LiveCatalogue
 from adcp_http.seller.catalogue.products import CatalogueView, options_of
 from adcp_http.seller.creatives import fit
@@ -43,7 +43,7 @@ def _for_product(manifest: Json, options: list[Json], domain: str | None) -> Jso
     named = (
         each
         for each in named_by(manifest, options)
-        if domain is None or _is_own(manifest, each, domain)
+        if not (domain and fit.foreign_field(manifest, each, domain))
     )
     verdicts = [_for_option(manifest, each) for each in named]
     if not verdicts:
@@ -51,12 +51,6 @@ def _for_product(manifest: Json, options: list[Json], domain: str | None) -> Jso
         expected = fit.names_of(options)
         return _verdict([{"rule": "format", "field": field, "expected": expected}])
     return next((each for each in verdicts if "violations" not in each), verdicts[0])
-
-
-def _is_own(manifest: Json, option: Json, domain: str) -> bool:
-    if "format_id" in manifest and not is_named(manifest["format_id"], [option]):
-        return False
-    return is_of_publisher(manifest.get("format_option_ref", {}), domain)
 
 
 def _for_option(manifest: Json, option: Json) -> Json:
