@@ -51,6 +51,8 @@ async def test_a_buyer_is_erased_once_all_is_paid_and_its_invoices_stay(monkeypa
     assert await ledger.invoice(seller.shared, invoice.number) == invoice
     assert [each["media_buy_id"] for each in await orders.search(seller)] == [other["media_buy_id"]]
     assert await publisher.credit_used("zebra") == 0
+    with pytest.raises(ValueError, match="zebra has been erased"):
+        await issuing.credit_invoice(seller, invoice.number, "Wrong address", bill_again=True)
     await seller.close()
 
 

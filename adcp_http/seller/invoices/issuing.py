@@ -163,8 +163,9 @@ async def _unbill(store: Documents, shared: Documents, invoice: Invoice) -> None
     for id in {line.media_buy_id or "" for line in invoice.lines}:
         if entries := await ledger.billed(store, id):
             await ledger.save_billed(store, id, [e for e in entries if e.invoice != invoice.number])
-        if buy := await buys.read(store, id):
-            await buys.unsettle(shared, buy)
+        if (buy := await buys.read(store, id)) is None:
+            raise ValueError(f"{invoice.buyer} has been erased, so nothing can be billed again")
+        await buys.unsettle(shared, buy)
 
 
 async def _apply_credit(shared: Documents, balance: Balance, note: Invoice) -> None:
