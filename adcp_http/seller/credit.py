@@ -58,7 +58,7 @@ def _most_cost(buy: Buy) -> Decimal:
     """A package that was cancelled after it ran counts in full, until the buy ends."""
     if buy.status == "pending_creatives" and buy.end_time <= clock.now():
         return Decimal(0)  # It never ran, and needs credit again if it is given new dates.
-    packages = (each for each in buy.packages if each.runs or not each.canceled)
+    packages = (each for each in buy.packages if each.has_started or not each.canceled)
     return sum((fees.fee(buy, each) or to_decimal(each.budget) for each in packages), Decimal(0))
 
 

@@ -152,3 +152,17 @@ async def test_new_dates_leave_a_canceled_package_what_it_earned(
     task = await buyer.update(buy, end_time=midnight(end), **cancel if at_once else {})
     await orders.approve(seller, task["task_id"])
     assert await earned(seller, buy) == {1: 25, 2: 25}
+
+
+async def test_a_fee_cannot_be_spread_over_days_gone_by(seller, buyer, clock):
+    buy = await book(seller, "day", midnight(9))
+    clock.advance(6 * DAY)
+    added = package("flat") | {"creatives": [banner()]}
+    reply = await buyer.update(buy, new_packages=[added | {"start_time": midnight(1)}])
+    assert reply["adcp_error"]["field"] == "new_packages[0].start_time"
+
+    task = await buyer.update(buy, new_packages=[added | {"start_time": midnight(8)}])
+    [booked] = (await orders.approve(seller, task["task_id"]))["affected_packages"]
+    moved = {"package_id": booked["package_id"], "start_time": midnight(1)}
+    reply = await buyer.update(buy, packages=[moved])
+    assert reply["adcp_error"]["field"] == "packages[0].start_time"

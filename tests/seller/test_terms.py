@@ -7,7 +7,15 @@ from adcp_http import round_money
 from adcp_http.seller import agreements, credit
 from adcp_http.seller.media_buys import orders
 from adcp_http.seller.terms import BuyerTerms
-from tests.seller.buyer import DISPLAY, GUARANTEED, OTHER_ACCOUNT, SANDBOX_ACCOUNT, Buyer, in_days
+from tests.seller.buyer import (
+    DISPLAY,
+    GUARANTEED,
+    OTHER_ACCOUNT,
+    SANDBOX_ACCOUNT,
+    Buyer,
+    banner,
+    in_days,
+)
 from tests.support.clock import Clock
 from tests.support.samples import ACCOUNT
 
@@ -136,3 +144,13 @@ async def test_wrong_terms_are_named_and_change_nothing(seller, changes, problem
     with pytest.raises((ValueError, LookupError), match=problem):
         await agreements.agree(seller, "ann", **changes)
     assert (await agreements.standing(seller, "ann")).agreed == BuyerTerms()
+
+
+async def test_a_package_that_has_not_begun_can_be_swapped_at_the_limit(seller, buyer):
+    later = DISPLAY | {"creatives": [banner()], "start_time": in_days(2)}
+    buy = await buyer.buy(later, start_time="asap", end_time=in_days(9))
+    await limit(seller, 1000)
+    canceled = {"package_id": buy["packages"][0]["package_id"], "canceled": True}
+    swapped = await buyer.update(buy, packages=[canceled], new_packages=[DISPLAY])
+    assert swapped.get("total_budget") == 1000
+    assert await outcome(buyer, 0.01) == NO_CREDIT

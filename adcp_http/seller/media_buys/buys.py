@@ -98,6 +98,10 @@ class Package(Record, kw_only=True):
     def can_run(self) -> bool:
         return any(each.approval_status == "approved" for each in self.approvals.values())
 
+    @property
+    def has_started(self) -> bool:
+        return bool(self.runs and self.runs[0][0] <= clock.now())
+
     def cancel(self, by: str, reason: str | None) -> None:
         self.canceled, self.cancellation = True, cancellation(by, reason)
 

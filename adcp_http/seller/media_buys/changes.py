@@ -120,6 +120,8 @@ class Changes:
         before = copy(package)
         packages.apply(package, asked, field, self._release)
         _check_past_is_kept(self.buy, before, package, field)
+        if self.buy.flight_of(package)[0] != self.buy.flight_of(before)[0]:
+            self._check_fee_starts_ahead(package, field)
         for action in (
             *(action for name, action in _ACTION_FOR_FIELD.items() if name in asked),
             *_schedule_actions(before, package, self.buy),
@@ -135,11 +137,19 @@ class Changes:
             field = f"{listed_in}[{number}]"
             requests.check_is_no_change(asked, f"{field}.")
             package = packages.new_package(asked, buy, self.on_sale, field, self._release)
-            if buy.revision and fees.has_fee(package) and not package.start_time:
-                package.start_time = max(buy.start_time, clock.now())  # No fee for days gone by.
+            if buy.revision and fees.has_fee(package):
+                package.start_time = package.start_time or max(buy.start_time, clock.now())
+                self._check_fee_starts_ahead(package, field)
             buy.packages.append(package)
             self.added.append(package)
         self.promises_more |= actions.is_guaranteed(self.added)
+
+    def _check_fee_starts_ahead(self, package: Package, field: str) -> None:
+        """Days gone by would take a share of the fee, which they can never earn."""
+        is_past = self.buy.flight_of(package)[0] < clock.now(minutes_ago=_CLOCK_SKEW_MINUTES)
+        if is_past and fees.has_fee(package) and not self._waited:
+            message = f"{package.product_id} is sold for a fee, so it cannot start in the past"
+            raise AdcpError("INVALID_REQUEST", message, field=f"{field}.start_time")
 
     def _scale_to(self, total: Json) -> None:
         """Each package keeps its share, and the rounded budgets add up to the total."""
@@ -214,7 +224,7 @@ def _check_flight(buy: Buy, *, may_start_in_past: bool) -> None:
 
 def _check_past_is_kept(buy: Buy, old: Package, new: Package, field: str) -> None:
     (old_start, old_end), (start, end), now = buy.flight_of(old), buy.flight_of(new), clock.now()
-    if start != old_start and old.runs and old.runs[0][0] <= now:
+    if start != old_start and old.has_started:
         message = "The package has started, so its start cannot be moved"
         raise AdcpError("INVALID_STATE", message, field=f"{field}.start_time")
     if end != old_end and end <= now:
