@@ -72,7 +72,7 @@ class Credit:
     ) -> None:
         """Refuses a buy that would pass the limit. Without `keep`, that is all that it does."""
         more = _most_cost(after) - (_most_cost(before) if before else 0)
-        if more <= 0:
+        if more <= 0 or after.has_ended:
             return
         agreed, balance = await terms.read(shared, buyer), await _read(shared, buyer)
         limits = agreed.granted((await self._books.catalogue.current()).publisher).credit_limits

@@ -154,3 +154,17 @@ async def test_a_package_that_has_not_begun_can_be_swapped_at_the_limit(seller, 
     swapped = await buyer.update(buy, packages=[canceled], new_packages=[DISPLAY])
     assert swapped.get("total_budget") == 1000
     assert await outcome(buyer, 0.01) == NO_CREDIT
+
+
+@pytest.mark.parametrize("party", ["buyer", "publisher"])
+async def test_a_buy_that_ended_with_no_creative_needs_no_credit_to_be_canceled(
+    seller, buyer, monkeypatch, party
+):
+    buy = await buyer.buy(start_time="asap", end_time=in_days(1))
+    await limit(seller, 500)
+    Clock(monkeypatch).advance(2 * 86_400)
+    if party == "buyer":
+        await buyer.update(buy, canceled=True)
+    else:
+        await orders.cancel(seller, buy["media_buy_id"], "It never ran")
+    assert (await buyer.read(buy))["status"] == "canceled"
