@@ -383,3 +383,15 @@ async def test_a_day_that_ran_before_a_cancellation_counts_when_a_limit_is_set(
     buy = await Buyer(before).running_buy(SKIN, **on(1, 2) | {"start_time": "asap"})
     await Buyer(before).update(buy, canceled=True)
     assert await left(open_seller(store=sqlite_url), 1, 2, "skin") == [False, True]
+
+
+async def test_all_that_is_shown_as_left_can_be_booked(seller, buyer):
+    await buyer.buy(box(10_000), **on(10, 12))
+    dates = {"start_date": str(march(10)), "end_date": str(march(10))}
+    found = await buyer.call("get_products", buying_mode="wholesale", filters=dates)
+    [forecast] = [each["forecast"] for each in found["products"] if each["product_id"] == "box"]
+    assert forecast["points"][0]["metrics"] == {"impressions": {"mid": 6_666}}
+    assert await left(seller, 10, 10) == [6_666]
+    assert "6,666 are left" in (await error_of(buyer, box(6_667), **on(10)))["message"]
+    await buyer.buy(box(6_666), **on(10))
+    assert "box" not in await buyer.found(filters=dates)

@@ -8,7 +8,7 @@ from adcp_http.seller import clock
 from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.stock.ledger import Capacity
 from adcp_http.seller.stock.reservations import Stock, capacity_in
-from adcp_http.seller.stock.spans import DAY, Span, in_words, runs, summed
+from adcp_http.seller.stock.spans import DAY, Span, bookable, in_words, runs, summed
 
 _WITH_NO_END = 30 * DAY
 _MOST_WINDOWS = 200
@@ -31,7 +31,7 @@ async def with_what_is_left(
             shown.append(product)
             continue
         left = ledgers[id].left(capacity, max(first, catalogue.today), last)
-        if left or "availability_horizon" in filters:
+        if any(bookable(span.amount) for span in left) or "availability_horizon" in filters:
             windows = _windows(left, first, last)
             zone = catalogue.publisher.zone if release >= "3.2" else None
             forecast = {
@@ -71,7 +71,7 @@ def _windows(left: list[Span], first: date, last: date) -> list[Span]:
     """Every day is in one, and neighbours differ."""
     windows: list[Span] = []
     for span in summed([Span(first, last, 0), *left]):
-        amount = round(span.amount)
+        amount = bookable(span.amount)
         begins = windows.pop().first if windows and windows[-1].amount == amount else span.first
         windows.append(Span(begins, span.last, amount))
     return windows

@@ -9,7 +9,7 @@ from adcp_http.seller.agent import Seller
 from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.stock.ledger import WHOLE_DAY, Capacity, Ledger, Reservation
 from adcp_http.seller.stock.reservations import capacity_in, hold_ledger, save_ledger
-from adcp_http.seller.stock.spans import DAY, LAST_DAY, Span, within
+from adcp_http.seller.stock.spans import DAY, LAST_DAY, Span, bookable, within
 
 _MOST_DAYS = 366
 
@@ -139,7 +139,7 @@ def _stock_of(
     ]
     left, days = ledger.left(capacity, first, last), []
     for day in (first + number * DAY for number in range((last - first).days + 1)):
-        amount = round(sum(span.amount for span in within(left, day, day)))
+        amount = bookable(sum(span.amount for span in within(left, day, day)))
         kinds = {each.id: each.kind for each in taken if each.first <= day <= each.last}
         kind = next((each for each in ("hold", "order", "block") if each in kinds.values()), None)
         count = amount if capacity.impressions else None

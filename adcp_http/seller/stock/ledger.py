@@ -11,7 +11,17 @@ from msgspec.structs import replace
 from adcp_http import AdcpError
 from adcp_http.seller import clock
 from adcp_http.seller.catalogue.file import Product
-from adcp_http.seller.stock.spans import DAY, LAST_DAY, Span, excess, in_words, runs, summed, within
+from adcp_http.seller.stock.spans import (
+    DAY,
+    LAST_DAY,
+    Span,
+    bookable,
+    excess,
+    in_words,
+    runs,
+    summed,
+    within,
+)
 
 WHOLE_DAY = -1.0
 """The amount of a span that takes all of its days' impressions, however many there are."""
@@ -176,7 +186,7 @@ def _unavailable(
     message = f"{product_id} is taken on {in_words(full)}"
     if capacity.impressions:
         there = within(left, short[0].first, short[0].first)
-        count = round(there[0].amount) if there else 0
+        count = bookable(there[0].amount) if there else 0
         message = (
             f"{product_id} has too few impressions on {in_words(full)}: "
             f"{count:,} are left on {short[0].first}"

@@ -23,6 +23,11 @@ class Span(NamedTuple):
         return (self.last - self.first).days + 1
 
 
+def bookable(amount: float) -> int:
+    """Rounds down, so that all that is shown as left can be had."""
+    return int(amount + _NOISE / 2)
+
+
 def within(spans: Iterable[Span], first: date, last: date) -> list[Span]:
     cut = (Span(max(each.first, first), min(each.last, last), each.amount) for each in spans)
     return [each for each in cut if each.first <= each.last]
