@@ -106,3 +106,16 @@ async def test_a_repeated_item_in_a_reply_is_found_however_long_the_array(server
     actions.append(actions[0])
     assert (await error_of(server, "get_products", request))["code"] == "SERVICE_UNAVAILABLE"
     assert "products[0].allowed_actions has non-unique elements" in caplog.text
+
+
+async def test_fields_that_rule_each_other_out_are_named(server):
+    @server.tool
+    async def request_proposals(request, ctx):
+        raise AssertionError("It ran")
+
+    booking = buy_request()
+    request = {name: booking[name] for name in ("idempotency_key", "account", "brand")}
+    error = await error_of(server, "request_proposals", request | {"brief": "Video"})
+    assert error["message"].endswith(
+        "must not have account.brand and account.operator beside brand"
+    )

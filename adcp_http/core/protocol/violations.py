@@ -262,9 +262,35 @@ def _describe(error: ValidationError) -> Iterator[Violation]:
         example = ", such as 2030-01-31T00:00:00Z" if facts["format"] == "date-time" else ""
         yield Violation(path, keyword, f"must be a valid {facts['format']}{example}")
     elif keyword == "not":
-        yield Violation(path, keyword, f"must not match {_text(facts['schema'])}")
+        yield Violation(path, keyword, _forbidding(facts["schema"]))
     else:
         yield Violation(path, keyword, error.message.removeprefix("the value "))
+
+
+def _forbidding(schema: Json) -> str:
+    arms = [_fields_asked(arm) for arm in schema.get("anyOf", [schema])]
+    if not all(arms):
+        return f"must not match {_text(schema)}"
+    ways = (f"{' and '.join(rest)} beside {last}" if rest else last for *rest, last in arms)
+    return f"must not have {', or '.join(ways)}"
+
+
+def _fields_asked(schema: Json) -> list[str]:
+    """Empty unless all that the schema asks for is fields, perhaps each with one value."""
+    names, members = schema.get("required", []), schema.get("properties", {})
+    if schema.keys() - {"required", "properties"} or members.keys() - names:
+        return []
+    asked = []
+    for name in names:
+        if not (member := members.get(name)):
+            asked.append(name)
+        elif member.keys() == {"const"}:
+            asked.append(f"{name} as {_text(member['const'])}")
+        elif inner := _fields_asked(member):
+            asked += [f"{name}.{each}" for each in inner]
+        else:
+            return []
+    return asked
 
 
 def _must_be(path: Path, keyword: str, allowed: Sequence[Any]) -> Violation:
