@@ -154,6 +154,8 @@ async def upgrade(request, release, receiver, monkeypatch):
             url = await request.param(request, release, list(read_records(release, name, moved)))
             clock = Clock(monkeypatch)
             clock.advance(then["time"] - time.time())
+            for module in ("buyers.limits", "rate_limit"):  # They import the function itself.
+                monkeypatch.setattr(f"adcp_http.middleware.{module}.time", time.time)
             http = await stack.enter_async_context(serving(server, store_url=url, **options))
             return Upgraded(server, http, then, clock)
 
