@@ -144,6 +144,8 @@ class Shop:
         entry = ACCOUNT | {"billing": "operator"}
         period = {"start": in_days(-2), "end": in_days(-1)}
         feedback = {"media_buy_id": ids[0], "measurement_period": period, "performance_index": 1}
+        manifest = {"format_kind": "image", "assets": banner()["assets"]}
+        targets = [{"kind": "product", "id": each["product_id"]} for each in packages]
         requests = {
             "get_adcp_capabilities": {"account": None},
             "get_products": {"buying_mode": "brief", "brief": "video", "pagination": page},
@@ -152,6 +154,7 @@ class Shop:
             "get_media_buys": {"status_filter": ["active"], "pagination": page},
             "get_media_buy_delivery": {"media_buy_ids": ids},
             "list_creatives": {"pagination": page},
+            "validate_input": {"manifest": manifest, "targets": targets},
             "list_tasks": {"pagination": page},
             "get_task_status": {"task_id": self.task},
             "provide_performance_feedback": feedback,
