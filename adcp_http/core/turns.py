@@ -154,7 +154,8 @@ class Turn:
             await (loan := innermost[key]._loans[key]).acquire()
             self._borrowed.append(loan)
         self._lock = Lock(self._store, secrets.token_hex(12).encode(), self._lease_seconds)
-        await self._lock.acquire(self._keys.difference(innermost))
+        is_inside = any(turn._can_lend for turn in _enclosing.get())
+        await self._lock.acquire(self._keys.difference(innermost), in_line=not is_inside)
         self._can_lend = True
 
     async def release(self) -> None:

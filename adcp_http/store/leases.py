@@ -84,12 +84,15 @@ class Lock:
         self._seconds = seconds
         self._places: list[asyncio.Lock] = []
 
-    async def acquire(self, keys: Collection[str]) -> None:
-        """Follow it with `release`, however it ends: a commit that fails may have landed."""
+    async def acquire(self, keys: Collection[str], *, in_line: bool = True) -> None:
+        """Follow it with `release`, however it ends: a commit that fails may have landed.
+
+        The holder of another lock must not wait `in_line`, where those ahead may wait for that.
+        """
         if not keys:
             return
         store, loop, keys = self._store, asyncio.get_running_loop(), sorted(keys)
-        for key in keys:
+        for key in keys if in_line else ():
             place = _queues.setdefault((loop, store, key), asyncio.Lock())
             await place.acquire()
             self._places.append(place)

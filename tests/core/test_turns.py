@@ -213,6 +213,23 @@ async def test_code_inside_a_turn_does_not_wait_for_itself(on_sqlite):
     assert (await ask(server, UPDATE, update()))["revision"] == 2
 
 
+@pytest.mark.parametrize(("first", "further"), [("mb-1", "mb-2"), ("mb-2", "mb-1")])
+async def test_a_turn_gets_a_further_name_before_one_that_waits_for_both(on_sqlite, first, further):
+    server, order = on_sqlite(revise, tool=UPDATE, options={"turn_wait_seconds": 5}), []
+
+    async def both():
+        async with server.turn(ALICE.principal, media_buy_id=[first, further]):
+            order.append("both")
+
+    async with server.turn(ALICE.principal, media_buy_id=first):
+        waiting = contextvars.Context().run(asyncio.ensure_future, both())
+        await asyncio.sleep(0.01)
+        async with server.turn(ALICE.principal, media_buy_id=further):
+            order.append("further")
+    await waiting
+    assert order == ["further", "both"]
+
+
 async def test_tasks_started_inside_a_turn_take_turns_with_each_other(on_sqlite):
     server = on_sqlite(revise, tool=UPDATE)
     async with server.turn(ALICE.principal, media_buy_id="mb-1"):
