@@ -8,6 +8,7 @@ import pytest
 
 from adcp_http.seller import Seller, SellerOptions
 from adcp_http.seller.agent import EXAMPLE_CATALOGUE
+from adcp_http.seller.catalogue import editing
 from adcp_http.seller.media_buys import directory, fees, orders
 from tests.seller.buyer import Buyer, banner
 from tests.seller.test_changes import change, refusal
@@ -166,3 +167,12 @@ async def test_a_fee_cannot_be_spread_over_days_gone_by(seller, buyer, clock):
     moved = {"package_id": booked["package_id"], "start_time": midnight(1)}
     reply = await buyer.update(buy, packages=[moved])
     assert reply["adcp_error"]["field"] == "packages[0].start_time"
+
+
+async def test_a_waiting_order_keeps_its_fee_when_the_time_zone_changes(seller, buyer):
+    task = await buyer.buy(package("day"), start_time=midnight(3), end_time=midnight(6))
+    await editing.change_publisher(seller, {"timezone": "Europe/Paris"})
+    shown = await orders.request(seller, task["task_id"])
+    buy = await orders.approve(seller, task["task_id"])
+    booked = await orders.order(seller, buy["media_buy_id"])
+    assert [each["packages"][0]["fee"] for each in (shown, booked)] == [30, 30]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from adcp_http.seller import Seller, SellerOptions, agreements
-from adcp_http.seller.catalogue import rate_card
+from adcp_http.seller.catalogue import editing, rate_card
 from adcp_http.seller.delivery.orders import unsettled_orders
 from adcp_http.seller.media_buys import export, orders
 from adcp_http.seller.stock import calendar
@@ -395,3 +395,28 @@ async def test_all_that_is_shown_as_left_can_be_booked(seller, buyer):
     assert "6,666 are left" in (await error_of(buyer, box(6_667), **on(10)))["message"]
     await buyer.buy(box(6_666), **on(10))
     assert "box" not in await buyer.found(filters=dates)
+
+
+async def test_a_goal_of_clicks_from_a_limited_product_cannot_be_dropped(seller, buyer):
+    buy = await buyer.buy(box(100) | {"pricing_option_id": "cpc", "impressions": 4_000}, **on(10))
+    dropped = {"package_id": buy["packages"][0]["package_id"], "impressions": 0}
+    assert "a goal" in (await buyer.update(buy, packages=[dropped]))["adcp_error"]["message"]
+    assert await left(seller, 10, 10) == [6_000]
+
+
+async def test_orders_take_the_days_of_a_new_time_zone(seller, buyer):
+    def hours(day, start, end):
+        times = (f"{march(day)}T{hour:02}:00:00Z" for hour in (start, end))
+        return dict(zip(("start_time", "end_time"), times, strict=True))
+
+    await buyer.buy(SKIN, box(6_000), **hours(10, 1, 4))  # The evening of the 9th in New York.
+    await editing.change_publisher(seller, {"timezone": "America/New_York"})
+    bob = Buyer(seller, "bob")
+    for package in SKIN, box(4_001):
+        order = bob.order(package, **hours(10, 2, 3))
+        assert await bob.refusal("create_media_buy", **order) == UNAVAILABLE
+    with pytest.raises(ValueError, match="taken on 2030-03-09"):
+        await calendar.block(seller, "skin", march(9), march(9))
+    assert await left(seller, 9, 10) == [4_000, 10_000]
+    await bob.buy(SKIN, **hours(10, 12, 15))
+    assert await left(seller, 8, 11, "skin") == [True, False, False, True]

@@ -46,7 +46,7 @@ class Entry:
         return any(day <= self._final_through for day in self.changed)
 
     def why_not_run(self, day: str) -> str | None:
-        if day in self._days_run:
+        if day in self._days_run or day in self.recorded:  # Perhaps in an earlier time zone.
             return None
         days, id = self.before.days_run, self.before.package.package_id
         if not days:

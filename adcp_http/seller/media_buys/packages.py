@@ -34,6 +34,10 @@ def new_package(asked: Json, buy: Buy, on_sale: CatalogueView, field: str, relea
         raise AdcpError("INVALID_REQUEST", message, field=f"{field}.pricing_option_id")
     _check_measurement(asked, on_sale.catalogue.publisher.min_variance_percent, field)
     _require_own_formats(asked, product, on_sale.catalogue.publisher.domain, field)
+    timezone = on_sale.catalogue.publisher.timezone
+    if price["pricing_model"] == "time" and not buy.sandbox:
+        # Its fee depends on the zone, so an order that waited keeps the one that it was quoted in.
+        timezone = product["reporting_capabilities"]["timezone"]
     package = Package(
         given={name: asked[name] for name in _FIXED_AT_PURCHASE if name in asked},
         package_id=f"{buy.media_buy_id}.{len(buy.packages) + 1}",
@@ -49,7 +53,7 @@ def new_package(asked: Json, buy: Buy, on_sale: CatalogueView, field: str, relea
             guaranteed=product["delivery_type"] == "guaranteed",
             allowed_actions=product.get("allowed_actions"),
             countries=on_sale.catalogue.countries.get(product["product_id"], []),
-            timezone=on_sale.catalogue.publisher.timezone,
+            timezone=timezone,
             creative_policy=product.get("creative_policy"),
         ),
     )

@@ -92,6 +92,7 @@ async def block(
     await seller.stock.ledgers([product_id])
     async with seller.transaction() as work:
         ledger = await hold_ledger(work.shared, product_id)
+        await seller.stock.follow_zone(product_id, ledger, catalogue)
         try:
             ledger.require_room(product_id, capacity, id, wanted, today)
         except AdcpError as error:

@@ -85,6 +85,8 @@ class Ledger(Struct):
     """By the id of a buy, a task or a block."""
     is_counted: bool = False
     """Whether it has the orders that were made before the product had a limit."""
+    timezone: str | None = None
+    """The one whose days its orders have. Unknown until an order or a block is written."""
 
     def left(
         self,

@@ -122,7 +122,29 @@ class Stock:
         if len(found) < len(limited):
             await self._count(catalogue)
             found = await self._counted(limited)
+        for product_id, ledger in found.items():
+            if ledger.timezone:
+                await self.follow_zone(product_id, ledger, catalogue)
         return found
+
+    async def follow_zone(self, product_id: str, ledger: Ledger, catalogue: Catalogue) -> None:
+        """Moves its orders to the days that they touch, if the time zone is no longer its own.
+
+        Holds stay where they are, since each is checked again when it becomes an order.
+        """
+        zone, today = catalogue.publisher.zone, catalogue.today
+        if ledger.timezone == zone.key:
+            return
+        entries = (
+            {"media_buy_id": id, "principal": each.buyer}
+            for id, each in ledger.reservations.items()
+            if each.kind == "order" and any(span.last >= today - 2 * DAY for span in each.spans)
+        )
+        async for some in directory.buys_of(self._server.store_for, entries):
+            for _, buy in some:
+                order = ledger.reservations[buy.media_buy_id]
+                order.packages = demand.spans_of(buy, product_id, order.packages, zone, today)
+        ledger.timezone = zone.key
 
     async def _reserve(
         self,
@@ -143,6 +165,8 @@ class Stock:
         for product_id, ledger in ledgers.items():
             if ledger is None and blank.kind == "order":
                 continue
+            if ledger:
+                await self.follow_zone(product_id, ledger, catalogue)
             if ledger and (order := ledger.reservations.get(after.media_buy_id)):
                 booked = order.packages
             else:
@@ -220,7 +244,8 @@ class Stock:
 
 def _require_known_size(before: Buy | None, buy: Buy, product_id: str, capacity: Capacity) -> None:
     """Without a goal, a price for each click would take every impression for any budget."""
-    for package in buy.packages[len(before.packages) if before else 0 :]:
+    exempt = {each.package_id for each in before.packages if not each.impressions} if before else ()
+    for package in (each for each in buy.open_packages if each.package_id not in exempt):
         by_result = package.terms.price["pricing_model"] in _CHARGED_BY_RESULT
         is_shared = package.product_id == product_id and not capacity.exclusive
         if is_shared and by_result and not package.impressions:

@@ -2,6 +2,7 @@ from decimal import Decimal
 
 import pytest
 
+from adcp_http.seller.catalogue import editing
 from adcp_http.seller.delivery import pacing, recording
 from tests.seller.billing.publisher import at, package
 
@@ -172,3 +173,12 @@ async def test_delivery_is_shown_against_its_goal(publisher):
     publisher.go_to("03-04 12:00")
     paces = await pacing.pace(publisher.seller, buy["media_buy_id"])
     assert [each.figures_overdue for each in paces] == [False, True, False]
+
+
+async def test_a_day_of_an_earlier_time_zone_can_still_be_corrected(publisher):
+    publisher.go_to("03-01 22:00")  # In Paris it is the 2nd.
+    _, id = await publisher.sell()
+    await publisher.record(id, "03-01", 100_000, final=True)
+    await editing.change_publisher(publisher.seller, {"timezone": "Europe/Paris"})
+    await publisher.record(id, "03-01", 1000, correction="Two zeros too many")
+    assert [each.net for each in await publisher.issue()] == [Decimal("4.50")]
