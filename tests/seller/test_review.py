@@ -5,7 +5,9 @@ from functools import partial
 import pytest
 
 from adcp_http.seller import Seller, SellerOptions, terms
+from adcp_http.seller.catalogue import editing
 from adcp_http.seller.creatives import queue, verdicts
+from adcp_http.seller.media_buys import export
 from tests.seller.buyer import DISPLAY, GUARANTEED, OTHER_ACCOUNT, SANDBOX_ACCOUNT, Buyer, banner
 
 LINK = {"asset_type": "url", "url": "https://casino.example/"}
@@ -242,3 +244,31 @@ async def test_another_sellers_format_is_not_ours_of_the_same_id(buyer):
     await sync(buyer, banner(format_id=ours | {"agent_url": "HTTPS://Sales.News.example:443/mcp"}))
     await sync(buyer, by_ref("news.example"))
     await sync(Buyer(buyer.seller, account=SANDBOX_ACCOUNT), theirs)
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+async def test_what_has_ended_is_not_exported_with_unreviewed_content(seller, buyer, is_whole):
+    buy = await buyer.buy(DISPLAY | {"creatives": [banner()]}, DISPLAY)
+    await decide_all(seller)
+    canceled = {"package_id": buy["packages"][0]["package_id"], "canceled": True}
+    await buyer.update(buy, **{"canceled": True} if is_whole else {"packages": [canceled]})
+    await sync(buyer, CASINO)
+    lines = [line async for line in export.as_csv(seller, ["canceled", "pending_creatives"])]
+    assert len(lines) == 3
+    assert "casino" not in "".join(lines)
+
+
+@pytest.mark.parametrize("inline", [False, True])
+async def test_an_order_takes_creatives_in_a_format_that_has_since_changed(seller, buyer, inline):
+    buy = await buyer.buy()
+    wider = {"id": "display_300x250", "name": "Box", "kind": "image", "width": 336, "height": 250}
+    await editing.put_format(seller, wider)
+    assert (await buyer.refusal("sync_creatives", creatives=[banner()]))[0] == "CREATIVE_REJECTED"
+    named = {"package_id": buy["packages"][0]["package_id"]}
+    if inline:
+        await buyer.update(buy, packages=[named | {"creatives": [banner()]}])
+    else:
+        await sync(buyer, banner(), assignments=[named | {"creative_id": "banner"}])
+    assert await standing(buyer, buy) == ("pending_creatives", ["pending_review"])
+    await decide_all(seller)
+    assert await standing(buyer, buy) == ("active", ["approved"])

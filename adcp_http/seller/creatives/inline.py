@@ -77,7 +77,8 @@ class Inline:
             await ctx.store.put(_TAKEN_IN, task_id, True, ttl=_LONGER_THAN_A_TASK)
 
     async def _take_in(self, batch: Batch) -> None:
-        intake = await Intake.open(self._ctx, batch, self._on_sale, self._trusted)
+        packages = [package for package, _, _ in self._entries]
+        intake = await Intake.open(self._ctx, batch, self._on_sale, self._trusted, packages)
         seen = set()
         for given, field in self._creatives:
             action, creative = await intake.submit(given, field)

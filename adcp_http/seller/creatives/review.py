@@ -1,7 +1,10 @@
 """Which creatives are taken into the library, and which status they get there."""
 
 from collections.abc import Collection
+from functools import cached_property
 from typing import Self
+
+from msgspec import json
 
 from adcp_http import CREATIVE, AdcpError, Context, Json
 from adcp_http.seller import clock, refusals, terms
@@ -11,6 +14,7 @@ from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.creatives.library import Creative
 from adcp_http.seller.creatives.policy import LibraryPolicy
 from adcp_http.seller.creatives.verifying import Verifying
+from adcp_http.seller.media_buys.buys import Package
 
 EVERY_BUYER = "*"
 STATUS_CHANGED = "creative.status_changed"
@@ -47,9 +51,12 @@ class Intake:
         on_sale: CatalogueView,
         policy: LibraryPolicy,
         rejected: set[str] | None,
+        packages: list[Package],
     ) -> None:
         self._ctx, self._batch, self._policy = ctx, batch, policy
         self._options, self._catalogue = on_sale.format_options, on_sale.catalogue
+        self._packages = [] if ctx.sandbox else packages
+        """Those that the request assigns to. They keep formats that the catalogue has changed."""
         self._rejected = rejected
         """The media that a trusted buyer cannot run unreviewed. None: the buyer is not trusted."""
         self._verifying = Verifying(ctx)
@@ -57,7 +64,12 @@ class Intake:
 
     @classmethod
     async def open(
-        cls, ctx: Context, batch: Batch, on_sale: CatalogueView, trusted: Collection[str]
+        cls,
+        ctx: Context,
+        batch: Batch,
+        on_sale: CatalogueView,
+        trusted: Collection[str],
+        packages: list[Package],
     ) -> Self:
         rejected: set[str] | None = None
         if ctx.sandbox:  # Nobody is asked to review a creative that never runs.
@@ -69,7 +81,7 @@ class Intake:
         ):
             rejected = await content.rejected_media(ctx.store)
         policy = await LibraryPolicy.of(on_sale.catalogue, ctx)
-        return cls(ctx, batch, on_sale, policy, rejected)
+        return cls(ctx, batch, on_sale, policy, rejected, packages)
 
     async def submit(self, given: Json, field: str) -> tuple[str, Creative]:
         """Adds or replaces a creative that fits one of the formats. Returns the action, and it."""
@@ -101,7 +113,7 @@ class Intake:
             refusals.refuse_unsupported(given, asked, f"{field}.")
         fields = _kept(given)
         _require_small(fields, field)
-        option = fit.fitting(given, self._options)
+        option = fit.fitting(given, self._options) or fit.fitting(given, self._booked_options)
         if option is None:
             raise AdcpError("CREATIVE_REJECTED", fit.why_unfit(given, self._options), field=field)
         if not self._ctx.sandbox:  # Buyers' test suites name formats with a placeholder agent.
@@ -114,6 +126,11 @@ class Intake:
         if "v1_format_ref" in option:
             fields.setdefault("format_id", option["v1_format_ref"][0])
         return fields, option
+
+    @cached_property
+    def _booked_options(self) -> list[Json]:
+        options = (option for each in self._packages for option in each.terms.format_options)
+        return list({json.encode(option): option for option in options}.values())
 
     def _require_own_format(self, given: Json, option: Json, field: str) -> None:
         domain = self._catalogue.publisher.domain

@@ -11,7 +11,7 @@ from adcp_http.seller.creatives import assignments, library
 from adcp_http.seller.creatives.assignments import Batch
 from adcp_http.seller.creatives.policy import Breach
 from adcp_http.seller.creatives.review import Intake
-from adcp_http.seller.media_buys import actions, buys
+from adcp_http.seller.media_buys import actions, buys, waiting
 from adcp_http.seller.media_buys.buys import Buy, Package
 from adcp_http.seller.refusals import refuse_unsupported
 from adcp_http.seller.visibility import is_visible, sandbox_mark
@@ -34,8 +34,11 @@ class Syncing:
         refusals.require_few_assignments(steps, "assignments")
         batch = Batch.of_request(ctx, "creatives")
         await batch.read_ahead(ctx, [*request.get("creatives", ()), *steps])
-        await read_all(batch.buy, (buys.buy_id_of(step["package_id"]) for step in steps))
-        results = await self._take_in(request, ctx, batch, is_strict=is_strict)
+        named = {step["package_id"] for step in steps}
+        found = await read_all(batch.buy, map(buys.buy_id_of, sorted(named)))
+        visible = (buy for buy in found.values() if buy and is_visible(buy, ctx))
+        packages = [each for buy in visible for each in buy.packages if each.package_id in named]
+        results = await self._take_in(request, ctx, batch, packages, is_strict=is_strict)
         await batch.store_creatives()
 
         plan = _Plan(ctx, batch)
@@ -62,13 +65,13 @@ class Syncing:
         }
 
     async def _take_in(
-        self, request: Json, ctx: Context, batch: Batch, *, is_strict: bool
+        self, request: Json, ctx: Context, batch: Batch, packages: list[Package], *, is_strict: bool
     ) -> dict[str, Json]:
         results: dict[str, Json] = {}
         if "creatives" not in request:
             return results
         on_sale = await CatalogueView.of(self._catalogue, ctx)
-        intake = await Intake.open(ctx, batch, on_sale, self._trusted)
+        intake = await Intake.open(ctx, batch, on_sale, self._trusted, packages)
         errors: list[AdcpError] = []
         chosen = set(request["creative_ids"]) if "creative_ids" in request else None
         for number, given in enumerate(request["creatives"]):
@@ -145,11 +148,20 @@ class _Plan:
                     continue
                 if (wanted := list(by_id.values())) != (package.creative_assignments or []):
                     await self._batch.replace(self._ctx, buy, package, wanted, _FIELD)
+                    await self._end_overtaken(buy, package)
             assignments.require_few_in(buy, _FIELD, before=count)
             if refusals.size_of(buy) > max(size, refusals.BUY_BYTES):
                 refusals.require_at_most(
                     refusals.BUY_BYTES, buy.to_json(), "A media buy", field=_FIELD
                 )
+
+    async def _end_overtaken(self, buy: Buy, package: Package) -> None:
+        """A change that waits would put the package's creatives back as it names them."""
+        as_update = {"packages": [{"package_id": package.package_id, "creatives": []}]}
+        for earlier in await waiting.of_buy(self._ctx.shared, buy):
+            if why := waiting.overtaking(as_update, buy, earlier):
+                earlier.end_now(why)
+                await waiting.save(self._ctx.shared, earlier)
 
     async def _open(self, package_id: str) -> Package:
         buy = await self._batch.buy(buys.buy_id_of(package_id))

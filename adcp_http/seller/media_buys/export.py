@@ -32,7 +32,8 @@ async def as_csv(
 
 
 def _rows(order: Json, zone: ZoneInfo) -> Iterator[Json]:
-    creatives = {each["creative_id"]: each for each in order["creatives"]}
+    # A package that has ended keeps its approvals, whatever becomes of the content.
+    creatives = {c["creative_id"]: c for c in order["creatives"] if c["status"] == "approved"}
     of_buy = {name: value for name, value in order.items() if name != "daily_budget_cap"}
     for package in order["packages"]:
         approved = [
