@@ -406,3 +406,11 @@ async def test_the_log_names_a_governed_buyer_that_has_no_identity(seller, known
     await known.register(known.agent)
     await Governed(seller, "bob").register(known.agent)
     assert [text.split()[0] for text in caplog.messages if "brand.json" in text] == ["bob"]
+
+
+async def test_dropping_a_goal_is_checked_as_raising_it_is(governed):
+    buy = await governed.purchase(DISPLAY | {"impressions": 1000})
+    package = {"package_id": buy["packages"][0]["package_id"]}
+    for goal, expected in (900, None), (901, "PERMISSION_DENIED"), (0, "PERMISSION_DENIED"):
+        reply = await governed.update(buy, packages=[package | {"impressions": goal}])
+        assert code(reply) == expected

@@ -8,6 +8,7 @@ import pytest
 
 from adcp_http import AdcpError
 from adcp_http.seller import Seller, SellerOptions
+from adcp_http.seller.catalogue import rate_card
 from adcp_http.seller.creatives import verdicts
 from adcp_http.seller.media_buys import directory, export, orders, waiting
 from tests.seller.buyer import DISPLAY, GUARANTEED, OTHER_ACCOUNT, Buyer, banner, in_days
@@ -270,3 +271,41 @@ async def test_the_export_says_not_to_start_a_buy_that_was_paused_beforehand(sel
         await orders.pause(seller, buy["media_buy_id"], "Unpaid")
     [row] = csv.DictReader([line async for line in export.as_csv(seller)])
     assert ((await buyer.read(buy))["status"], row["status"]) == ("pending_start", "paused")
+
+
+async def test_dropping_a_guaranteed_goal_waits_as_a_rise_does(seller, any_buyer):
+    task = await any_buyer.buy(TAKEOVER | {"impressions": 1000})
+    buy = await orders.approve(seller, task["task_id"])
+    assert (await any_buyer.update(buy, **change(buy, impressions=900)))["revision"] == 2
+    assert (await any_buyer.update(buy, **change(buy, impressions=0)))["status"] == "submitted"
+
+
+async def test_a_lower_bid_for_a_guaranteed_package_waits(seller, buyer):
+    card = b"id,name,channels,formats,delivery type,floor price\nt,T,display,display_300x250,"
+    card += b"guaranteed,5"
+    await rate_card.apply(seller, card, (await rate_card.preview(seller, card)).confirmation)
+    [price] = seller.catalogue.latest.products["t"]["pricing_options"]
+    bid = {"product_id": "t", "pricing_option_id": price["pricing_option_id"], "bid_price": 20}
+    buy = await orders.approve(seller, (await buyer.buy(TAKEOVER | bid))["task_id"])
+    assert (await buyer.update(buy, **change(buy, bid_price=21)))["revision"] == 2
+    for lower in {"bid_price": 5}, {"bidding": {"automatic": True}}, {"bidding": None}:
+        assert (await buyer.update(buy, **change(buy, **lower)))["status"] == "submitted"
+    assert (await buyer.read(buy))["packages"][0]["bid_price"] == 21
+
+
+async def test_an_approval_does_not_bring_back_a_creative_that_a_sync_took_out(seller, buyer):
+    buy = await orders.approve(seller, (await buyer.running_buy(TAKEOVER))["task_id"])
+    step = {"creative_id": "banner", "package_id": buy["packages"][0]["package_id"]}
+    kept = await buyer.update(buy, name="Spring", end_time=in_days(400))
+    again = change(buy, budget=20_000, creative_assignments=[{"creative_id": "banner"}])
+    task = await buyer.update(buy, **again)
+    out = {"assignment_operations": [step | {"operation": "unassign"}]}
+    await buyer.call("sync_creatives", creatives=[banner()], assignments=[step])
+    await buyer.call("sync_creatives", dry_run=True, **out)
+    assert len(await orders.pending(seller)) == 2
+
+    await buyer.call("sync_creatives", **out)
+    with pytest.raises(LookupError, match="overtaken by a later one"):
+        await orders.approve(seller, task["task_id"])
+    await orders.approve(seller, kept["task_id"])
+    assert (await buyer.read(buy))["packages"][0]["creative_approvals"] == []

@@ -102,6 +102,11 @@ class Package(Record, kw_only=True):
     def has_started(self) -> bool:
         return bool(self.runs and self.runs[0][0] <= clock.now())
 
+    def aims_above(self, old: "Package") -> bool:
+        """Whether its goal is new, higher or dropped. With none it takes all that it can."""
+        was, goal = old.impressions or 0, self.impressions or 0
+        return goal > was or goal == 0 < was
+
     def cancel(self, by: str, reason: str | None) -> None:
         self.canceled, self.cancellation = True, cancellation(by, reason)
 

@@ -167,16 +167,19 @@ class Changes:
 
     def _weigh(self, before: Buy, old: Package, new: Package) -> None:
         """What follows from a package's new budget and dates, however they were asked for."""
-        for was, now in (old.budget, new.budget), (old.impressions or 0, new.impressions or 0):
-            if now != was:
-                self._take("increase_budget" if now > was else "decrease_budget", [new])
+        if new.budget != old.budget:
+            self._take("increase_budget" if new.budget > old.budget else "decrease_budget", [new])
+        if (new.impressions or 0) != (old.impressions or 0):
+            self._take("increase_budget" if new.aims_above(old) else "decrease_budget", [new])
+        bids_less = (new.bid_price or 0) < (old.bid_price or 0)
+        self.promises_more |= bids_less and new.terms.guaranteed
         if old.runs:
             start, end = map(datetime.fromisoformat, before.flight_of(old))
             daily = old.budget / max((end - start) / timedelta(days=1), 1)
             new.highest_daily_budget = max(daily, old.highest_daily_budget or 0)
         if new.budget < old.budget:
             self.reduced.append(new)
-        buys_more = new.budget > old.budget or (new.bid_price or 0) < (old.bid_price or 0)
+        buys_more = new.budget > old.budget or bids_less
         if fees.has_fee(new) and before.flight_of(old) != self.buy.flight_of(new):
             packages.check_dates(new, self.buy)
             new.past_fees = fees.past_shares(before, old)

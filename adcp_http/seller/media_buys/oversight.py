@@ -83,7 +83,9 @@ def _widenings(before: Buy, after: Buy) -> Iterator[str]:
     for old, new in zip(before.packages, after.packages, strict=False):
         if not new.canceled:
             how = [*_common(old, new, before.flight_of(old), after.flight_of(new))]
-            for name in ("budget", "impressions", "bid_price"):
+            if new.aims_above(old):
+                how.append(f"has its impressions raised to {new.impressions or 'no limit'}")
+            for name in ("budget", "bid_price"):
                 if (getattr(new, name) or 0) > (getattr(old, name) or 0):
                     how.append(f"has its {name} raised to {getattr(new, name)}")
             if new.listed != old.listed:
