@@ -273,6 +273,12 @@ class AccountBook:
             if entry.get(name):
                 raise AdcpError("UNSUPPORTED_FEATURE", f"{name} is not supported", field=name)
         settings = {name: entry[name] for name in _SETTINGS if name in entry}
+        if terms.overrides_choice:  # They are granted, not chosen, and so end with the grant.
+            settings.pop("payment_terms", None)
+        current = account | {"payment_terms": terms.payment_terms_of(account)}
+        if account["status"] == "suspended" and current | settings != current:
+            message = "The account is suspended, so how it is billed cannot change"
+            raise AdcpError("ACCOUNT_SUSPENDED", message)
         if "operator_unit" in entry:  # Its id is part of the key, and its name may change.
             settings["operator_unit"] = entry["operator_unit"]
         if "notification_configs" in entry:

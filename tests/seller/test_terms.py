@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from adcp_http import round_money
-from adcp_http.seller import agreements, credit
+from adcp_http.seller import accounts, agreements, credit
 from adcp_http.seller.media_buys import orders
 from adcp_http.seller.terms import BuyerTerms
 from tests.seller.buyer import (
@@ -168,3 +168,23 @@ async def test_a_buy_that_ended_with_no_creative_needs_no_credit_to_be_canceled(
     else:
         await orders.cancel(seller, buy["media_buy_id"], "It never ran")
     assert (await buyer.read(buy))["status"] == "canceled"
+
+
+async def test_payment_terms_that_are_withdrawn_do_not_stay_as_the_accounts_choice(seller, buyer):
+    await agreements.agree(seller, "ann", payment_terms="net_90")
+    entry = ACCOUNT | {"billing": "operator", "payment_terms": "net_90"}
+    [account] = (await buyer.call("sync_accounts", accounts=[entry]))["accounts"]
+    assert account["payment_terms"] == "net_90"
+    await agreements.agree(seller, "ann", payment_terms=None)
+    buy = await buyer.buy()
+    assert (await orders.order(seller, buy["media_buy_id"]))["payment_terms"] == "net_30"
+
+
+async def test_a_suspended_account_cannot_change_who_is_billed(seller, buyer):
+    entry = ACCOUNT | {"billing": "operator", "billing_entity": {"legal_name": "Agency"}}
+    [account] = (await buyer.call("sync_accounts", accounts=[entry]))["accounts"]
+    await accounts.set_status(seller, "ann", account["account_id"], "suspended")
+    other = entry | {"billing_entity": {"legal_name": "Empty Shell"}}
+    same, changed = (await buyer.call("sync_accounts", accounts=[entry, other]))["accounts"]
+    assert (same["action"], same["status"]) == ("unchanged", "suspended")
+    assert changed["errors"][0]["code"] == "ACCOUNT_SUSPENDED"
