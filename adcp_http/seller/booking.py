@@ -20,7 +20,7 @@ from adcp_http.seller.catalogue.products import CatalogueView
 from adcp_http.seller.commitments import Commitments
 from adcp_http.seller.creatives import assignments
 from adcp_http.seller.creatives.inline import Inline, entries
-from adcp_http.seller.delivery import webhooks
+from adcp_http.seller.delivery import spend, webhooks
 from adcp_http.seller.delivery.reports import Delivery
 from adcp_http.seller.media_buys import buys, oversight, placing, replies, waiting
 from adcp_http.seller.media_buys.buys import Buy, Package
@@ -179,6 +179,7 @@ class Booking:
                 return await self._submit(request, ctx, tool, before, changes, creatives)
             await oversight.check(self._governance, ctx, before, buy, on_sale)
             await webhooks.subscribe(request, buy, on_sale, ctx)
+            await spend.forget_final_costs(ctx.store, before, buy)
 
         if not ctx.task_id:
             buy.waiting = await self._end_overtaken(request, ctx, before)

@@ -163,6 +163,18 @@ async def keep_final_costs(store: Documents, buy: Buy, packages: list[PackageDel
         await store.put(_FINAL_COSTS, buy.media_buy_id, costs)
 
 
+async def forget_final_costs(store: Documents, before: Buy, after: Buy) -> None:
+    """A package that was over and gets a new end can cost more."""
+    reopened = {
+        old.package_id
+        for old, new in zip(before.packages, after.packages, strict=False)
+        if before.flight_of(old)[1] <= clock.now() < after.flight_of(new)[1]
+    }
+    if reopened and (known := await store.get(_FINAL_COSTS, after.media_buy_id)):
+        kept = {id: cost for id, cost in known.items() if id not in reopened}
+        await store.put(_FINAL_COSTS, after.media_buy_id, kept)
+
+
 @lru_cache(256)
 def payable(budget: float, currency: str) -> Decimal:
     """A budget may have more decimals than its currency, and must not be rounded up."""

@@ -160,8 +160,15 @@ class _Schedule:
         return max(first, since), after
 
     def _has_figures(self, first: date, after: date) -> bool:
-        """Whether they reach the period's last day of running, or are final without it."""
+        """Whether they reach the period's last day of running, or are final without it.
+
+        So must those of each package whose spend rests on them.
+        """
         days = first.isoformat(), after.isoformat()
+        for each in self._packages:
+            ran = [day for day in each.days_run if days[0] <= day < days[1] and not each.has_fee]
+            if ran and not (within(each.rows, ran[-1], days[1]) or each.finalized_at(*days)):
+                return False
         last = max(day for day in self._days_run if day < days[1])
         return any(within(each.rows, last, days[1]) for each in self._packages) or all(
             each.finalized_at(*days) for each in self._packages

@@ -308,3 +308,21 @@ async def test_a_buyers_text_stays_text(publisher):
         "39.94",
         "Sales tax 8.875%",
     )
+
+
+async def test_a_billed_package_that_runs_again_counts_against_credit_again(monkeypatch):
+    class AdServer:
+        async def delivery(self, buy, ctx):
+            row = {"package_id": id, "date": "2027-03-01", "impressions": 1, "spend": 10}
+            return [row | {"finalized_at": "2027-03-02T12:00:00Z"}]
+
+    publisher = Publisher(monkeypatch, ad_server=AdServer())
+    buy, id = await publisher.sell(package(end_time="2027-03-02T05:00:00Z"))
+    publisher.go_to("04-01")
+    assert [each.net for each in await publisher.issue()] == [10]
+    await publisher.buyer.update(
+        buy, packages=[{"package_id": id, "end_time": "2027-04-20T04:00:00Z"}]
+    )
+    publisher.go_to("05-02")
+    assert await publisher.credit_used() == 1000
+    await publisher.seller.close()

@@ -111,3 +111,15 @@ async def test_what_cannot_be_sent_is_refused(publisher, subscriber, change, cod
     order = publisher.buyer.order(package(), **subscriber.hook(**change))
     refused = await publisher.buyer.refusal("create_media_buy", **order)
     assert refused == (code, f"reporting_webhook.{next(iter(change))}")
+
+
+async def test_a_day_is_not_reported_as_whole_while_a_package_lacks_figures(publisher, subscriber):
+    buy, first = await publisher.sell(
+        package(), package(), package("daily", 2000), **subscriber.hook()
+    )
+    second = buy["packages"][1]["package_id"]
+    await publisher.record(first, None, 1000)
+    publisher.go_to("03-02 00:30")
+    assert await subscriber.news() == []
+    await publisher.record(second, "03-01", 1000)
+    assert await subscriber.news() == [(1, "scheduled", "03-01", 29)]
