@@ -251,6 +251,8 @@ class Booking:
         if ctx.task_id:
             await _forget(ctx.shared, ctx.task_id)
             buy.waiting = [each for each in buy.waiting if each != ctx.task_id]
+        if before and buy.end_time < before.end_time:
+            await waiting.lapse_by_end_of(ctx.shared, buy)
         await buys.save_change(ctx.store, ctx.shared, buy, action, principal=principal)
 
 

@@ -309,3 +309,10 @@ async def test_an_approval_does_not_bring_back_a_creative_that_a_sync_took_out(s
         await orders.approve(seller, task["task_id"])
     await orders.approve(seller, kept["task_id"])
     assert (await buyer.read(buy))["packages"][0]["creative_approvals"] == []
+
+
+async def test_a_change_that_waits_lapses_at_an_end_that_was_brought_forward(seller, buyer):
+    buy = await orders.approve(seller, (await buyer.buy(TAKEOVER))["task_id"])
+    task = await buyer.update(buy, **change(buy, budget=20_000))
+    await orders.approve(seller, (await buyer.update(buy, end_time=(end := in_days(2))))["task_id"])
+    assert (await orders.request(seller, task["task_id"]))["lapses_at"] == end

@@ -134,6 +134,14 @@ async def save(shared: Documents, waiting: Waiting) -> None:
     )
 
 
+async def lapse_by_end_of(shared: Documents, buy: Buy) -> None:
+    """Its end has been brought forward, and no change can be carried out after that."""
+    for each in await of_buy(shared, buy):
+        if each.lapses_at > buy.end_time:
+            each.lapses_at = buy.end_time
+            await save(shared, each)
+
+
 async def lapsed(shared: Documents, limit: int) -> list[Waiting]:
     until_now = None, clock.now()
     page = await shared.search(WAITING, EVERYONE, sort="lapses_at", between=until_now, limit=limit)

@@ -215,6 +215,8 @@ class Month:
                 package.id = booked["package_id"]
             self.buys.append(buy)
         request.carry_out(self.today)
+        for each in (each for each in self.requests if each.buy is buy):
+            each.lapses_at = min(each.lapses_at, at(buy.end).timestamp())
         budget = sum(each.budget for each in buy.open_packages)
         assert reply["total_budget"] == float(major(budget, buy.currency))
         if buy.buyer == "bob" and is_more:
