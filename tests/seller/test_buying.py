@@ -160,6 +160,19 @@ async def test_a_product_can_limit_what_may_be_changed():
     buyer = Buyer(seller)
     buy = await buyer.running_buy()
     refused = await buyer.update(buy, canceled=True)
+    auction = await buyer.running_buy(AUCTION | {"bid_price": 20})
+    package = {"package_id": auction["packages"][0]["package_id"]}
+    for change, action in (
+        ({"pacing": "asap"}, "update_pacing"),
+        ({"daily_budget_cap": 5}, "update_pacing"),
+        ({"packages": [package | {"pacing": "asap"}]}, "update_pacing"),
+        ({"packages": [package | {"daily_budget_cap": 5}]}, "update_pacing"),
+        ({"packages": [package | {"bid_price": 21}]}, "increase_budget"),
+        ({"packages": [package | {"bid_price": 19}]}, "decrease_budget"),
+    ):
+        error = (await buyer.update(auction, **change))["adcp_error"]
+        assert error["details"]["attempted_action"] == action
+    assert "adcp_error" not in await buyer.update(auction, packages=[package | {"bid_price": 20}])
     await seller.close()
     assert buy["valid_actions"] == ["pause"]
     assert refused["adcp_error"]["details"]["reason"] == "not_supported_on_product"

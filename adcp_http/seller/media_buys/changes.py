@@ -19,7 +19,6 @@ _AS_GIVEN = (
 _FIXED_AT_PURCHASE = ("advertiser_industry", "agency_estimate_number", "brand", "po_number")
 _ACTION_FOR_FIELD = {
     "targeting_overlay": "update_targeting",
-    "pacing": "update_pacing",
     "creatives": "update_creative_assignments",
     "creative_assignments": "update_creative_assignments",
 }
@@ -104,7 +103,7 @@ class Changes:
             raise AdcpError("INVALID_STATE", message, field="start_time")
         if is_moved or buy.end_time != before.end_time:
             _check_flight(buy, may_start_in_past=self._waited or not is_moved)
-        for action in _schedule_actions(before, buy, buy):
+        for action in (*_schedule_actions(before, buy, buy), *_pacing_actions(before, buy)):
             self._take(action, buy.packages, before)
 
     def _to_package(self, package: Package, asked: Json, field: str) -> None:
@@ -171,7 +170,11 @@ class Changes:
             self._take("increase_budget" if new.budget > old.budget else "decrease_budget", [new])
         if (new.impressions or 0) != (old.impressions or 0):
             self._take("increase_budget" if new.aims_above(old) else "decrease_budget", [new])
+        for action in _pacing_actions(old, new):
+            self._take(action, [new])
         bids_less = (new.bid_price or 0) < (old.bid_price or 0)
+        if new.bid_price != old.bid_price:
+            actions.require(self.buy, [new], "decrease_budget" if bids_less else "increase_budget")
         self.promises_more |= bids_less and new.terms.guaranteed
         if old.runs:
             start, end = map(datetime.fromisoformat, before.flight_of(old))
@@ -233,6 +236,11 @@ def _check_past_is_kept(buy: Buy, old: Package, new: Package, field: str) -> Non
     if end != old_end and end <= now:
         message = "end_time must be in the future: to stop the package now, cancel it"
         raise AdcpError("INVALID_REQUEST", message, field=f"{field}.end_time")
+
+
+def _pacing_actions(old: Buy | Package, new: Buy | Package) -> Iterator[str]:
+    if any(old.given.get(name) != new.given.get(name) for name in ("pacing", "daily_budget_cap")):
+        yield "update_pacing"
 
 
 def _schedule_actions(old: Buy | Package, new: Buy | Package, buy: Buy) -> Iterator[str]:
