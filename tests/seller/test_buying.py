@@ -160,13 +160,13 @@ async def test_a_product_can_limit_what_may_be_changed():
     buyer = Buyer(seller)
     buy = await buyer.running_buy()
     refused = await buyer.update(buy, canceled=True)
-    auction = await buyer.running_buy(AUCTION | {"bid_price": 20})
+    auction = await buyer.running_buy(AUCTION | {"bid_price": 20, "daily_budget_cap": 50})
     package = {"package_id": auction["packages"][0]["package_id"]}
     for change, action in (
         ({"pacing": "asap"}, "update_pacing"),
-        ({"daily_budget_cap": 5}, "update_pacing"),
+        ({"daily_budget_cap": 5}, "decrease_budget"),
         ({"packages": [package | {"pacing": "asap"}]}, "update_pacing"),
-        ({"packages": [package | {"daily_budget_cap": 5}]}, "update_pacing"),
+        ({"packages": [package | {"daily_budget_cap": 51}]}, "increase_budget"),
         ({"packages": [package | {"bid_price": 21}]}, "increase_budget"),
         ({"packages": [package | {"bid_price": 19}]}, "decrease_budget"),
     ):

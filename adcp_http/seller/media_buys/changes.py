@@ -1,5 +1,6 @@
 """Makes a buy as a request asks, or changes one, checking each step. Nothing here is stored."""
 
+import math
 from collections.abc import Iterator
 from copy import copy
 from datetime import datetime, timedelta
@@ -103,8 +104,10 @@ class Changes:
             raise AdcpError("INVALID_STATE", message, field="start_time")
         if is_moved or buy.end_time != before.end_time:
             _check_flight(buy, may_start_in_past=self._waited or not is_moved)
-        for action in (*_schedule_actions(before, buy, buy), *_pacing_actions(before, buy)):
+        for action in _schedule_actions(before, buy, buy):
             self._take(action, buy.packages, before)
+        for action in _spending_actions(before, buy):
+            actions.require(before, buy.packages, action)
 
     def _to_package(self, package: Package, asked: Json, field: str) -> None:
         self.touched.append(package)
@@ -170,8 +173,8 @@ class Changes:
             self._take("increase_budget" if new.budget > old.budget else "decrease_budget", [new])
         if (new.impressions or 0) != (old.impressions or 0):
             self._take("increase_budget" if new.aims_above(old) else "decrease_budget", [new])
-        for action in _pacing_actions(old, new):
-            self._take(action, [new])
+        for action in _spending_actions(old, new):
+            actions.require(self.buy, [new], action)
         bids_less = (new.bid_price or 0) < (old.bid_price or 0)
         if new.bid_price != old.bid_price:
             actions.require(self.buy, [new], "decrease_budget" if bids_less else "increase_budget")
@@ -238,9 +241,13 @@ def _check_past_is_kept(buy: Buy, old: Package, new: Package, field: str) -> Non
         raise AdcpError("INVALID_REQUEST", message, field=f"{field}.end_time")
 
 
-def _pacing_actions(old: Buy | Package, new: Buy | Package) -> Iterator[str]:
-    if any(old.given.get(name) != new.given.get(name) for name in ("pacing", "daily_budget_cap")):
+def _spending_actions(old: Buy | Package, new: Buy | Package) -> Iterator[str]:
+    """These change how fast a budget is spent and not its size, so they promise nothing new."""
+    if old.given.get("pacing") != new.given.get("pacing"):
         yield "update_pacing"
+    was, cap = (each.given.get("daily_budget_cap", math.inf) for each in (old, new))
+    if cap != was:
+        yield "increase_budget" if cap > was else "decrease_budget"
 
 
 def _schedule_actions(old: Buy | Package, new: Buy | Package, buy: Buy) -> Iterator[str]:
