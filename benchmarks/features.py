@@ -14,6 +14,7 @@ from typing import NamedTuple
 import pydantic
 
 from adcp_http import HttpTransportOptions, create_app
+from adcp_http.loading import COLLECT_AFTER_OBJECTS
 from benchmarks import agent, handlers, report, wire, work
 from benchmarks.shop import PAGES, PAGES_OF_EVERY_ORDER, Office, Shop, lines
 from benchmarks.stage import Stage
@@ -216,7 +217,7 @@ async def main():
     chosen, costs, missed = parser.parse_args(), {}, []
     if chosen.publish and len(sys.argv) > 2:
         parser.error("--publish takes no other option")
-    gc.set_threshold(50_000)  # As in a worker.
+    gc.set_threshold(COLLECT_AFTER_OBJECTS)  # As in a worker.
     with Stage() as stage:
         firsts = await first_calls(stage)
         missed += [f"first {tool}" for tool, took in firsts.items() if took > MOST_FIRST_SECONDS]

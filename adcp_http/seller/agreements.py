@@ -13,6 +13,9 @@ from adcp_http.seller.catalogue.products import Catalogue
 from adcp_http.seller.currencies import is_currency
 from adcp_http.seller.terms import BuyerTerms
 
+TEXT_FIELDS = ("payment_terms", "billing_name", "billing_address", "domain", "agent_url")
+"""The terms that a form or a command gives as they are typed."""
+
 _LARGEST = 10**12
 
 

@@ -372,8 +372,8 @@ def _require_open(proposal: Proposal, field: str) -> None:
 
 
 def _require_same_terms(request: Json, proposal: Proposal, ctx: Context) -> None:
-    terms = proposal.commercial_terms
-    if request.get("proposal_terms_digest", proposal.digest) != proposal.digest:
+    terms, digest = proposal.commercial_terms, proposal.digest
+    if request.get("proposal_terms_digest", digest) != digest:
         message = "That is not the terms_digest of this proposal"
         raise AdcpError("INVALID_REQUEST", message, field="proposal_terms_digest")
     if "packages" in request:

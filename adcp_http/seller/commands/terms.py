@@ -11,8 +11,6 @@ from adcp_http.seller.catalogue.file import PAYMENT_TERMS
 from adcp_http.seller.commands.arguments import AddParser
 from adcp_http.seller.terms import TERMS
 
-_TEXTS = ("payment_terms", "billing_name", "billing_address", "domain", "agent_url")
-
 
 def add_commands(add: AddParser) -> None:
     terms = add(
@@ -42,7 +40,9 @@ async def _terms(seller: Seller, given: Namespace) -> list[Json]:
             f"No buyer is known as {given.buyer!r}: see `adcp-http buyers list` for the spelling, "
             "or add --new for one that is still to come"
         )
-    changes: Json = {name: _set(text) for name in _TEXTS if (text := getattr(given, name))}
+    changes: Json = {
+        name: _set(text) for name in agreements.TEXT_FIELDS if (text := getattr(given, name))
+    }
     if given.credit_limit:
         currency = given.currency or (await seller.catalogue.current()).publisher.currency
         changes["credit_limits"] = {currency: _set(given.credit_limit)}

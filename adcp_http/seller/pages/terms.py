@@ -55,7 +55,6 @@ async def agreement(visit: Visit[Seller], name: str) -> Response:
 
 @pages.action("/buyers/{name}/terms")
 async def change(visit: Visit[Seller], name: str) -> Response:
-    texts = ("payment_terms", "billing_name", "billing_address", "domain", "agent_url")
     await _agree(
         visit,
         name,
@@ -63,7 +62,7 @@ async def change(visit: Visit[Seller], name: str) -> Response:
         credit_limits={
             code: visit.field(f"limit_{code}") or None for code in visit.fields("currency")
         },
-        **{field: visit.field(field) or None for field in texts},
+        **{field: visit.field(field) or None for field in agreements.TEXT_FIELDS},
     )
     return visit.done("The terms are saved")
 

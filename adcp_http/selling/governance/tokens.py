@@ -1,7 +1,5 @@
 """A `governance_context`: reading the signed token, and judging its claims. No I/O."""
 
-import hashlib
-from base64 import urlsafe_b64encode
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -12,6 +10,7 @@ from adcp_http.core.errors import AdcpError
 from adcp_http.json import Json
 from adcp_http.outbound.urls import canonical_url
 from adcp_http.selling.money import to_decimal
+from adcp_http.selling.terms import canonical_digest
 from adcp_http.signing.revocations import Jws, read_jws
 
 SKEW_SECONDS = 60
@@ -124,11 +123,7 @@ def read_token(token: Any) -> tuple[Jws, Claims]:
 
 
 def payload_hash(request: Json) -> str:
-    import rfc8785
-
     bound = {k: v for k, v in request.items() if k not in ("governance_context", "context")}
-    try:
-        digest = hashlib.sha256(rfc8785.dumps(bound)).digest()
-    except rfc8785.CanonicalizationError:
-        raise Untrusted("token_not_applicable", "the request has no RFC 8785 form") from None
-    return urlsafe_b64encode(digest).decode().rstrip("=")
+    if (digest := canonical_digest(bound)) is None:
+        raise Untrusted("token_not_applicable", "the request has no RFC 8785 form")
+    return digest
